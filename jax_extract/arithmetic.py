@@ -1,0 +1,109 @@
+"""Array operations that work alike on float64 arrays and on object arrays of `mpmath.mpf`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import mpmath
+import numpy as np
+
+Real: TypeAlias = Any
+"""A float or an `mpf`. Errors of an mpmath run can be too small for a float."""
+
+GUARD_DIGITS = 15
+"""Extra digits for our own arithmetic, so that only the black box's rounding matters."""
+
+
+def precision(digits: int | None) -> contextlib.AbstractContextManager[object]:
+    """The context in which to compute with answers of so many digits (None for floats)."""
+    return contextlib.nullcontext() if digits is None else mpmath.workdps(digits + GUARD_DIGITS)
+
+
+def is_exact(array: np.ndarray) -> bool:
+    return array.dtype == object
+
+
+def each(function: Callable[[Any], Any], array: Any) -> np.ndarray:
+    """Apply a scalar function to every entry, giving an object array."""
+    return np.asarray(np.frompyfunc(function, 1, 1)(array), dtype=object)
+
+
+def to_exact(array: Any) -> np.ndarray:
+    """Convert to `mpf` entries without rounding, whatever mpmath's current precision."""
+    array = np.asarray(array)
+    return each(mpmath.mpmathify, array if is_exact(array) else array.astype(np.float64))
+
+
+def to_float(array: Any) -> np.ndarray:
+    return np.asarray(array, dtype=np.float64)
+
+
+def like(array: Any, other: np.ndarray) -> np.ndarray:
+    """Convert `array` to the kind of number that `other` holds."""
+    return to_exact(array) if is_exact(other) else to_float(array)
+
+
+def exp(array: np.ndarray) -> np.ndarray:
+    return each(mpmath.exp, array) if is_exact(array) else np.exp(array)
+
+
+def log10(number: Real) -> float:
+    return float(mpmath.log10(number))
+
+
+def norm(array: Any) -> Real:
+    """The Euclidean norm of all entries."""
+    flat = np.ravel(array)
+    return mpmath.sqrt(mpmath.fdot(flat, flat)) if is_exact(flat) else float(np.linalg.norm(flat))
+
+
+def norms(array: np.ndarray) -> np.ndarray:
+    """The Euclidean norm of each slice along the first axis."""
+    return np.array([norm(part) for part in array], dtype=array.dtype)
+
+
+def rms(array: Any) -> Real:
+    return norm(array) / max(np.size(array), 1) ** 0.5
+
+
+def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Multiply [..., k] by [k] or [k, n]. `fdot` rounds once, and is far faster than `@`."""
+    if not (is_exact(left) or is_exact(right)):
+        return left @ right
+    inner = len(right)
+    shape = left.shape[:-1] + right.shape[1:]
+    if inner == 0:
+        return to_exact(np.zeros(shape))
+    rows = to_exact(left).reshape(-1, inner).tolist()
+    columns = to_exact(right).reshape(inner, -1).T.tolist()
+    products = [[mpmath.fdot(row, column) for column in columns] for row in rows]
+    return np.array(products, dtype=object).reshape(shape)
+
+
+def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Solve [n, n] x = [n] or [n, k]. A singular matrix raises `numpy.linalg.LinAlgError`."""
+    if not (is_exact(matrix) or is_exact(right)):
+        return np.linalg.solve(matrix, right)
+    size = len(matrix)
+    if size == 0:
+        return right
+    rows = np.concatenate([to_exact(matrix), to_exact(right).reshape(size, -1)], axis=1)
+    for k in range(size):
+        pivot = k + int(np.argmax(abs(rows[k:, k])))
+        if rows[pivot, k] == 0:
+            raise np.linalg.LinAlgError("singular matrix")
+        rows[[k, pivot]] = rows[[pivot, k]]
+        rows[k, k:] = rows[k, k:] / rows[k, k]
+        rows[k + 1 :, k + 1 :] -= rows[k + 1 :, k : k + 1] * rows[k, k + 1 :]
+    for k in reversed(range(size)):
+        rows[:k, size:] -= rows[:k, k : k + 1] * rows[k, size:]
+    return rows[:, size:].reshape(right.shape)
+
+
+def least_squares(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Minimise |matrix x − right|. Exact numbers can afford the normal equations, in more digits."""
+    if not (is_exact(matrix) or is_exact(right)):
+        return np.linalg.lstsq(matrix, right)[0]
+    with mpmath.extradps(mpmath.mp.dps):
+        matrix = to_exact(matrix)
+        return solve(matmul(matrix.T, matrix), matmul(matrix.T, right))

@@ -1,0 +1,1 @@
+"""The query engine: black boxes, counting, batching and measurements of noise."""

@@ -1,0 +1,89 @@
+"""Batches of queries, and what a black box must do to answer one."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jax_extract.arithmetic import to_float
+from jax_extract.status import Failure, Status
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """The sequences [q+u, q, …, q] for u = u[rows[k]], q = q[columns[k]], and each number of q.
+
+    Nearly all recovery queries have this form. Two small tables describe millions of them, so
+    the tokens are only ever built a chunk at a time. Answers have shape [pairs, len(copies)].
+    """
+
+    u: Float[np.ndarray, "rows width"]
+    q: Float[np.ndarray, "columns width"]
+    rows: Int[np.ndarray, " pairs"]
+    columns: Int[np.ndarray, " pairs"]
+    copies: tuple[int, ...] = (1,)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, part: slice) -> "Pairs":
+        return dataclasses.replace(self, rows=self.rows[part], columns=self.columns[part])
+
+    def __neg__(self) -> "Pairs":
+        return dataclasses.replace(self, u=-self.u, q=-self.q)
+
+    def sequences(self, copies: int) -> Float[np.ndarray, "pairs copies+1 width"]:
+        X = np.repeat(self.q[self.columns][:, None], copies + 1, axis=1)
+        X[:, 0] += self.u[self.rows]
+        return X
+
+
+Batch: TypeAlias = Pairs | np.ndarray
+"""Either `Pairs`, or sequences written out as [batch, length, width]."""
+
+Tally: TypeAlias = Callable[[int, int], None]
+"""Told how many sequences of what length are about to reach the black box. It may refuse."""
+
+Backend: TypeAlias = Callable[[Batch, Tally], np.ndarray]
+
+
+def paired_dot(
+    left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """left[rows[k]]·right[columns[k]], by one matrix product when the pairs fill a table."""
+    if len(left) * len(right) <= 32 * len(rows):
+        return (left @ right.T)[rows, columns]
+    steps = [slice(start, start + 4096) for start in range(0, max(len(rows), 1), 4096)]
+    return np.concatenate([np.vecdot(left[rows[part]], right[columns[part]]) for part in steps])
+
+
+def largest_token(batch: Batch) -> float:
+    """The greatest Euclidean norm of any token in the batch."""
+    if not isinstance(batch, Pairs):
+        return float(np.linalg.norm(to_float(batch), axis=2).max(initial=0))
+    u, q = to_float(batch.u), to_float(batch.q)
+    last = np.vecdot(q, q)[batch.columns]
+    first = last + np.vecdot(u, u)[batch.rows] + 2 * paired_dot(u, q, batch.rows, batch.columns)
+    return float(np.maximum(first, last).max(initial=0)) ** 0.5
+
+
+def checked_answers(answers: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """What a floating-point black box returned, as float64 of the shape that it owes."""
+    try:
+        array = np.asarray(answers)
+        if answers is not None and array.dtype.kind not in "cSU" and array.shape == shape:
+            return array.astype(np.float64)
+        found = f"{array.dtype} of shape {array.shape}" if array.shape else repr(answers)
+    except (TypeError, ValueError):
+        found = f"a {type(answers).__name__}"
+    raise wrong_shape(found, shape)
+
+
+def wrong_shape(found: str, shape: tuple[int, ...]) -> Failure:
+    return Failure(
+        Status.WRONG_SHAPE,
+        f"The black box returned {found} where real numbers of shape {shape} were expected. "
+        "Return one number a sequence, or declare a vector with outputs=.",
+    )

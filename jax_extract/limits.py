@@ -1,0 +1,45 @@
+"""Argument checks, and the sizes beyond which a run is refused."""
+
+import math
+import numbers
+
+import psutil
+
+from jax_extract.status import Failure, Status
+
+MAX_WIDTH = 4096
+MAX_HEADS = 128
+MAX_DIGITS = 5000
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    """Return `value` as an int, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} is {number:,}, over the limit of {most:,}")
+    return number
+
+
+def positive_number(name: str, value: object) -> float:
+    """Return `value` as a finite float above zero, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be finite and above zero, not {value}")
+    return number
+
+
+def require_memory(needed: float) -> None:
+    """Refuse a run that is predicted to need more bytes than the machine has."""
+    present = psutil.virtual_memory().total
+    if needed > present:
+        raise Failure(
+            Status.LIMIT_EXCEEDED,
+            f"This run would need about {needed / 2**30:,.0f} GiB of memory and the machine has "
+            f"{present / 2**30:,.0f} GiB. Use a larger machine, or fewer heads or digits.",
+        )

@@ -1,0 +1,53 @@
+"""Well-conditioned random sets of directions."""
+
+import numpy as np
+import scipy.fft
+from jaxtyping import Float
+
+
+def rotation(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size size"]:
+    """A random orthogonal matrix.
+
+    Large ones are three rounds of random signs and a cosine transform, which mixes as well as
+    the QR of a Gaussian matrix at a fraction of the time.
+    """
+    if size <= 64:
+        orthogonal, triangle = np.linalg.qr(rng.standard_normal((size, size)))
+        return orthogonal * np.sign(np.diag(triangle))
+    matrix = np.eye(size)
+    for _ in range(3):
+        matrix = scipy.fft.dct(matrix * rng.choice([-1.0, 1.0], size), norm="ortho")
+    return matrix[rng.permutation(size)]
+
+
+def basis(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size size"]:
+    """Orthogonal rows whose entries have an RMS of 1."""
+    return rotation(rng, size) * size**0.5
+
+
+def centred_basis(
+    rng: np.random.Generator, normal: Float[np.ndarray, " size"]
+) -> Float[np.ndarray, "size size"]:
+    """The corners of a random regular simplex about 0, in the plane orthogonal to `normal`.
+
+    With P the result and n the unit normal, PᵀP = size·(I − nnᵀ) and the rows sum to zero.
+    """
+    size = len(normal)
+    unit = normal / np.linalg.norm(normal)
+    matrix = rotation(rng, size)
+    # Reflect so that the rows' sum points along the normal, then take that direction out.
+    total = matrix.sum(axis=0) / size**0.5
+    mirror = total + np.copysign(1, total @ unit) * unit
+    matrix -= np.outer(matrix @ mirror, mirror) * (2 / (mirror @ mirror))
+    return (matrix - np.outer(matrix @ unit, unit)) * size**0.5
+
+
+def simplex(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size+1 size"]:
+    """The corners of a random regular simplex about 0, with entries of RMS 1."""
+    return centred_basis(rng, np.eye(1, size + 1, size)[0])[:, :size]
+
+
+def squeezed(points: np.ndarray, direction: np.ndarray, factor: float) -> np.ndarray:
+    """Multiply each point's component along `direction` by `factor`."""
+    unit = direction / (np.linalg.norm(direction) or 1)
+    return points - (1 - factor) * np.outer(points @ unit, unit)
