@@ -92,7 +92,7 @@ def _result(run: Run, failure: Failure | None, seed: int, seconds: float) -> Res
     }
     return Result(
         status=failure.status if failure else Status.RECOVERED,
-        message=failure.message if failure else _success(run),
+        message=failure.message if failure else _success(model, evidence),
         model=model,
         method=run.method._name,
         seed=seed,
@@ -115,14 +115,14 @@ def _result(run: Run, failure: Failure | None, seed: int, seconds: float) -> Res
     )
 
 
-def _success(run: Run) -> str:
-    assert run.model is not None
-    assert run.evidence is not None
-    heads = run.model.heads
+def _success(model: Model | None, evidence: Evidence | None) -> str:
+    assert model is not None
+    assert evidence is not None
+    heads = model.heads
     return (
         f"Recovered {heads} head{'' if heads == 1 else 's'}, to an estimated error of "
-        f"{_figure(run.evidence.error):.1e}. A head contributing under "
-        f"{_figure(run.evidence.floor):.0e} of the answers would not have been seen."
+        f"{_figure(evidence.error):.1e}. A head contributing under "
+        f"{_figure(evidence.floor):.0e} of the answers would not have been seen."
     )
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_extract.arithmetic import rms
+from jax_extract.arithmetic import rms, to_exact
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.survey import Survey
 from jax_extract.status import Failure, Status
@@ -66,4 +66,5 @@ def has_biases(meter: Meter, survey: Survey, rng: np.random.Generator) -> bool:
 
 
 def _sequences(meter: Meter, survey: Survey, length: int, rng: np.random.Generator) -> np.ndarray:
-    return meter.within_reach(survey.scale * rng.standard_normal((_SAMPLES, length, meter.width)))
+    X = meter.within_reach(survey.scale * rng.standard_normal((_SAMPLES, length, meter.width)))
+    return X if meter.oracle.digits is None else to_exact(X)

@@ -1,0 +1,74 @@
+"""One decoding in floating point, as pure JAX functions.
+
+The matrices are tiny, so they are factored by plain array operations. Those vectorise over
+decodings on any device, which LAPACK's solvers and nonsymmetric `eig` do not.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jax_extract.recovery.interpolation.matching import Decoded
+
+
+def least_squares(
+    matrix: Float[Array, "rows columns"], right: Float[Array, "rows sides"]
+) -> tuple[Float[Array, "columns sides"], Float[Array, "rows sides"]]:
+    """The solution and its residual, by modified Gram–Schmidt. A zero column is ignored."""
+    columns = matrix.shape[1]
+    work = jnp.concatenate([matrix, right], axis=1)
+    triangle = []
+    for _ in range(columns):
+        head, rest = work[:, :1], work[:, 1:]
+        triangle.append(jnp.sum(head * rest, axis=0) / jnp.maximum(jnp.sum(head**2), 1e-300))
+        work = rest - head * triangle[-1]
+    solution = jnp.zeros((0, right.shape[1]))
+    for row in reversed(triangle):
+        known = len(solution)
+        unknown = row[known:] - jnp.sum(row[:known, None] * solution, axis=0)
+        solution = jnp.concatenate([unknown[None], solution])
+    return solution, work
+
+
+def shares(scores: Float[Array, " heads"], samples: int) -> Float[Array, "samples heads"]:
+    """The attention r_h / (m + r_h) that each head gives to q+u, for each m."""
+    r = jnp.exp(scores)
+    return r / (np.arange(1.0, samples + 1)[:, None] + r)
+
+
+def decode(R: Float[Array, " samples"], heads: int) -> Decoded:
+    """Poles and residues of R, by rising score.
+
+    With Q(m) = Π (m + r_h), the product Q·R is a polynomial of degree under H. Its H-th
+    differences therefore vanish, which is linear in Q's coefficients.
+    """
+    m = np.arange(1.0, len(R) + 1)
+    differences = jnp.diff(R[:, None] * m[:, None] ** np.arange(heads + 1), heads, axis=0)
+    coefficients = least_squares(differences[:, :-1], -differences[:, -1:])[0][:, 0]
+    roots = _roots(coefficients)
+    # Noise can turn two close poles into a complex pair. Part them along the real line.
+    r = jnp.clip(jnp.nan_to_num(roots.imag - roots.real, nan=1.0), 1e-8, 1e8)
+    scores = jnp.sort(jnp.log(r))
+    return Decoded(scores, least_squares(shares(scores, len(R)), R[:, None])[0][:, 0])
+
+
+def _roots(coefficients: Float[Array, " degree"]) -> Array:
+    """Roots of the monic polynomial with these lower coefficients, lowest first."""
+    degree = len(coefficients)
+    if degree == 1:
+        return -coefficients + 0j
+    if degree == 2:
+        constant, linear = coefficients
+        larger = -(linear + jnp.copysign(1, linear) * jnp.sqrt(linear**2 - 4 * constant + 0j)) / 2
+        return jnp.stack([larger, constant / larger])
+
+    def weierstrass(_: int, roots: Array) -> Array:
+        value = jnp.ones_like(roots)
+        for k in reversed(range(degree)):
+            value = value * roots + coefficients[k]
+        return roots - value / jnp.prod(roots[:, None] - roots + np.eye(degree), axis=1)
+
+    radius = jnp.abs(coefficients[0]) ** (1 / degree)
+    start = radius * np.exp(2j * np.pi * (np.arange(degree) + 0.3) / degree)
+    return jax.lax.fori_loop(0, 60, weierstrass, start)

@@ -1,0 +1,120 @@
+"""From the schedule's answers to a model, as one pure function for `jit` and `vmap`.
+
+Beyond the paper, it uses that a head's value c_h is the same all along a row. The row's
+decodings are fitted together, and each is then solved for its scores alone, which is far better
+conditioned. Bridges count as measurements too.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares
+from jax_extract.recovery.interpolation.matching import Decoded, match_columns, match_rows
+from jax_extract.recovery.interpolation.schedule import Schedule
+
+_ENTRIES_AT_ONCE = 2**20
+
+
+class Solution(NamedTuple):
+    W: Float[Array, "heads width width"]
+    w: Float[Array, "heads width"]
+    v: Float[Array, "heads width"]
+    margin: Float[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnames=("schedule", "heads"))
+def solve(
+    schedule: Schedule,
+    heads: int,
+    u: Float[Array, "width width"],
+    q: Float[Array, "columns width"],
+    answers: Float[Array, "decodings samples"],
+    baselines: Float[Array, " baselines"],
+) -> Solution:
+    """Decode, match and assemble. A failure shows as a wrong or NaN model, never as an error."""
+    width, count = schedule.width, schedule.width * schedule.all_columns
+    table = answers[:count].reshape(schedule.all_columns, width, -1).swapaxes(0, 1)
+    decode_each = jax.vmap(lambda R: decode(R, heads))
+    inverse = jnp.linalg.inv(u)
+    if schedule.baselines == 1:
+        total = inverse @ decode_each(table[:, 0] - baselines[0]).values.sum(axis=1)
+        baselines = jnp.concatenate([baselines, schedule.with_bridges(u, q)[1][1:] @ total])
+
+    rows_at_once = max(1, _ENTRIES_AT_ONCE // (schedule.all_columns * heads**3))
+    scores, values, margins = jax.lax.map(
+        lambda R: _solve_row(schedule, heads, R),
+        table - baselines[:, None],
+        batch_size=min(rows_at_once, width),
+    )
+    first = Decoded(scores[:, 0], values)
+    bridges = decode_each(answers[count:] - baselines[0])
+    order, row_margins = match_rows(first.at(np.s_[:1]), first.at(np.s_[1:]), bridges)
+    order = jnp.concatenate([jnp.arange(heads)[None], order])
+    scores = jnp.take_along_axis(scores, order[:, None], axis=2).transpose(2, 0, 1)
+    values = jnp.take_along_axis(values, order, axis=1)
+
+    matrices = inverse @ scores @ jnp.linalg.inv(schedule.lifted(q)).T
+    w = matrices[:, :, width] if schedule.affine else jnp.zeros((heads, width))
+    margin = jnp.min(jnp.concatenate([margins, row_margins]))
+    return Solution(matrices[:, :, :width], w, (inverse @ values).T, margin)
+
+
+def _solve_row(
+    schedule: Schedule, heads: int, R: Float[Array, "all_columns samples"]
+) -> tuple[Float[Array, "columns heads"], Float[Array, " heads"], Float[Array, ""]]:
+    """One row's scores and values, with heads in the order of its first decoding."""
+    n, weight = schedule.columns, schedule.bridge_weight
+    decoded = jax.vmap(lambda samples: decode(samples, heads))(R)
+    first, others = decoded.at(np.s_[:1]), decoded.at(np.s_[1:n])
+    order, margins = match_columns(first, others, decoded.at(np.s_[n:]), weight)
+    scores, values = (
+        jnp.concatenate([head, jnp.take_along_axis(rest, order, axis=1)])
+        for head, rest in zip(first, others, strict=True)
+    )
+    scores = jnp.concatenate([scores, weight * (scores[:1] + scores[1:])])
+    # A baseline that was derived, not asked, is only as good as the first decoding: refit it.
+    loose = (np.arange(len(R)) >= schedule.baselines).astype(float)
+    start = values[0] if schedule.baselines == 1 else jnp.median(values, axis=0)
+    scores, values, variances = _fit_row(R, loose, scores, start)
+
+    bridged = scores[n:] / weight - scores[:1]
+    bridged_variances = variances[n:] / weight**2 + variances[:1]
+    trust = variances[1:n] / (variances[1:n] + bridged_variances)
+    merged = scores[1:n] + jnp.nan_to_num(trust) * (bridged - scores[1:n])
+    return jnp.concatenate([scores[:1], merged]), values, jnp.min(margins, initial=jnp.inf)
+
+
+def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, Array, Array]:
+    """Gauss–Newton on all of a row's samples, with each decoding's own unknowns projected out."""
+    heads, samples = len(values), R.shape[1]
+
+    def linearise(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, ...]:
+        p = shares(scores, samples)
+        own = jnp.concatenate([values * p * (1 - p), jnp.full((samples, 1), loose)], axis=1)
+        misfit = R - jnp.sum(p * values, axis=1)
+        right = jnp.concatenate([misfit[:, None], p, np.eye(samples)], axis=1)
+        solved, left = least_squares(own, right)
+        variance = jnp.sum(solved[:heads, heads + 1 :] ** 2, axis=1)
+        return solved[:heads, 0], solved[:heads, 1 : heads + 1], left[:, : heads + 1], variance
+
+    def step(k: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        scores, values, _ = state
+        moves, couplings, left, variances = jax.vmap(linearise, (0, 0, 0, None))(
+            R, loose, scores, values
+        )
+        # Decodings that fit far worse than the row's average are stuck; they get little say.
+        misfits = jnp.nan_to_num(jnp.sum(left[:, :, 0] ** 2, axis=1), nan=1e30) + 1e-300
+        typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
+        distrust = 1 + misfits / (100 * typical)
+        stacked = jnp.nan_to_num(left / jnp.sqrt(distrust)[:, None, None]).reshape(-1, heads + 1)
+        change = least_squares(stacked[:, 1:], stacked[:, :1])[0][:, 0]
+        change = jnp.where(k >= 2, change, 0)  # Let the scores settle first.
+        moves = jnp.clip(jnp.nan_to_num(moves - jnp.sum(couplings * change, axis=2)), -0.3, 0.3)
+        return scores + moves, values + change, variances * distrust[:, None]
+
+    return jax.lax.fori_loop(0, 6, step, (scores, values, jnp.ones_like(scores)))

@@ -1,0 +1,105 @@
+"""The `Isolation` method: rounds of reading, then the leftovers, then the polish."""
+
+import dataclasses
+from typing import ClassVar
+
+from jax_extract import limits
+from jax_extract.engine.meter import Meter
+from jax_extract.recovery import check
+from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head
+from jax_extract.recovery.isolation.rounds import Findings, run_round
+from jax_extract.recovery.method import Candidate, Method, Problem
+from jax_extract.recovery.polish import SAFETY, can_polish, polish
+from jax_extract.recovery.residual import read_linear_part, with_heads
+
+_ROUNDS = 5
+_FITS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Isolation(Method):
+    """Recovery from float32 or float64 answers, at little over one query for each unknown.
+
+    It needs no hints: the number of heads, their ranks, the scale of the weights and the noise
+    are all found by queries. Biases and a residual connection are recovered.
+    """
+
+    _name: ClassVar[str] = "isolation"
+
+    def _plan(self, meter: Meter) -> int | None:
+        if meter.oracle.digits is not None:
+            raise ValueError("Isolation is for floating-point black boxes; use Interpolation")
+        _require_memory(1, meter.width)
+        return None
+
+    def _recover(self, problem: Problem) -> Candidate:
+        with problem.meter.stage("one-token answers"):
+            findings = Findings(read_linear_part(problem))
+        problem.best = findings.candidate
+        if problem.survey.silent:
+            return findings.candidate
+        candidate, complete = _isolate(problem, findings)
+        if not complete:
+            candidate = _fit_the_rest(problem, candidate)
+        return candidate
+
+
+def _isolate(problem: Problem, findings: Findings) -> tuple[Candidate, bool]:
+    """Read heads until they explain the black box, or rounds stop finding any."""
+    idle = 0
+    for number in range(_ROUNDS):
+        before = len(findings.heads)
+        run_round(problem, findings, number)
+        _require_memory(len(findings.heads) + findings.unread, problem.meter.width)
+        idle = idle + 1 if len(findings.heads) == before else 0
+        if findings.unread:
+            if idle >= 2:
+                break
+            continue
+        if findings.rough(problem) and idle < 3 and number < _ROUNDS - 1:
+            continue
+        if _explains(problem, findings.candidate):
+            return _polished(problem, findings.candidate), True
+        with problem.meter.stage("leftovers"):
+            uniform = read_uniform_head(problem, findings.candidate)
+        if uniform and _explains(problem, whole := with_heads(findings.candidate, uniform)):
+            return _polished(problem, whole), True
+        if idle:
+            return findings.candidate, False
+    if _explains(problem, findings.candidate):
+        return _polished(problem, findings.candidate), True
+    return findings.candidate, False
+
+
+def _fit_the_rest(problem: Problem, known: Candidate) -> Candidate:
+    """Fit what is left, on a few random subspaces. If none succeeds, the known heads stand."""
+    for _ in range(_FITS):
+        with problem.meter.stage("leftovers"):
+            leftovers = fit_leftovers(problem, known)
+        if leftovers is None:
+            continue
+        whole = _polished(problem, with_heads(known, leftovers)).with_uniform_heads()
+        if whole.error < problem.tolerance and _explains(problem, whole):
+            return whole
+    return known
+
+
+def _polished(problem: Problem, candidate: Candidate) -> Candidate:
+    problem.best = candidate
+    model = candidate.model
+    if candidate.error * SAFETY < problem.aim or not can_polish(model.heads, model.width):
+        return candidate
+    with problem.meter.stage("polish"):
+        polished = polish(problem, candidate).with_uniform_heads()
+    return polished if polished.error < candidate.error else candidate
+
+
+def _explains(problem: Problem, candidate: Candidate) -> bool:
+    """The final check's own test, on queries that count as recovery."""
+    with problem.meter.stage("residual"):
+        return check.examine(problem, candidate, (2, 3)).excess < check.SLACK / 2
+
+
+def _require_memory(heads: int, width: int) -> None:
+    """The model is copied a few times, and reading a head takes about twenty tables."""
+    limits.require_memory(8 * width**2 * (5 * heads + 20))

@@ -1,0 +1,161 @@
+"""One round of isolation: choose a z, find the steps, and read each head that needs it."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_extract.arithmetic import norm, rms
+from jax_extract.canonical import score_matrices
+from jax_extract.recovery.isolation.centre import find_centre
+from jax_extract.recovery.isolation.maps import Map, known_map, measure_map
+from jax_extract.recovery.isolation.steps import sweep
+from jax_extract.recovery.isolation.table import amplification, read_head
+from jax_extract.recovery.isolation.values import read_values
+from jax_extract.recovery.isolation.window import open_window
+from jax_extract.recovery.method import Candidate, Problem
+from jax_extract.recovery.polish import SAFETY, can_polish
+from jax_extract.recovery.residual import Residual, one_head, with_heads
+
+_SWEEPS = 5
+_WEAK = 10
+"""A known head this many times weaker is subtracted. Saturating it would cost too many digits."""
+
+_LARGEST_MISFIT = 40
+
+
+@dataclasses.dataclass
+class Findings:
+    """What isolation knows so far.
+
+    Attributes:
+        linear: The headless model of the one-token answers.
+        heads: The heads that have been read, each as a model of its own.
+        unread: How many steps the last round found and did not read.
+        favoured: Value vectors along which the next z should lie, for a larger z·v.
+    """
+
+    linear: Candidate
+    heads: list[Candidate] = dataclasses.field(default_factory=list)
+    unread: int = 0
+    favoured: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def candidate(self) -> Candidate:
+        return with_heads(self.linear, *self.heads)
+
+    def rough(self, problem: Problem) -> list[int]:
+        """The heads to measure again: those short of the aim, if no polish will follow."""
+        if can_polish(len(self.heads) + self.unread, problem.meter.width):
+            return []
+        return [h for h, head in enumerate(self.heads) if head.error * SAFETY > problem.aim]
+
+
+def run_round(problem: Problem, findings: Findings, number: int) -> None:
+    rough = findings.rough(problem)
+    z = _choose_z(problem, findings.favoured + [findings.heads[h].model.v[0] for h in rough])
+    known = [known_map(head, z) for head in findings.heads]
+    with problem.meter.stage("finding heads"):
+        new, unmapped = _find_maps(problem, Residual(problem.meter, findings.linear.model), z, known)
+    findings.unread, findings.favoured = unmapped + len(new), []
+    slots: dict[Map, int] = {own: h for h, own in enumerate(known)}
+    every = known + new
+    # Weakest first, so that they can be subtracted when far stronger heads are read.
+    for own in sorted(new + [known[h] for h in rough], key=lambda each: each.gain):
+        weak = [other for other in slots if other.gain * _WEAK < own.gain]
+        others = [other for other in every if other is not own and other not in weak]
+        subtracted = with_heads(findings.linear, *(findings.heads[slots[other]] for other in weak))
+        residual = Residual(problem.meter, subtracted.model)
+        patient = number == 0 and not can_polish(len(every), len(z))
+        head = _read(problem, findings, residual, z, own, others, 2.0 ** (number // 2), patient)
+        if head is None:
+            continue
+        twin = slots.get(own, _twin(head, findings.heads))
+        if twin is None:
+            slots[own] = len(findings.heads)
+            findings.heads.append(head)
+        else:
+            findings.heads[twin] = _average(findings.heads[twin], head)
+        findings.unread -= own in new
+        problem.best = findings.candidate
+
+
+def _choose_z(problem: Problem, favoured: list[np.ndarray]) -> np.ndarray:
+    z = problem.rng.standard_normal(problem.meter.width)
+    z /= norm(z)
+    for v in favoured:
+        z += np.copysign(1, z @ v) * v / norm(v) / len(favoured) ** 0.5
+    return z / rms(z)
+
+
+def _find_maps(
+    problem: Problem, residual: Residual, z: np.ndarray, known: list[Map]
+) -> tuple[list[Map], int]:
+    """Sweep until a line shows nothing new. Also return how many steps could not be mapped."""
+    new: list[Map] = []
+    for attempt in range(_SWEEPS):
+        surprises = unmapped = 0
+        for step in sweep(problem, residual, z):
+            if not any(other.explains(step) for other in known + new):
+                found = measure_map(problem, residual, z, step)
+                new += [found] if found else []
+                surprises, unmapped = surprises + 1, unmapped + (found is None)
+        if attempt and not surprises:
+            break
+    return new, unmapped
+
+
+def _read(
+    problem: Problem,
+    findings: Findings,
+    residual: Residual,
+    z: np.ndarray,
+    own: Map,
+    others: list[Map],
+    caution: float,
+    patient: bool,
+) -> Candidate | None:
+    """Read one head, or return None to leave it for a later round."""
+    meter = problem.meter
+    centre, clearance = find_centre(own, others, problem.rng)
+    doubt = max(each.error for each in [own, *others]) * rms(centre)
+    if not 10 * doubt < clearance or 3 * norm(centre) > meter.reach:
+        return None
+    sides = centre + np.outer([-0.5, 0.5], own.normal * clearance / own.gain)
+    with meter.stage("values"):
+        spread = min(0.5, clearance / (24 * rms(sides) + 12 * abs(own.constant) / own.gain))
+        values = read_values(problem, residual, z, sides, spread)
+    if values is None or not abs(z @ values.rise) > 10 * values.error:
+        return None
+    with meter.stage("masks"):
+        window = open_window(problem, residual, z, own, others, values, centre, clearance, caution)
+    if window is None:
+        findings.favoured.append(values.rise)
+        return None
+    expected = 3 * window.noise * amplification(window, len(z)) / own.gain
+    if patient and expected * SAFETY > problem.aim and abs(z @ values.rise) < norm(values.rise):
+        findings.favoured.append(values.rise)  # A better z costs less than reading twice.
+        return None
+    with meter.stage("scores"):
+        head, misfit = read_head(window, problem.rng)
+    return head if misfit < _LARGEST_MISFIT and head.error < 0.1 else None
+
+
+def _twin(head: Candidate, heads: list[Candidate]) -> int | None:
+    """The index of an earlier reading of the same head."""
+    for h, other in enumerate(heads):
+        gap = norm(score_matrices(head.model) - score_matrices(other.model))
+        if gap < 10 * (head.errors.scoring[0] + other.errors.scoring[0]):
+            return h
+    return None
+
+
+def _average(first: Candidate, second: Candidate) -> Candidate:
+    """Two readings of one head, each weighted by its precision."""
+
+    def blend(name: str) -> tuple[np.ndarray, float]:
+        weights = np.array([getattr(each.errors, name)[0] ** -2 for each in (first, second)])
+        arrays = [getattr(each.model, name)[0] for each in (first, second)]
+        return np.average(arrays, axis=0, weights=weights), weights.sum() ** -0.5
+
+    (W, W_error), (w, w_error), (v, v_error) = map(blend, "Wwv")
+    return one_head(np.column_stack([W, w]), v, (W_error, w_error, v_error))
