@@ -1,11 +1,13 @@
 """Recover the parameters of a multi-head attention layer from black-box queries."""
 
 from jax_extract.canonical import Attention, compare
+from jax_extract.checkpoints.export import export
 from jax_extract.engine.oracle import Oracle
 from jax_extract.recovery.driver import extract
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract.results.result import ExtractionError, Result
+from jax_extract.results.storage import load
 from jax_extract.status import Status
 from jax_extract.transformer import Transformer
 
@@ -19,5 +21,7 @@ __all__ = [
     "Status",
     "Transformer",
     "compare",
+    "export",
     "extract",
+    "load",
 ]

@@ -191,7 +191,7 @@ def compare(model: Any, truth: Any) -> float:
     >>> compare(Attention([[[1.25]]], [[2.0]]), Attention([[[1.0]]], [[2.0]]))
     0.25
     """
-    model, truth = _as_attention(model), _as_attention(truth)
+    model, truth = as_attention(model), as_attention(truth)
     if model.v.shape[1:] != truth.v.shape[1:]:
         raise ValueError(
             f"the models differ in width or outputs: {model.v.shape[1:]} and {truth.v.shape[1:]}"
@@ -207,7 +207,7 @@ def compare(model: Any, truth: Any) -> float:
     return math.inf if np.isnan(errors).any() else float(max(errors))
 
 
-def _as_attention(model: Any) -> Attention:
+def as_attention(model: Any) -> Attention:
     model = getattr(model, "attention", model)
     if isinstance(model, Attention):
         return model

@@ -130,8 +130,7 @@ def _climb(defect: Callable[[float], float], start: float, largest: float) -> fl
             rung += step
     # A head with a far larger W peaks further down. Scores that are too large cost more
     # digits than scores that are too small, so that head sets the scale.
-    lower = [k for k in range(rung - 4, rung - 1) if height(k) > max(height(k + 1), height(rung) / 5)]
-    return start * 4.0 ** min(lower, default=rung)
+    return start * 4.0 ** next(k for k in range(rung - 4, rung + 1) if height(k) > height(rung) / 3)
 
 
 def measure_noise(meter: Meter, X: np.ndarray, size: Real, rng: np.random.Generator) -> Real:

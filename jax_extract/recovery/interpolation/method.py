@@ -100,8 +100,8 @@ class Interpolation(Method):
         return _blame_precision(problem, failure, bound or found + 2)
 
     def _scale(self, problem: Problem) -> float:
-        """Tokens reach three times this, as q_1 + q_j + u_i."""
-        measured = problem.survey.scale * problem.meter.width**0.5
+        """Scores a little under ±1 decode best. Tokens reach three times this: q_1 + q_j + u_i."""
+        measured = 0.75 * problem.survey.scale * problem.meter.width**0.5
         return self.scale or min(measured, problem.meter.reach / 3)
 
 

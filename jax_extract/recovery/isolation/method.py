@@ -103,3 +103,14 @@ def _explains(problem: Problem, candidate: Candidate) -> bool:
 def _require_memory(heads: int, width: int) -> None:
     """The model is copied a few times, and reading a head takes about twenty tables."""
     limits.require_memory(8 * width**2 * (5 * heads + 20))
+
+
+def unknowns(width: int, heads: int, rank: int) -> int:
+    """The number of free parameters, and so a lower bound on the queries of any method."""
+    rank = min(rank, width)
+    return heads * (rank * (2 * width + 1 - rank) + width)
+
+
+def typical_queries(width: int, heads: int, rank: int) -> int:
+    """Roughly what a run costs: spare columns, masks and checks come on top of the unknowns."""
+    return int(round(unknowns(width, heads, rank + 5) + heads * (4 * width + 500) + 900, -2))

@@ -17,7 +17,7 @@ _HARDNESS = 1e9
 """How far u exceeds its natural size, so that even a very weak head's step is sharp."""
 
 _GRID = np.arcsinh(
-    np.sort([*np.tan(np.linspace(-1.5, 1.5, 40)), *np.outer([-1, 1], [50, 300, 1e4]).flat])
+    np.sort([*np.tan(np.linspace(-1.5, 1.5, 40)), *np.outer([-1, 1], [50, 1e3, 1e6]).flat])
 )
 """Places on a line, as asinh of the distance. A large query bias puts steps far out."""
 
@@ -51,7 +51,8 @@ def hard_size(problem: Problem, q: np.ndarray) -> np.ndarray:
 def sweep(problem: Problem, residual: Residual, z: np.ndarray) -> list[Step]:
     """Find the steps on a random line by batched bisection, those near its middle first."""
     survey, width = problem.survey, len(z)
-    size = min(survey.scale, 1) if survey.scale > 1e-2 else survey.scale * 10 ** problem.rng.uniform(0, 2)
+    # Without a bias any size serves. With one, the steps lie between the natural size and 1.
+    size = min(min(survey.scale, 1) ** problem.rng.uniform(), problem.meter.reach / width**0.5 / 50)
     start, direction = size * problem.rng.standard_normal((2, width))
 
     def line(places: np.ndarray) -> np.ndarray:

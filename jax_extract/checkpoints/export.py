@@ -1,0 +1,120 @@
+"""A recovered model as an ordinary Orbax checkpoint for stock Flax."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_extract import canonical, files
+from jax_extract.arithmetic import norm, to_float
+from jax_extract.canonical import Attention
+from jax_extract.checkpoints.layer import Weights
+from jax_extract.results.result import Result
+from jax_extract.transformer import Transformer
+
+_ARGUMENTS = "module.json"
+_SKIP = "skip.npy"
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """What `export` wrote.
+
+    Attributes:
+        module: The Flax module that the checkpoint is for.
+        arguments: Its constructor's arguments, also saved as module.json.
+        skip: The file of the residual term [width, outputs], if there is one. The module has no
+            place for it: add `X @ skip` to its output.
+    """
+
+    folder: Path
+    module: str
+    arguments: dict[str, Any]
+    skip: Path | None
+
+
+def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Export:
+    """Write a recovered model as an Orbax checkpoint, factored at the recovered rank.
+
+    Attention is written for `flax.linen.MultiHeadDotProductAttention`, and a Transformer for
+    `jax_extract_models.OneLayerTransformer`. Weights are float64. `force` replaces an earlier export.
+    """
+    import orbax.checkpoint  # Slow to import, and only needed here.
+
+    if not isinstance(result, Result):
+        raise TypeError(f"expected a Result, not {type(result).__name__}")
+    if not result.ok:
+        raise ValueError(f"the result is not a recovered model ({result.status}), so it is not exported")
+    folder = files.absolute(folder)
+    files.require_free(folder, force, _ARGUMENTS)
+    noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
+    skip = None
+    if isinstance(result.model, Transformer):
+        module = "jax_extract_models.OneLayerTransformer"
+        params, arguments = _transformer(result.model, noise)
+    else:
+        module, model = "flax.linen.MultiHeadDotProductAttention", canonical.replace(result.model, digits=None)
+        params, arguments = _attention(model, noise)
+        if norm(model.skip) > 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]:
+            skip = model.skip.reshape(model.width, -1)
+
+    with files.staged(folder) as new:
+        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+            checkpointer.save(new, {"params": params})
+        (new / _ARGUMENTS).write_text(files.to_json(arguments))
+        if skip is not None:
+            np.save(new / _SKIP, skip)
+    return Export(folder, module, arguments, None if skip is None else folder / _SKIP)
+
+
+def _attention(model: Attention, noise: float) -> tuple[Weights, dict[str, Any]]:
+    outputs = int(np.size(model.offset))
+    layer = _factor(model, model.v.reshape(model.heads, model.width, outputs), noise)
+    layer["out"]["bias"] = np.reshape(model.offset, outputs)
+    heads, size = layer["query"]["bias"].shape
+    return layer, {"num_heads": heads, "qkv_features": heads * size, "out_features": outputs, "use_bias": True}
+
+
+def _transformer(model: Transformer, noise: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The units' weights span at most `width` dimensions, which become the attention's outputs."""
+    a, b = to_float(model.a), to_float(model.b)
+    if not b.size:
+        raise ValueError("the Transformer has no units, so there is nothing to export")
+    hidden, mixing = _low_rank(b.reshape(len(a), -1), noise)
+    values = mixing.T.reshape(model.heads, model.width, -1)
+    layer = _factor(canonical.replace(model.attention, digits=None), values, noise)
+    params = {
+        "attention": {part: {"kernel": arrays["kernel"]} for part, arrays in layer.items()},
+        "hidden": {"kernel": np.ascontiguousarray(hidden.T)},
+        "output": {"kernel": a[:, None]},
+    }
+    heads, size = layer["query"]["bias"].shape
+    return params, {"heads": heads, "head_size": size, "units": len(a), "out_features": len(mixing)}
+
+
+def _factor(model: Attention, values: np.ndarray, noise: float) -> Weights:
+    """Kernels with [W_h | w_h] = K_h [Q_hᵀ | b_h] / √k and values_h = V_h O_h."""
+    scoring = [_low_rank(matrix, noise) for matrix in canonical.score_matrices(model)]
+    mixing = [_low_rank(matrix, noise) for matrix in values]
+    heads, size = max(model.heads, 1), max([1, *(len(right) for _, right in scoring + mixing)])
+    query = np.zeros((model.width + 1, heads, size))
+    key, value = np.zeros((2, model.width, heads, size))
+    out = np.zeros((heads, size, values.shape[2]))
+    for h, ((K, Q), (V, after)) in enumerate(zip(scoring, mixing, strict=True)):
+        key[:, h, : len(Q)], query[:, h, : len(Q)] = K * size**0.25, Q.T * size**0.25
+        value[:, h, : len(after)], out[h, : len(after)] = V, after
+    return {
+        "query": {"kernel": query[:-1], "bias": query[-1]},
+        "key": {"kernel": key, "bias": np.zeros((heads, size))},
+        "value": {"kernel": value, "bias": np.zeros((heads, size))},
+        "out": {"kernel": out},
+    }
+
+
+def _low_rank(matrix: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """Balanced factors, without the singular values that the estimated error could explain."""
+    left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
+    rank = int(np.sum(strengths > noise * norm(strengths)))
+    roots = np.sqrt(strengths[:rank])
+    return left[:, :rank] * roots, roots[:, None] * right[:rank]

@@ -1,0 +1,117 @@
+"""Single files: msgpack, safetensors and npz, told apart by content. Nothing is unpickled."""
+
+import contextlib
+import functools
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from flax import serialization
+
+from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of, walk
+from jax_extract.files import read_json
+
+_SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@contextlib.contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Report whatever a reader raises for a broken file as one line."""
+    try:
+        yield
+    except (CheckpointError, PermissionError):
+        raise
+    except Exception as error:  # Each library has exception types of its own.
+        detail = (str(error).splitlines() or [type(error).__name__])[0][:100]
+        raise CheckpointError(f"{path} is truncated or damaged {kind} ({detail})") from error
+
+
+def open_file(path: Path) -> Tree:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise CheckpointError(f"{path} is empty; the save or the download did not finish")
+    if head.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if path.name.endswith(".index.json"):
+        return _open_shards(path)
+    if head[8:10] == b'{"' and not any(head[5:8]):
+        return _open_safetensors(path)
+    if head.startswith(b"PK"):
+        return _open_zip(path)
+    if (head[0] == 0x80 and len(head) > 1 and 2 <= head[1] <= 5) or path.suffix in (".pkl", ".pickle"):
+        raise _pickle(path)
+    if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF:
+        return {key_of(*at): Leaf.of(leaf) for at, leaf in read_msgpack(path) if isinstance(leaf, np.ndarray)}
+    raise CheckpointError(f"{path} is not a msgpack, safetensors or npz checkpoint, or is truncated")
+
+
+def read_msgpack(path: Path) -> list[tuple[tuple[object, ...], Any]]:
+    with reading(path, "msgpack"):
+        return list(walk(serialization.msgpack_restore(path.read_bytes())))
+
+
+def _open_shards(index: Path) -> Tree:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise CheckpointError(f"{index} has no weight_map from array names to files")
+    tree: Tree = {}
+    for name in sorted(set(shards.values())):
+        if Path(name).name != name or name.endswith(".json") or not (index.parent / name).is_file():
+            raise CheckpointError(f"{index} lists the shard {name!r}, which is not beside it")
+        tree |= open_file(index.parent / name)
+    return tree
+
+
+def _open_safetensors(path: Path) -> Tree:
+    def read(name: str) -> np.ndarray:
+        with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
+            return file.get_tensor(name)
+
+    tree = {}
+    with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
+        for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
+            entry = file.get_slice(name)
+            dtype = _SAFETENSORS_TYPES.get(entry.get_dtype(), entry.get_dtype().lower())
+            tree[key_of(name)] = Leaf(tuple(entry.get_shape()), dtype, functools.partial(read, name))
+    return tree
+
+
+def _open_zip(path: Path) -> Tree:
+    def read(name: str) -> np.ndarray:
+        with reading(path, "npz"), np.load(path, allow_pickle=False) as archive:
+            array = archive[name]
+        return array.view(_real_type(array.dtype))
+
+    tree, pickled = {}, False
+    with reading(path, "npz"), zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            pickled |= name.endswith(".pkl")
+            if not name.endswith(".npy"):
+                continue
+            with archive.open(name) as entry:
+                old = np.lib.format.read_magic(entry) == (1, 0)
+                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                shape, _, dtype = header(entry)
+            pickled |= dtype.hasobject
+            if not dtype.hasobject:
+                tree[key_of(name[:-4])] = Leaf(shape, _real_type(dtype).name, functools.partial(read, name))
+    if pickled and not any(len(leaf.shape) > 1 for leaf in tree.values()):
+        raise _pickle(path)
+    return tree
+
+
+def _real_type(dtype: np.dtype) -> np.dtype:
+    """NumPy saves bfloat16 as two raw bytes."""
+    return np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype
+
+
+def _pickle(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a pickle, which can run code when it is opened; "
+        "save the weights as safetensors, msgpack or Orbax"
+    )

@@ -1,0 +1,72 @@
+"""One attention layer of a checkpoint, in the shape that Flax gives it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from jax_extract import limits
+from jax_extract.checkpoints.tree import CheckpointError, Key
+
+Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
+"""query, key, value and out, each with a kernel and perhaps a bias."""
+
+PARTS = ("query", "key", "value", "out")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """Attributes:
+    refusal: Why it cannot be extracted, or None if it can.
+    assumption: What the checkpoint does not record, and we take for granted.
+    """
+
+    name: str
+    prefix: Key
+    width: int
+    heads: int
+    head_size: int
+    outputs: int
+    dtype: str
+    biases: bool
+    read: Callable[[], Weights]
+    refusal: str | None = None
+    assumption: str | None = None
+
+    @property
+    def obstacle(self) -> str | None:
+        """The refusal, or a limit that the layer is over."""
+        if self.refusal:
+            return self.refusal
+        if "float" not in self.dtype:
+            return f"its weights are {self.dtype}; dequantise them first"
+        if min(self.width, self.heads, self.head_size, self.outputs) < 1:
+            return "its weights are empty"
+        if self.width > limits.MAX_WIDTH:
+            return f"its width is over the limit of {limits.MAX_WIDTH:,}"
+        if self.heads > limits.MAX_HEADS:
+            return f"it has more heads than the limit of {limits.MAX_HEADS}"
+        return None
+
+    def weights(self) -> Weights:
+        """float64 weights, with every bias present and a key and value for every head."""
+        if self.obstacle:
+            raise CheckpointError(f"layer {self.name} cannot be extracted: {self.obstacle}")
+        weights: Weights = {}
+        for part, arrays in self.read().items():
+            kernel = finite(arrays["kernel"], f"{self.name}/{part}")
+            shape = kernel.shape[2:] if part == "out" else kernel.shape[1:]
+            bias = finite(arrays.get("bias", np.zeros(shape)), f"{self.name}/{part}")
+            if bias.shape != shape:
+                raise CheckpointError(f"the bias of {self.name}/{part} does not fit its kernel")
+            repeats = self.heads // len(bias) if part in ("key", "value") else 1
+            weights[part] = {"kernel": kernel.repeat(repeats, axis=1), "bias": bias.repeat(repeats, axis=0)}
+        return weights
+
+
+def finite(array: np.ndarray, name: str) -> np.ndarray:
+    array = np.asarray(array, dtype=np.float64)
+    if not np.isfinite(array).all():
+        raise CheckpointError(f"the weights of {name} hold NaN or infinity; try an earlier step")
+    return array

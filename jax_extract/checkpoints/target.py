@@ -1,0 +1,128 @@
+"""A chosen layer as a black box, and as the truth to compare with afterwards."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from jax_extract import arithmetic, limits
+from jax_extract.arithmetic import matmul
+from jax_extract.canonical import Attention, canonicalise
+from jax_extract.checkpoints.catalogue import catalogue
+from jax_extract.checkpoints.layer import Layer, Weights, finite
+from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
+from jax_extract.checkpoints.readout import choose_readout
+from jax_extract.checkpoints.tree import CheckpointError, children
+from jax_extract.engine.oracle import Oracle, float_type
+from jax_extract.files import PathLike
+from jax_extract.transformer import Transformer
+from jax_extract_models import FlaxAttention, OneLayerTransformer
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`network` is the two kernels of the ReLU network, if the target is a Transformer."""
+
+    checkpoint: Checkpoint
+    layer: Layer
+    weights: Weights
+    readout: np.ndarray | None
+    network: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def has_biases(self) -> bool:
+        """The key bias does not count: it cancels in the softmax."""
+        return any(self.weights[part]["bias"].any() for part in ("query", "value", "out"))
+
+    def oracle(self, dtype: Any = "float64", digits: int | None = None) -> Oracle:
+        """Stock Flax attention in `dtype`, or its mpmath twin at `digits`."""
+        module, params = self._module()
+        outputs = self.layer.outputs if self.readout is None and self.network is None else None
+        if digits is not None:
+            limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
+            twin = module.twin({"params": params})
+            return Oracle.from_mpmath(twin, width=self.layer.width, digits=digits, outputs=outputs)
+        params = jax.tree.map(lambda array: array.astype(float_type(dtype)), params)
+        return Oracle.from_jax(_forward(module), params=params, width=self.layer.width, dtype=dtype, outputs=outputs)
+
+    def truth(self, digits: int | None = None) -> Attention | Transformer:
+        """The checkpoint's own canonical form. Recovery never sees it."""
+        convert = arithmetic.to_float if digits is None else arithmetic.to_exact
+        Q, K, V, out = (jax.tree.map(convert, self.weights[n]) for n in ("query", "key", "value", "out"))
+        heads = range(self.layer.heads)
+        with arithmetic.precision(digits):
+            keys = K["kernel"] / convert(self.layer.head_size) ** 0.5
+            W = np.stack([matmul(keys[:, h], Q["kernel"][:, h].T) for h in heads])
+            w = np.stack([matmul(keys[:, h], Q["bias"][h]) for h in heads])
+            after = self.network[0] if self.network else self.readout
+            if after is not None:
+                out = {name: matmul(array, after) for name, array in out.items()}
+            v = np.stack([matmul(V["kernel"][:, h], out["kernel"][h]) for h in heads])
+            if self.network:
+                return Transformer(W, self.network[1][:, 0], v.transpose(2, 0, 1), digits=digits)
+            offset = out["bias"] + sum(matmul(V["bias"][h], out["kernel"][h]) for h in heads)
+            return canonicalise(Attention(W, v, w=w, offset=offset, digits=digits))
+
+    def _module(self) -> tuple[FlaxAttention | OneLayerTransformer, dict[str, Any]]:
+        heads, size, outputs = self.layer.heads, self.layer.head_size, self.layer.outputs
+        if self.network is None:
+            module = FlaxAttention(heads, size, outputs, scalar=self.readout is not None)
+            return module, {"attention": self.weights} | ({"readout": self.readout} if module.scalar else {})
+        hidden, output = self.network
+        kernels = {part: {"kernel": arrays["kernel"]} for part, arrays in self.weights.items()}
+        params = {"attention": kernels, "hidden": {"kernel": hidden}, "output": {"kernel": output}}
+        return OneLayerTransformer(heads, size, len(output), outputs), params
+
+
+def open_target(
+    path: PathLike,
+    *,
+    layer: int | str | None = None,
+    step: int | None = None,
+    readout: Any = None,
+    seed: int = 0,
+    transformer: bool = False,
+) -> Target:
+    checkpoint = open_checkpoint(path, step)
+    chosen = catalogue(checkpoint).choose(layer)
+    weights = chosen.weights()
+    if not transformer:
+        return Target(checkpoint, chosen, weights, choose_readout(readout, chosen.outputs, seed))
+    if readout is not None:
+        raise ValueError("a Transformer has one output, and takes no readout")
+    target = Target(checkpoint, chosen, weights, None, _find_network(checkpoint, chosen))
+    if target.has_biases:
+        raise CheckpointError(f"layer {chosen.name} has biases; the one-layer Transformer has none")
+    return target
+
+
+def _find_network(checkpoint: Checkpoint, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """The two dense layers beside the attention layer that lead from its outputs to one number."""
+    siblings = children(checkpoint.tree, layer.prefix[:-1])
+    dense = {k[0]: leaf for k, leaf in siblings.items() if k[1:] == ("kernel",) and len(leaf.shape) == 2}
+    chains = [
+        (first, second)
+        for first in dense
+        for second in dense.keys() - {first}
+        if dense[first].shape[0] == layer.outputs and dense[second].shape == (dense[first].shape[1], 1)
+    ]
+    if len(chains) != 1:
+        raise CheckpointError(
+            f"expected one pair of dense kernels [{layer.outputs}, units] and [units, 1] beside "
+            f"{layer.name}, and found {len(chains)}"
+        )
+    for name in chains[0]:
+        if (name, "bias") in siblings and siblings[name, "bias"].read().any():
+            raise CheckpointError(f"{name} has a bias; the one-layer Transformer has none")
+    hidden, output = (finite(dense[name].read(), name) for name in chains[0])
+    return hidden, output
+
+
+@functools.cache
+def _forward(module: nn.Module) -> Callable[[Any, jax.Array], Any]:
+    """One function for each shape of layer, so that a model's layers share their compilations."""
+    return lambda params, X: module.apply({"params": params}, X)

@@ -1,0 +1,56 @@
+"""A checkpoint's arrays by path, whatever format held them."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Key: TypeAlias = tuple[str, ...]
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be used. The message is one line, and says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """An array that is only read when it is needed."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Leaf":
+        return cls(array.shape, array.dtype.name, lambda: array)
+
+
+Tree: TypeAlias = dict[Key, Leaf]
+
+
+def key_of(*names: object) -> Key:
+    """Split names at dots and slashes. Drop the final `value` of NNX and partitioned trees."""
+    key = tuple(part for name in names for part in re.split(r"[./]", str(name)) if part)
+    return key[:-1] if len(key) > 1 and key[-1] in ("value", "raw_value") else key
+
+
+def walk(nested: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Every leaf of nested mappings and lists, with the keys that lead to it."""
+    if not isinstance(nested, Mapping | list | tuple):
+        yield path, nested
+        return
+    for name, child in nested.items() if isinstance(nested, Mapping) else enumerate(nested):
+        yield from walk(child, (*path, name))
+
+
+def children(tree: Tree, prefix: Key) -> Tree:
+    """The leaves under `prefix`, with it taken off their keys."""
+    size = len(prefix)
+    return {key[size:]: leaf for key, leaf in tree.items() if key[:size] == prefix}
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key under which layer 10 follows layer 9."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]

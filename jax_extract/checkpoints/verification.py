@@ -1,0 +1,75 @@
+"""Compare a saved result with the checkpoint that it came from."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_extract import arithmetic, canonical, limits
+from jax_extract.arithmetic import rms
+from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.target import Target, open_target
+from jax_extract.files import PathLike
+from jax_extract.recovery.check import telling_sizes
+from jax_extract.results.result import Result
+from jax_extract.transformer import Transformer
+
+_LENGTHS = (1, 2, 3, 8)
+_QUERIES_A_LENGTH = 6
+_SLACK = 100
+"""A result further off than this many times its own estimate came from other weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    ok: bool
+    residual: float
+    error: float
+    allowed: float
+    queries: int
+    digits: int
+
+
+def verify_result(
+    result: Result, path: PathLike, *, layer: str | None, step: int | None, digits: int | None
+) -> Verification:
+    model = result.model
+    if model is None:
+        raise ValueError(f"the result holds no model to verify ({result.status})")
+    if digits is None:
+        digits = min((model.digits or 16) + 20, limits.MAX_DIGITS)
+    target = _reopen(result, path, layer, step)
+    if target.layer.width != model.width:
+        raise ValueError(f"the result has width {model.width} and the layer {target.layer.width}")
+    oracle, truth = target.oracle(digits=digits), target.truth(model.digits)
+
+    rng = np.random.default_rng([result.seed, 1])
+    sizes = telling_sizes(canonical.replace(canonical.as_attention(truth), digits=None), 1.0)
+    sizes = np.sqrt(sizes.prod(axis=1)) if len(sizes) else np.ones(1)
+    batches = [
+        rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1)) * rng.standard_normal((_QUERIES_A_LENGTH, n, model.width))
+        for n in _LENGTHS
+    ]
+    with arithmetic.precision(digits):
+        observed = np.concatenate([oracle(X) for X in batches])
+        predicted = np.concatenate([model(X) for X in batches])
+        residual = float(rms(observed - predicted) / (rms(observed - observed.mean(axis=0)) or 1))
+    error = canonical.compare(model, truth)
+    rounding = 10.0 ** -min(digits, model.digits or 15, 300)
+    allowed = min(result.settings["tolerance"] or 1e-2, _SLACK * max(result.error_estimate, rounding))
+    ok = error <= allowed and residual <= max(allowed, _SLACK * max(result.error_estimate, rounding) * result.ok)
+    return Verification(ok, residual, error, allowed, len(observed), digits)
+
+
+def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None) -> Target:
+    """The same layer, step and readout as before. A path to the step itself needs no step."""
+    if step is None and open_checkpoint(path).step is not None:
+        step = result.source.get("step")
+    transformer = isinstance(result.model, Transformer)
+    readout = "all" if not transformer and result.model.v.ndim == 3 else result.readout
+    options = {"step": step, "readout": readout, "seed": result.seed, "transformer": transformer}
+    if layer is None and result.source:
+        try:
+            return open_target(path, layer=result.source["layer"], **options)  # type: ignore[arg-type]
+        except ValueError:
+            pass  # The same weights can go by another name in another format.
+    return open_target(path, layer=layer, **options)  # type: ignore[arg-type]

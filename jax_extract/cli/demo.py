@@ -1,0 +1,43 @@
+"""`jax-extract demo`"""
+
+from importlib import resources
+from typing import Annotated
+
+import typer
+
+import jax_extract as jx
+from jax_extract import files
+from jax_extract.checkpoints.target import open_target
+from jax_extract.cli import options, terminal
+from jax_extract.cli.extract import conclude
+from jax_extract.results import storage, summary
+
+
+def demo(
+    transformer: Annotated[bool, typer.Option("--transformer", help="Recover a one-layer Transformer.")] = False,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Also save the result here.")] = None,
+    device: options.OnDevice = None,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Recover a small trained model that ships with jax-extract."""
+    folder = None if out is None else files.absolute(out)
+    if folder:
+        files.require_free(folder, force, storage.RECORD)
+    name = "transformer" if transformer else "attention"
+    path = str(resources.files("jax_extract_models") / "checkpoints" / name)
+    with options.on_device(device):
+        target = open_target(path, transformer=transformer)
+        terminal.tell(f"Querying a {name} model that was trained on in-context regression.")
+        if transformer:
+            result = jx.extract_transformer(target.oracle(), throw=False, progress=True)
+        else:
+            if not as_json:
+                method = jx.Interpolation(heads=target.layer.heads, affine=target.has_biases)
+                exact = jx.extract(target.oracle(digits=60), method, throw=False, progress=True)
+                error = exact.model and jx.compare(exact.model, target.truth(60))
+                headline = f"The paper's method, at 60 digits. {summary.headline(exact)}"
+                terminal.show_facts(headline, exact.ok, summary.facts(exact, error))
+                terminal.tell("Now from float64 answers, with no hints.")
+            result = jx.extract(target.oracle(), throw=False, progress=True)
+    conclude(result, target, path, folder, force, as_json)

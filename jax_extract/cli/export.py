@@ -1,0 +1,22 @@
+"""`jax-extract export`"""
+
+from typing import Annotated
+
+import typer
+
+import jax_extract as jx
+from jax_extract.cli import options, terminal
+
+
+def export(
+    folder: options.ResultFolder,
+    out: Annotated[str, typer.Option(metavar="CHECKPOINT", help="The folder to write.")],
+    force: options.Force = False,
+) -> None:
+    """Write a recovered model as an Orbax checkpoint for stock Flax."""
+    written = jx.export(jx.load(folder), out, force=force)
+    arguments = ", ".join(f"{name}={value}" for name, value in written.arguments.items())
+    rows = [("Checkpoint", str(written.folder)), ("Module", f"{written.module}({arguments})")]
+    if written.skip:
+        rows.append(("Residual term", f"not part of that module: add X @ skip, from {written.skip}"))
+    terminal.show_facts("Exported", True, rows)

@@ -1,0 +1,55 @@
+"""The report's pictures. They use Matplotlib's object interface, which has no global state."""
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jax_extract.results.result import Result
+
+_HEADS_A_ROW = 6
+_BLUE = "#2a6fb0"
+
+
+def heat_maps(found: np.ndarray, truth: np.ndarray | None) -> Figure:
+    """Each head's W, above the true one on the same colour scale."""
+    kinds = {"recovered": found} | ({} if truth is None else {"true": truth})
+    columns, bands = min(len(found), _HEADS_A_ROW), -(-len(found) // _HEADS_A_ROW)
+    figure = Figure(figsize=(1.7 * columns + 0.3, 1.85 * bands * len(kinds)), layout="constrained")
+    grid = figure.add_gridspec(bands * len(kinds), columns)
+    for h, matrix in enumerate(found):
+        limit = np.quantile(abs(matrix), 0.995) or 1.0
+        for k, (kind, matrices) in enumerate(kinds.items()):
+            axes = figure.add_subplot(grid[h // columns * len(kinds) + k, h % columns])
+            axes.imshow(matrices[h], cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(f"head {h}, {kind}", fontsize=9)
+    return figure
+
+
+def singular_values(found: np.ndarray) -> Figure:
+    figure = Figure(figsize=(3.6, 3), layout="constrained")
+    axes = figure.add_subplot(title="Singular values of each W", xlabel="index", yscale="log")
+    for strengths in np.linalg.svd(found, compute_uv=False):
+        shown = np.maximum(strengths, 1e-17 * strengths[0] or 1e-17)
+        axes.plot(np.arange(1, len(shown) + 1), shown, marker="." if len(shown) < 33 else "", lw=1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+    return figure
+
+
+def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:
+    figure = Figure(figsize=(3.6, 3), layout="constrained")
+    axes = figure.add_subplot(title="Answers to fresh queries", xlabel="observed", ylabel="predicted")
+    axes.axline((0, 0), slope=1, color="0.7", lw=1, zorder=0)
+    axes.scatter(observed, predicted, s=6, color=_BLUE)
+    return figure
+
+
+def queries_by_stage(result: Result) -> Figure:
+    counts = result.queries_by_stage | {"checks": result.check_queries}
+    figure = Figure(figsize=(3.6, 3), layout="constrained")
+    axes = figure.add_subplot(title="Queries by stage", xticks=[])
+    bars = axes.barh(list(counts), list(counts.values()), color=_BLUE)
+    axes.bar_label(bars, [f"{count:,}" for count in counts.values()], padding=3, fontsize=8)
+    axes.set_xlim(0, 1.4 * max(1, *counts.values()))
+    axes.invert_yaxis()
+    return figure

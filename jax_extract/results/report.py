@@ -1,0 +1,67 @@
+"""report.html: one self-contained page about a result."""
+
+import base64
+import html
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jax_extract import canonical
+from jax_extract.results import figures, summary
+from jax_extract.results.result import Result
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+       max-width: 1100px; margin: 2em auto; padding: 0 1em }
+h1 { margin-bottom: .3em } h1.ok { color: #176b3a } h1.failed { color: #a52a1d }
+th { text-align: left; vertical-align: top; padding-right: 2em; font-weight: 600 }
+td { overflow-wrap: anywhere } img { max-width: 100% } footer { color: #667; margin-top: 2em }
+"""
+
+
+def render(result: Result, truth: Any = None) -> str:
+    known = truth is not None and result.model is not None
+    error = canonical.compare(result.model, truth) if known else None
+    rows = "".join(
+        f"<tr><th>{html.escape(label)}</th><td>{html.escape(text)}</td></tr>"
+        for label, text in summary.facts(result, error)
+    )
+    charts = [_image(figures.queries_by_stage(result), "Queries by stage")]
+    if "predicted" in result._arrays:
+        answers = figures.fresh_answers(result._arrays["predicted"], result._arrays["observed"])
+        charts.append(_image(answers, "Predicted against observed answers"))
+    heads = ""
+    if result.model is not None and result.model.heads:
+        found, wanted = _matched(result.model, truth)
+        charts.append(_image(figures.singular_values(found), "Singular values of each head"))
+        heads = "<h2>Each head's W</h2>" + _image(figures.heat_maps(found, wanted), "Heat maps of W")
+    title = html.escape(summary.headline(result))
+    versions = html.escape(", ".join(f"{name} {value}" for name, value in result.environment.items()))
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>jax-extract: {title}</title><style>{_STYLE}</style></head><body>\n"
+        f'<h1 class="{"ok" if result.ok else "failed"}">{title}</h1>\n<table>{rows}</table>\n'
+        f"<p>{''.join(charts)}</p>\n{heads}\n<footer>Seed {result.seed}; {versions}</footer></body></html>\n"
+    )
+
+
+def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """The recovered W and, if there are as many, the true W in the same order."""
+    found = canonical.replace(canonical.as_attention(model), digits=None)
+    matrices = np.nan_to_num(found.W)
+    if truth is None:
+        return matrices, None
+    wanted = canonical.canonicalise(canonical.replace(canonical.as_attention(truth), digits=None))
+    if wanted.heads != found.heads:
+        return matrices, None
+    return matrices, wanted.W[np.argsort(canonical.match_heads(found, wanted)[0])]
+
+
+def _image(figure: Figure, description: str) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    data, width = base64.b64encode(buffer.getvalue()).decode(), round(100 * figure.get_figwidth())
+    return f'<img alt="{description}" width="{width}" src="data:image/png;base64,{data}">'
