@@ -59,7 +59,9 @@ def require_free(folder: Path, force: bool, marker: str) -> None:
     if not (folder / marker).is_file():
         raise FileExistsError(f"{folder} exists and was not written by jax-extract; choose another")
     if not force:
-        raise FileExistsError(f"{folder} exists; choose another, or replace it with force (--force)")
+        raise FileExistsError(
+            f"{folder} exists; choose another, or replace it with force (--force)"
+        )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,9 @@ from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import Checkpoint
 from jax_extract.checkpoints.tree import CheckpointError, Key, natural
 
-_OPTIMISER = re.compile(r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache")
+_OPTIMISER = re.compile(
+    r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache"
+)
 _EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
 
 
@@ -22,7 +24,9 @@ class Catalogue:
 
     def choose(self, wanted: int | str | None) -> Layer:
         """The layer with this name or index. With None, the only one."""
-        if isinstance(wanted, bool) or not (wanted is None or isinstance(wanted, str) or hasattr(wanted, "__index__")):
+        if isinstance(wanted, bool) or not (
+            wanted is None or isinstance(wanted, str) or hasattr(wanted, "__index__")
+        ):
             raise TypeError(f"layer must be a name or an index, not {wanted!r}")
         if wanted is None and len(self.layers) == 1:
             return self.layers[0]
@@ -32,7 +36,11 @@ class Catalogue:
             return self.layers[int(str(wanted))]
         listed = [f"{k} = {layer.name}" for k, layer in enumerate(self.layers)]
         listing = ", ".join(listed or [layer.name for layer in self.averaged])
-        problem = f"there are {len(self.layers)} layers" if wanted is None else f"there is no layer {wanted!r}"
+        problem = (
+            f"there are {len(self.layers)} layers"
+            if wanted is None
+            else f"there is no layer {wanted!r}"
+        )
         raise CheckpointError(f"{problem}; choose with --layer: {listing}")
 
 

@@ -45,7 +45,9 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
     if not isinstance(result, Result):
         raise TypeError(f"expected a Result, not {type(result).__name__}")
     if not result.ok:
-        raise ValueError(f"the result is not a recovered model ({result.status}), so it is not exported")
+        raise ValueError(
+            f"the result is not a recovered model ({result.status}), so it is not exported"
+        )
     folder = files.absolute(folder)
     files.require_free(folder, force, _ARGUMENTS)
     noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
@@ -54,7 +56,10 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
         module = "jax_extract_models.OneLayerTransformer"
         params, arguments = _transformer(result.model, noise)
     else:
-        module, model = "flax.linen.MultiHeadDotProductAttention", canonical.replace(result.model, digits=None)
+        module, model = (
+            "flax.linen.MultiHeadDotProductAttention",
+            canonical.replace(result.model, digits=None),
+        )
         params, arguments = _attention(model, noise)
         if norm(model.skip) > 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]:
             skip = model.skip.reshape(model.width, -1)
@@ -73,7 +78,12 @@ def _attention(model: Attention, noise: float) -> tuple[Weights, dict[str, Any]]
     layer = _factor(model, model.v.reshape(model.heads, model.width, outputs), noise)
     layer["out"]["bias"] = np.reshape(model.offset, outputs)
     heads, size = layer["query"]["bias"].shape
-    return layer, {"num_heads": heads, "qkv_features": heads * size, "out_features": outputs, "use_bias": True}
+    return layer, {
+        "num_heads": heads,
+        "qkv_features": heads * size,
+        "out_features": outputs,
+        "use_bias": True,
+    }
 
 
 def _transformer(model: Transformer, noise: float) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -35,7 +35,9 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
     shapes = [own[part, "kernel"].shape for part in PARTS]
     extra = len(shapes[0]) - 3
     # pmap and scan put their axis first; some scans put theirs second.
-    starts = [s for s in (0, 1) if _consistent([shape[:s] + shape[s + extra :] for shape in shapes])]
+    starts = [
+        s for s in (0, 1) if _consistent([shape[:s] + shape[s + extra :] for shape in shapes])
+    ]
     if not starts:
         refusal = refusal or f"its kernels {shapes} do not fit together as self-attention"
     start = starts[0] if starts else 0
@@ -46,7 +48,10 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
         return np.moveaxis(arrays[key].read(), range(start, start + extra), range(extra))
 
     def read(index: tuple[int, ...]) -> Weights:
-        return {part: {key[1]: stacked(key)[index] for key in arrays if key[0] == part} for part in PARTS}
+        return {
+            part: {key[1]: stacked(key)[index] for key in arrays if key[0] == part}
+            for part in PARTS
+        }
 
     def replicated(axis: int) -> bool:
         copies = (np.moveaxis(stacked(key), axis, 0) for key in arrays)

@@ -43,11 +43,20 @@ def open_file(path: Path) -> Tree:
         return _open_safetensors(path)
     if head.startswith(b"PK"):
         return _open_zip(path)
-    if (head[0] == 0x80 and len(head) > 1 and 2 <= head[1] <= 5) or path.suffix in (".pkl", ".pickle"):
+    if (head[0] == 0x80 and len(head) > 1 and 2 <= head[1] <= 5) or path.suffix in (
+        ".pkl",
+        ".pickle",
+    ):
         raise _pickle(path)
     if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF:
-        return {key_of(*at): Leaf.of(leaf) for at, leaf in read_msgpack(path) if isinstance(leaf, np.ndarray)}
-    raise CheckpointError(f"{path} is not a msgpack, safetensors or npz checkpoint, or is truncated")
+        return {
+            key_of(*at): Leaf.of(leaf)
+            for at, leaf in read_msgpack(path)
+            if isinstance(leaf, np.ndarray)
+        }
+    raise CheckpointError(
+        f"{path} is not a msgpack, safetensors or npz checkpoint, or is truncated"
+    )
 
 
 def read_msgpack(path: Path) -> list[tuple[tuple[object, ...], Any]]:
@@ -77,7 +86,9 @@ def _open_safetensors(path: Path) -> Tree:
         for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
             entry = file.get_slice(name)
             dtype = _SAFETENSORS_TYPES.get(entry.get_dtype(), entry.get_dtype().lower())
-            tree[key_of(name)] = Leaf(tuple(entry.get_shape()), dtype, functools.partial(read, name))
+            tree[key_of(name)] = Leaf(
+                tuple(entry.get_shape()), dtype, functools.partial(read, name)
+            )
     return tree
 
 
@@ -95,11 +106,17 @@ def _open_zip(path: Path) -> Tree:
                 continue
             with archive.open(name) as entry:
                 old = np.lib.format.read_magic(entry) == (1, 0)
-                header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                header = (
+                    np.lib.format.read_array_header_1_0
+                    if old
+                    else np.lib.format.read_array_header_2_0
+                )
                 shape, _, dtype = header(entry)
             pickled |= dtype.hasobject
             if not dtype.hasobject:
-                tree[key_of(name[:-4])] = Leaf(shape, _real_type(dtype).name, functools.partial(read, name))
+                tree[key_of(name[:-4])] = Leaf(
+                    shape, _real_type(dtype).name, functools.partial(read, name)
+                )
     if pickled and not any(len(leaf.shape) > 1 for leaf in tree.values()):
         raise _pickle(path)
     return tree

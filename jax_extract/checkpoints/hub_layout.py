@@ -22,7 +22,17 @@ _FAMILIES = (
     ("q_proj", "k_proj", "v_proj", "out_proj"),
 )
 _HEAD_COUNTS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "encoder_attention_heads")
-_PLAIN_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert", "vit", "deit", "gpt2")
+_PLAIN_TYPES = (
+    "bert",
+    "roberta",
+    "xlm-roberta",
+    "camembert",
+    "electra",
+    "distilbert",
+    "vit",
+    "deit",
+    "gpt2",
+)
 
 
 def hub_layers(tree: Tree, config_path: Path) -> Iterator[Layer]:
@@ -68,12 +78,16 @@ class _Projection:
         return {name: array.astype(np.float64) for name, array in arrays.items()}
 
 
-def _layer(prefix: Key, projections: list[_Projection], config: dict[str, Any], path: Path) -> Layer:
+def _layer(
+    prefix: Key, projections: list[_Projection], config: dict[str, Any], path: Path
+) -> Layer:
     shapes = [projection.shape for projection in projections]
     (width, inner), outputs = shapes[0], shapes[3][1]
     refusal, heads = _refusal(config), _heads(config, path)
     if refusal is None and width % heads:
-        raise CheckpointError(f"{path} gives {heads} heads, which does not divide the width {width}")
+        raise CheckpointError(
+            f"{path} gives {heads} heads, which does not divide the width {width}"
+        )
     # Pruning removes heads and keeps their size.
     size = max(1, inner // heads if refusal else width // heads)
     if inner % size or shapes[:3] != [shapes[0]] * 3 or shapes[3][0] != inner:
@@ -82,10 +96,15 @@ def _layer(prefix: Key, projections: list[_Projection], config: dict[str, Any], 
         refusal = refusal or "its projections have extra parts, such as adapters; merge them first"
 
     def read() -> Weights:
-        weights = {part: each.read(k) for k, (part, each) in enumerate(zip(PARTS, projections, strict=True))}
+        weights = {
+            part: each.read(k)
+            for k, (part, each) in enumerate(zip(PARTS, projections, strict=True))
+        }
         for part in PARTS[:3]:
             factor = _query_factor(config, prefix, size) if part == "query" else 1
-            weights[part] = {n: factor * a.reshape(*a.shape[:-1], -1, size) for n, a in weights[part].items()}
+            weights[part] = {
+                n: factor * a.reshape(*a.shape[:-1], -1, size) for n, a in weights[part].items()
+            }
         weights["out"]["kernel"] = weights["out"]["kernel"].reshape(-1, size, outputs)
         return weights
 
@@ -100,19 +119,25 @@ def _layer(prefix: Key, projections: list[_Projection], config: dict[str, Any], 
         biases=any(projection.bias for projection in projections),
         read=read,
         refusal=refusal,
-        assumption=None if "model_type" in config else "config.json has no model_type; plain attention is assumed.",
+        assumption=None
+        if "model_type" in config
+        else "config.json has no model_type; plain attention is assumed.",
     )
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing; a Hugging Face layout needs it for the number of heads")
+        raise CheckpointError(
+            f"{path} is missing; a Hugging Face layout needs it for the number of heads"
+        )
     return read_json(path)
 
 
 def _heads(config: dict[str, Any], path: Path) -> int:
     sections = [config, *(section for section in config.values() if isinstance(section, dict))]
-    for name, value in ((n, section[n]) for section in sections for n in _HEAD_COUNTS if n in section):
+    for name, value in (
+        (n, section[n]) for section in sections for n in _HEAD_COUNTS if n in section
+    ):
         text = str(value).strip().removesuffix(".0")
         if not text.isdecimal() or int(text) < 1:
             raise CheckpointError(f"{path} gives {name} as {value!r}; it must be a whole number")
@@ -124,7 +149,9 @@ def _refusal(config: dict[str, Any]) -> str | None:
     kind = str(config.get("model_type", "bert")).strip().lower()
     positions = str(config.get("position_embedding_type") or "absolute").strip().lower()
     plain = kind in _PLAIN_TYPES and "model_type" in config
-    if "relative" in positions or (not plain and any("relative_attention" in name for name in config)):
+    if "relative" in positions or (
+        not plain and any("relative_attention" in name for name in config)
+    ):
         return "it adds a relative position bias to its scores"
     if positions == "rotary" or (not plain and any("rope" in n or "rotary" in n for n in config)):
         return "it uses rotary position embeddings"
@@ -141,7 +168,9 @@ def _query_factor(config: dict[str, Any], prefix: Key, size: int) -> float:
     def switch(name: str, default: bool) -> bool:
         value = config.get(name, default)
         if value not in (True, False):
-            raise CheckpointError(f"config.json gives {name} as {value!r}; it must be true or false")
+            raise CheckpointError(
+                f"config.json gives {name} as {value!r}; it must be true or false"
+            )
         return bool(value)
 
     factor = 1.0 if switch("scale_attn_weights", True) else size**0.5

@@ -61,7 +61,10 @@ class Layer:
             if bias.shape != shape:
                 raise CheckpointError(f"the bias of {self.name}/{part} does not fit its kernel")
             repeats = self.heads // len(bias) if part in ("key", "value") else 1
-            weights[part] = {"kernel": kernel.repeat(repeats, axis=1), "bias": bias.repeat(repeats, axis=0)}
+            weights[part] = {
+                "kernel": kernel.repeat(repeats, axis=1),
+                "bias": bias.repeat(repeats, axis=0),
+            }
         return weights
 
 

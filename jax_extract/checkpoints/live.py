@@ -16,7 +16,9 @@ from jax_extract.engine.oracle import Oracle
 _PROBE_LENGTHS = (2, 3)
 
 
-def live_oracle(module: Any, variables: Any, width: int, readout: Any, dtype: np.dtype, seed: int) -> Oracle:
+def live_oracle(
+    module: Any, variables: Any, width: int, readout: Any, dtype: np.dtype, seed: int
+) -> Oracle:
     apply, state = _as_function(module, variables)
 
     def cast(leaf: Any) -> Any:
@@ -29,11 +31,15 @@ def live_oracle(module: Any, variables: Any, width: int, readout: Any, dtype: np
             sequences = [jax.ShapeDtypeStruct((n, width), dtype) for n in _PROBE_LENGTHS]
             shapes = [jax.eval_shape(apply, state, X).shape for X in sequences]
     except Exception as error:  # Whatever the module raises, the arguments did not suit it.
-        raise ValueError(f"the module does not run on one sequence [length, {width}]: {error}") from error
+        raise ValueError(
+            f"the module does not run on one sequence [length, {width}]: {error}"
+        ) from error
     every_position = shapes[0] != shapes[1]
     last = shapes[0][1:] if every_position else shapes[0]
     if sum(size > 1 for size in last) > 1:
-        raise ValueError(f"the module must give a number or a vector at the last token, not shape {last}")
+        raise ValueError(
+            f"the module must give a number or a vector at the last token, not shape {last}"
+        )
     outputs = int(np.prod(last))
     vector = choose_readout(readout, outputs, seed)
 
@@ -43,7 +49,13 @@ def live_oracle(module: Any, variables: Any, width: int, readout: Any, dtype: np
         return answer if vector is None else answer @ params[1]
 
     params = state, None if vector is None else vector.astype(dtype)
-    return Oracle.from_jax(forward, params=params, width=width, dtype=dtype, outputs=outputs if vector is None else None)
+    return Oracle.from_jax(
+        forward,
+        params=params,
+        width=width,
+        dtype=dtype,
+        outputs=outputs if vector is None else None,
+    )
 
 
 def _as_function(module: Any, variables: Any) -> tuple[Callable[[Any, jax.Array], Any], Any]:

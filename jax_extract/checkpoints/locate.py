@@ -48,7 +48,9 @@ def open_checkpoint(path: PathLike, step: int | None = None) -> Checkpoint:
     if steps:
         step = max(steps) if step is None else step
         location = steps[step]
-    return Checkpoint(_open_folder(location) if location.is_dir() else open_file(location), location, step)
+    return Checkpoint(
+        _open_folder(location) if location.is_dir() else open_file(location), location, step
+    )
 
 
 def _steps(folder: Path) -> dict[int, Path]:
@@ -97,4 +99,6 @@ def _download(repository: str) -> Path:
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise CheckpointError(f"could not download hf:{repository} ({reason})") from error
-    raise CheckpointError(f"hf:{repository} has no safetensors or Flax weights; pickles are not read")
+    raise CheckpointError(
+        f"hf:{repository} has no safetensors or Flax weights; pickles are not read"
+    )

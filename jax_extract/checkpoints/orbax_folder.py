@@ -46,7 +46,9 @@ def open_orbax(folder: Path) -> Tree:
         }
         for path, future in opening.items():
             store = future.result()
-            tree[key_of(*path)] = Leaf(store.shape, store.dtype.name, functools.partial(_read, folder, store))
+            tree[key_of(*path)] = Leaf(
+                store.shape, store.dtype.name, functools.partial(_read, folder, store)
+            )
     return tree
 
 

@@ -47,12 +47,16 @@ class Target:
             twin = module.twin({"params": params})
             return Oracle.from_mpmath(twin, width=self.layer.width, digits=digits, outputs=outputs)
         params = jax.tree.map(lambda array: array.astype(float_type(dtype)), params)
-        return Oracle.from_jax(_forward(module), params=params, width=self.layer.width, dtype=dtype, outputs=outputs)
+        return Oracle.from_jax(
+            _forward(module), params=params, width=self.layer.width, dtype=dtype, outputs=outputs
+        )
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
         """The checkpoint's own canonical form. Recovery never sees it."""
         convert = arithmetic.to_float if digits is None else arithmetic.to_exact
-        Q, K, V, out = (jax.tree.map(convert, self.weights[n]) for n in ("query", "key", "value", "out"))
+        Q, K, V, out = (
+            jax.tree.map(convert, self.weights[n]) for n in ("query", "key", "value", "out")
+        )
         heads = range(self.layer.heads)
         with arithmetic.precision(digits):
             keys = K["kernel"] / convert(self.layer.head_size) ** 0.5
@@ -71,7 +75,9 @@ class Target:
         heads, size, outputs = self.layer.heads, self.layer.head_size, self.layer.outputs
         if self.network is None:
             module = FlaxAttention(heads, size, outputs, scalar=self.readout is not None)
-            return module, {"attention": self.weights} | ({"readout": self.readout} if module.scalar else {})
+            return module, {"attention": self.weights} | (
+                {"readout": self.readout} if module.scalar else {}
+            )
         hidden, output = self.network
         kernels = {part: {"kernel": arrays["kernel"]} for part, arrays in self.weights.items()}
         params = {"attention": kernels, "hidden": {"kernel": hidden}, "output": {"kernel": output}}
@@ -103,12 +109,15 @@ def open_target(
 def _find_network(checkpoint: Checkpoint, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
     """The two dense layers beside the attention layer that lead from its outputs to one number."""
     siblings = children(checkpoint.tree, layer.prefix[:-1])
-    dense = {k[0]: leaf for k, leaf in siblings.items() if k[1:] == ("kernel",) and len(leaf.shape) == 2}
+    dense = {
+        k[0]: leaf for k, leaf in siblings.items() if k[1:] == ("kernel",) and len(leaf.shape) == 2
+    }
     chains = [
         (first, second)
         for first in dense
         for second in dense.keys() - {first}
-        if dense[first].shape[0] == layer.outputs and dense[second].shape == (dense[first].shape[1], 1)
+        if dense[first].shape[0] == layer.outputs
+        and dense[second].shape == (dense[first].shape[1], 1)
     ]
     if len(chains) != 1:
         raise CheckpointError(

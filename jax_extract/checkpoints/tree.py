@@ -53,4 +53,6 @@ def children(tree: Tree, prefix: Key) -> Tree:
 
 def natural(name: str) -> list[tuple[int, str]]:
     """A sort key under which layer 10 follows layer 9."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]
+    return [
+        (int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)
+    ]

@@ -46,7 +46,8 @@ def verify_result(
     sizes = telling_sizes(canonical.replace(canonical.as_attention(truth), digits=None), 1.0)
     sizes = np.sqrt(sizes.prod(axis=1)) if len(sizes) else np.ones(1)
     batches = [
-        rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1)) * rng.standard_normal((_QUERIES_A_LENGTH, n, model.width))
+        rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1))
+        * rng.standard_normal((_QUERIES_A_LENGTH, n, model.width))
         for n in _LENGTHS
     ]
     with arithmetic.precision(digits):
@@ -55,8 +56,12 @@ def verify_result(
         residual = float(rms(observed - predicted) / (rms(observed - observed.mean(axis=0)) or 1))
     error = canonical.compare(model, truth)
     rounding = 10.0 ** -min(digits, model.digits or 15, 300)
-    allowed = min(result.settings["tolerance"] or 1e-2, _SLACK * max(result.error_estimate, rounding))
-    ok = error <= allowed and residual <= max(allowed, _SLACK * max(result.error_estimate, rounding) * result.ok)
+    allowed = min(
+        result.settings["tolerance"] or 1e-2, _SLACK * max(result.error_estimate, rounding)
+    )
+    ok = error <= allowed and residual <= max(
+        allowed, _SLACK * max(result.error_estimate, rounding) * result.ok
+    )
     return Verification(ok, residual, error, allowed, len(observed), digits)
 
 

@@ -11,7 +11,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, inspect.inspect, extract.extract, verify.verify, export.export, sweep.sweep):
+for command in (
+    demo.demo,
+    inspect.inspect,
+    extract.extract,
+    verify.verify,
+    export.export,
+    sweep.sweep,
+):
     app.command()(guarded(command))
 
 

@@ -14,8 +14,12 @@ from jax_extract.results import storage, summary
 
 
 def demo(
-    transformer: Annotated[bool, typer.Option("--transformer", help="Recover a one-layer Transformer.")] = False,
-    out: Annotated[str | None, typer.Option(metavar="DIR", help="Also save the result here.")] = None,
+    transformer: Annotated[
+        bool, typer.Option("--transformer", help="Recover a one-layer Transformer.")
+    ] = False,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Also save the result here.")
+    ] = None,
     device: options.OnDevice = None,
     force: options.Force = False,
     as_json: options.AsJson = False,

@@ -18,5 +18,7 @@ def export(
     arguments = ", ".join(f"{name}={value}" for name, value in written.arguments.items())
     rows = [("Checkpoint", str(written.folder)), ("Module", f"{written.module}({arguments})")]
     if written.skip:
-        rows.append(("Residual term", f"not part of that module: add X @ skip, from {written.skip}"))
+        rows.append(
+            ("Residual term", f"not part of that module: add X @ skip, from {written.skip}")
+        )
     terminal.show_facts("Exported", True, rows)

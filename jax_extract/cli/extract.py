@@ -37,21 +37,34 @@ def _approximate(*names: str, help: str) -> Any:
 def extract(
     path: options.CheckpointPath,
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the result.")],
-    layer: Annotated[str | None, typer.Option(help="A name or an index, as inspect lists them.")] = None,
+    layer: Annotated[
+        str | None, typer.Option(help="A name or an index, as inspect lists them.")
+    ] = None,
     step: options.Step = None,
-    readout: Annotated[str | None, typer.Option(help="FILE.npy, an output's index, or all.")] = None,
+    readout: Annotated[
+        str | None, typer.Option(help="FILE.npy, an output's index, or all.")
+    ] = None,
     seed: options.Seed = 0,
-    method: Annotated[MethodName, typer.Option(help="auto picks by the precision.")] = MethodName.AUTO,
+    method: Annotated[
+        MethodName, typer.Option(help="auto picks by the precision.")
+    ] = MethodName.AUTO,
     heads: Annotated[int | None, typer.Option(help="Interpolation: the number of heads.")] = None,
     max_heads: Annotated[int | None, typer.Option(help="Interpolation: a bound on it.")] = None,
-    precision: Annotated[options.Precision | None, typer.Option(help="How the black box computes; float64 by default.")] = None,
+    precision: Annotated[
+        options.Precision | None,
+        typer.Option(help="How the black box computes; float64 by default."),
+    ] = None,
     digits: Annotated[int | None, typer.Option(help="Compute it in mpmath instead.")] = None,
     tolerance: Annotated[float | None, typer.Option(help="The error to reach and accept.")] = None,
     max_queries: Annotated[int | None, typer.Option(help="A budget, checks included.")] = None,
-    transformer: Annotated[bool, typer.Option("--transformer", help="Include the ReLU network after the layer.")] = False,
+    transformer: Annotated[
+        bool, typer.Option("--transformer", help="Include the ReLU network after the layer.")
+    ] = False,
     noise: Annotated[float | None, _approximate(help="Add noise of this size.")] = None,
     noise_kind: Annotated[NoiseKind, _approximate(help="Its distribution.")] = NoiseKind.GAUSSIAN,
-    relative_noise: Annotated[bool, _approximate("--relative-noise", help="Scale it by each answer.")] = False,
+    relative_noise: Annotated[
+        bool, _approximate("--relative-noise", help="Scale it by each answer.")
+    ] = False,
     round_digits: Annotated[int | None, _approximate(help="Round to significant digits.")] = None,
     round_bits: Annotated[int | None, _approximate(help="Round to significant bits.")] = None,
     max_token_norm: Annotated[float | None, _approximate(help="Refuse larger tokens.")] = None,
@@ -67,20 +80,41 @@ def extract(
     folder = files.absolute(out)
     files.require_free(folder, force, storage.RECORD)
     with options.on_device(device):
-        target = open_target(path, layer=layer, step=step, readout=_parse_readout(readout), seed=seed, transformer=transformer)
+        target = open_target(
+            path,
+            layer=layer,
+            step=step,
+            readout=_parse_readout(readout),
+            seed=seed,
+            transformer=transformer,
+        )
         _require_apart(folder, target.checkpoint.location)
         chosen = _choose_method(method, heads, max_heads, digits, target)
         oracle = target.oracle(str(precision or "float64"), digits)
         oracle = dataclasses.replace(oracle, max_token_norm=max_token_norm)
         distortions: dict[str, Any] = {}
         if noise is not None:
-            oracle = oracle.with_noise(noise, kind=noise_kind.value, relative=relative_noise, seed=seed)
-            distortions |= {"noise": noise, "noise_kind": noise_kind, "relative_noise": relative_noise}
+            oracle = oracle.with_noise(
+                noise, kind=noise_kind.value, relative=relative_noise, seed=seed
+            )
+            distortions |= {
+                "noise": noise,
+                "noise_kind": noise_kind,
+                "relative_noise": relative_noise,
+            }
         if round_digits is not None or round_bits is not None:
             oracle = oracle.rounded(digits=round_digits, bits=round_bits)
             distortions |= {"round_digits": round_digits, "round_bits": round_bits}
         run = jx.extract_transformer if transformer else jx.extract
-        result = run(oracle, chosen, seed=seed, throw=False, max_queries=max_queries, tolerance=tolerance, progress=True)
+        result = run(
+            oracle,
+            chosen,
+            seed=seed,
+            throw=False,
+            max_queries=max_queries,
+            tolerance=tolerance,
+            progress=True,
+        )
     conclude(result, target, path, folder, force, as_json, distortions)
 
 
@@ -103,7 +137,8 @@ def conclude(
         "transformer": target.network is not None,
         "distortions": distortions or {},
         "error": None if error == np.inf else error,
-        "notes": [_SCOPE] * (target.network is None) + [target.layer.assumption] * bool(target.layer.assumption),
+        "notes": [_SCOPE] * (target.network is None)
+        + [target.layer.assumption] * bool(target.layer.assumption),
     }
     arrays = result._arrays | ({} if target.readout is None else {"readout": target.readout})
     result = dataclasses.replace(result, source=source, _arrays=arrays)

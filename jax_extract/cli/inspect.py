@@ -10,7 +10,9 @@ from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract.recovery.isolation.method import typical_queries
 
 
-def inspect(path: options.CheckpointPath, step: options.Step = None, as_json: options.AsJson = False) -> None:
+def inspect(
+    path: options.CheckpointPath, step: options.Step = None, as_json: options.AsJson = False
+) -> None:
     """List a checkpoint's attention layers, and the queries that each would need."""
     checkpoint = open_checkpoint(path, step)
     found = catalogue(checkpoint)
@@ -18,7 +20,9 @@ def inspect(path: options.CheckpointPath, step: options.Step = None, as_json: op
     averaged = [layer.name for layer in found.averaged]
     if as_json:
         location = str(checkpoint.location)
-        terminal.show_json({"path": location, "step": checkpoint.step, "layers": layers, "ema_layers": averaged})
+        terminal.show_json(
+            {"path": location, "step": checkpoint.step, "layers": layers, "ema_layers": averaged}
+        )
         return
     if checkpoint.step is not None:
         terminal.tell(f"Reading step {checkpoint.step}.")
@@ -27,7 +31,9 @@ def inspect(path: options.CheckpointPath, step: options.Step = None, as_json: op
         rows = [("Shape", shape + ("with biases" if layer["biases"] else "no biases"))]
         if layer["supported"]:
             counts = "about {isolation:,} by isolation, {interpolation:,} by interpolation"
-            rows.append(("Can be extracted", "yes, in queries: " + counts.format(**layer["queries"])))
+            rows.append(
+                ("Can be extracted", "yes, in queries: " + counts.format(**layer["queries"]))
+            )
         else:
             rows.append(("Can be extracted", f"no: {layer['reason']}"))
         terminal.show_facts(f"{layer['index']}: {layer['name']}", layer["supported"], rows)

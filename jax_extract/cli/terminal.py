@@ -42,7 +42,9 @@ def show_json(value: dict[str, Any]) -> None:
     sys.stdout.write(files.to_json(value))
 
 
-def show_facts(headline: str, good: bool, rows: list[tuple[str, str]], stderr: bool = False) -> None:
+def show_facts(
+    headline: str, good: bool, rows: list[tuple[str, str]], stderr: bool = False
+) -> None:
     console = Console(stderr=stderr)
     console.print(Text(printable(headline), style="bold green" if good else "bold red"))
     if not console.is_terminal:  # Logs and pipes get whole lines, which can be searched.

@@ -12,9 +12,15 @@ from jax_extract.cli import options, terminal
 def verify(
     folder: options.ResultFolder,
     path: options.CheckpointPath,
-    digits: Annotated[int | None, typer.Option(help="mpmath's precision. By default, 20 more than the result's.")] = None,
-    layer: Annotated[str | None, typer.Option(help="By default, the layer that was extracted.")] = None,
-    step: Annotated[int | None, typer.Option(help="By default, the step that was extracted.")] = None,
+    digits: Annotated[
+        int | None, typer.Option(help="mpmath's precision. By default, 20 more than the result's.")
+    ] = None,
+    layer: Annotated[
+        str | None, typer.Option(help="By default, the layer that was extracted.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(help="By default, the step that was extracted.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare a result with its checkpoint, on fresh queries in mpmath and weight by weight."""

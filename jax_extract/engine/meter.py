@@ -21,7 +21,7 @@ _PAIRS_AT_ONCE = 2**15
 
 @dataclasses.dataclass
 class Ledger:
-    """What an extraction has spent so far."""
+    """What an extraction has spent so far. `ceiling` is a cap on tokens that it set for itself."""
 
     budget: int | None = None
     on_progress: Callable[[str, int], None] = lambda stage, count: None
@@ -29,6 +29,7 @@ class Ledger:
     checks: int = 0
     longest: int = 0
     largest_token: float = 0.0
+    ceiling: float = math.inf
     stage: str = "recovery"
     checking: bool = False
 
@@ -70,7 +71,7 @@ class Meter:
     @property
     def reach(self) -> float:
         """The largest norm to give a token: a little under the cap, to allow for rounding."""
-        return 0.999 * (self.oracle.max_token_norm or math.inf)
+        return 0.999 * min(self.oracle.max_token_norm or math.inf, self.ledger.ceiling)
 
     @property
     def epsilon(self) -> Real:
@@ -106,6 +107,11 @@ class Meter:
 
     def _ask_part(self, batch: Batch) -> np.ndarray:
         largest = admit(self.oracle, batch)
+        if not math.isfinite(largest):
+            raise Failure(
+                Status.UNEXPLAINED_RESIDUAL,
+                "The answers so far lead to no usable query. Try another seed or more digits.",
+            )
         answers = self.oracle._backend(batch, self.ledger.tally)
         self.ledger.largest_token = max(self.ledger.largest_token, largest)
         exact = arithmetic.is_exact(answers)
@@ -113,6 +119,6 @@ class Meter:
             raise Failure(
                 Status.NON_FINITE_ANSWER,
                 f"The black box returned NaN or infinity, for tokens of norm up to {largest:.3g}. "
-                "Check its weights; if it overflows on large tokens, set max_token_norm.",
+                "Check its weights; if it overflows on tokens of this size, set max_token_norm.",
             )
         return answers

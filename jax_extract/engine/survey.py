@@ -47,10 +47,10 @@ class Survey:
         return np.maximum(1.0, size / self.scale) * self.noise
 
 
-def survey(meter: Meter, rng: np.random.Generator) -> Survey:
+def survey(meter: Meter, rng: np.random.Generator, scale: float | None = None) -> Survey:
     """Measure a black box, in at most about 500 queries."""
     width = meter.width
-    scale = find_scale(meter.ask, width, meter.reach, meter.epsilon, rng)
+    scale = scale or find_scale(meter.ask, width, meter.reach, meter.epsilon, rng)
     X = meter.within_reach(scale * rng.standard_normal((24, 3, width)), headroom=1.05)
     answers = meter.ask(X)
     spread = float(rms(answers - answers.mean()))
@@ -80,7 +80,10 @@ def find_scale(
 
         def slopes(size: float) -> tuple[np.ndarray, np.ndarray]:
             if size not in known:
-                known[size] = (ask(size * X) - origin) / size, (ask(size * controls) - origin) / size
+                known[size] = (
+                    (ask(size * X) - origin) / size,
+                    (ask(size * controls) - origin) / size,
+                )
             return known[size]
 
         def defect(size: float) -> float:

@@ -27,8 +27,6 @@ from jax_extract.status import Failure, Status
 SLACK = 10
 """How far a residual may exceed its expected size and still count as explained."""
 
-_QUERIES_A_LENGTH = 96
-
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
@@ -120,11 +118,15 @@ def telling_sizes(model: Attention, scale: float) -> Float[np.ndarray, "heads 2"
 
 def fresh_sequences(problem: Problem, candidate: Candidate, length: int) -> np.ndarray:
     """Random sequences: at each head's own size, at the black box's, and saturated."""
-    model, rng, scale = canonical.replace(candidate.model, digits=None), problem.rng, problem.survey.scale
+    model, rng, scale = (
+        canonical.replace(candidate.model, digits=None),
+        problem.rng,
+        problem.survey.scale,
+    )
     if length == 1:
-        sizes = np.resize([scale, 1.0], _QUERIES_A_LENGTH // 3)
+        sizes = np.resize([scale, 1.0], problem.check_size // 3)
         return sizes[:, None, None] * rng.standard_normal((len(sizes), 1, model.width))
-    count = max(_QUERIES_A_LENGTH, model.heads)
+    count = max(problem.check_size, model.heads)
     X = rng.standard_normal((count, length, model.width))
     for sequence, (u, q, v) in zip(X, _settings(model, candidate, scale, rng), strict=False):
         # A component along v_h makes that head's attention count for more in the answer.

@@ -28,7 +28,9 @@ class Samples:
         return len(self.answers)
 
     def __add__(self, other: "Samples") -> "Samples":
-        return Samples(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Samples(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
 
 @dataclasses.dataclass(frozen=True)

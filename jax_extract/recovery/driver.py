@@ -7,12 +7,11 @@ import numpy as np
 from jax_extract.arithmetic import matmul
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.oracle import Oracle, derive
-from jax_extract.engine.survey import Survey, survey
-from jax_extract.recovery import check, outputs, structure
-from jax_extract.recovery.method import Candidate, Method, Problem
-from jax_extract.recovery.run import DEFAULT_TOLERANCE, Run, conduct
+from jax_extract.recovery import outputs
+from jax_extract.recovery.heads import final_check, pose_problem, recover_heads
+from jax_extract.recovery.method import Method
+from jax_extract.recovery.run import Run, conduct
 from jax_extract.results.result import Result
-from jax_extract.status import Failure
 
 
 def extract(
@@ -58,54 +57,19 @@ def extract(
 
 def _extract(run: Run) -> None:
     if run.meter.oracle.outputs is None:
-        recover_heads(run, run.meter)
+        recover_heads(run, pose_problem(run, run.meter))
         return
-    scalar = recover_heads(run, _random_readout(run)[0])
-    assert run.problem is not None
+    problem = pose_problem(run, _random_readout(run)[0])
+    scalar = recover_heads(run, problem)
     with run.meter.stage("outputs"):
-        whole = outputs.read_outputs(run.meter, run.problem, scalar)
+        whole = outputs.read_outputs(run.meter, problem, scalar)
     run.model = whole.model
     # An error in any output shows through a readout that the fit knew nothing of.
     meter, readout = _random_readout(run)
-    problem = dataclasses.replace(run.problem, meter=meter)
-    run.evidence, failure = _check(problem, outputs.through(whole, readout))
+    problem = dataclasses.replace(problem, meter=meter)
+    run.evidence, failure = final_check(problem, outputs.through(whole, readout))
     if failure:
         raise failure
-
-
-def recover_heads(run: Run, meter: Meter) -> Candidate:
-    """Recover and check the scalar attention layer that `meter` asks."""
-    meter.ledger.require(run.method._plan(meter) or 0)
-    tolerance = run.tolerance or DEFAULT_TOLERANCE
-    with meter.stage("survey", checking=True):
-        measured = survey(meter, run.rng)
-        aim = run.tolerance or _default_aim(measured)
-        problem = run.problem = Problem(meter, measured, run.rng, tolerance, aim)
-        structure.require_attention(meter, measured, run.rng)
-        structure.require_signal(meter, measured, tolerance, run.rng)
-    failure: Failure | None
-    try:
-        candidate = problem.best = run.method._recover(problem).with_uniform_heads()
-    except Failure as caught:
-        failure = caught
-    else:
-        run.evidence, failure = _check(problem, candidate)
-    with meter.stage("diagnosis", checking=True):
-        failure = run.method._review(problem, failure)
-    if failure:
-        raise failure
-    return candidate
-
-
-def _check(problem: Problem, candidate: Candidate) -> tuple[check.Evidence, Failure | None]:
-    with problem.meter.stage("final check", checking=True):
-        evidence = check.examine(problem, candidate, check.final_lengths(problem))
-    return evidence, check.verdict(evidence, problem.tolerance)
-
-
-def _default_aim(measured: Survey) -> float:
-    """1e-9 for float64 noise and 1e-3 for float32 noise, joined by a power law."""
-    return float(np.clip(1e-3 * (float(measured.relative_noise) / 5e-8) ** 0.8, 1e-9, 1e-3))
 
 
 def _random_readout(run: Run) -> tuple[Meter, np.ndarray]:

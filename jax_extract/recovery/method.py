@@ -66,6 +66,7 @@ class Problem:
     Attributes:
         tolerance: The estimated error at which a model will be accepted.
         aim: The error to work towards, if more queries can lower it.
+        check_size: How many fresh queries of each length a check makes.
         best: The method's best answer so far, which survives an early end.
     """
 
@@ -74,6 +75,7 @@ class Problem:
     rng: np.random.Generator
     tolerance: float
     aim: float
+    check_size: int = 96
     best: Candidate | None = None
 
 

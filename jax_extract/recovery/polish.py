@@ -10,7 +10,7 @@ from jax_extract.recovery.check import telling_sizes
 from jax_extract.recovery.descent import Fit, Samples, descend
 from jax_extract.recovery.method import Candidate, Errors, Problem
 
-SAFETY = 3
+SAFETY = 2.5
 """An aim is safely met when the expected error is this many times under it."""
 
 _MOST_UNKNOWNS = 3000
@@ -54,8 +54,6 @@ def as_candidate(fit: Fit) -> Candidate:
 
 def within_reach(meter: Meter, u: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Shrink each pair whose tokens q+u or q would be over the cap."""
-    if meter.oracle.max_token_norm is None:
-        return u, q
     largest = np.maximum(np.linalg.norm(u + q, axis=-1), np.linalg.norm(q, axis=-1))
     shrink = np.maximum(1, largest / meter.reach)[..., None]
     return u / shrink, q / shrink
@@ -71,7 +69,9 @@ def _sample(problem: Problem, model: Attention, count: int) -> Samples:
     rng, meter, width = problem.rng, problem.meter, model.width
     sizes = telling_sizes(model, problem.survey.scale)[rng.integers(model.heads, size=count)]
     sizes[:, 0] *= rng.choice([1, 2, 3, 10], count)
-    sizes = np.concatenate([sizes, np.resize([[0, 0], [0, max(problem.survey.scale, 1)]], (4 * width + 8, 2))])
+    sizes = np.concatenate(
+        [sizes, np.resize([[0, 0], [0, max(problem.survey.scale, 1)]], (4 * width + 8, 2))]
+    )
     copies = np.where(sizes[:, 0] > 0, rng.choice(COPIES, len(sizes)), 0)
     u, q = within_reach(meter, *(sizes.T[:, :, None] * rng.standard_normal((2, len(sizes), width))))
     answers = np.empty(len(sizes))

@@ -49,7 +49,9 @@ def read_linear_part(problem: Problem) -> Candidate:
     meter, width = problem.meter, problem.meter.width
     # Large tokens leave the offset's rounding, and any noise of a fixed size, behind.
     size = min(1e3 * max(problem.survey.scale, 1), meter.reach / width**0.5)
-    tokens = size * np.concatenate([geometry.simplex(problem.rng, width) for _ in range(1 + 16 // width)])
+    tokens = size * np.concatenate(
+        [geometry.simplex(problem.rng, width) for _ in range(1 + 16 // width)]
+    )
     origins = meter.ask(np.zeros((8, 1, width)))
     offset = origins.mean()
     answers = meter.ask(tokens[:, None]) - offset

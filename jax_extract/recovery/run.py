@@ -68,7 +68,9 @@ def conduct(
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int.from_bytes(b"jx"),)))
     run = Run(Meter(oracle, Ledger(max_queries)), method, rng, tolerance)
     started, failure = time.perf_counter(), None
-    with progress_bar(progress) as advance, arithmetic.precision(oracle.digits):
+    # A hopeless attempt may overflow on its way to being refused; that needs no warning.
+    quiet = np.errstate(all="ignore")
+    with progress_bar(progress) as advance, arithmetic.precision(oracle.digits), quiet:
         run.meter.ledger.on_progress = advance
         try:
             work(run)

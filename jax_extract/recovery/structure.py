@@ -12,7 +12,9 @@ _SLACK = 30
 """An identity fails when it is off by this many times the noise of one answer."""
 
 
-def require_signal(meter: Meter, survey: Survey, tolerance: float, rng: np.random.Generator) -> None:
+def require_signal(
+    meter: Meter, survey: Survey, tolerance: float, rng: np.random.Generator
+) -> None:
     """Stop if the answers are too noisy for any model to pass the final check."""
     level = float(survey.relative_noise)
     if survey.relative_noise <= tolerance:

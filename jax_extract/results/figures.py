@@ -20,7 +20,9 @@ def heat_maps(found: np.ndarray, truth: np.ndarray | None) -> Figure:
         limit = np.quantile(abs(matrix), 0.995) or 1.0
         for k, (kind, matrices) in enumerate(kinds.items()):
             axes = figure.add_subplot(grid[h // columns * len(kinds) + k, h % columns])
-            axes.imshow(matrices[h], cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+            axes.imshow(
+                matrices[h], cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest"
+            )
             axes.set(xticks=[], yticks=[])
             axes.set_title(f"head {h}, {kind}", fontsize=9)
     return figure
@@ -38,7 +40,9 @@ def singular_values(found: np.ndarray) -> Figure:
 
 def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:
     figure = Figure(figsize=(3.6, 3), layout="constrained")
-    axes = figure.add_subplot(title="Answers to fresh queries", xlabel="observed", ylabel="predicted")
+    axes = figure.add_subplot(
+        title="Answers to fresh queries", xlabel="observed", ylabel="predicted"
+    )
     axes.axline((0, 0), slope=1, color="0.7", lw=1, zorder=0)
     axes.scatter(observed, predicted, s=6, color=_BLUE)
     return figure

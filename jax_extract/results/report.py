@@ -36,9 +36,13 @@ def render(result: Result, truth: Any = None) -> str:
     if result.model is not None and result.model.heads:
         found, wanted = _matched(result.model, truth)
         charts.append(_image(figures.singular_values(found), "Singular values of each head"))
-        heads = "<h2>Each head's W</h2>" + _image(figures.heat_maps(found, wanted), "Heat maps of W")
+        heads = "<h2>Each head's W</h2>" + _image(
+            figures.heat_maps(found, wanted), "Heat maps of W"
+        )
     title = html.escape(summary.headline(result))
-    versions = html.escape(", ".join(f"{name} {value}" for name, value in result.environment.items()))
+    versions = html.escape(
+        ", ".join(f"{name} {value}" for name, value in result.environment.items())
+    )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

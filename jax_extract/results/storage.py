@@ -67,7 +67,9 @@ def load(folder: files.PathLike) -> Result:
     try:
         return _rebuild(saved, folder)
     except (KeyError, TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"the result in {folder} is damaged ({type(error).__name__}: {error})") from error
+        raise ValueError(
+            f"the result in {folder} is damaged ({type(error).__name__}: {error})"
+        ) from error
 
 
 def _rebuild(saved: dict[str, Any], folder: Path) -> Result:
@@ -83,7 +85,9 @@ def _rebuild(saved: dict[str, Any], folder: Path) -> Result:
         if saved["model"]["kind"] == "transformer":
             model = Transformer(take("W"), take("a"), take("b"), digits=digits)
         else:
-            model = Attention(**{n: take(n) for n in ("W", "w", "v", "skip", "offset")}, digits=digits)
+            model = Attention(
+                **{n: take(n) for n in ("W", "w", "v", "skip", "offset")}, digits=digits
+            )
     fields = {name: saved[name] for name in _PLAIN_FIELDS}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}
     fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}
@@ -105,7 +109,9 @@ def _model_arrays(model: Model | None) -> dict[str, np.ndarray]:
 def _pack(array: np.ndarray) -> np.ndarray:
     """ASCII words `mantissa:exponent` in hexadecimal, each worth mantissa·2^exponent exactly."""
     parts = (number._mpf_ for number in array.flat)
-    words = (f"{'-' * sign}{int(mantissa):x}:{int(exponent):x}" for sign, mantissa, exponent, _ in parts)
+    words = (
+        f"{'-' * sign}{int(mantissa):x}:{int(exponent):x}" for sign, mantissa, exponent, _ in parts
+    )
     return np.frombuffer(" ".join(words).encode(), dtype=np.uint8)
 
 

@@ -30,7 +30,12 @@ def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
     if model is not None:
         is_transformer = isinstance(model, Transformer)
         units = f", and {model.units} ReLU units" if is_transformer else ""
-        rows.append(("Heads" if result.ok else "Best attempt", f"{model.heads} of width {model.width}{units}"))
+        rows.append(
+            (
+                "Heads" if result.ok else "Best attempt",
+                f"{model.heads} of width {model.width}{units}",
+            )
+        )
         if model.heads:
             paper = paper_queries(model.width, model.heads) * (1 + is_transformer)
             queries += f" (the paper's count for these heads: {paper:,})"
@@ -42,7 +47,9 @@ def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
         text = f"{error:.1e}" if math.isfinite(error) else "infinite: the numbers of heads differ"
         rows.append(("Error against the weights", text))
     if result.ok:
-        rows.append(("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers"))
+        rows.append(
+            ("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers")
+        )
     if "stability_constant" in (found := result.diagnostics):
         bound = f"error ≤ {found['stability_constant']:.1e} × noise, for noise under {found['noise_limit']:.1e}"
         rows.append(("Stability", bound))

@@ -166,4 +166,6 @@ class TransformerTwin:
         self._output = _exact(np.asarray(output["kernel"])[:, 0])
 
     def __call__(self, X: list[Vector]) -> Any:
-        return fdot(self._output, [max(unit, 0) for unit in _apply(self._hidden, self._attention(X))])
+        return fdot(
+            self._output, [max(unit, 0) for unit in _apply(self._hidden, self._attention(X))]
+        )

@@ -35,7 +35,10 @@ def decode(R: Shaped[np.ndarray, "decodings samples"], heads: int) -> Decoded:
 def _moment_matrix(heads: int) -> np.ndarray:
     """Whole numbers that turn samples into (2H−1)!·μ."""
     n = 2 * heads
-    rows = [[(-1) ** (n - m) * math.comb(n - 1, m - 1) * m**k for k in range(n)] for m in range(1, n + 1)]
+    rows = [
+        [(-1) ** (n - m) * math.comb(n - 1, m - 1) * m**k for k in range(n)]
+        for m in range(1, n + 1)
+    ]
     return arithmetic.to_exact(np.array(rows, dtype=object))
 
 

@@ -70,12 +70,7 @@ def _solve_row(
     """One row's scores and values, with heads in the order of its first decoding."""
     n, weight = schedule.columns, schedule.bridge_weight
     decoded = jax.vmap(lambda samples: decode(samples, heads))(R)
-    first, others = decoded.at(np.s_[:1]), decoded.at(np.s_[1:n])
-    order, margins = match_columns(first, others, decoded.at(np.s_[n:]), weight)
-    scores, values = (
-        jnp.concatenate([head, jnp.take_along_axis(rest, order, axis=1)])
-        for head, rest in zip(first, others, strict=True)
-    )
+    scores, values, margins = _label(decoded, R[1:n], weight)
     scores = jnp.concatenate([scores, weight * (scores[:1] + scores[1:])])
     # A baseline that was derived, not asked, is only as good as the first decoding: refit it.
     loose = (np.arange(len(R)) >= schedule.baselines).astype(float)
@@ -87,6 +82,32 @@ def _solve_row(
     trust = variances[1:n] / (variances[1:n] + bridged_variances)
     merged = scores[1:n] + jnp.nan_to_num(trust) * (bridged - scores[1:n])
     return jnp.concatenate([scores[:1], merged]), values, jnp.min(margins, initial=jnp.inf)
+
+
+def _label(decoded: Decoded, R: Array, weight: float) -> tuple[Array, Array, Array]:
+    """Put a row's basis decodings in the order of the first. R holds the samples of the rest.
+
+    Where two poles nearly coincide, a decoding finds one of them and a stray. Its bridge, less
+    the first decoding, then gives the scores; whichever fits the samples better is kept.
+    """
+    n = len(R) + 1
+    first, others, bridges = (decoded.at(part) for part in (np.s_[:1], np.s_[1:n], np.s_[n:]))
+    order, margins = match_columns(first, others, bridges, weight)
+    scores, values = (jnp.take_along_axis(part, order, axis=1) for part in others)
+
+    sums = Decoded(bridges.scores / weight, bridges.values)
+    order, spare_margins = match_columns(Decoded(-first.scores, first.values), sums, others, 1.0)
+    spare = jnp.take_along_axis(sums.scores, order, axis=1) - first.scores
+
+    def misfit(scores: Array, R: Array) -> Array:
+        return jnp.sum((R - jnp.sum(shares(scores, len(R)) * first.values, axis=1)) ** 2)
+
+    direct = jax.vmap(misfit)(scores, R) <= jax.vmap(misfit)(spare, R)
+    return (
+        jnp.concatenate([first.scores, jnp.where(direct[:, None], scores, spare)]),
+        jnp.concatenate([first.values, values]),
+        jnp.maximum(margins, spare_margins),
+    )
 
 
 def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, Array, Array]:

@@ -25,7 +25,9 @@ def match_rows(first: Decoded, other: Decoded, bridge: Decoded) -> tuple[Any, An
     return _match(first, other, bridge.scores, abs(a + b - c))
 
 
-def match_columns(first: Decoded, other: Decoded, bridge: Decoded, weight: float) -> tuple[Any, Any]:
+def match_columns(
+    first: Decoded, other: Decoded, bridge: Decoded, weight: float
+) -> tuple[Any, Any]:
     """Match (u_i, q_j) to (u_i, q_1) through (u_i, weight·(q_1 + q_j)), where values stay."""
     a, b, _ = _axes(first.values, other.values, bridge.values)
     return _match(first, other, bridge.scores / weight, abs(a - b))

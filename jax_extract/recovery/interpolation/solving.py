@@ -1,6 +1,5 @@
 """Run the schedule against a black box, and estimate the error of the model it gives."""
 
-
 import numpy as np
 
 from jax_extract import arithmetic
@@ -91,7 +90,9 @@ def _solve_floats(
     return model, margin, Errors(*(np.max(part, axis=0) for part in zip(*changes, strict=True)))
 
 
-def _headless(problem: Problem, schedule: Schedule, q: np.ndarray, baselines: np.ndarray) -> Attention:
+def _headless(
+    problem: Problem, schedule: Schedule, q: np.ndarray, baselines: np.ndarray
+) -> Attention:
     """The model without heads that gives the one-token answers."""
     width = schedule.width
     model = Attention(np.zeros((0, width, width)), np.zeros((0, width)))

@@ -18,6 +18,8 @@ def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> tuple[
     foot = -own.constant / own.gain * unit
     # Entries over 1 would drown w, and a larger q adds rounding to every score.
     radius = max(min(1.0, 1.5 / own.gain**0.5) * width**0.5, np.linalg.norm(foot))
+    if width == 1:
+        return foot, min([radius, *(abs(float(other.distance(foot))) for other in others)])
     moves = rng.standard_normal((_RANDOM_POINTS if width < 4 * len(others) else 1, width))
     if others:
         # A weaker head needs more distance for the same saturation.
@@ -28,7 +30,7 @@ def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> tuple[
         moves = np.concatenate([moves, (signs * needs) @ np.linalg.pinv(normals, 1e-3).T])
     moves -= np.outer(moves @ unit, unit)
     lengths = np.linalg.norm(moves, axis=1, keepdims=True)
-    points = foot + moves * radius / np.maximum(lengths, 1e-9 * lengths.max() + 1e-300) * (width > 1)
+    points = foot + moves * radius / np.maximum(lengths, 1e-9)
     if not others:
         return points[0], radius
     distances = abs(np.array([other.distance(points) for other in others]))

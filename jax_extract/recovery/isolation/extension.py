@@ -68,14 +68,18 @@ def _solve_all(growth: _Growth, rows: np.ndarray, columns: np.ndarray) -> None:
         pending = np.arange(start, min(start + step, len(rows)))
         typical = np.inf
         for attempt in range(_ATTEMPTS):
-            misfits = _solve(growth, rows[pending], columns[pending], samples * (1 + attempt), attempt)
+            misfits = _solve(
+                growth, rows[pending], columns[pending], samples * (1 + attempt), attempt
+            )
             typical = min(typical, np.quantile(misfits, 0.25))
             pending = pending[~(misfits < 8 * typical)]
             if len(pending) == 0:
                 break
 
 
-def _solve(growth: _Growth, rows: np.ndarray, columns: np.ndarray, samples: int, attempt: int) -> np.ndarray:
+def _solve(
+    growth: _Growth, rows: np.ndarray, columns: np.ndarray, samples: int, attempt: int
+) -> np.ndarray:
     """Ask and solve a batch of problems, write their entries, and return their misfits."""
     heads, rng, width = growth.heads, growth.problem.rng, len(growth.frame)
     count, each = len(rows), np.arange(len(rows))[:, None]
@@ -95,20 +99,28 @@ def _solve(growth: _Growth, rows: np.ndarray, columns: np.ndarray, samples: int,
     copies = np.resize(COPIES, samples)
     answers = np.empty((count, samples))
     for m in COPIES:
-        pair = (tokens[:, copies == m, :width].reshape(-1, width) @ growth.frame for tokens in (u, q))
+        pair = (
+            tokens[:, copies == m, :width].reshape(-1, width) @ growth.frame for tokens in (u, q)
+        )
         answers[:, copies == m] = growth.residual.ask(*pair, copies=m).reshape(count, -1)
 
-    known = (u @ heads.transpose(1, 0, 2).reshape(width, -1)).reshape(count, samples, len(heads), -1)
+    known = (u @ heads.transpose(1, 0, 2).reshape(width, -1)).reshape(
+        count, samples, len(heads), -1
+    )
     scores, values = np.vecdot(known, q[:, :, None]) - np.log(copies)[:, None], known[..., -1]
     is_value = (columns == width + 1)[:, None, :]
-    u_part, q_part = (np.take_along_axis(t, i[:, None, :], axis=2) for t, i in ((u, rows), (q, columns)))
+    u_part, q_part = (
+        np.take_along_axis(t, i[:, None, :], axis=2) for t, i in ((u, rows), (q, columns))
+    )
     score_terms, value_terms = (
         (u_part[..., :, None] * part[..., None, :]).reshape(count, samples, -1)
         for part in (q_part, is_value)
     )
     solution, variances, misfits = _gauss_newton(answers, scores, values, score_terms, value_terms)
     shape = (len(heads), count, rows.shape[1], columns.shape[1])
-    heads[at], growth.variances[at] = (a.swapaxes(0, 1).reshape(shape) for a in (solution, variances))
+    heads[at], growth.variances[at] = (
+        a.swapaxes(0, 1).reshape(shape) for a in (solution, variances)
+    )
     return misfits
 
 
@@ -127,7 +139,9 @@ def _gauss_newton(
         value = values + value_terms @ theta.swapaxes(1, 2)
         residual = answers - np.vecdot(share, value)
         jacobian = (value * share * (1 - share))[..., None] * score_terms[:, :, None]
-        jacobian = (jacobian + share[..., None] * value_terms[:, :, None]).reshape(count, samples, -1)
+        jacobian = (jacobian + share[..., None] * value_terms[:, :, None]).reshape(
+            count, samples, -1
+        )
         scales = np.linalg.norm(jacobian, axis=1, keepdims=True) + 1e-150
         scaled = jacobian / scales
         # Heavy damping at first keeps the steps where the linearisation holds.

@@ -28,7 +28,9 @@ def read_uniform_head(problem: Problem, known: Candidate) -> Candidate | None:
     meter, rng, width = problem.meter, problem.rng, problem.meter.width
     residual = Residual(meter, known.model)
     # Tokens this large saturate the known heads, so the errors in their W do not leak in.
-    size = min(problem.survey.scale * np.clip(0.01 / known.error, 1, 1e4), meter.reach / width**0.5 / 3)
+    size = min(
+        problem.survey.scale * np.clip(0.01 / known.error, 1, 1e4), meter.reach / width**0.5 / 3
+    )
 
     def slopes(u: np.ndarray) -> np.ndarray:
         q = min(problem.survey.scale, size) * geometry.basis(rng, width)[np.arange(len(u)) % width]
@@ -69,7 +71,9 @@ def _sample_core(
 ) -> Samples:
     rng, count = problem.rng, _CORE_SAMPLES
     spans = np.exp(rng.uniform([[-1.0], [-0.7]], [[2.5], [1.0]], (2, count)))
-    u, q = within_reach(problem.meter, *(scale * spans[..., None] * rng.standard_normal((2, count, len(core)))))
+    u, q = within_reach(
+        problem.meter, *(scale * spans[..., None] * rng.standard_normal((2, count, len(core))))
+    )
     copies, answers = rng.choice(COPIES, count), np.empty(count)
     for m in COPIES:
         at = np.flatnonzero(copies == m)
@@ -107,7 +111,9 @@ def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> Fit |
     return None
 
 
-def _grown(heads: np.ndarray, fresh: np.ndarray, attempt: int, rng: np.random.Generator) -> np.ndarray:
+def _grown(
+    heads: np.ndarray, fresh: np.ndarray, attempt: int, rng: np.random.Generator
+) -> np.ndarray:
     """One more head: a random one, or a rescaled or mirrored copy of one that may be a group."""
     fresh = fresh * np.append(np.ones(fresh.shape[1] - 1), 0.1)
     if len(heads) and attempt % 2:

@@ -40,10 +40,24 @@ class Map:
         """The signed distance from q to the head's steps."""
         return (q @ self.normal + self.constant) / self.gain
 
-    def explains(self, step: Step) -> bool:
+    def miss(self, step: Step) -> float:
+        """How far a step is from this head's, in units of what their errors allow."""
         reach = rms(step.q) + abs(self.constant) / self.gain
-        slack = 8 * self.error * reach + 4 * step.blur * (rms(step.along) + reach)
-        return abs(self.distance(step.q)) < slack + 4 * step.blur * abs(step.along @ self.normal) / self.gain
+        blur = step.blur * (rms(step.along) + reach + abs(step.along @ self.normal) / self.gain)
+        return float(abs(self.distance(step.q)) / (8 * self.error * reach + 4 * blur))
+
+    def repeats(self, other: "Map") -> bool:
+        """Whether both are the same head's, up to their errors and to sign."""
+        mine, theirs = (np.append(each.normal, each.constant) for each in (self, other))
+        gap = mine - theirs * (mine @ theirs) / (theirs @ theirs)
+        return bool(np.linalg.norm(gap) < 4 * (self.error + other.error) * np.linalg.norm(mine))
+
+
+def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
+    """The steps of one line that belong to no map. A map has one step a line, and claims no more."""
+    misses = np.array([[each.miss(step) for step in steps] for each in maps])
+    claimed = {int(np.argmin(row)) for row in misses if len(row) and row.min() < 1}
+    return [step for k, step in enumerate(steps) if k not in claimed]
 
 
 def known_map(head: Candidate, z: np.ndarray) -> Map:
@@ -57,7 +71,9 @@ def scores_from(shares: np.ndarray) -> np.ndarray:
     return np.clip(logit(np.clip(np.nan_to_num(shares), 0, 1)), -_SATURATED, _SATURATED)
 
 
-def fit_size(scores_at: Callable[[float], np.ndarray], size: float, target: float, most: float) -> float:
+def fit_size(
+    scores_at: Callable[[float], np.ndarray], size: float, target: float, most: float
+) -> float:
     """The probe size, up to `most`, at which scores that grow with it have an RMS of `target`."""
     for _ in range(10):
         scores = scores_at(size)
@@ -87,14 +103,18 @@ def measure_map(problem: Problem, residual: Residual, z: np.ndarray, step: Step)
     K = ladder[rung] * min(1, 2 / spans[rung])
 
     # Small probes keep the map of a group of proportional heads affine too.
-    noise = problem.survey.relative_noise * (1 / half_width + problem.survey.spread / problem.survey.scale / abs(height))
+    noise = problem.survey.relative_noise * (
+        1 / half_width + problem.survey.spread / problem.survey.scale / abs(height)
+    )
     target = min(0.7, 30 * noise**0.5)
     pilot, centre = problem.rng.standard_normal((PILOT, width)), scores(K, step.q)
     size = half_width * rms(step.along)
     size = fit_size(lambda s: scores(K, step.q + s * pilot) - centre, size / 4, target, 5 * size)
 
     corners = geometry.simplex(problem.rng, width)
-    measured, held_out = np.split(scores(K, step.q + size * np.concatenate([corners, pilot])), [width + 1])
+    measured, held_out = np.split(
+        scores(K, step.q + size * np.concatenate([corners, pilot])), [width + 1]
+    )
     slopes = corners.T @ measured / (width + 1)
     misfit = rms(held_out - measured.mean() - pilot @ slopes)
     if not misfit < 0.05 * np.linalg.norm(slopes):

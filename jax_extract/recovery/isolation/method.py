@@ -11,9 +11,12 @@ from jax_extract.recovery.isolation.rounds import Findings, run_round
 from jax_extract.recovery.method import Candidate, Method, Problem
 from jax_extract.recovery.polish import SAFETY, can_polish, polish
 from jax_extract.recovery.residual import read_linear_part, with_heads
+from jax_extract.status import Failure, Status
 
 _ROUNDS = 5
-_FITS = 3
+_FITS = 4
+_CEILINGS = (1e7, 1e4, 6)
+"""Caps on tokens to fall back on, in units of their natural size."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +36,26 @@ class Isolation(Method):
         return None
 
     def _recover(self, problem: Problem) -> Candidate:
-        with problem.meter.stage("one-token answers"):
-            findings = Findings(read_linear_part(problem))
-        problem.best = findings.candidate
-        if problem.survey.silent:
-            return findings.candidate
-        candidate, complete = _isolate(problem, findings)
-        if not complete:
-            candidate = _fit_the_rest(problem, candidate)
-        return candidate
+        # Huge scores overflow a softmax that skips subtracting the maximum, and also one whose
+        # compiler rounds the scores and their maximum differently. Then use smaller tokens.
+        for ceiling in _CEILINGS:
+            try:
+                return _recover(problem)
+            except Failure as failure:
+                if failure.status is not Status.NON_FINITE_ANSWER:
+                    raise
+            problem.meter.ledger.ceiling = ceiling * problem.survey.scale * problem.meter.width**0.5
+        return _recover(problem)
+
+
+def _recover(problem: Problem) -> Candidate:
+    with problem.meter.stage("one-token answers"):
+        findings = Findings(read_linear_part(problem))
+    problem.best = findings.candidate
+    if problem.survey.silent:
+        return findings.candidate
+    candidate, complete = _isolate(problem, findings)
+    return candidate if complete else _fit_the_rest(problem, candidate)
 
 
 def _isolate(problem: Problem, findings: Findings) -> tuple[Candidate, bool]:

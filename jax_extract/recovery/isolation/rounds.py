@@ -7,7 +7,7 @@ import numpy as np
 from jax_extract.arithmetic import norm, rms
 from jax_extract.canonical import score_matrices
 from jax_extract.recovery.isolation.centre import find_centre
-from jax_extract.recovery.isolation.maps import Map, known_map, measure_map
+from jax_extract.recovery.isolation.maps import Map, known_map, measure_map, unexplained
 from jax_extract.recovery.isolation.steps import sweep
 from jax_extract.recovery.isolation.table import amplification, read_head
 from jax_extract.recovery.isolation.values import read_values
@@ -19,8 +19,6 @@ from jax_extract.recovery.residual import Residual, one_head, with_heads
 _SWEEPS = 5
 _WEAK = 10
 """A known head this many times weaker is subtracted. Saturating it would cost too many digits."""
-
-_LARGEST_MISFIT = 40
 
 
 @dataclasses.dataclass
@@ -55,8 +53,12 @@ def run_round(problem: Problem, findings: Findings, number: int) -> None:
     z = _choose_z(problem, findings.favoured + [findings.heads[h].model.v[0] for h in rough])
     known = [known_map(head, z) for head in findings.heads]
     with problem.meter.stage("finding heads"):
-        new, unmapped = _find_maps(problem, Residual(problem.meter, findings.linear.model), z, known)
+        new, unmapped = _find_maps(
+            problem, Residual(problem.meter, findings.linear.model), z, known
+        )
     findings.unread, findings.favoured = unmapped + len(new), []
+    if unmapped and number == 0:
+        return  # A head that cannot be masked would spoil the others; another z may map it.
     slots: dict[Map, int] = {own: h for h, own in enumerate(known)}
     every = known + new
     # Weakest first, so that they can be subtracted when far stronger heads are read.
@@ -93,15 +95,14 @@ def _find_maps(
     """Sweep until a line shows nothing new. Also return how many steps could not be mapped."""
     new: list[Map] = []
     for attempt in range(_SWEEPS):
-        surprises = unmapped = 0
-        for step in sweep(problem, residual, z):
-            if not any(other.explains(step) for other in known + new):
-                found = measure_map(problem, residual, z, step)
-                new += [found] if found else []
-                surprises, unmapped = surprises + 1, unmapped + (found is None)
+        surprises = unexplained(sweep(problem, residual, z), known + new)
+        measured = [measure_map(problem, residual, z, step) for step in surprises]
+        for found in filter(None, measured):
+            if not any(found.repeats(other) for other in known + new):
+                new.append(found)
         if attempt and not surprises:
             break
-    return new, unmapped
+    return new, measured.count(None)
 
 
 def _read(
@@ -136,8 +137,8 @@ def _read(
         findings.favoured.append(values.rise)  # A better z costs less than reading twice.
         return None
     with meter.stage("scores"):
-        head, misfit = read_head(window, problem.rng)
-    return head if misfit < _LARGEST_MISFIT and head.error < 0.1 else None
+        head = read_head(window, problem.rng)
+    return head if head and head.error < 0.1 else None
 
 
 def _twin(head: Candidate, heads: list[Candidate]) -> int | None:

@@ -45,7 +45,9 @@ def hard_size(problem: Problem, q: np.ndarray) -> np.ndarray:
     """A K that saturates every head at q, or as near to it as the token cap allows."""
     root, scale = problem.meter.width**0.5, problem.survey.scale
     size = np.linalg.norm(q, axis=-1) / root
-    return np.minimum(_HARDNESS * np.maximum(size, max(scale, scale**2)), problem.meter.reach / root - size)
+    return np.minimum(
+        _HARDNESS * np.maximum(size, max(scale, scale**2)), problem.meter.reach / root - size
+    )
 
 
 def sweep(problem: Problem, residual: Residual, z: np.ndarray) -> list[Step]:
@@ -83,7 +85,9 @@ def sweep(problem: Problem, residual: Residual, z: np.ndarray) -> list[Step]:
 
     # A step that is a little soft spans several neighbouring intervals.
     lows, highs = np.flatnonzero(np.diff(jumps, prepend=False, append=False)).reshape(-1, 2).T
-    centres = np.array([_crossing(places[a : b + 1], heights[a : b + 1]) for a, b in zip(lows, highs, strict=True)])
+    centres = np.array(
+        [_crossing(places[a : b + 1], heights[a : b + 1]) for a, b in zip(lows, highs, strict=True)]
+    )
     gaps = np.diff(centres, prepend=-np.inf, append=np.inf)
     return [
         Step(

@@ -20,28 +20,46 @@ _SPARE_COLUMNS = 6
 """Columns beyond the rank. With p of them, noise in the column space grows by √(rank/(p−1))."""
 
 _LARGEST_SCORE = 4.5
+_LARGEST_MISFIT = 40
 _ENTRIES_AT_ONCE = 2**18
 
 
-def read_head(window: Window, rng: np.random.Generator) -> tuple[Candidate, float]:
-    """The head, and its misfit on held-out probes in units of the window's noise."""
+def read_head(window: Window, rng: np.random.Generator) -> Candidate | None:
+    """The head, or None if held-out probes show that the mask leaked."""
     width = len(window.u.centre)
     x, y = geometry.centred_basis(rng, window.u.centre), geometry.simplex(rng, width)
     u, q = window.u.points(x), window.q.points(y)
+    if width > 4 * PILOT and not _row_is_affine(window, u[0], y, rng):
+        return None
     table, rank = _read_table(window, u, q, rng)
 
     # Both sets of points are simplices, so undoing them is well conditioned.
     slopes = _unsqueezed(table @ y / (width + 1), window.q)
-    matrix = np.linalg.solve(u, np.column_stack([slopes, table.mean(axis=1) - slopes @ window.q.centre]))
+    matrix = np.linalg.solve(
+        u, np.column_stack([slopes, table.mean(axis=1) - slopes @ window.q.centre])
+    )
 
     sides = (window.u, window.q)
     fresh_u, fresh_q = (side.points(0.8 * _bounded_normal(rng, 3 * PILOT, width)) for side in sides)
     predicted = np.vecdot(fresh_u @ matrix[:, :-1], fresh_q) + fresh_u @ matrix[:, -1]
     misfit = rms((window.scores(fresh_u, fresh_q) - predicted) / np.cosh(predicted / 2) ** 2) / 0.64
 
+    if not misfit < _LARGEST_MISFIT * window.noise:
+        return None
+
     W_error = max(misfit, window.noise) * amplification(window, rank)
     errors = W_error, W_error * (rms(window.q.centre) + window.q.size), window.values.error
-    return one_head(window.sign * matrix, window.sign * window.values.rise, errors), misfit / window.noise
+    return one_head(window.sign * matrix, window.sign * window.values.rise, errors)
+
+
+def _row_is_affine(window: Window, u: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> bool:
+    """Try one row first. A head that was never found would switch at some of the columns."""
+    fresh = 0.8 * _bounded_normal(rng, PILOT, len(u))
+    row, held_out = np.split(
+        window.scores(u, window.q.points(np.concatenate([y, fresh]))), [len(y)]
+    )
+    misfit = rms(held_out - row.mean() - fresh @ (y.T @ row) / len(y))
+    return bool(misfit < _LARGEST_MISFIT * window.noise or abs(row).max() > 2 * _LARGEST_SCORE)
 
 
 def amplification(window: Window, rank: int) -> float:

@@ -47,7 +47,9 @@ def read_values(
         # The pilot is wider than the real probes, so that it meets a flip before they do.
         out, back = np.split(levels(2.5 * spread * np.concatenate([pilot, -pilot])), 2, axis=1)
         if np.ptp(out + back, axis=1).max() < 100 * noise * (1 + 2.5 * spread):
-            measured, held_out = np.split(levels(spread * np.concatenate([corners, pilot])), [width], axis=1)
+            measured, held_out = np.split(
+                levels(spread * np.concatenate([corners, pilot])), [width], axis=1
+            )
             means = measured.mean(axis=1, keepdims=True)
             gradients = (means * z + (measured - means) @ corners / spread) / width
             misfit = rms(held_out - (gradients @ (z + spread * pilot).T))

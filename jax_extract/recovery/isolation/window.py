@@ -157,7 +157,9 @@ def _with_stiff_direction(window: Window, rng: np.random.Generator) -> Window:
     """Measure b(q₀), along which u must move little."""
     u, q = window.u, window.q.centre
     pilot, origin = rng.standard_normal((PILOT, len(q))), window.scores(u.centre, q)
-    size = fit_size(lambda s: window.scores(u.centre + s * pilot, q) - origin, u.size / 8, 0.6, u.size)
+    size = fit_size(
+        lambda s: window.scores(u.centre + s * pilot, q) - origin, u.size / 8, 0.6, u.size
+    )
     corners = geometry.simplex(rng, len(q))
     stiff = corners.T @ window.scores(u.centre + size * corners, q) / (len(corners) * size)
     return dataclasses.replace(window, u=dataclasses.replace(u, stiff=stiff))
@@ -181,8 +183,14 @@ def _bilinear_size(window: Window, rng: np.random.Generator) -> float:
 def _leaks(window: Window, rng: np.random.Generator) -> bool:
     """Whether probes well beyond the real ones wake another head. Scores must be linear in x."""
     u, q = window.u, window.q
-    x = 2.5 * u.size * geometry.squeezed(rng.standard_normal((2 * PILOT, len(u.centre))), u.stiff, u.squeeze / 4)
+    x = (
+        2.5
+        * u.size
+        * geometry.squeezed(rng.standard_normal((2 * PILOT, len(u.centre))), u.stiff, u.squeeze / 4)
+    )
     points = q.points(rng.standard_normal(x.shape) / 4)
     out, middle, back = (window.scores(u.centre + sign * x, points) for sign in (1, 0, -1))
-    bend = (out + back - 2 * middle) / np.cosh(np.minimum(np.maximum(abs(out), abs(back)), 8) / 2) ** 2
+    bend = (out + back - 2 * middle) / np.cosh(
+        np.minimum(np.maximum(abs(out), abs(back)), 8) / 2
+    ) ** 2
     return bool(rms(bend) > 3 * _SLACK * window.noise)

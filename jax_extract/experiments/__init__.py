@@ -1,0 +1,1 @@
+"""Many trials at once, on targets whose weights the experimenter knows."""

@@ -1,0 +1,52 @@
+"""Identities that a bias-free ReLU Transformer obeys, and what it means when one fails."""
+
+import numpy as np
+
+from jax_extract.arithmetic import rms, to_exact
+from jax_extract.engine.meter import Meter
+from jax_extract.recovery.method import Problem
+from jax_extract.status import Failure, Status
+
+_SLACK = 50
+_SAMPLES = 4
+
+
+def violation(meter: Meter, problem: Problem) -> Failure | None:
+    """The first condition of the model that the black box is seen to break."""
+    x = problem.survey.scale * problem.rng.standard_normal((_SAMPLES, 1, meter.width))
+    x = meter.within_reach(x)
+    x = x if meter.oracle.digits is None else to_exact(x)
+    origin, whole, half = meter.ask(0 * x[:1]), meter.ask(x), meter.ask(x / 2)
+    tolerance = _SLACK * (problem.survey.noise + meter.epsilon * rms(whole))
+    if rms(origin) > tolerance:
+        return _biases("The answer to a zero token is not zero")
+    if rms(whole / 2 - half) > tolerance:
+        odd_bend = (whole - meter.ask(-x)) / 2 - (half - meter.ask(-x / 2))
+        if rms(odd_bend) > tolerance:
+            return _biases("Halving a token does not halve the answer or its odd part")
+        return Failure(
+            Status.NOT_RELU,
+            "The odd part is linear, but halving a token does not halve the answer: the activation "
+            "is smooth, like GELU or SiLU, and not ReLU. Only the attention part can be recovered.",
+        )
+    if rms(meter.ask(np.concatenate([x, 0 * x], axis=1)) - half) > tolerance:
+        return _biases("A zero last token does not give uniform attention")
+    if problem.survey.silent and rms(whole) > tolerance:
+        return hidden_head()
+    return None
+
+
+def hidden_head() -> Failure:
+    return Failure(
+        Status.HIDDEN_HEAD,
+        "The answer depends on more than the heads that were found, so a head is absent from the "
+        "odd part (its Σ_k a_k b_k is zero). Only the attention part can be recovered.",
+    )
+
+
+def _biases(seen: str) -> Failure:
+    return Failure(
+        Status.UNEXPECTED_BIASES,
+        f"{seen}, so the model has biases, a residual connection or another activation. "
+        "extract_transformer needs a ReLU network, and no bias anywhere.",
+    )
