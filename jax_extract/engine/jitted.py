@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jax_extract.engine import devices
 from jax_extract.engine.queries import Backend, Batch, Pairs, Tally, wrong_shape
 
-_SMALL_CHUNK = 64
+_SMALL_CHUNK = 48
 _LARGEST_CHUNK = 2**16
 
 
@@ -68,10 +68,10 @@ def jitted_backend(
     def chunks(count: int, length: int, width: int) -> Iterator[np.ndarray]:
         """The positions in each chunk. The last is padded by repeating its final query."""
         fits = max(budget // (length * width * dtype.itemsize), _SMALL_CHUNK)
-        large = min(2 ** int(np.log2(fits)), _LARGEST_CHUNK) * len(in_use)
+        large = min(2 ** round(np.log2(fits)), _LARGEST_CHUNK) * len(in_use)
         start = 0
         while start < count:
-            size = large if count - start > large // 2 else small
+            size = large if count - start > large // 3 else small
             yield np.minimum(np.arange(start, start + size), count - 1)
             start += size
 

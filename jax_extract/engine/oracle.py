@@ -37,6 +37,7 @@ class Oracle:
     digits: int | None = None
     outputs: int | None = None
     max_token_norm: float | None = None
+    _jitted: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
@@ -66,7 +67,7 @@ class Oracle:
         fn, kind = _callable(fn), float_type(dtype)
         with_params = (lambda _, X: fn(X)) if params is None else _hashable(fn)
         backend = jitted_backend(with_params, params, kind, _answer_shape(outputs))
-        return cls(backend, width, kind.name, None, outputs, max_token_norm)
+        return cls(backend, width, kind.name, None, outputs, max_token_norm, _jitted=True)
 
     @classmethod
     def from_batched(

@@ -90,7 +90,7 @@ def _result(run: Run, failure: Failure | None, seed: int, seconds: float) -> Res
         "method": vars(run.method).copy(),
         "tolerance": run.tolerance,
         "max_queries": ledger.budget,
-        "oracle": {name: value for name, value in vars(oracle).items() if name != "_backend"},
+        "oracle": {name: value for name, value in vars(oracle).items() if name[0] != "_"},
     }
     return Result(
         status=failure.status if failure else Status.RECOVERED,

@@ -4,6 +4,8 @@ The matrices are tiny, so they are factored by plain array operations. Those vec
 decodings on any device, which LAPACK's solvers and nonsymmetric `eig` do not.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,23 +14,25 @@ from jaxtyping import Array, Float
 from jax_extract.recovery.interpolation.matching import Decoded
 
 
+def total(terms: Float[Array, "count *batch"]) -> Float[Array, "*batch"]:
+    """The sum over the first axis. Written out, a short one fuses with the work around it."""
+    return functools.reduce(jnp.add, terms) if 0 < len(terms) <= 6 else terms.sum(axis=0)
+
+
 def least_squares(
-    matrix: Float[Array, "rows columns"], right: Float[Array, "rows sides"]
-) -> tuple[Float[Array, "columns sides"], Float[Array, "rows sides"]]:
+    matrix: Float[Array, "rows columns *batch"], right: Float[Array, "rows sides *batch"]
+) -> tuple[Float[Array, "columns sides *batch"], Float[Array, "rows sides *batch"]]:
     """The solution and its residual, by modified Gram–Schmidt. A zero column is ignored."""
-    columns = matrix.shape[1]
-    work = jnp.concatenate([matrix, right], axis=1)
-    triangle = []
-    for _ in range(columns):
-        head, rest = work[:, :1], work[:, 1:]
-        triangle.append(jnp.sum(head * rest, axis=0) / jnp.maximum(jnp.sum(head**2), 1e-300))
-        work = rest - head * triangle[-1]
-    solution = jnp.zeros((0, right.shape[1]))
-    for row in reversed(triangle):
-        known = len(solution)
-        unknown = row[known:] - jnp.sum(row[:known, None] * solution, axis=0)
-        solution = jnp.concatenate([unknown[None], solution])
-    return solution, work
+    steps = []
+    for _ in range(matrix.shape[1]):
+        head, matrix = matrix[:, :1], matrix[:, 1:]
+        dual = head * (1 / jnp.maximum(total(head**2), 1e-300))
+        steps.append((total(dual * matrix), total(dual * right)))
+        matrix, right = matrix - head * steps[-1][0], right - head * steps[-1][1]
+    solution = right[:0]
+    for couplings, part in reversed(steps):
+        solution = jnp.concatenate([(part - total(couplings[:, None] * solution))[None], solution])
+    return solution, right
 
 
 def shares(scores: Float[Array, " heads"], samples: int) -> Float[Array, "samples heads"]:

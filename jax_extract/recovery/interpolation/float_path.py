@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares
+from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares, total
 from jax_extract.recovery.interpolation.matching import Decoded, match_columns, match_rows
 from jax_extract.recovery.interpolation.schedule import Schedule
 
@@ -42,8 +42,8 @@ def solve(
     decode_each = jax.vmap(lambda R: decode(R, heads))
     inverse = jnp.linalg.inv(u)
     if schedule.baselines == 1:
-        total = inverse @ decode_each(table[:, 0] - baselines[0]).values.sum(axis=1)
-        baselines = jnp.concatenate([baselines, schedule.with_bridges(u, q)[1][1:] @ total])
+        summed = inverse @ decode_each(table[:, 0] - baselines[0]).values.sum(axis=1)
+        baselines = jnp.concatenate([baselines, schedule.with_bridges(u, q)[1][1:] @ summed])
 
     rows_at_once = max(1, _ENTRIES_AT_ONCE // (schedule.all_columns * heads**3))
     scores, values, margins = jax.lax.map(
@@ -111,31 +111,41 @@ def _label(decoded: Decoded, R: Array, weight: float) -> tuple[Array, Array, Arr
 
 
 def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, Array, Array]:
-    """Gauss–Newton on all of a row's samples, with each decoding's own unknowns projected out."""
+    """Gauss–Newton on all of a row's samples, with each decoding's own unknowns projected out.
+
+    Inside, decodings lie along the last axis, where the arithmetic vectorises.
+    """
     heads, samples = len(values), R.shape[1]
+    constant = np.broadcast_to(loose, (samples, 1, len(R)))
 
-    def linearise(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, ...]:
-        p = shares(scores, samples)
-        own = jnp.concatenate([values * p * (1 - p), jnp.full((samples, 1), loose)], axis=1)
-        misfit = R - jnp.sum(p * values, axis=1)
-        right = jnp.concatenate([misfit[:, None], p, np.eye(samples)], axis=1)
-        solved, left = least_squares(own, right)
-        variance = jnp.sum(solved[:heads, heads + 1 :] ** 2, axis=1)
-        return solved[:heads, 0], solved[:heads, 1 : heads + 1], left[:, : heads + 1], variance
+    def linearise(scores: Array, values: Array) -> tuple[Array, Array, Array]:
+        """Derivatives in a decoding's own unknowns and in the values, and the misfit."""
+        p = jax.vmap(shares, (1, None), 2)(scores, samples)
+        parts = values[:, None] * p
+        own = jnp.concatenate([parts * (1 - p), constant], axis=1)
+        return own, p, (R.T - total(parts.swapaxes(0, 1)))[:, None]
 
-    def step(k: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        scores, values, _ = state
-        moves, couplings, left, variances = jax.vmap(linearise, (0, 0, 0, None))(
-            R, loose, scores, values
-        )
+    def moved(scores: Array, moves: Array) -> Array:
+        return scores + jnp.clip(jnp.nan_to_num(moves[:heads]), -0.3, 0.3)
+
+    def step(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        scores, values, _distrust = state
+        own, p, misfit = linearise(scores, values)
+        solved, left = least_squares(own, jnp.concatenate([misfit, p], axis=1))
         # Decodings that fit far worse than the row's average are stuck; they get little say.
-        misfits = jnp.nan_to_num(jnp.sum(left[:, :, 0] ** 2, axis=1), nan=1e30) + 1e-300
+        misfits = jnp.nan_to_num(total(left[:, 0] ** 2), nan=1e30) + 1e-300
         typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
         distrust = 1 + misfits / (100 * typical)
-        stacked = jnp.nan_to_num(left / jnp.sqrt(distrust)[:, None, None]).reshape(-1, heads + 1)
-        change = least_squares(stacked[:, 1:], stacked[:, :1])[0][:, 0]
-        change = jnp.where(k >= 2, change, 0)  # Let the scores settle first.
-        moves = jnp.clip(jnp.nan_to_num(moves - jnp.sum(couplings * change, axis=2)), -0.3, 0.3)
-        return scores + moves, values + change, variances * distrust[:, None]
+        left = jnp.nan_to_num(left)
+        normal = jnp.sum(total(left[:, 1:, None] * left[:, None]) / distrust, axis=-1)
+        change = least_squares(normal[:, 1:], normal[:, :1])[0][:, 0]
+        moves = solved[:, 0] - total((solved[:, 1:] * change[:, None]).swapaxes(0, 1))
+        return moved(scores, moves), values + change, distrust
 
-    return jax.lax.fori_loop(0, 6, step, (scores, values, jnp.ones_like(scores)))
+    own, _, misfit = linearise(scores.T, values)
+    scores = moved(scores.T, least_squares(own, misfit)[0][:, 0])
+    scores, values, distrust = jax.lax.fori_loop(0, 2, step, (scores, values, jnp.ones(len(R))))
+    inverse = least_squares(linearise(scores, values)[0], np.eye(samples)[:, :, None] + 0 * loose)[
+        0
+    ]
+    return scores.T, values, (total(inverse[:heads].swapaxes(0, 1) ** 2) * distrust).T

@@ -1,7 +1,10 @@
 """The `Isolation` method: rounds of reading, then the leftovers, then the polish."""
 
 import dataclasses
+import functools
 from typing import ClassVar
+
+import threadpoolctl
 
 from jax_extract import limits
 from jax_extract.engine.meter import Meter
@@ -63,7 +66,11 @@ def _isolate(problem: Problem, findings: Findings) -> tuple[Candidate, bool]:
     idle = 0
     for number in range(_ROUNDS):
         before = len(findings.heads)
-        run_round(problem, findings, number)
+        # Idle BLAS threads spin, and would take cores from the black box between our small solves.
+        with _thread_pools().limit(
+            limits=1 if problem.meter.oracle._jitted else None, user_api="blas"
+        ):
+            run_round(problem, findings, number)
         _require_memory(len(findings.heads) + findings.unread, problem.meter.width)
         idle = idle + 1 if len(findings.heads) == before else 0
         if findings.unread:
@@ -112,6 +119,11 @@ def _explains(problem: Problem, candidate: Candidate) -> bool:
     """The final check's own test, on queries that count as recovery."""
     with problem.meter.stage("residual"):
         return check.examine(problem, candidate, (2, 3)).excess < check.SLACK / 2
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def _require_memory(heads: int, width: int) -> None:

@@ -41,6 +41,12 @@ class Findings:
     def candidate(self) -> Candidate:
         return with_heads(self.linear, *self.heads)
 
+    @property
+    def likely_rank(self) -> int:
+        """A layer's heads tend to share a rank. Starting from it gives fewer and larger batches."""
+        ranks = [head.diagnostics["rank"] for head in self.heads if head.diagnostics]
+        return int(min(ranks, default=4))
+
     def rough(self, problem: Problem) -> list[int]:
         """The heads to measure again: those short of the aim, if no polish will follow."""
         if can_polish(len(self.heads) + self.unread, problem.meter.width):
@@ -137,7 +143,7 @@ def _read(
         findings.favoured.append(values.rise)  # A better z costs less than reading twice.
         return None
     with meter.stage("scores"):
-        head = read_head(window, problem.rng)
+        head = read_head(window, findings.likely_rank, problem.rng)
     return head if head and head.error < 0.1 else None
 
 

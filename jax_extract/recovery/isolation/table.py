@@ -5,6 +5,8 @@ rank is the head's. Whole columns are read until they show that rank. The other 
 need only as many rows, each a combination of the u_i that lies in the column space.
 """
 
+import dataclasses
+
 import numpy as np
 from jaxtyping import Float
 
@@ -24,14 +26,14 @@ _LARGEST_MISFIT = 40
 _ENTRIES_AT_ONCE = 2**18
 
 
-def read_head(window: Window, rng: np.random.Generator) -> Candidate | None:
+def read_head(window: Window, likely_rank: int, rng: np.random.Generator) -> Candidate | None:
     """The head, or None if held-out probes show that the mask leaked."""
     width = len(window.u.centre)
     x, y = geometry.centred_basis(rng, window.u.centre), geometry.simplex(rng, width)
     u, q = window.u.points(x), window.q.points(y)
     if width > 4 * PILOT and not _row_is_affine(window, u[0], y, rng):
         return None
-    table, rank = _read_table(window, u, q, rng)
+    table, rank = _read_table(window, u, q, likely_rank, rng)
 
     # Both sets of points are simplices, so undoing them is well conditioned.
     slopes = _unsqueezed(table @ y / (width + 1), window.q)
@@ -49,7 +51,8 @@ def read_head(window: Window, rng: np.random.Generator) -> Candidate | None:
 
     W_error = max(misfit, window.noise) * amplification(window, rank)
     errors = W_error, W_error * (rms(window.q.centre) + window.q.size), window.values.error
-    return one_head(window.sign * matrix, window.sign * window.values.rise, errors)
+    head = one_head(window.sign * matrix, window.sign * window.values.rise, errors)
+    return dataclasses.replace(head, diagnostics={"rank": rank})
 
 
 def _row_is_affine(window: Window, u: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> bool:
@@ -70,13 +73,13 @@ def amplification(window: Window, rank: int) -> float:
 
 
 def _read_table(
-    window: Window, u: np.ndarray, q: np.ndarray, rng: np.random.Generator
+    window: Window, u: np.ndarray, q: np.ndarray, likely_rank: int, rng: np.random.Generator
 ) -> tuple[Float[np.ndarray, "width width+1"], int]:
     width = len(u)
     columns = np.empty((width, 0))
     while True:
         done = columns.shape[1]
-        block = q[done : done + max(4, done // 10, 12 - done)]
+        block = q[done : max(done + 4, done * 11 // 10, likely_rank + _SPARE_COLUMNS)]
         columns = np.column_stack([columns, _scores(window, u, block)])
         done = columns.shape[1]
         if done == width + 1:
@@ -88,11 +91,11 @@ def _read_table(
         if rank + _SPARE_COLUMNS <= done:
             break
 
-    rank = min(rank + 1, width)
-    space = space[:, :rank]
+    # One direction to spare takes up the error that all of a row's scores share.
+    space = space[:, : rank + 1]
     # Each row of `mix` sums to 1, so that its token keeps the centre and with it the mask.
     centred = space - space.mean(axis=0)
-    mix = 1 / width + geometry.simplex(rng, rank) @ centred.T / width**0.5
+    mix = 1 / width + geometry.simplex(rng, rank + 1) @ centred.T / width**0.5
     rows = _scores(window, mix @ u, q[done:])
     coefficients = np.linalg.lstsq(mix @ space, rows)[0]
     return space @ np.column_stack([space.T @ columns, coefficients]), rank

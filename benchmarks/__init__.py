@@ -1,0 +1,1 @@
+"""Benchmarks of jax-extract. Run `python -m benchmarks --help`."""

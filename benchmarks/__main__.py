@@ -1,0 +1,73 @@
+"""Run the benchmarks, and write JSON, Markdown tables and plots."""
+
+import argparse
+import importlib
+import platform
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from benchmarks.measure import markdown
+from jax_extract import files
+from jax_extract.engine import devices
+
+SECTIONS = (
+    "paper",
+    "exact",
+    "isolation",
+    "hard",
+    "real",
+    "noise",
+    "transformer",
+    "baseline",
+    "engine",
+    "trials",
+    "growth",
+)
+
+
+def machine() -> dict[str, object]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.processor(),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "device": devices.describe(),
+        "python": platform.python_version(),
+    } | {name: metadata.version(name) for name in ("jax", "flax", "numpy", "mpmath")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--full", action="store_true", help="the published sizes; downloads models")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=SECTIONS,
+        default=SECTIONS,
+        metavar="SECTION",
+        help=", ".join(SECTIONS),
+    )
+    parser.add_argument("--out", type=Path, default=Path("out/benchmarks"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    about = machine()
+    for name in arguments.only:
+        started = time.perf_counter()
+        tables = importlib.import_module(f"benchmarks.{name}").run(arguments.full, arguments.out)
+        record = {"machine": about, "full": arguments.full, "tables": tables}
+        (arguments.out / f"{name}.json").write_text(files.to_json(record))
+        text = "".join(f"## {title}\n\n{markdown(rows)}\n" for title, rows in tables.items())
+        hardware = ", ".join(f"{key}: {value}" for key, value in about.items())
+        (arguments.out / f"{name}.md").write_text(f"{text}{hardware}\n", encoding="utf-8")
+        print(text, flush=True)
+        print(f"{name} took {time.perf_counter() - started:.0f} s", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
