@@ -4,19 +4,12 @@ The matrices are tiny, so they are factored by plain array operations. Those vec
 decodings on any device, which LAPACK's solvers and nonsymmetric `eig` do not.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jax_extract.recovery.interpolation.matching import Decoded
-
-
-def total(terms: Float[Array, "count *batch"]) -> Float[Array, "*batch"]:
-    """The sum over the first axis. Written out, a short one fuses with the work around it."""
-    return functools.reduce(jnp.add, terms) if 0 < len(terms) <= 6 else terms.sum(axis=0)
 
 
 def least_squares(
@@ -26,12 +19,14 @@ def least_squares(
     steps = []
     for _ in range(matrix.shape[1]):
         head, matrix = matrix[:, :1], matrix[:, 1:]
-        dual = head * (1 / jnp.maximum(total(head**2), 1e-300))
-        steps.append((total(dual * matrix), total(dual * right)))
+        dual = head * (1 / jnp.maximum(jnp.sum(head**2, axis=0), 1e-300))
+        steps.append((jnp.sum(dual * matrix, axis=0), jnp.sum(dual * right, axis=0)))
         matrix, right = matrix - head * steps[-1][0], right - head * steps[-1][1]
     solution = right[:0]
     for couplings, part in reversed(steps):
-        solution = jnp.concatenate([(part - total(couplings[:, None] * solution))[None], solution])
+        solution = jnp.concatenate(
+            [(part - jnp.sum(couplings[:, None] * solution, axis=0))[None], solution]
+        )
     return solution, right
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares, total
+from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares
 from jax_extract.recovery.interpolation.matching import Decoded, match_columns, match_rows
 from jax_extract.recovery.interpolation.schedule import Schedule
 
@@ -123,7 +123,7 @@ def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Arra
         p = jax.vmap(shares, (1, None), 2)(scores, samples)
         parts = values[:, None] * p
         own = jnp.concatenate([parts * (1 - p), constant], axis=1)
-        return own, p, (R.T - total(parts.swapaxes(0, 1)))[:, None]
+        return own, p, (R.T - jnp.sum(parts, axis=1))[:, None]
 
     def moved(scores: Array, moves: Array) -> Array:
         return scores + jnp.clip(jnp.nan_to_num(moves[:heads]), -0.3, 0.3)
@@ -133,13 +133,13 @@ def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Arra
         own, p, misfit = linearise(scores, values)
         solved, left = least_squares(own, jnp.concatenate([misfit, p], axis=1))
         # Decodings that fit far worse than the row's average are stuck; they get little say.
-        misfits = jnp.nan_to_num(total(left[:, 0] ** 2), nan=1e30) + 1e-300
+        misfits = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=1e30) + 1e-300
         typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
         distrust = 1 + misfits / (100 * typical)
         left = jnp.nan_to_num(left)
-        normal = jnp.sum(total(left[:, 1:, None] * left[:, None]) / distrust, axis=-1)
+        normal = jnp.sum(jnp.sum(left[:, 1:, None] * left[:, None], axis=0) / distrust, axis=-1)
         change = least_squares(normal[:, 1:], normal[:, :1])[0][:, 0]
-        moves = solved[:, 0] - total((solved[:, 1:] * change[:, None]).swapaxes(0, 1))
+        moves = solved[:, 0] - jnp.sum(solved[:, 1:] * change[:, None], axis=1)
         return moved(scores, moves), values + change, distrust
 
     own, _, misfit = linearise(scores.T, values)
@@ -148,4 +148,4 @@ def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Arra
     inverse = least_squares(linearise(scores, values)[0], np.eye(samples)[:, :, None] + 0 * loose)[
         0
     ]
-    return scores.T, values, (total(inverse[:heads].swapaxes(0, 1) ** 2) * distrust).T
+    return scores.T, values, (jnp.sum(inverse[:heads] ** 2, axis=1) * distrust).T
