@@ -1,0 +1,31 @@
+import jax
+import pytest
+from flax import serialization
+
+from benchmarks.targets import flax_weights
+
+
+@pytest.fixture
+def weights():
+    return flax_weights(6, 2, 3, seed=0)
+
+
+@pytest.fixture
+def checkpoint(tmp_path, weights):
+    path = tmp_path / "model.msgpack"
+    path.write_bytes(serialization.msgpack_serialize({"params": {"attn": weights}}))
+    return path
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever JAX compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

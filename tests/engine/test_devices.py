@@ -1,0 +1,161 @@
+import json
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.targets import flax_weights, formula
+from jax_extract.checkpoints.target import _forward
+from jax_extract.engine import devices, jitted
+from jax_extract.experiments.trials import run_trials
+from jax_extract.recovery import descent
+from jax_extract.recovery.interpolation import float_path
+from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract_models import FlaxAttention
+from support import finish, start_python
+
+WORKER = """
+import json, sys, jax, numpy as np
+if len(sys.argv) > 1:
+    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import jax_extract as jx
+from benchmarks.targets import gaussian, oracle_of
+from jax_extract.engine import devices, jitted
+
+spread, answer = set(), jitted.answer_chunk
+def watched(*arguments):
+    spread.add(len(arguments[-1]) // len(arguments[-1].addressable_shards[0].data))
+    return answer(*arguments)
+jitted.answer_chunk = watched
+
+model = gaussian(56, 2, 0, biases=True)
+result = jx.extract(oracle_of(model))
+small = [gaussian(2, 1, seed) for seed in range(7)]
+with jax.enable_x64(True):
+    trials = jx.interpolation_trials(np.stack([m.W for m in small]), np.stack([m.v for m in small]), np.arange(7))
+    found = devices.fetch(trials.W)
+print(json.dumps({"spread": list(spread), "queries": [result.queries, result.check_queries],
+                  "error": jx.compare(result.model, model), "v": result.model.v.tolist(), "trials": found.tolist()}))
+"""
+
+
+def start(device_count, *arguments):
+    return start_python(
+        WORKER, *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(device_count)
+    )
+
+
+def report(process):
+    return json.loads(finish(process).splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return report(start(1))
+
+
+def assert_same(found, alone, device_count):
+    assert found["spread"] == [device_count]
+    assert found["queries"] == alone["queries"]
+    assert found["error"] < 1e-9
+    for name in ("v", "trials"):
+        np.testing.assert_allclose(found[name], alone[name], atol=1e-9)
+
+
+def test_four_devices_give_what_one_gives(alone):
+    assert_same(report(start(4)), alone, 4)
+
+
+def test_two_processes_give_what_one_gives(alone):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [start(1, address, rank) for rank in range(2)]
+    try:
+        for process in processes:
+            assert_same(report(process), alone, 2)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_chunks_follow_an_accelerators_memory():
+    class Card:
+        process_index = 0
+
+        def __init__(self, gibibytes):
+            self.memory_stats = lambda: {"bytes_limit": gibibytes * 2**30}
+
+    assert devices.chunk_bytes((Card(80),)) == 10 * devices.chunk_bytes((Card(8),))
+
+
+def kernels():
+    ones, schedule = np.ones, Schedule(3, 3, affine=True)
+    params = ones((2, 3, 3)), ones((2, 3)), ones((2, 3)), ones(3), ones(())
+    layer = {"attention": flax_weights(4, 2, 2, 0), "readout": ones(4, "float32")}
+    return {
+        "formula": (jitted.answer_chunk, formula, (), params, ones((8, 2, 3))),
+        "flax": (
+            jitted.answer_chunk,
+            _forward(FlaxAttention(2, 2)),
+            (),
+            layer,
+            ones((8, 2, 4), "float32"),
+        ),
+        "build": (
+            jitted.build_chunk,
+            ones((4, 3)),
+            ones((4, 3)),
+            ones((8, 2), int),
+            2,
+            np.dtype("float32"),
+        ),
+        "solve": (
+            float_path.solve,
+            schedule,
+            3,
+            ones((3, 3)),
+            ones((4, 3)),
+            ones((schedule.decodings, 6)),
+            ones(7),
+        ),
+        "polish": (
+            descent.evaluate_chunk,
+            ones((2, 3, 5)),
+            ones(4),
+            ones((8, 3)),
+            ones((8, 3)),
+            ones(8),
+            True,
+        ),
+        "trials": (
+            run_trials,
+            Schedule(3, 2),
+            devices.current()[:1],
+            ones((5, 2, 3, 3)),
+            ones((5, 2, 3)),
+            np.arange(5),
+            1.0,
+            0.0,
+            1e-2,
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", kernels())
+def test_every_kernel_lowers_for_cuda_at_full_precision_with_no_host_callback(name):
+    kernel, *arguments = kernels()[name]
+    with devices.full_precision():
+        module = jax.export.export(kernel, platforms=["cuda"])(*arguments).mlir_module()
+    assert "callback" not in module
+    assert "lapack" not in module
+    assert all("HIGHEST" in line for line in module.splitlines() if "stablehlo.dot_general" in line)
+
+
+def test_the_list_of_kernels_is_complete():
+    from pathlib import Path
+
+    sources = Path(jitted.__file__).parents[1].rglob("*.py")
+    count = sum(path.read_text("utf-8").count("jax.jit") for path in sources)
+    assert count == len({entry[0] for entry in kernels().values()})

@@ -1,0 +1,121 @@
+import dataclasses
+import errno
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jax_extract as jx
+from benchmarks.targets import gaussian
+from jax_extract.results import storage
+from support import batched, exact
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURE_TRUTH = jx.Attention(
+    [[[0.5, -1.0], [2.0, 0.25]], [[-0.75, 0.5], [1.0, 1.5]]],
+    [[1.0, -2.0], [0.5, 3.0]],
+    w=[[0.25, 0.0], [-0.5, 1.0]],
+    skip=[1.0, 0.5],
+    offset=-0.125,
+)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return jx.extract(batched(FIXTURE_TRUTH))
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: jx.extract(batched(FIXTURE_TRUTH)),
+        lambda: jx.extract(exact(FIXTURE_TRUTH, 400)),
+        lambda: jx.extract(exact(gaussian(2, 0, 0))),
+        lambda: jx.extract(batched(FIXTURE_TRUTH), max_queries=5, throw=False),
+    ],
+)
+def test_a_result_comes_back_whole(run, tmp_path):
+    saved = run()
+    saved.save(tmp_path / "R")
+    loaded = jx.load(tmp_path / "R")
+    assert storage.record(loaded) == storage.record(saved)
+    for name, array in vars(saved.model).items() if saved.model else ():
+        assert np.array_equal(getattr(loaded.model, name), array)
+    json.loads((tmp_path / "R" / "result.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(("name", "within"), [("float", 1e-9), ("mpmath", 1e-35)])
+def test_results_of_format_1_still_open(name, within):
+    loaded = jx.load(FIXTURES / f"format1_{name}")
+    assert loaded.ok
+    assert loaded.queries > 0
+    assert jx.compare(loaded.model, FIXTURE_TRUTH) < within
+
+
+def test_a_transformer_of_format_1_still_opens():
+    truth = jx.Transformer(FIXTURE_TRUTH.W[:1], [1.0, -2.0], [[[1.0, 0.5]], [[-0.25, 1.0]]])
+    X = np.random.default_rng(0).normal(size=(20, 3, 2))
+    np.testing.assert_allclose(
+        jx.load(FIXTURES / "format1_transformer").model(X), truth(X), atol=1e-9
+    )
+
+
+def test_nothing_is_replaced_without_force_and_nothing_else_with_it(result, tmp_path):
+    result.save(tmp_path / "R")
+    (tmp_path / "R" / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="force"):
+        result.save(tmp_path / "R")
+    dataclasses.replace(result, seed=7).save(tmp_path / "R", force=True)
+    assert jx.load(tmp_path / "R").seed == 7
+    assert (tmp_path / "R" / "notes.txt").read_text() == "mine"
+    with pytest.raises(FileExistsError, match="not written by jax-extract"):
+        result.save(tmp_path, force=True)
+
+
+@pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+@pytest.mark.parametrize(("step", "call"), [("write_text", 1), ("rename", 1), ("rename", 2)])
+def test_an_accident_harms_no_earlier_result_and_leaves_no_half(
+    accident, step, call, result, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "page")
+    result.save(tmp_path / "R")
+    before, original, calls = contents(tmp_path), getattr(Path, step), []
+
+    def failing(*arguments, **options):
+        calls.append(None)
+        if len(calls) == call:
+            raise accident
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(Path, step, failing)
+    with pytest.raises(type(accident)):
+        dataclasses.replace(result, seed=7).save(tmp_path / "R", force=True)
+    assert contents(tmp_path) == before
+    assert [path.name for path in tmp_path.iterdir()] == ["R"]
+
+
+def test_damaged_and_newer_results_are_named(result, tmp_path):
+    result.save(tmp_path / "R")
+    (tmp_path / "R" / "arrays.safetensors").write_bytes(b"\0")
+    with pytest.raises(ValueError, match="is damaged"):
+        jx.load(tmp_path / "R")
+    (tmp_path / "R" / "result.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="upgrade jax-extract"):
+        jx.load(tmp_path / "R")
+
+
+def test_the_report_is_self_contained_and_keeps_names_as_text(result, tmp_path):
+    named = dataclasses.replace(result, source={"path": "p", "layer": "<script>alert(1)</script>"})
+    named.save(tmp_path / "R", truth=FIXTURE_TRUTH)
+    page = (tmp_path / "R" / "report.html").read_text("utf-8")
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 4
