@@ -44,7 +44,7 @@ def linear_growth(full: bool, out: Path) -> Row:
 
 
 def bound_holds(runs: int, direct: bool) -> Row:
-    """Noise is drawn up to the limit that a nearly clean run computed, where the bound is tightest."""
+    """Noise is drawn up to the limit that a nearly clean run computed."""
     ratios = []
     for seed in seeds(runs):
         size = interpolate(seed, 1e-50, direct)[1]["noise_limit"] * 10 ** -np.random.default_rng(

@@ -25,13 +25,13 @@ def numpy_decode(R: np.ndarray) -> Decoded:
 
 
 def numpy_row_fit(R: np.ndarray, scores: np.ndarray, values: np.ndarray) -> Decoded:
-    """The product's Gauss–Newton on each row. Arrays are [samples or heads, trials, columns, rows]."""
+    """The product's row fit. Arrays are [samples or heads, trials, columns, rows]."""
     n = scores.shape[2]
     scores = np.concatenate([scores, scores[:, :, :1] + scores[:, :, 1:]], axis=2)
     constant = np.broadcast_to((np.arange(2 * n - 1) > 0)[:, None], R.shape).astype(float)
 
     def project(own: list[np.ndarray], right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Least squares on each decoding's own unknowns: the two scores' parts, and what is left."""
+        """Least squares on each decoding's own unknowns: the scores' parts, and the rest."""
         work, steps = np.concatenate([own, right]), []
         for _ in own:
             steps.append(

@@ -67,17 +67,33 @@ def rms(array: Any) -> Real:
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Multiply [..., k] by [k] or [k, n]. `fdot` rounds once, and is far faster than `@`."""
+    """Multiply [..., k] by [k] or [k, n]. Exact products are summed exactly, and rounded once."""
     if not (is_exact(left) or is_exact(right)):
         return left @ right
     inner = len(right)
     shape = left.shape[:-1] + right.shape[1:]
     if inner == 0:
         return to_exact(np.zeros(shape))
-    rows = to_exact(left).reshape(-1, inner).tolist()
-    columns = to_exact(right).reshape(inner, -1).T.tolist()
-    products = [[mpmath.fdot(row, column) for column in columns] for row in rows]
+    rows, columns = to_exact(left).reshape(-1, inner), to_exact(right).reshape(inner, -1).T
+    # Whole numbers multiply ten times faster than mpf, which repays converting large matrices.
+    if min(len(rows), len(columns)) >= 8:
+        a, b = _fixed_point(rows), _fixed_point(columns)
+        if a and b:
+            return each(lambda n: mpmath.mpf((n, a[1] + b[1])), a[0] @ b[0].T).reshape(shape)
+    listed = columns.tolist()
+    products = [[mpmath.fdot(row, column) for column in listed] for row in rows.tolist()]
     return np.array(products, dtype=object).reshape(shape)
+
+
+def _fixed_point(array: np.ndarray) -> tuple[np.ndarray, int] | None:
+    """Whole numbers n and one exponent e with array = n·2^e. None if they would be unwieldy."""
+    parts = [number._mpf_ for number in array.flat]
+    exponents = [exponent for _, mantissa, exponent, _ in parts if mantissa] or [0]
+    least = min(exponents)
+    if max(exponents) - least > 4 * mpmath.mp.prec or not all(map(mpmath.isfinite, array.flat)):
+        return None
+    whole = [(-m if sign else m) << (e - least if m else 0) for sign, m, e, _ in parts]
+    return np.array(whole, dtype=object).reshape(array.shape), least
 
 
 def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -101,7 +117,7 @@ def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def least_squares(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Minimise |matrix x − right|. Exact numbers can afford the normal equations, in more digits."""
+    """Minimise |matrix x − right|. In mpmath, by the normal equations at twice the digits."""
     if not (is_exact(matrix) or is_exact(right)):
         return np.linalg.lstsq(matrix, right)[0]
     with mpmath.extradps(mpmath.mp.dps):

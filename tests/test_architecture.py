@@ -48,8 +48,9 @@ before = state()
 import jax_extract as jx
 secret = jx.Attention([[[0.7]]], [[2.0]])
 box = lambda X: jax.nn.softmax(0.7 * X[:, 0] * X[-1, 0]) @ X[:, 0] * 2
-assert jx.compare(jx.extract(jx.Oracle.from_jax(box, width=1), jx.Interpolation(heads=1)).model, secret) < 1e-12
-assert jx.extract(jx.Oracle.from_mpmath(lambda X: secret([X])[0], width=1, digits=15), throw=False).queries
+result = jx.extract(jx.Oracle.from_jax(box, width=1), jx.Interpolation(heads=1))
+assert jx.compare(result.model, secret) < 1e-12
+assert jx.extract(jx.Oracle.from_mpmath(lambda X: secret([X])[0], width=1, digits=15)).ok
 assert state() == before
 print("flax" in sys.modules)
 """

@@ -14,7 +14,9 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 def examples(page):
     """Python blocks, and the jax-extract commands that need no download."""
-    for kind, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+    for kind, code in re.findall(
+        r"^```(python|sh)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M
+    ):
         if kind == "python":
             yield code
         elif "hf:" not in code:
@@ -37,7 +39,9 @@ def test_examples_run(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", PAGES[name].read_text("utf-8")):
+    for file, anchor in re.findall(
+        r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", PAGES[name].read_text("utf-8")
+    ):
         target = PAGES[name].parent / (file or name)
         assert target.exists()
         if anchor:

@@ -7,7 +7,9 @@ from support import finish, start_python
 
 
 def test_the_demo_runs_from_a_built_wheel(tmp_path):
-    (wheel,) = WheelBuilder(str(Path(__file__).parents[1])).build(directory=str(tmp_path), versions=["standard"])
+    (wheel,) = WheelBuilder(str(Path(__file__).parents[1])).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     code = """
 import sys

@@ -17,7 +17,7 @@ _EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True)
 class Catalogue:
-    """`layers` are the model's own. `averaged` are their moving averages, used only if named."""
+    """`layers` are the model's own. `averaged` are moving averages, used only if named."""
 
     layers: list[Layer]
     averaged: list[Layer]
@@ -51,7 +51,7 @@ def catalogue(checkpoint: Checkpoint) -> Catalogue:
     found += hub_layers(tree, checkpoint.config)
     if not found:
         raise CheckpointError(
-            f"{checkpoint.location} has no attention layer among its {len(checkpoint.tree)} arrays; "
+            f"{checkpoint.location} has no attention layer in its {len(checkpoint.tree)} arrays; "
             "expected query, key, value and out kernels, or a Hugging Face layout"
         )
     found.sort(key=lambda layer: natural(layer.name))

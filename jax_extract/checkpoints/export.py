@@ -38,7 +38,7 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
     """Write a recovered model as an Orbax checkpoint, factored at the recovered rank.
 
     Attention is written for `flax.linen.MultiHeadDotProductAttention`, and a Transformer for
-    `jax_extract_models.OneLayerTransformer`. Weights are float64. `force` replaces an earlier export.
+    `jax_extract_models.OneLayerTransformer`, in float64. `force` replaces an earlier export.
     """
     import orbax.checkpoint  # Slow to import, and only needed here.
 

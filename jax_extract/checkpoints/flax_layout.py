@@ -25,7 +25,9 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
     own = children(tree, prefix)
     if not all((part, "kernel") in own and len(own[part, "kernel"].shape) >= 3 for part in PARTS):
         return
-    arrays = {key: own[key] for key in itertools.product(PARTS, ("kernel", "bias")) if key in own}
+    arrays: Tree = {
+        key: own[key] for key in itertools.product(PARTS, ("kernel", "bias")) if key in own
+    }
     extras = sorted(key for key in own if key not in arrays and key[0] not in _HARMLESS)
     refusal = None
     if extras:

@@ -59,7 +59,7 @@ def live_oracle(
 
 
 def _as_function(module: Any, variables: Any) -> tuple[Callable[[Any, jax.Array], Any], Any]:
-    """The module as a pure function of its state and one sequence, with dropout and decoding off."""
+    """The module as a pure function of its state and a sequence, with no dropout or decoding."""
     if isinstance(module, nnx.Module):
         if variables is not None:
             raise ValueError("an NNX module holds its own variables; pass none")

@@ -16,6 +16,7 @@ from jax_extract.recovery.method import Method
 from jax_extract.results import storage, summary
 
 _SCOPE = "The black box is the attention sub-layer alone. LayerNorm around it is not included."
+_TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 _NOISE = "Approximate answers"
 
 
@@ -127,9 +128,10 @@ def conclude(
     as_json: bool = False,
     distortions: dict[str, Any] | None = None,
 ) -> None:
-    """Compare a result with the checkpoint's weights, save it, report it and set the exit status."""
+    """Compare a result with the true weights, save it, report it and set the exit status."""
     truth = result.model and target.truth(result.model.digits)
     error = None if truth is None else jx.compare(result.model, truth)
+    scope = _SCOPE if target.network is None else _TRANSFORMER_SCOPE
     source = {
         "path": path,
         "step": target.checkpoint.step,
@@ -137,8 +139,7 @@ def conclude(
         "transformer": target.network is not None,
         "distortions": distortions or {},
         "error": None if error == np.inf else error,
-        "notes": [_SCOPE] * (target.network is None)
-        + [target.layer.assumption] * bool(target.layer.assumption),
+        "notes": [note for note in (scope, target.layer.assumption) if note],
     }
     arrays = result._arrays | ({} if target.readout is None else {"readout": target.readout})
     result = dataclasses.replace(result, source=source, _arrays=arrays)

@@ -29,7 +29,7 @@ def full_precision() -> Iterator[None]:
 
 def current() -> tuple[jax.Device, ...]:
     """All devices, on all hosts, of the kind that `jax.default_device` selects."""
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     return tuple(jax.devices(getattr(default, "platform", default)))
 
 

@@ -22,7 +22,7 @@ from jax_extract_models import PaperAttention
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One extraction of a target with N(0, 1) weights. `precision` is a dtype, or mpmath's digits."""
+    """One extraction of a target with N(0, 1) weights. `precision` is a dtype, or digits."""
 
     width: int
     heads: int
@@ -92,7 +92,7 @@ def run_sweep(trials: list[Trial], log: Path, on_row: Callable[[], None]) -> lis
 
 
 def _resume(log: Path) -> list[dict[str, str]]:
-    """The log's whole rows. A last row that an interruption cut short is removed, to be run again."""
+    """The log's whole rows. A last row that was cut short is removed, to be run again."""
     data = log.read_bytes() if log.exists() else b""
     if ",".join(COLUMNS).encode().startswith(data):
         log.write_bytes(b"")

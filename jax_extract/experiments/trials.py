@@ -54,7 +54,7 @@ def interpolation_trials(
     Raises:
         ValueError: If x64 is off, since the inputs would already have been rounded.
     """
-    if not jax.config.jax_enable_x64:
+    if not jax.enable_x64.value:
         raise ValueError(
             "interpolation_trials needs x64: call it under `with jax.enable_x64(True):`"
         )

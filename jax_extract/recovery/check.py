@@ -91,7 +91,8 @@ def verdict(evidence: Evidence, tolerance: float) -> Failure | None:
             Status.UNEXPLAINED_RESIDUAL,
             f"On fresh queries the best model is off by {float(evidence.residual):.1e}, which is "
             f"{evidence.excess:.2g} times what the noise explains. A head was missed or could not "
-            "be separated, or the black box is not plain attention. Try another seed or more digits.",
+            "be separated, or the black box is not plain attention. "
+            "Try another seed or more digits.",
         )
     if not evidence.error <= tolerance:
         return Failure(

@@ -24,6 +24,10 @@ class Errors:
     linear: Real = 0.0
     offset: Real = 0.0
 
+    @classmethod
+    def headless(cls, linear: Real, offset: Real) -> "Errors":
+        return cls(np.zeros(0), np.zeros(0), np.zeros(0), linear, offset)
+
     @property
     def scoring(self) -> Shaped[np.ndarray, " heads"]:
         """The error of each [W_h | w_h]."""
@@ -52,7 +56,7 @@ class Candidate:
         return max([linear, *self.head_errors])
 
     def with_uniform_heads(self) -> "Candidate":
-        """Set to zero each [W_h | w_h] that is lost in its own error. The check tests that claim."""
+        """Set to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
         zero = (norms(score_matrices(self.model)) < 4 * self.errors.scoring).astype(bool)
         W, w = self.model.W.copy(), self.model.w.copy()
         W[zero], w[zero] = 0, 0

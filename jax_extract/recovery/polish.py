@@ -3,6 +3,7 @@
 import numpy as np
 
 from jax_extract import canonical
+from jax_extract.arithmetic import norm, norms
 from jax_extract.canonical import Attention
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs
@@ -47,9 +48,8 @@ def as_candidate(fit: Fit) -> Candidate:
 
     W, w, v = parts(fit.heads)
     model = Attention(W, v, w=w, skip=fit.linear[:-1] - v.sum(axis=0), offset=fit.linear[-1])
-    per_head = [np.sqrt(np.sum(e**2, axis=tuple(range(1, e.ndim)))) for e in parts(fit.head_errors)]
-    linear = np.linalg.norm(fit.linear_errors[:-1]), fit.linear_errors[-1]
-    return Candidate(model, Errors(*per_head, *linear))
+    W, w, v = map(norms, parts(fit.head_errors))
+    return Candidate(model, Errors(W, w, v, norm(fit.linear_errors[:-1]), fit.linear_errors[-1]))
 
 
 def within_reach(meter: Meter, u: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

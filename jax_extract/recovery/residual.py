@@ -60,7 +60,7 @@ def read_linear_part(problem: Problem) -> Candidate:
     fresh = meter.within_reach(size * problem.rng.standard_normal((12, 1, width)))
     error = rms(meter.ask(fresh) - model(fresh)) / size + meter.epsilon * rms(linear)
     offset_error = origins.std() + problem.survey.relative_noise * abs(offset)
-    return Candidate(model, Errors(*np.zeros((3, 0)), error, offset_error))
+    return Candidate(model, Errors.headless(error, offset_error))
 
 
 def with_heads(base: Candidate, *additions: Candidate) -> Candidate:

@@ -48,7 +48,8 @@ def render(result: Result, truth: Any = None) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>jax-extract: {title}</title><style>{_STYLE}</style></head><body>\n"
         f'<h1 class="{"ok" if result.ok else "failed"}">{title}</h1>\n<table>{rows}</table>\n'
-        f"<p>{''.join(charts)}</p>\n{heads}\n<footer>Seed {result.seed}; {versions}</footer></body></html>\n"
+        f"<p>{''.join(charts)}</p>\n{heads}\n"
+        f"<footer>Seed {result.seed}; {versions}</footer></body></html>\n"
     )
 
 

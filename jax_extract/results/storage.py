@@ -91,7 +91,8 @@ def _rebuild(saved: dict[str, Any], folder: Path) -> Result:
     fields = {name: saved[name] for name in _PLAIN_FIELDS}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}
     fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}
-    return Result(**fields | {"status": Status(saved["status"])}, model=model, _arrays=arrays)
+    fields["status"] = Status(saved["status"])
+    return Result(**fields, model=model, _arrays=arrays)
 
 
 def _figure(value: float | None) -> float:

@@ -5,6 +5,8 @@ import math
 from jax_extract.results.result import Result
 from jax_extract.transformer import Transformer
 
+_BOUND = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"
+
 
 def paper_queries(width: int, heads: int) -> int:
     """The paper's count for a layer without biases."""
@@ -12,7 +14,7 @@ def paper_queries(width: int, heads: int) -> int:
 
 
 def printable(text: object) -> str:
-    """Text with control characters spelled out, so that a checkpoint's names cannot drive a terminal."""
+    """Spell out control characters, so that a checkpoint's names cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
@@ -51,7 +53,7 @@ def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
             ("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers")
         )
     if "stability_constant" in (found := result.diagnostics):
-        bound = f"error ≤ {found['stability_constant']:.1e} × noise, for noise under {found['noise_limit']:.1e}"
+        bound = _BOUND.format(**found)
         rows.append(("Stability", bound))
     rows += [("Note", note) for note in result.source.get("notes", [])]
     if not result.ok:

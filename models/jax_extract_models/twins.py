@@ -5,6 +5,7 @@ They share no code with jax-extract, so that each can test the other.
 
 import abc
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -15,6 +16,9 @@ from mpmath import fdot
 Vector: TypeAlias = list[Any]
 Twin: TypeAlias = Callable[[list[Vector]], Any]
 
+_EXACT_BITS = 8192
+"""Enough to hold any sum of products of three float64 numbers."""
+
 
 def _exact(array: Any) -> Any:
     """Nested lists of `mpf`, equal to the floats given."""
@@ -23,8 +27,24 @@ def _exact(array: Any) -> Any:
     return np.frompyfunc(mpmath.mpmathify, 1, 1)(array).tolist()
 
 
-def _apply(matrix: list[Vector], vector: Vector) -> Vector:
-    return [fdot(row, vector) for row in matrix]
+class _Matrix:
+    """A matrix kept as whole numbers times a power of two: they multiply far faster than `mpf`."""
+
+    def __init__(self, rows: list[Vector]) -> None:
+        whole, self._exponent = _whole_numbers([entry for row in rows for entry in row])
+        self._whole = whole.reshape(len(rows), -1)
+
+    def __matmul__(self, vector: Vector) -> Vector:
+        whole, exponent = _whole_numbers(vector)
+        return [mpmath.mpf((total, self._exponent + exponent)) for total in self._whole @ whole]
+
+
+def _whole_numbers(numbers: Vector) -> tuple[np.ndarray, int]:
+    parts = [(n if hasattr(n, "_mpf_") else mpmath.mpmathify(n))._mpf_ for n in numbers]
+    if any(exponent and not mantissa for _, mantissa, exponent, _ in parts):
+        raise ValueError("weights and tokens must be finite")
+    least = min(exponent for _, _, exponent, _ in parts)
+    return np.array([(-m if sign else m) << (e - least) for sign, m, e, _ in parts], object), least
 
 
 def _add(left: Vector, right: Vector) -> Vector:
@@ -63,24 +83,26 @@ class _Attention(abc.ABC):
         """The heads' averaged values, end to end."""
         q = list(X[-1])
         scoring, seen = self._last_tokens.get(
-            (q, mpmath.mp.prec), lambda: (self._scoring(q), _Recent(4))
+            (q, mpmath.mp.prec), lambda: (_Matrix(self._scoring(q)), _Recent(4))
         )
 
         def terms(token: Vector) -> tuple[Vector, list[Vector]]:
             # mpf exponents are unbounded, so exp needs no guard against overflow.
-            return [mpmath.exp(score) for score in _apply(scoring, token)], self._values(token)
+            return [mpmath.exp(score) for score in scoring @ token], self._values(token)
 
         runs: list[tuple[Vector, int]] = []
         for token in X:
             repeats = runs.pop()[1] if runs and runs[-1][0] == token else 0
             runs.append((token, repeats + 1))
-        each = [(seen.get(list(token), lambda t=token: terms(t)), n) for token, n in runs]
+        each = [(seen.get(list(token), functools.partial(terms, token)), n) for token, n in runs]
+        weights = [[w * n for w in row] if n > 1 else row for (row, _), n in each]
+        values = [row for (_, row), _ in each]
         mixed = []
-        for h in range(len(scoring)):
-            weights = [weights[h] * n if n > 1 else weights[h] for (weights, _), n in each]
-            total = mpmath.fsum(weights)
-            columns = zip(*(values[h] for (_, values), _ in each), strict=True)
-            mixed += [fdot(weights, column) / total for column in columns]
+        for head, vectors in zip(
+            zip(*weights, strict=True), zip(*values, strict=True), strict=True
+        ):
+            total = sum(head[1:], head[0])
+            mixed += [fdot(head, column) / total for column in zip(*vectors, strict=True)]
         return mixed
 
 
@@ -89,13 +111,13 @@ class PaperTwin(_Attention):
 
     def __init__(self, W: Any, v: Any) -> None:
         super().__init__()
-        self._W, self._v = _exact(W), _exact(v)
+        self._W, self._v = list(map(_Matrix, _exact(W))), _Matrix(_exact(v))
 
     def _scoring(self, q: Vector) -> list[Vector]:
-        return [_apply(W, q) for W in self._W]
+        return [W @ q for W in self._W]
 
     def _values(self, token: Vector) -> list[Vector]:
-        return [[value] for value in _apply(self._v, token)]
+        return [[value] for value in self._v @ token]
 
     def __call__(self, X: list[Vector]) -> Any:
         return mpmath.fsum(self._mixed(X))
@@ -109,52 +131,44 @@ class LayerTwin(_Attention):
 
     def __init__(self, layer: Mapping[str, Any], readout: Any = None) -> None:
         super().__init__()
-        kernels = {name: np.asarray(layer[name]["kernel"]) for name in layer}
-        _, heads, size = kernels["query"].shape
-        outputs = kernels["out"].shape[-1]
-        self._Q, self._V = (_exact(kernels[n].transpose(1, 2, 0)) for n in ("query", "value"))
-        self._K = _exact(kernels["key"].transpose(1, 0, 2))
-        self._O = _exact(kernels["out"].reshape(heads * size, outputs).T)
-        self._query_bias, self._value_bias = (
-            _exact(layer[name].get("bias", np.zeros((heads, size)))) for name in ("query", "value")
+        Q, K, V, out = (np.asarray(layer[n]["kernel"]) for n in ("query", "key", "value", "out"))
+        _, heads, self._size = Q.shape
+        self._Q, self._K, self._V = (
+            list(map(_Matrix, _exact(kernel)))
+            for kernel in (Q.transpose(1, 2, 0), K.transpose(1, 0, 2), V.transpose(1, 2, 0))
         )
-        self._out_bias = _exact(layer["out"].get("bias", np.zeros(outputs)))
-        self._readout = None if readout is None else _exact(readout)
-        self._folded = _Recent(1)
+        self._O = _Matrix(_exact(out.reshape(-1, out.shape[-1]).T))
+        self._query_bias, self._value_bias = (
+            _exact(layer[n].get("bias", np.zeros((heads, self._size)))) for n in ("query", "value")
+        )
+        self._out_bias = _exact(layer["out"].get("bias", np.zeros(out.shape[-1])))
+        self._read = None if readout is None else self._fold(V, out, _exact(readout))
+
+    def _fold(self, V: np.ndarray, out: np.ndarray, readout: Vector) -> tuple[_Matrix, Any]:
+        """Each head's v and the offset. They are sums of products of floats, so they are exact."""
+        with mpmath.workprec(_EXACT_BITS):
+            read = [_Matrix(kernel) @ readout for kernel in _exact(out)]
+            kernels = _exact(V.transpose(1, 0, 2))
+            v = [_Matrix(kernel) @ part for kernel, part in zip(kernels, read, strict=True)]
+            offset = mpmath.fsum(map(fdot, [*self._value_bias, self._out_bias], [*read, readout]))
+        return _Matrix(v), offset
 
     def _scoring(self, q: Vector) -> list[Vector]:
-        root = mpmath.sqrt(len(self._Q[0]))
+        root = mpmath.sqrt(self._size)
         return [
-            _apply(K, [entry / root for entry in _add(_apply(Q, q), bias)])
+            K @ [entry / root for entry in _add(Q @ q, bias)]
             for Q, K, bias in zip(self._Q, self._K, self._query_bias, strict=True)
         ]
 
     def _values(self, token: Vector) -> list[Vector]:
-        if self._readout is None:
-            pairs = zip(self._V, self._value_bias, strict=True)
-            return [_add(_apply(V, token), bias) for V, bias in pairs]
-        return [[value] for value in _apply(self._read()[0], token)]
-
-    def _read(self) -> tuple[list[Vector], Any]:
-        """The value and output layers folded into the readout: each head's v, and the offset."""
-
-        def fold() -> tuple[list[Vector], Any]:
-            flat = _apply(list(map(list, zip(*self._O, strict=True))), self._readout)
-            size = len(self._V[0])
-            parts = [flat[start : start + size] for start in range(0, len(flat), size)]
-            v = [
-                [fdot(column, part) for column in zip(*V, strict=True)]
-                for V, part in zip(self._V, parts, strict=True)
-            ]
-            biases = mpmath.fsum(map(fdot, self._value_bias, parts))
-            return v, biases + fdot(self._out_bias, self._readout)
-
-        return self._folded.get(mpmath.mp.prec, fold)
+        if self._read is not None:
+            return [[value] for value in self._read[0] @ token]
+        return [_add(V @ token, bias) for V, bias in zip(self._V, self._value_bias, strict=True)]
 
     def __call__(self, X: list[Vector]) -> Any:
-        if self._readout is None:
-            return _add(_apply(self._O, self._mixed(X)), self._out_bias)
-        return mpmath.fsum([*self._mixed(X), self._read()[1]])
+        if self._read is not None:
+            return mpmath.fsum([*self._mixed(X), self._read[1]])
+        return _add(self._O @ self._mixed(X), self._out_bias)
 
 
 class TransformerTwin:
@@ -162,10 +176,8 @@ class TransformerTwin:
 
     def __init__(self, attention: Any, hidden: Any, output: Any) -> None:
         self._attention = LayerTwin(attention)
-        self._hidden = _exact(np.asarray(hidden["kernel"]).T)
+        self._hidden = _Matrix(_exact(np.asarray(hidden["kernel"]).T))
         self._output = _exact(np.asarray(output["kernel"])[:, 0])
 
     def __call__(self, X: list[Vector]) -> Any:
-        return fdot(
-            self._output, [max(unit, 0) for unit in _apply(self._hidden, self._attention(X))]
-        )
+        return fdot(self._output, [max(unit, 0) for unit in self._hidden @ self._attention(X)])

@@ -19,7 +19,7 @@ NAMES = {
 
 
 def save(folder, weights, kind, leaf="weight", **config):
-    """Flax's kernels are [in, out] and PyTorch's weights [out, in], but GPT-2 has it the other way."""
+    """Flax's kernels are [in, out] and PyTorch's weights [out, in], except in GPT-2."""
     pairs = [
         (weights[part]["kernel"].reshape(6, 6), weights[part]["bias"].ravel())
         for part in ("query", "key", "value", "out")

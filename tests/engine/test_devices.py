@@ -18,7 +18,8 @@ from support import finish, start_python
 WORKER = """
 import json, sys, jax, numpy as np
 if len(sys.argv) > 1:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+    address, rank = sys.argv[1:]
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of
 from jax_extract.engine import devices, jitted
@@ -33,10 +34,12 @@ model = gaussian(56, 2, 0, biases=True)
 result = jx.extract(oracle_of(model))
 small = [gaussian(2, 1, seed) for seed in range(7)]
 with jax.enable_x64(True):
-    trials = jx.interpolation_trials(np.stack([m.W for m in small]), np.stack([m.v for m in small]), np.arange(7))
+    W, v = np.stack([m.W for m in small]), np.stack([m.v for m in small])
+    trials = jx.interpolation_trials(W, v, np.arange(7))
     found = devices.fetch(trials.W)
 print(json.dumps({"spread": list(spread), "queries": [result.queries, result.check_queries],
-                  "error": jx.compare(result.model, model), "v": result.model.v.tolist(), "trials": found.tolist()}))
+                  "error": jx.compare(result.model, model), "v": result.model.v.tolist(),
+                  "trials": found.tolist()}))
 """
 
 

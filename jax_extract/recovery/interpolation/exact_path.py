@@ -31,7 +31,7 @@ def solve(
     order, row_margins = match_rows(rough.at(np.s_[:1]), rough.at(np.s_[1:]), _rough(bridges))
     order = np.concatenate([np.arange(heads)[None], order])
     first = Decoded(*(np.take_along_axis(part, order, axis=1) for part in first))
-    inverse = _inverse(u)
+    rough, inverse = _rough(first), _inverse(u)
     v = matmul(inverse, first.values).T
     if schedule.baselines == 1:
         derived = matmul(schedule.with_bridges(u, q)[1][1:], v.sum(axis=0))
@@ -40,7 +40,7 @@ def solve(
     columns, margins = [first.scores], [row_margins]
     for j in range(1, n):
         other, bridge = column(j, baselines[j]), column(n + j - 1, baselines[n + j - 1])
-        order, margin = match_columns(*map(_rough, (first, other, bridge)), schedule.bridge_weight)
+        order, margin = match_columns(rough, _rough(other), _rough(bridge), schedule.bridge_weight)
         columns.append(np.take_along_axis(other.scores, order, axis=1))
         margins.append(margin)
 

@@ -110,7 +110,9 @@ def _label(decoded: Decoded, R: Array, weight: float) -> tuple[Array, Array, Arr
     )
 
 
-def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Array, Array, Array]:
+def _fit_row(
+    R: Array, loose: np.ndarray, scores: Array, values: Array
+) -> tuple[Array, Array, Array]:
     """Gauss–Newton on all of a row's samples, with each decoding's own unknowns projected out.
 
     Inside, decodings lie along the last axis, where the arithmetic vectorises.
@@ -145,7 +147,8 @@ def _fit_row(R: Array, loose: Array, scores: Array, values: Array) -> tuple[Arra
     own, _, misfit = linearise(scores.T, values)
     scores = moved(scores.T, least_squares(own, misfit)[0][:, 0])
     scores, values, distrust = jax.lax.fori_loop(0, 2, step, (scores, values, jnp.ones(len(R))))
-    inverse = least_squares(linearise(scores, values)[0], np.eye(samples)[:, :, None] + 0 * loose)[
-        0
-    ]
+    inverse = least_squares(
+        linearise(scores, values)[0],
+        jnp.broadcast_to(jnp.eye(samples)[..., None], (samples, *R.T.shape)),
+    )[0]
     return scores.T, values, (jnp.sum(inverse[:heads] ** 2, axis=1) * distrust).T

@@ -35,7 +35,7 @@ def run_schedule(problem: Problem, schedule: Schedule, scale: float) -> Candidat
             # The schedule is fixed in advance, and so is its count.
             meter.ask(pairs[width:])
             spread = noise * (width + 1) / scale * schedule.affine
-            return Candidate(shell, Errors(*np.zeros((3, 0)), spread, noise * schedule.affine))
+            return Candidate(shell, Errors.headless(spread, noise * schedule.affine))
         if meter.oracle.digits is None:
             answers = np.concatenate([first, meter.ask(pairs[width:])])
             model, margin, errors = _solve_floats(

@@ -17,7 +17,7 @@ def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> tuple[
     width, unit = len(own.normal), own.normal / own.gain
     foot = -own.constant / own.gain * unit
     # Entries over 1 would drown w, and a larger q adds rounding to every score.
-    radius = max(min(1.0, 1.5 / own.gain**0.5) * width**0.5, np.linalg.norm(foot))
+    radius = max(min(1.0, 1.5 / own.gain**0.5) * width**0.5, float(np.linalg.norm(foot)))
     if width == 1:
         return foot, min([radius, *(abs(float(other.distance(foot))) for other in others)])
     moves = rng.standard_normal((_RANDOM_POINTS if width < 4 * len(others) else 1, width))

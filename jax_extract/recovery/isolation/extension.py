@@ -99,10 +99,10 @@ def _solve(
     copies = np.resize(COPIES, samples)
     answers = np.empty((count, samples))
     for m in COPIES:
-        pair = (
+        moves, lasts = (
             tokens[:, copies == m, :width].reshape(-1, width) @ growth.frame for tokens in (u, q)
         )
-        answers[:, copies == m] = growth.residual.ask(*pair, copies=m).reshape(count, -1)
+        answers[:, copies == m] = growth.residual.ask(moves, lasts, m).reshape(count, -1)
 
     known = (u @ heads.transpose(1, 0, 2).reshape(width, -1)).reshape(
         count, samples, len(heads), -1

@@ -63,7 +63,7 @@ def fit_leftovers(problem: Problem, known: Candidate) -> Candidate | None:
     scale = find_scale(restricted, len(core), meter.reach / 2, noise / 10, problem.rng)
     residual = Residual(meter, known.model)
     fit = _fit_core(_sample_core(problem, residual, known, core, scale), scale, problem.rng)
-    return fit and extend(problem, residual, frame, fit, scale)
+    return None if fit is None else extend(problem, residual, frame, fit, scale)
 
 
 def _sample_core(

@@ -54,7 +54,7 @@ class Map:
 
 
 def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
-    """The steps of one line that belong to no map. A map has one step a line, and claims no more."""
+    """The steps of one line that belong to no map. A map claims one step at most."""
     misses = np.array([[each.miss(step) for step in steps] for each in maps])
     claimed = {int(np.argmin(row)) for row in misses if len(row) and row.min() < 1}
     return [step for k, step in enumerate(steps) if k not in claimed]
@@ -67,7 +67,7 @@ def known_map(head: Candidate, z: np.ndarray) -> Map:
 
 
 def scores_from(shares: np.ndarray) -> np.ndarray:
-    """Invert the logistic function. Saturated shares, which noise can push past 0 or 1, are clipped."""
+    """Invert the logistic function. Noise can push a saturated share past 0 or 1, so clip."""
     return np.clip(logit(np.clip(np.nan_to_num(shares), 0, 1)), -_SATURATED, _SATURATED)
 
 

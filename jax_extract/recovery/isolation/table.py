@@ -103,13 +103,12 @@ def _read_table(
 
 def _scores(window: Window, u: np.ndarray, q: np.ndarray) -> Float[np.ndarray, "rows columns"]:
     """The scores of every u against every q."""
-    table = np.empty(len(u) * len(q))
-    for start in range(0, len(table), _ENTRIES_AT_ONCE):
-        at = np.arange(start, min(start + _ENTRIES_AT_ONCE, len(table)))
+    table = np.empty((len(u), len(q)))
+    for start in range(0, table.size, _ENTRIES_AT_ONCE):
+        at = np.arange(start, min(start + _ENTRIES_AT_ONCE, table.size))
         rows, columns = np.divmod(at, len(q))
         answers = window.residual.ask_pairs(Pairs(u, q, rows, columns))[:, 0]
-        table[at] = window.to_scores(answers, u, rows)
-    table = table.reshape(len(u), len(q))
+        table[rows, columns] = window.to_scores(answers, u, rows)
 
     # A large score has lost digits. Ask again with a smaller probe, and extend the line.
     rows, columns = np.nonzero(abs(table) > _LARGEST_SCORE)

@@ -15,7 +15,7 @@ _FINEST = 5e-4
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A stretch that is known to be linear. `joined` if exactly one kink leads to the next piece."""
+    """A stretch known to be linear. `joined` if exactly one kink leads to the next piece."""
 
     start: float
     end: float
