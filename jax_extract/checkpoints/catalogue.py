@@ -22,6 +22,10 @@ class Catalogue:
     layers: list[Layer]
     averaged: list[Layer]
 
+    @property
+    def every(self) -> list[Layer]:
+        return self.layers + self.averaged
+
     def choose(self, wanted: int | str | None) -> Layer:
         """The layer with this name or index. With None, the only one."""
         if isinstance(wanted, bool) or not (
@@ -30,7 +34,7 @@ class Catalogue:
             raise TypeError(f"layer must be a name or an index, not {wanted!r}")
         if wanted is None and len(self.layers) == 1:
             return self.layers[0]
-        if named := [layer for layer in self.layers + self.averaged if layer.name == wanted]:
+        if named := [layer for layer in self.every if layer.name == wanted]:
             return named[0]
         if str(wanted).isdecimal() and int(str(wanted)) < len(self.layers):
             return self.layers[int(str(wanted))]

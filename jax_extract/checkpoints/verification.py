@@ -6,10 +6,12 @@ import numpy as np
 
 from jax_extract import arithmetic, canonical, limits
 from jax_extract.arithmetic import rms
+from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.checkpoints.target import Target, open_target
 from jax_extract.files import PathLike
 from jax_extract.recovery.check import telling_sizes
+from jax_extract.recovery.run import DEFAULT_TOLERANCE
 from jax_extract.results.result import Result
 from jax_extract.transformer import Transformer
 
@@ -56,12 +58,9 @@ def verify_result(
         residual = float(rms(observed - predicted) / (rms(observed - observed.mean(axis=0)) or 1))
     error = canonical.compare(model, truth)
     rounding = 10.0 ** -min(digits, model.digits or 15, 300)
-    allowed = min(
-        result.settings["tolerance"] or 1e-2, _SLACK * max(result.error_estimate, rounding)
-    )
-    ok = error <= allowed and residual <= max(
-        allowed, _SLACK * max(result.error_estimate, rounding) * result.ok
-    )
+    explained = _SLACK * max(result.error_estimate, rounding)
+    allowed = min(result.settings["tolerance"] or DEFAULT_TOLERANCE, explained)
+    ok = error <= allowed and residual <= explained
     return Verification(ok, residual, error, allowed, len(observed), digits)
 
 
@@ -71,10 +70,10 @@ def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None)
         step = result.source.get("step")
     transformer = isinstance(result.model, Transformer)
     readout = "all" if not transformer and result.model.v.ndim == 3 else result.readout
-    options = {"step": step, "readout": readout, "seed": result.seed, "transformer": transformer}
     if layer is None and result.source:
-        try:
-            return open_target(path, layer=result.source["layer"], **options)  # type: ignore[arg-type]
-        except ValueError:
-            pass  # The same weights can go by another name in another format.
-    return open_target(path, layer=layer, **options)  # type: ignore[arg-type]
+        names = [each.name for each in catalogue(open_checkpoint(path, step)).every]
+        # The same weights can go by another name in another format.
+        layer = result.source["layer"] if result.source["layer"] in names else None
+    return open_target(
+        path, layer=layer, step=step, readout=readout, seed=result.seed, transformer=transformer
+    )

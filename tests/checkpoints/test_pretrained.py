@@ -90,8 +90,6 @@ def test_an_exported_minilm_layer_is_a_drop_in_replacement(tmp_path):
         original = np.asarray(
             module.apply({"params": open_target(f"hf:{MINILM}", layer=0).weights}, X)
         )
-    print(
-        f"largest difference {abs(found - original).max():.1e}"
-    )
+    print(f"largest difference {abs(found - original).max():.1e}")
     np.testing.assert_allclose(found, original, atol=1e-8, rtol=0)
     np.testing.assert_allclose(found, library_layer(MINILM, 0, X), atol=1e-5, rtol=0)

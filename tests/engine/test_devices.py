@@ -1,5 +1,7 @@
 import json
+import re
 import socket
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -151,14 +153,12 @@ def test_every_kernel_lowers_for_cuda_at_full_precision_with_no_host_callback(na
     kernel, *arguments = kernels()[name]
     with devices.full_precision():
         module = jax.export.export(kernel, platforms=["cuda"])(*arguments).mlir_module()
-    assert "callback" not in module
-    assert "lapack" not in module
+    calls = re.findall(r"custom_call @(\w+)", module)
+    assert [call for call in calls if "callback" in call or "lapack" in call] == []
     assert all("HIGHEST" in line for line in module.splitlines() if "stablehlo.dot_general" in line)
 
 
 def test_the_list_of_kernels_is_complete():
-    from pathlib import Path
-
     sources = Path(jitted.__file__).parents[1].rglob("*.py")
     count = sum(path.read_text("utf-8").count("jax.jit") for path in sources)
     assert count == len({entry[0] for entry in kernels().values()})

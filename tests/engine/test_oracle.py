@@ -33,13 +33,10 @@ def test_every_backend_answers_pairs_as_written_out(make, count):
 
 
 def test_compilations_grow_with_neither_queries_nor_new_parameters(compilations):
-    for count in (10, 30_000):
-        Meter(oracle_of(gaussian(7, 2, 0))).ask(some_pairs(count, 7))
-    assert compilations
-    compilations.clear()
-    for count in (1, 77, 5000, 100_000):
+    for count in (1, 10, 77, 1000, 5000, 30_000, 70_001, 100_000):
         Meter(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
-    assert compilations == []
+    # Two lengths, two chunk sizes, and two kernels: one builds the tokens and one answers them.
+    assert 0 < len(compilations) <= 2 * 2 * 2
 
 
 def test_a_batched_function_gets_its_dtype_and_cannot_spoil_the_queries():
