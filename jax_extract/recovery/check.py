@@ -173,6 +173,8 @@ def _sensitivity(model: Attention, X: np.ndarray, survey: Survey) -> tuple[np.nd
     q, moves = X[:, -1], X - X[:, -1:]
     weights = canonical.attention_weights(model, X)
     values = model.v @ moves.transpose(0, 2, 1)
+    # Measured from the top token's value, a nearly saturated head's tiny pull does not cancel.
+    values -= np.take_along_axis(values, weights.argmax(axis=2)[..., None], axis=2)
     pull = weights * (values - np.vecdot(weights, values)[..., None])
     size = np.linalg.norm(X, axis=2).max(axis=1) / root
     last = np.linalg.norm(q, axis=1) / root

@@ -25,11 +25,16 @@ _SATURATED = 12.0
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Map:
-    """z·b_h(q) = normal·q + constant, up to sign, with the relative error of the normal."""
+    """z·b_h(q) = normal·q + constant, up to sign.
+
+    `error` is the relative error of the normal. It tilts the map about the point where it was
+    measured, whose entries have an RMS of `origin`.
+    """
 
     normal: Float[np.ndarray, " width"]
     constant: float
     error: float
+    origin: float = 0.0
 
     @property
     def gain(self) -> float:
@@ -40,17 +45,24 @@ class Map:
         """The signed distance from q to the head's steps."""
         return (q @ self.normal + self.constant) / self.gain
 
+    def doubt(self, size: float = 1.0) -> float:
+        """The error of `distance` at a point with entries of this RMS."""
+        return self.error * (size + self.origin)
+
     def miss(self, step: Step) -> float:
         """How far a step is from this head's, in units of what their errors allow."""
-        reach = rms(step.q) + abs(self.constant) / self.gain
+        reach = rms(step.q) + self.origin + abs(self.constant) / self.gain
         blur = step.blur * (rms(step.along) + reach + abs(step.along @ self.normal) / self.gain)
         return float(abs(self.distance(step.q)) / (8 * self.error * reach + 4 * blur))
 
     def repeats(self, other: "Map") -> bool:
         """Whether both are the same head's, up to their errors and to sign."""
-        mine, theirs = (np.append(each.normal, each.constant) for each in (self, other))
-        gap = mine - theirs * (mine @ theirs) / (theirs @ theirs)
-        return bool(np.linalg.norm(gap) < 4 * (self.error + other.error) * np.linalg.norm(mine))
+        sign = np.sign(self.normal @ other.normal)
+        tilt = np.linalg.norm(self.normal / self.gain - sign * other.normal / other.gain)
+        places = self.constant / self.gain, sign * other.constant / other.gain
+        slack = 8 * (self.error + other.error)
+        reach = 1 + self.origin + other.origin + abs(places[0])
+        return bool(tilt < slack and abs(places[0] - places[1]) < slack * reach)
 
 
 def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
@@ -119,5 +131,5 @@ def measure_map(problem: Problem, residual: Residual, z: np.ndarray, step: Step)
     misfit = rms(held_out - measured.mean() - pilot @ slopes)
     if not misfit < 0.05 * np.linalg.norm(slopes):
         return None
-    normal = slopes / (size * K)
-    return Map(normal, measured.mean() / K - normal @ step.q, misfit / np.linalg.norm(slopes))
+    normal, error = slopes / (size * K), misfit / np.linalg.norm(slopes)
+    return Map(normal, measured.mean() / K - normal @ step.q, error, rms(step.q))

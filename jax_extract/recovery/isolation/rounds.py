@@ -11,7 +11,7 @@ from jax_extract.recovery.isolation.maps import Map, known_map, measure_map, une
 from jax_extract.recovery.isolation.steps import sweep
 from jax_extract.recovery.isolation.table import amplification, read_head
 from jax_extract.recovery.isolation.values import read_values
-from jax_extract.recovery.isolation.window import open_window
+from jax_extract.recovery.isolation.window import Window, open_window
 from jax_extract.recovery.method import Candidate, Problem
 from jax_extract.recovery.polish import SAFETY, can_polish
 from jax_extract.recovery.residual import Residual, one_head, with_heads
@@ -73,8 +73,7 @@ def run_round(problem: Problem, findings: Findings, number: int) -> None:
         others = [other for other in every if other is not own and other not in weak]
         subtracted = with_heads(findings.linear, *(findings.heads[slots[other]] for other in weak))
         residual = Residual(problem.meter, subtracted.model)
-        patient = number == 0 and not can_polish(len(every), len(z))
-        head = _read(problem, findings, residual, z, own, others, 2.0 ** (number // 2), patient)
+        head = _read(problem, findings, residual, z, own, others, number)
         if head is None:
             continue
         twin = slots.get(own, _twin(head, findings.heads))
@@ -104,8 +103,9 @@ def _find_maps(
         surprises = unexplained(sweep(problem, residual, z), known + new)
         measured = [measure_map(problem, residual, z, step) for step in surprises]
         for found in filter(None, measured):
-            if not any(found.repeats(other) for other in known + new):
-                new.append(found)
+            same = [found, *filter(found.repeats, new)]
+            if not any(map(found.repeats, known)):
+                new = [each for each in new if each not in same] + [min(same, key=Map.doubt)]
         if attempt and not surprises:
             break
     return new, measured.count(None)
@@ -118,13 +118,12 @@ def _read(
     z: np.ndarray,
     own: Map,
     others: list[Map],
-    caution: float,
-    patient: bool,
+    number: int,
 ) -> Candidate | None:
     """Read one head, or return None to leave it for a later round."""
     meter = problem.meter
     centre, clearance = find_centre(own, others, problem.rng)
-    doubt = max(each.error for each in [own, *others]) * rms(centre)
+    doubt = max(each.doubt(rms(centre)) for each in [own, *others])
     if not 10 * doubt < clearance or 3 * norm(centre) > meter.reach:
         return None
     sides = centre + np.outer([-0.5, 0.5], own.normal * clearance / own.gain)
@@ -134,17 +133,27 @@ def _read(
     if values is None or not abs(z @ values.rise) > 10 * values.error:
         return None
     with meter.stage("masks"):
+        caution = 2.0 ** (number // 2)
         window = open_window(problem, residual, z, own, others, values, centre, clearance, caution)
     if window is None:
         findings.favoured.append(values.rise)
         return None
-    expected = 3 * window.noise * amplification(window, len(z)) / own.gain
-    if patient and expected * SAFETY > problem.aim and abs(z @ values.rise) < norm(values.rise):
-        findings.favoured.append(values.rise)  # A better z costs less than reading twice.
+    if number == 0 and _deserves_a_better_z(problem, window, own, len(others) + 1):
+        findings.favoured.append(values.rise)
         return None
     with meter.stage("scores"):
         head = read_head(window, findings.likely_rank, problem.rng)
     return head if head and head.error < 0.1 else None
+
+
+def _deserves_a_better_z(problem: Problem, window: Window, own: Map, heads: int) -> bool:
+    """Whether a small z·v would spoil the reading. A new z costs less than reading twice."""
+    u, v = window.u.centre, window.values.rise
+    height = abs(u @ v) / (rms(u) * norm(v))
+    shortfall = 3 * window.noise * amplification(window, len(u)) / own.gain * SAFETY / problem.aim
+    if can_polish(heads, len(u)) and shortfall * height**2 > 1:
+        return False  # The polish will be needed whatever z is.
+    return bool(shortfall > 1 > height)
 
 
 def _twin(head: Candidate, heads: list[Candidate]) -> int | None:

@@ -117,7 +117,7 @@ def _read_segment(search: _Search, start: np.ndarray, end: np.ndarray) -> bool:
 
 def _gradient(search: _Search, token: np.ndarray, room: float) -> tuple[np.ndarray, Real] | None:
     """The residual's gradient in Y near a token, and its error. None if it is not linear."""
-    for step in room / 12 / 4.0 ** np.arange(4):
+    for step in room / 16 / 4.0 ** np.arange(4):
         # Hard attention makes Y independent of the error in W, but cannot part proportional heads.
         for hard in (True, False):
             X = _probes(search, token, step, hard)
