@@ -21,6 +21,8 @@ def test_black_boxes_outside_the_model_are_refused(name, method):
     result = jx.extract(OUTSIDE[name](TRUTH), method, throw=False)
     words = {"LayerNorm in front": "normalised", "rotary positions": "position-dependent"}
     assert not result.ok
+    if name in ("bfloat16", "relative noise of 0.1"):
+        assert result.status is jx.Status.INSUFFICIENT_PRECISION
     assert words.get(name, "") in result.message
 
 

@@ -18,6 +18,8 @@ from jax_extract.status import Failure, Status
 
 _ROUNDS = 5
 _FITS = 4
+_ROUGH = 3e-4
+"""The relative noise from which isolation starts to lose heads."""
 _CEILINGS = (1e7, 1e4, 6)
 """Caps on tokens to fall back on, in units of their natural size."""
 
@@ -49,6 +51,16 @@ class Isolation(Method):
                     raise
             problem.meter.ledger.ceiling = ceiling * problem.survey.scale * problem.meter.width**0.5
         return _recover(problem)
+
+    def _review(self, problem: Problem, failure: Failure | None) -> Failure | None:
+        noise = problem.survey.relative_noise
+        if failure and failure.status is Status.UNEXPLAINED_RESIDUAL and noise > _ROUGH:
+            return Failure(
+                Status.INSUFFICIENT_PRECISION,
+                f"With relative noise of {noise:.0e} in the answers, some heads could not be "
+                "isolated. Run the black box in float32 or better.",
+            )
+        return failure
 
 
 def _recover(problem: Problem) -> Candidate:
