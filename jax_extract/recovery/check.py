@@ -74,7 +74,7 @@ def examine(problem: Problem, candidate: Candidate, lengths: tuple[int, ...]) ->
         residual=rms((observed - predicted) / sizes) / spread,
         excess=float(excess),
         error=error if _distinct(candidate.model, error) else max(error, 1.0),
-        floor=SLACK / rms(sizes / allowed) / spread,
+        floor=SLACK / rms(sensitivity.move / allowed) / spread,
         predicted=to_float((predicted - centre) / sizes),
         observed=to_float((observed - centre) / sizes),
     )
@@ -159,9 +159,14 @@ def _settings(
 
 @dataclasses.dataclass(frozen=True)
 class _Sensitivity:
-    """How far each answer moves for an error of norm 1, in a random direction, in each part."""
+    """How far each answer moves for an error of norm 1, in a random direction, in each part.
+
+    `size`, `move` and `last` are the entry sizes of the largest token, of the mean token less the
+    last, and of the last. `rounding` is the noise of the scores, for a relative noise of 1.
+    """
 
     size: Float[np.ndarray, " batch"]
+    move: Float[np.ndarray, " batch"]
     last: Float[np.ndarray, " batch"]
     w: Float[np.ndarray, "batch heads"]
     v: Float[np.ndarray, "batch heads"]
@@ -182,7 +187,9 @@ def _sensitivity(model: Attention, X: np.ndarray, survey: Survey) -> tuple[np.nd
     gains = np.hypot(np.outer(last, [norm(W) for W in model.W]), [norm(w) for w in model.w])
     rounding = size * np.linalg.norm(np.linalg.norm(pull, axis=2) * gains, axis=1)
     w, v = (np.linalg.norm(each @ moves, axis=2) / root for each in (pull, weights))
-    return size, last, w, v, rounding
+    # A missed head shows only in how far its mean token lies from the last one.
+    move = np.linalg.norm(moves.mean(axis=1), axis=1) / root
+    return size, move, last, w, v, rounding
 
 
 def _allowance(sensitivity: _Sensitivity, candidate: Candidate, survey: Survey) -> np.ndarray:

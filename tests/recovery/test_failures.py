@@ -135,6 +135,17 @@ def test_the_final_check_catches_a_wrong_model_whatever_the_method_claims(fault,
     assert not jx.extract(batched(truth), Claims(spoiled(truth)[fault], claim), throw=False).ok
 
 
+@pytest.mark.parametrize("claim", [1e-15, 1e-6])
+def test_a_missed_head_above_the_stated_floor_is_seen(claim):
+    whole = gaussian(4, 3, 0)
+    found = select(whole, [1, 2])
+    floor = jx.extract(batched(found), Claims(found, claim)).detection_floor
+    truth = replace(whole, v=whole.v * [[5 * floor], [1], [1]])
+    # A one-token answer cannot tell a head from a skip, so a method would absorb that much.
+    found = replace(found, skip=truth.v[0])
+    assert not jx.extract(batched(truth), Claims(found, claim), throw=False).ok
+
+
 @pytest.mark.parametrize(
     "options", [{"seed": -1}, {"tolerance": 0}, {"max_queries": 1.5}, {"method": "isolation"}]
 )
