@@ -72,7 +72,7 @@ def isolation_limits(full: bool, out: Path) -> list[Row]:
     for cap, colour, shift in ((None, "C0", 0.93), (CAP, "C1", 1.07)):
         for level in levels:
             outcomes = []
-            for seed in seeds((10 if level == 1e-5 else 4) if full else 1):
+            for seed in seeds((10 if level == 1e-5 else 3) if full else 1):
                 model = gaussian(16, 4, seed)
                 oracle = oracle_of(model).with_noise(level, relative=True, seed=seed)
                 outcomes.append(
@@ -103,7 +103,7 @@ def run(full: bool, out: Path) -> Tables:
     return {
         "Interpolation: error against τ": [linear_growth(full, out)],
         "Interpolation: the bound C·τ": [
-            bound_holds(55 if full else 2, direct) for direct in (True, False)
+            bound_holds(70 if full else 2, direct) for direct in (True, False)
         ],
         "Isolation at (16, 4)": isolation_limits(full, out),
     }

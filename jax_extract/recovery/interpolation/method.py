@@ -100,8 +100,11 @@ class Interpolation(Method):
         return _blame_precision(problem, failure, bound or found + 2)
 
     def _scale(self, problem: Problem) -> float:
-        """Scores a little under ±1 decode best. Tokens reach three times this: q_1 + q_j + u_i."""
-        measured = 0.75 * problem.survey.scale * problem.meter.width**0.5
+        """Scores a little under ±1 decode best; floats need them wider apart beyond two heads."""
+        crowded = problem.meter.oracle.digits is None and (self.heads or self.max_heads or 0) > 2
+        spread = 1.25 if crowded else 0.75
+        measured = spread * problem.survey.scale * problem.meter.width**0.5
+        # Tokens reach three times the scale, as q_1 + q_j + u_i.
         return self.scale or min(measured, problem.meter.reach / 3)
 
 

@@ -160,7 +160,9 @@ def _twin(head: Candidate, heads: list[Candidate]) -> int | None:
     """The index of an earlier reading of the same head."""
     for h, other in enumerate(heads):
         gap = norm(score_matrices(head.model) - score_matrices(other.model))
-        if gap < 10 * (head.errors.scoring[0] + other.errors.scoring[0]):
+        # Two rough readings of different heads must not pass for one.
+        allowed = 10 * (head.errors.scoring[0] + other.errors.scoring[0])
+        if gap < min(allowed, norm(score_matrices(head.model)) / 2):
             return h
     return None
 
