@@ -137,3 +137,15 @@ def test_the_same_seed_gives_the_same_result():
     assert np.array_equal(first.model.W, again.model.W)
     assert first.queries == again.queries
     assert not np.array_equal(first.model.W, other.model.W)
+
+
+def test_a_large_rough_model_is_read_again_only_while_the_budget_allows():
+    truth = gaussian(40, 2, 0)
+
+    def run(**options):
+        oracle = oracle_of(truth).with_noise(1e-5, relative=True)
+        return recovers(oracle, truth, 1e-2, **options)
+
+    free, tight = run(), run(max_queries=7000)
+    assert free.queries > 7000
+    assert free.error_estimate < tight.error_estimate

@@ -6,11 +6,10 @@ from typing import ClassVar
 
 import threadpoolctl
 
-from jax_extract import limits
 from jax_extract.engine.meter import Meter
 from jax_extract.recovery import check
 from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head
-from jax_extract.recovery.isolation.rounds import Findings, run_round
+from jax_extract.recovery.isolation.rounds import Findings, require_room, run_round
 from jax_extract.recovery.method import Candidate, Method, Problem
 from jax_extract.recovery.polish import SAFETY, can_polish, polish
 from jax_extract.recovery.residual import read_linear_part, with_heads
@@ -18,6 +17,8 @@ from jax_extract.status import Failure, Status
 
 _ROUNDS = 5
 _FITS = 4
+_CREDIBLE = 1e-2
+"""A fit with a larger error than this has found the wrong heads."""
 _ROUGH = 3e-4
 """The relative noise from which isolation starts to lose heads."""
 _CEILINGS = (1e7, 1e4, 6)
@@ -37,7 +38,7 @@ class Isolation(Method):
     def _plan(self, meter: Meter) -> int | None:
         if meter.oracle.digits is not None:
             raise ValueError("Isolation is for floating-point black boxes; use Interpolation")
-        _require_memory(1, meter.width)
+        require_room(1, meter.width)
         return None
 
     def _recover(self, problem: Problem) -> Candidate:
@@ -75,15 +76,13 @@ def _recover(problem: Problem) -> Candidate:
 
 def _isolate(problem: Problem, findings: Findings) -> tuple[Candidate, bool]:
     """Read heads until they explain the black box, or rounds stop finding any."""
+    # Idle BLAS threads spin, and would take cores from a jitted black box between our solves.
+    threads = 1 if problem.meter.oracle._jitted else None
     idle = 0
     for number in range(_ROUNDS):
         before = len(findings.heads)
-        # Idle BLAS threads spin, and would take cores from the black box between our small solves.
-        with _thread_pools().limit(
-            limits=1 if problem.meter.oracle._jitted else None, user_api="blas"
-        ):
+        with _thread_pools().limit(limits=threads, user_api="blas"):
             run_round(problem, findings, number)
-        _require_memory(len(findings.heads) + findings.unread, problem.meter.width)
         idle = idle + 1 if len(findings.heads) == before else 0
         if findings.unread:
             if idle >= 2:
@@ -112,7 +111,7 @@ def _fit_the_rest(problem: Problem, known: Candidate) -> Candidate:
         if leftovers is None:
             continue
         whole = _polished(problem, with_heads(known, leftovers)).with_uniform_heads()
-        if whole.error < problem.tolerance and _explains(problem, whole):
+        if whole.error < _CREDIBLE and _explains(problem, whole):
             return whole
     return known
 
@@ -136,11 +135,6 @@ def _explains(problem: Problem, candidate: Candidate) -> bool:
 @functools.cache
 def _thread_pools() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController()
-
-
-def _require_memory(heads: int, width: int) -> None:
-    """The model is copied a few times, and reading a head takes about twenty tables."""
-    limits.require_memory(8 * width**2 * (5 * heads + 20))
 
 
 def unknowns(width: int, heads: int, rank: int) -> int:

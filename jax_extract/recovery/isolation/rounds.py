@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jax_extract import limits
 from jax_extract.arithmetic import norm, rms
 from jax_extract.canonical import score_matrices
 from jax_extract.recovery.isolation.centre import find_centre
@@ -15,6 +16,7 @@ from jax_extract.recovery.isolation.window import Window, open_window
 from jax_extract.recovery.method import Candidate, Problem
 from jax_extract.recovery.polish import SAFETY, can_polish
 from jax_extract.recovery.residual import Residual, one_head, with_heads
+from jax_extract.status import Failure, Status
 
 _SWEEPS = 5
 _WEAK = 10
@@ -51,7 +53,11 @@ class Findings:
         """The heads to measure again: those short of the aim, if no polish will follow."""
         if can_polish(len(self.heads) + self.unread, problem.meter.width):
             return []
-        return [h for h, head in enumerate(self.heads) if head.error * SAFETY > problem.aim]
+        short = [h for h, head in enumerate(self.heads) if head.error * SAFETY > problem.aim]
+        # A budget goes first to the heads that are unread, and to the final check.
+        ledger = problem.meter.ledger
+        each = 1.2 * ledger.by_stage.total() / max(len(self.heads), 1)
+        return short if (len(short) + self.unread) * each + 1000 < ledger.remaining else []
 
 
 def run_round(problem: Problem, findings: Findings, number: int) -> None:
@@ -62,6 +68,7 @@ def run_round(problem: Problem, findings: Findings, number: int) -> None:
         new, unmapped = _find_maps(
             problem, Residual(problem.meter, findings.linear.model), z, known
         )
+    require_room(len(known) + len(new), len(z))
     findings.unread, findings.favoured = unmapped + len(new), []
     if unmapped and number == 0:
         return  # A head that cannot be masked would spoil the others; another z may map it.
@@ -84,6 +91,14 @@ def run_round(problem: Problem, findings: Findings, number: int) -> None:
             findings.heads[twin] = _average(findings.heads[twin], head)
         findings.unread -= own in new
         problem.best = findings.candidate
+
+
+def require_room(heads: int, width: int) -> None:
+    """The model is copied a few times, and reading a head takes about twenty tables."""
+    if heads > limits.MAX_HEADS:
+        message = f"The black box shows {heads} heads, over the limit of {limits.MAX_HEADS}."
+        raise Failure(Status.LIMIT_EXCEEDED, message)
+    limits.require_memory(8 * width**2 * (5 * heads + 20))
 
 
 def _choose_z(problem: Problem, favoured: list[np.ndarray]) -> np.ndarray:
