@@ -32,7 +32,7 @@ def demo(
     path = str(resources.files("jax_extract_models") / "checkpoints" / name)
     with options.on_device(device):
         target = open_target(path, transformer=transformer)
-        terminal.tell(f"Querying a {name} model that was trained on in-context regression.")
+        terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
         if transformer:
             result = jx.extract_transformer(target.oracle(), throw=False, progress=True)
         else:

@@ -143,7 +143,7 @@ def test_a_large_rough_model_is_read_again_only_while_the_budget_allows():
     truth = gaussian(40, 2, 0)
 
     def run(**options):
-        oracle = oracle_of(truth).with_noise(1e-5, relative=True)
+        oracle = oracle_of(truth).with_noise(5e-5, relative=True)
         return recovers(oracle, truth, 1e-2, **options)
 
     free, tight = run(), run(max_queries=7000)
