@@ -149,3 +149,16 @@ def test_a_large_rough_model_is_read_again_only_while_the_budget_allows():
     free, tight = run(), run(max_queries=7000)
     assert free.queries > 7000
     assert free.error_estimate < tight.error_estimate
+
+
+@pytest.mark.parametrize("height", [1e-2, 3e-3, 1e-3])
+def test_a_step_that_is_barely_above_the_noise_waits_for_a_better_z(height, monkeypatch):
+    truth, choose = gaussian(16, 4, 0), rounds._choose_z
+
+    def unlucky(*arguments):
+        monkeypatch.undo()
+        z, unit = choose(*arguments), truth.v[0] / np.linalg.norm(truth.v[0])
+        return z + (height - z @ unit) * unit
+
+    monkeypatch.setattr(rounds, "_choose_z", unlucky)
+    recovers(oracle_of(truth).with_noise(1e-5, relative=True), truth, 1e-3)

@@ -153,7 +153,7 @@ def _read(
     if window is None:
         findings.favoured.append(values.rise)
         return None
-    if number == 0 and _deserves_a_better_z(problem, window, own, len(others) + 1):
+    if _deserves_a_better_z(problem, window, own, len(others) + 1, number):
         findings.favoured.append(values.rise)
         return None
     with meter.stage("scores"):
@@ -161,11 +161,16 @@ def _read(
     return head if head and head.error < 0.1 else None
 
 
-def _deserves_a_better_z(problem: Problem, window: Window, own: Map, heads: int) -> bool:
+def _deserves_a_better_z(
+    problem: Problem, window: Window, own: Map, heads: int, number: int
+) -> bool:
     """Whether a small z·v would spoil the reading. A new z costs less than reading twice."""
     u, v = window.u.centre, window.values.rise
     height = abs(u @ v) / (rms(u) * norm(v))
-    shortfall = 3 * window.noise * amplification(window, len(u)) / own.gain * SAFETY / problem.aim
+    expected = 3 * window.noise * amplification(window, len(u)) / own.gain
+    if number > 0 or expected > 1:
+        return bool(expected > 1)  # Such a reading would be noise, and could not even judge itself.
+    shortfall = expected * SAFETY / problem.aim
     if can_polish(heads, len(u)) and shortfall * height**2 > 1:
         return False  # The polish will be needed whatever z is.
     return bool(shortfall > 1 > height)
