@@ -67,7 +67,7 @@ def distil(
 
 def run(full: bool, out: Path) -> Tables:
     rows = []
-    for width, heads, size in [(8, 2, 4), (16, 4, 4), (64, 8, 8)][: None if full else 1]:
+    for width, heads, size in [(8, 2, 4), (16, 4, 4), (32, 4, 8)][: None if full else 1]:
         truths = {
             s: flax_truth(flax_weights(width, heads, size, s), np.eye(width)[0])
             for s in seeds(3 if full else 1)
