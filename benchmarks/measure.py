@@ -18,7 +18,7 @@ Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
 
 FIRST_SEED = 10_000
-"""Tests use seeds below this, so that no benchmark runs on a case that shaped the code."""
+"""Tests use seeds below this, so that the benchmarks run on other cases."""
 
 WRONG = 1e-2
 
