@@ -94,7 +94,12 @@ def open_target(
     transformer: bool = False,
 ) -> Target:
     checkpoint = open_checkpoint(path, step)
-    chosen = catalogue(checkpoint).choose(layer)
+    return target_of(checkpoint, catalogue(checkpoint).choose(layer), readout, seed, transformer)
+
+
+def target_of(
+    checkpoint: Checkpoint, chosen: Layer, readout: Any, seed: int, transformer: bool
+) -> Target:
     weights = chosen.weights()
     if not transformer:
         return Target(checkpoint, chosen, weights, choose_readout(readout, chosen.outputs, seed))

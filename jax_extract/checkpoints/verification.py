@@ -8,7 +8,7 @@ from jax_extract import arithmetic, canonical, limits
 from jax_extract.arithmetic import rms
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.target import Target, open_target
+from jax_extract.checkpoints.target import Target, target_of
 from jax_extract.files import PathLike
 from jax_extract.recovery.check import telling_sizes
 from jax_extract.recovery.run import DEFAULT_TOLERANCE
@@ -66,14 +66,14 @@ def verify_result(
 
 def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None) -> Target:
     """The same layer, step and readout as before. A path to the step itself needs no step."""
-    if step is None and open_checkpoint(path).step is not None:
-        step = result.source.get("step")
+    checkpoint, saved_step = open_checkpoint(path, step), result.source.get("step")
+    if step is None and checkpoint.step is not None and saved_step not in (None, checkpoint.step):
+        checkpoint = open_checkpoint(path, saved_step)
+    found = catalogue(checkpoint)
     transformer = isinstance(result.model, Transformer)
     readout = "all" if not transformer and result.model.v.ndim == 3 else result.readout
     if layer is None and result.source:
-        names = [each.name for each in catalogue(open_checkpoint(path, step)).every]
+        names = [each.name for each in found.every]
         # The same weights can go by another name in another format.
         layer = result.source["layer"] if result.source["layer"] in names else None
-    return open_target(
-        path, layer=layer, step=step, readout=readout, seed=result.seed, transformer=transformer
-    )
+    return target_of(checkpoint, found.choose(layer), readout, result.seed, transformer)

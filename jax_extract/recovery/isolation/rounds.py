@@ -83,7 +83,7 @@ def run_round(problem: Problem, findings: Findings, number: int) -> None:
         head = _read(problem, findings, residual, z, own, others, number)
         if head is None:
             continue
-        twin = slots.get(own, _twin(head, findings.heads))
+        twin = slots[own] if own in slots else _twin(head, findings.heads)
         if twin is None:
             slots[own] = len(findings.heads)
             findings.heads.append(head)
@@ -150,10 +150,7 @@ def _read(
     with meter.stage("masks"):
         caution = 2.0 ** (number // 2)
         window = open_window(problem, residual, z, own, others, values, centre, clearance, caution)
-    if window is None:
-        findings.favoured.append(values.rise)
-        return None
-    if _deserves_a_better_z(problem, window, own, len(others) + 1, number):
+    if window is None or _deserves_a_better_z(problem, window, own, len(others) + 1, number):
         findings.favoured.append(values.rise)
         return None
     with meter.stage("scores"):
