@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-downloads lint benchmark benchmark-full
+.PHONY: install demo test test-downloads test-floors fuzz lint benchmark benchmark-full
 
 install: $(READY)
 
@@ -21,6 +21,18 @@ test: $(READY)
 test-downloads: $(READY)
 	$(BIN)/pip install --quiet --editable ".[reference]"
 	$(BIN)/pytest -q -m download
+
+# The demo and the command line, with the lowest declared version of every dependency.
+test-floors:
+	$(PYTHON) -m venv --clear out/floors
+	sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > out/floors/pins
+	out/floors/bin/pip install --quiet --requirement out/floors/pins pytest .
+	out/floors/bin/jax-extract demo
+	out/floors/bin/pytest -q tests/cli tests/files
+
+fuzz: $(READY)
+	rm -rf out/fuzz
+	PYTHONPATH=. $(BIN)/python tests/files/fuzzer.py out/fuzz 8000 1000
 
 lint: $(READY)
 	$(BIN)/ruff check .

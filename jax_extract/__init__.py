@@ -1,31 +1,24 @@
-"""Recover the parameters of a multi-head attention layer from black-box queries."""
+"""Recover the parameters of a multi-head attention layer from black-box queries.
 
-from jax_extract.canonical import Attention, compare
-from jax_extract.checkpoints.export import export
-from jax_extract.engine.oracle import Oracle
-from jax_extract.experiments.trials import interpolation_trials
-from jax_extract.recovery.driver import extract
-from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.recovery.isolation import Isolation
-from jax_extract.recovery.transformer import extract_transformer
-from jax_extract.results.result import ExtractionError, Result
-from jax_extract.results.storage import load
-from jax_extract.status import Status
-from jax_extract.transformer import Transformer
+The public names are listed in `api`. They load on first use, so that the command line can take
+charge of Ctrl-C before JAX starts its long import.
+"""
 
-__all__ = [
-    "Attention",
-    "ExtractionError",
-    "Interpolation",
-    "Isolation",
-    "Oracle",
-    "Result",
-    "Status",
-    "Transformer",
-    "compare",
-    "export",
-    "extract",
-    "extract_transformer",
-    "interpolation_trials",
-    "load",
-]
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax_extract.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        # `from jax_extract import files` comes through here too, and must not load everything.
+        if not importlib.util.find_spec(f"{__name__}.{name}"):
+            api = importlib.import_module(f"{__name__}.api")
+            if name in ("__all__", *api.__all__):
+                return getattr(api, name)
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

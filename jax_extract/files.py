@@ -1,16 +1,17 @@
-"""Reading JSON as people save it, and writing a folder whole or not at all."""
+"""Paths as people type them, and text and JSON as people save them."""
 
-import contextlib
+import codecs
 import json
 import math
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+import stat
 from pathlib import Path
 from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_LARGEST_TEXT = 2**28
+"""Above the largest honest file, which is the log of a sweep of a million trials."""
 
 
 def absolute(path: PathLike) -> Path:
@@ -20,14 +21,48 @@ def absolute(path: PathLike) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether `path` is `folder` or lies below it, once links are followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def require_regular(path: Path) -> int:
+    """The size of a file. Anything else is refused: reading a pipe or a device may never end."""
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise ValueError(f"{path} is not a regular file")
+    return found.st_size
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file that should hold text."""
+    if require_regular(path) > _LARGEST_TEXT:
+        raise ValueError(f"{path} is over {_LARGEST_TEXT // 2**20} MiB, too large for its kind")
+    return path.read_bytes()
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding in which Unix or Windows saved some text. A byte order mark decodes as text."""
+    for mark, name in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
+        if data.startswith(mark):
+            return name
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        return "latin-1"
+    return "utf-8"
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in UTF-8, UTF-16 or a Windows code page."""
-    data = path.read_bytes()
+    data = read_bytes(path)
     try:
         try:
             found = json.loads(data)
         except UnicodeDecodeError:
             found = json.loads(data.decode("latin-1"))
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to read as JSON") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict):
@@ -47,51 +82,3 @@ def to_json(value: Any) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(strict(value), indent=2) + "\n"
-
-
-def require_free(folder: Path, force: bool, marker: str) -> None:
-    """Refuse a destination that holds anything, unless `force` and it has our file `marker`."""
-    parent = next(each for each in folder.parents if each.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise ValueError(f"cannot write {folder}: {parent} is not a writable folder")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    if not (folder / marker).is_file():
-        raise FileExistsError(f"{folder} exists and was not written by jax-extract; choose another")
-    if not force:
-        raise FileExistsError(
-            f"{folder} exists; choose another, or replace it with force (--force)"
-        )
-
-
-@contextlib.contextmanager
-def staged(folder: Path, keep: bool = False) -> Iterator[Path]:
-    """Yield a path at which to build a folder, which then takes the place of `folder`.
-
-    An interruption or a full disk leaves `folder` as it was. With `keep`, entries of the old
-    folder that the new one lacks are carried over.
-    """
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name[:40]}.", dir=folder.parent))
-    new, old = scratch / "new", scratch / "old"
-    try:
-        yield new
-        if keep and folder.exists():
-            present = {entry.name for entry in new.iterdir()}
-
-            def replaced(at: str, _: list[str]) -> set[str]:
-                return present if Path(at) == folder else set()
-
-            shutil.copytree(folder, new, symlinks=True, ignore=replaced, dirs_exist_ok=True)
-        for file in new.rglob("*"):
-            if file.is_file() and not file.is_symlink():
-                with file.open("rb") as handle:
-                    os.fsync(handle.fileno())
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -3,13 +3,18 @@
 import math
 import numbers
 
-import psutil
-
+from jax_extract import memory
 from jax_extract.status import Failure, Status
 
 MAX_WIDTH = 4096
 MAX_HEADS = 128
 MAX_DIGITS = 5000
+MAX_LAYERS = 4096
+MAX_TRIALS = 10**6
+LONGEST_AXIS = 2**20
+"""Of any array in a file. With a zero beside it, an axis of any length takes no bytes."""
+DEFAULT_TOLERANCE = 1e-2
+"""The estimated error at which a model is accepted, unless the user sets another."""
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
@@ -35,11 +40,9 @@ def positive_number(name: str, value: object) -> float:
 
 
 def require_memory(needed: float) -> None:
-    """Refuse a run that is predicted to need more bytes than the machine has."""
-    present = psutil.virtual_memory().total
-    if needed > present:
+    """Refuse a run that is predicted to need more bytes than there are."""
+    if shortage := memory.shortage(needed):
         raise Failure(
             Status.LIMIT_EXCEEDED,
-            f"This run would need about {needed / 2**30:,.0f} GiB of memory and the machine has "
-            f"{present / 2**30:,.0f} GiB. Use a larger machine, or fewer heads or digits.",
+            f"This run {shortage}. Use a larger machine, or fewer heads or digits.",
         )

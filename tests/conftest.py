@@ -1,3 +1,5 @@
+import socket
+
 import jax
 import pytest
 from flax import serialization
@@ -15,6 +17,13 @@ def checkpoint(tmp_path, weights):
     path = tmp_path / "model.msgpack"
     path.write_bytes(serialization.msgpack_serialize({"params": {"attn": weights}}))
     return path
+
+
+@pytest.fixture
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.fixture

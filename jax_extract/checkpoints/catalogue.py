@@ -4,10 +4,11 @@ import dataclasses
 import re
 
 from jax_extract.checkpoints.flax_layout import flax_layers
-from jax_extract.checkpoints.hub_layout import hub_layers
+from jax_extract.checkpoints.hub_layout import config_refusal, hub_layers
 from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import Checkpoint
 from jax_extract.checkpoints.tree import CheckpointError, Key, natural
+from jax_extract.files import read_json
 
 _OPTIMISER = re.compile(
     r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache"
@@ -53,6 +54,9 @@ def catalogue(checkpoint: Checkpoint) -> Catalogue:
     prefixes = [key[:-2] for key in tree if key[-2:] == ("query", "kernel")]
     found = [layer for prefix in prefixes for layer in flax_layers(tree, prefix)]
     found += hub_layers(tree, checkpoint.config)
+    config = read_json(checkpoint.config) if not found and checkpoint.config.is_file() else {}
+    if reason := config_refusal(config):
+        raise CheckpointError(f"{checkpoint.location} cannot be extracted: {reason}")
     if not found:
         raise CheckpointError(
             f"{checkpoint.location} has no attention layer in its {len(checkpoint.tree)} arrays; "

@@ -9,12 +9,10 @@ import numpy as np
 from jax_extract import canonical, files
 from jax_extract.arithmetic import norm, to_float
 from jax_extract.canonical import Attention
+from jax_extract.checkpoints import export_folder
 from jax_extract.checkpoints.layer import Weights
 from jax_extract.results.result import Result
 from jax_extract.transformer import Transformer
-
-_ARGUMENTS = "module.json"
-_SKIP = "skip.npy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +38,15 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
     Attention is written for `flax.linen.MultiHeadDotProductAttention`, and a Transformer for
     `jax_extract_models.OneLayerTransformer`, in float64. `force` replaces an earlier export.
     """
-    import orbax.checkpoint  # Slow to import, and only needed here.
-
     if not isinstance(result, Result):
         raise TypeError(f"expected a Result, not {type(result).__name__}")
     if not result.ok:
         raise ValueError(
             f"the result is not a recovered model ({result.status}), so it is not exported"
         )
+    if not result.error_estimate < 1:
+        raise ValueError("the result has no usable error_estimate, so its rank is unknown")
     folder = files.absolute(folder)
-    files.require_free(folder, force, _ARGUMENTS)
     noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
     skip = None
     if isinstance(result.model, Transformer):
@@ -64,13 +61,8 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
         if norm(model.skip) > 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]:
             skip = model.skip.reshape(model.width, -1)
 
-    with files.staged(folder) as new:
-        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-            checkpointer.save(new, {"params": params})
-        (new / _ARGUMENTS).write_text(files.to_json(arguments))
-        if skip is not None:
-            np.save(new / _SKIP, skip)
-    return Export(folder, module, arguments, None if skip is None else folder / _SKIP)
+    export_folder.write(folder, params, arguments, skip, force)
+    return Export(folder, module, arguments, None if skip is None else folder / export_folder.SKIP)
 
 
 def _attention(model: Attention, noise: float) -> tuple[Weights, dict[str, Any]]:

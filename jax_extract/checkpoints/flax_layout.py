@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from jax_extract import limits
 from jax_extract.checkpoints.layer import PARTS, Layer, Weights
 from jax_extract.checkpoints.tree import Key, Tree, children
 
@@ -45,6 +47,17 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
     start = starts[0] if starts else 0
     width, heads, size = shapes[0][:start] + shapes[0][start + extra :]
 
+    stack = shapes[0][start : start + extra]
+    readable = bool(starts) and all(
+        leaf.shape[start : start + extra] == stack for leaf in arrays.values()
+    )
+    if not readable:
+        refusal = refusal or f"its arrays are not all stacked as its query kernel is, {stack}"
+    elif any(0 in leaf.shape for leaf in arrays.values()):
+        readable, refusal = False, refusal or "its weights are empty"
+    elif math.prod(stack) > limits.MAX_LAYERS:
+        readable, refusal = False, f"it stacks more layers than the limit of {limits.MAX_LAYERS:,}"
+
     @functools.cache
     def stacked(key: Key) -> np.ndarray:
         return np.moveaxis(arrays[key].read(), range(start, start + extra), range(extra))
@@ -59,7 +72,7 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
         copies = (np.moveaxis(stacked(key), axis, 0) for key in arrays)
         return all(each.tobytes() == copy[0].tobytes() for copy in copies for each in copy)
 
-    counts = [1 if not starts or replicated(a) else shapes[0][start + a] for a in range(extra)]
+    counts = [size if readable and not replicated(a) else 1 for a, size in enumerate(stack)]
     for index in np.ndindex(*counts):
         slices = "".join(f"[{i}]" for i, count in zip(index, counts, strict=True) if count > 1)
         yield Layer(

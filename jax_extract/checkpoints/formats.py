@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
-from flax import serialization
 
+from jax_extract import memory
 from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of, walk
-from jax_extract.files import read_json
+from jax_extract.files import read_json, require_regular
 
 _SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -31,6 +32,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def open_file(path: Path) -> Tree:
+    require_regular(path)
     with path.open("rb") as file:
         head = file.read(64)
     if not head:
@@ -60,20 +62,36 @@ def open_file(path: Path) -> Tree:
 
 
 def read_msgpack(path: Path) -> list[tuple[tuple[object, ...], Any]]:
+    from flax import serialization  # Slow to import, and only needed here.
+
+    if shortage := memory.shortage(2 * require_regular(path)):
+        raise CheckpointError(f"{path} {shortage}")
     with reading(path, "msgpack"):
         return list(walk(serialization.msgpack_restore(path.read_bytes())))
 
 
-def _open_shards(index: Path) -> Tree:
+def shard_names(index: Path) -> list[str]:
+    """The files that an `.index.json` lists."""
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from array names to files")
+    for name in shards.values():
+        if Path(name).name != name or name.endswith(".json"):
+            raise CheckpointError(f"{index} lists the shard {name!r}, which is not beside it")
+    return sorted(set(shards.values()))
+
+
+def _open_shards(index: Path) -> Tree:
     tree: Tree = {}
-    for name in sorted(set(shards.values())):
-        if Path(name).name != name or name.endswith(".json") or not (index.parent / name).is_file():
+    for name in shard_names(index):
+        if not (index.parent / name).is_file():
             raise CheckpointError(f"{index} lists the shard {name!r}, which is not beside it")
         tree |= open_file(index.parent / name)
     return tree
+
+
+def safetensors_type(name: str) -> str:
+    return _SAFETENSORS_TYPES.get(name, name.lower())
 
 
 def _open_safetensors(path: Path) -> Tree:
@@ -85,7 +103,7 @@ def _open_safetensors(path: Path) -> Tree:
     with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
             entry = file.get_slice(name)
-            dtype = _SAFETENSORS_TYPES.get(entry.get_dtype(), entry.get_dtype().lower())
+            dtype = safetensors_type(entry.get_dtype())
             tree[key_of(name)] = Leaf(
                 tuple(entry.get_shape()), dtype, functools.partial(read, name)
             )
@@ -105,13 +123,7 @@ def _open_zip(path: Path) -> Tree:
             if not name.endswith(".npy"):
                 continue
             with archive.open(name) as entry:
-                old = np.lib.format.read_magic(entry) == (1, 0)
-                header = (
-                    np.lib.format.read_array_header_1_0
-                    if old
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, _, dtype = header(entry)
+                shape, dtype = _npy_header(entry, archive.getinfo(name).file_size)
             pickled |= dtype.hasobject
             if not dtype.hasobject:
                 tree[key_of(name[:-4])] = Leaf(
@@ -120,6 +132,33 @@ def _open_zip(path: Path) -> Tree:
     if pickled and not any(len(leaf.shape) > 1 for leaf in tree.values()):
         raise _pickle(path)
     return tree
+
+
+def open_npy(path: Path) -> Leaf:
+    """One array, as `numpy.save` writes it."""
+
+    def read() -> np.ndarray:
+        with reading(path, "npy"):
+            return np.load(path, allow_pickle=False).view(_real_type(dtype))
+
+    size = require_regular(path)
+    with path.open("rb") as file:
+        if not file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+            raise CheckpointError(f"{path} is not a .npy file of numbers")
+        with reading(path, "npy"):
+            shape, dtype = _npy_header(file, size)
+    return Leaf(shape, _real_type(dtype).name, read)
+
+
+def _npy_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and type of an array, which must fit in the `size` of its file."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, _, dtype = header(file)
+    too_large = not dtype.hasobject and math.prod(shape) * dtype.itemsize > size
+    if too_large or min(shape, default=0) < 0:
+        raise ValueError(f"its header claims the shape {shape}")
+    return shape, dtype
 
 
 def _real_type(dtype: np.dtype) -> np.dtype:

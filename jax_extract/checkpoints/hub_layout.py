@@ -70,6 +70,12 @@ class _Projection:
         inputs, outputs = self.matrix.shape[:: -1 if self.transposed else 1]
         return inputs, outputs // 3 if self.fused else outputs
 
+    @property
+    def is_whole(self) -> bool:
+        outputs = self.matrix.shape[0 if self.transposed else 1]
+        fits = self.bias is None or self.bias.shape == (outputs,)
+        return fits and not (self.fused and outputs % 3)
+
     def read(self, third: int) -> dict[str, np.ndarray]:
         arrays = {"kernel": self.matrix.read().T if self.transposed else self.matrix.read()}
         arrays |= {"bias": self.bias.read()} if self.bias else {}
@@ -83,7 +89,7 @@ def _layer(
 ) -> Layer:
     shapes = [projection.shape for projection in projections]
     (width, inner), outputs = shapes[0], shapes[3][1]
-    refusal, heads = _refusal(config), _heads(config, path)
+    refusal, heads = config_refusal(config), _heads(config, path)
     if refusal is None and width % heads:
         raise CheckpointError(
             f"{path} gives {heads} heads, which does not divide the width {width}"
@@ -92,6 +98,8 @@ def _layer(
     size = max(1, inner // heads if refusal else width // heads)
     if inner % size or shapes[:3] != [shapes[0]] * 3 or shapes[3][0] != inner:
         refusal = refusal or f"its matrices {shapes} do not fit together as self-attention"
+    if not all(projection.is_whole for projection in projections):
+        refusal = refusal or "a bias, or a third of a fused matrix, does not fit its projection"
     if any(projection.extras for projection in projections):
         refusal = refusal or "its projections have extra parts, such as adapters; merge them first"
 
@@ -139,13 +147,16 @@ def _heads(config: dict[str, Any], path: Path) -> int:
         (n, section[n]) for section in sections for n in _HEAD_COUNTS if n in section
     ):
         text = str(value).strip().removesuffix(".0")
-        if not text.isdecimal() or int(text) < 1:
-            raise CheckpointError(f"{path} gives {name} as {value!r}; it must be a whole number")
+        if not (text.isdecimal() and len(text) < 10 and int(text)):
+            raise CheckpointError(
+                f"{path} gives {name} as {text[:40]!r}; it must be a whole number"
+            )
         return int(text)
     raise CheckpointError(f"{path} does not give the number of heads (num_attention_heads)")
 
 
-def _refusal(config: dict[str, Any]) -> str | None:
+def config_refusal(config: dict[str, Any]) -> str | None:
+    """Why no layer of a model with this config can be extracted, or None."""
     kind = str(config.get("model_type", "bert")).strip().lower()
     positions = str(config.get("position_embedding_type") or "absolute").strip().lower()
     plain = kind in _PLAIN_TYPES and "model_type" in config

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jax_extract import limits
+from jax_extract import limits, memory
 from jax_extract.checkpoints.tree import CheckpointError, Key
 
 Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
@@ -47,12 +47,18 @@ class Layer:
             return f"its width is over the limit of {limits.MAX_WIDTH:,}"
         if self.heads > limits.MAX_HEADS:
             return f"it has more heads than the limit of {limits.MAX_HEADS}"
+        if max(self.head_size, self.outputs) > limits.LONGEST_AXIS:
+            return f"its head size or outputs are over the limit of {limits.LONGEST_AXIS:,}"
         return None
 
     def weights(self) -> Weights:
         """float64 weights, with every bias present and a key and value for every head."""
         if self.obstacle:
             raise CheckpointError(f"layer {self.name} cannot be extracted: {self.obstacle}")
+        # Four kernels, and the truth: a matrix of scores and one of values for each head.
+        numbers = self.heads * (self.width + self.outputs) * (4 * self.head_size + self.width)
+        if shortage := memory.shortage(8 * numbers):
+            raise CheckpointError(f"layer {self.name} {shortage}")
         weights: Weights = {}
         for part, arrays in self.read().items():
             kernel = finite(arrays["kernel"], f"{self.name}/{part}")

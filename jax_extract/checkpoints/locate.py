@@ -5,17 +5,12 @@ import os
 import re
 from pathlib import Path
 
+from jax_extract.checkpoints import hub
 from jax_extract.checkpoints.formats import open_file
 from jax_extract.checkpoints.orbax_folder import is_orbax, open_orbax
 from jax_extract.checkpoints.tree import CheckpointError, Tree
 from jax_extract.files import PathLike, absolute
 
-_HUB_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "flax_model.msgpack",
-    "flax_model.msgpack.index.json",
-)
 _SUFFIXES = (".index.json", ".safetensors", ".msgpack", ".npz", ".bin", ".pt", ".pkl")
 _STEP = re.compile(r"(?:.*[_-]|[A-Za-z]*)(\d+)(?:\.(?:msgpack|safetensors|npz))?")
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -37,7 +32,11 @@ class Checkpoint:
 
 def open_checkpoint(path: PathLike, step: int | None = None) -> Checkpoint:
     name = os.fspath(path)
-    location = _download(name[3:]) if name.startswith("hf:") else absolute(path)
+    if name.startswith("hf:"):
+        if step is not None:
+            raise CheckpointError(f"{name} has no step {step}; it has no steps")
+        return Checkpoint(*hub.open_repository(name[3:]))
+    location = absolute(path)
     if not location.exists():
         raise CheckpointError(f"{location} does not exist")
     whole = not location.is_dir() or is_orbax(location) or _hub_file(location)
@@ -64,7 +63,7 @@ def _steps(folder: Path) -> dict[int, Path]:
 
 
 def _hub_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _HUB_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in hub.WEIGHT_FILES if (folder / name).is_file()), None)
 
 
 def _open_folder(folder: Path) -> Tree:
@@ -83,22 +82,3 @@ def _open_folder(folder: Path) -> Tree:
             names = ", ".join(file.name for file in files[:5])
             raise CheckpointError(f"{folder} holds several checkpoints ({names}); name one of them")
     raise CheckpointError(f"{folder} holds no finished checkpoint")
-
-
-def _download(repository: str) -> Path:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise CheckpointError("hf: paths need huggingface_hub; install the `hf` extra") from None
-    try:
-        for weights in ("model*.safetensors*", "flax_model*.msgpack*"):
-            patterns = ["config.json", weights]
-            folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
-            if _hub_file(folder):
-                return folder
-    except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise CheckpointError(f"could not download hf:{repository} ({reason})") from error
-    raise CheckpointError(
-        f"hf:{repository} has no safetensors or Flax weights; pickles are not read"
-    )

@@ -22,6 +22,8 @@ def choose_readout(readout: Any, outputs: int, seed: int) -> np.ndarray | None:
     vector = np.asarray(readout)
     if vector.shape not in ((outputs,), (outputs, 1), (1, outputs)):
         raise ValueError(f"the readout has shape {vector.shape}; the layer needs length {outputs}")
-    if vector.dtype.kind in "cSU" or not np.isfinite(vector := vector.astype(np.float64)).all():
+    if (vector.dtype.kind in "cSUmM" or vector.dtype.names) or not np.isfinite(
+        vector := vector.astype(np.float64)
+    ).all():
         raise ValueError("the readout must hold finite real numbers")
     return vector.ravel()

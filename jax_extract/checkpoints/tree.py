@@ -1,11 +1,14 @@
 """A checkpoint's arrays by path, whatever format held them."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from jax_extract import memory
 
 Key: TypeAlias = tuple[str, ...]
 
@@ -20,11 +23,17 @@ class Leaf:
 
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[], np.ndarray]
+    load: Callable[[], np.ndarray]
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Leaf":
         return cls(array.shape, array.dtype.name, lambda: array)
+
+    def read(self) -> np.ndarray:
+        """The array, unless its header claims more than can be held in float64."""
+        if shortage := memory.shortage(8 * math.prod(max(size, 1) for size in self.shape)):
+            raise CheckpointError(f"an array of shape {self.shape} {shortage}")
+        return self.load()
 
 
 Tree: TypeAlias = dict[Key, Leaf]
@@ -54,5 +63,6 @@ def children(tree: Tree, prefix: Key) -> Tree:
 def natural(name: str) -> list[tuple[int, str]]:
     """A sort key under which layer 10 follows layer 9."""
     return [
-        (int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)
+        (len(digits := part.lstrip("0")), digits) if part.isdecimal() else (-1, part)
+        for part in re.split(r"(\d+)", name)
     ]

@@ -11,7 +11,6 @@ from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.checkpoints.target import Target, target_of
 from jax_extract.files import PathLike
 from jax_extract.recovery.check import telling_sizes
-from jax_extract.recovery.run import DEFAULT_TOLERANCE
 from jax_extract.results.result import Result
 from jax_extract.transformer import Transformer
 
@@ -59,7 +58,7 @@ def verify_result(
     error = canonical.compare(model, truth)
     rounding = 10.0 ** -min(digits, model.digits or 15, 300)
     explained = _SLACK * max(result.error_estimate, rounding)
-    allowed = min(result.settings["tolerance"] or DEFAULT_TOLERANCE, explained)
+    allowed = min(result.settings["tolerance"] or limits.DEFAULT_TOLERANCE, explained)
     ok = error <= allowed and residual <= explained
     return Verification(ok, residual, error, allowed, len(observed), digits)
 

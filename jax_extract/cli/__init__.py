@@ -1,26 +1,52 @@
 """The `jax-extract` command. Exit status: 0 recovered, 1 not recovered, 2 bad input."""
 
-import typer
+import contextlib
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Any
 
-from jax_extract.cli import demo, export, extract, inspect, sweep, verify
-from jax_extract.cli.terminal import guarded
-
-app = typer.Typer(
-    help="Recover the parameters of a multi-head attention layer from black-box queries.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (
-    demo.demo,
-    inspect.inspect,
-    extract.extract,
-    verify.verify,
-    export.export,
-    sweep.sweep,
-):
-    app.command()(guarded(command))
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def main() -> None:
+    # An exception inside a compiled library's import can crash it, and nothing is written yet.
+    for number in _SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, _leave)
+    from jax_extract.cli.commands import app, interrupt
+
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _leave:
+            signal.signal(number, interrupt)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A Windows code page lacks some of our symbols.
+            stream.reconfigure(errors="backslashreplace")
+    # These libraries log, at great length, the errors that they also raise.
+    for library in ("absl", "asyncio", "huggingface_hub"):
+        logging.getLogger(library).disabled = True
+    sys.excepthook = _report
     app(prog_name="jax-extract")
+
+
+def _leave(number: int, frame: object) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, b"Interrupted.\n")
+    os._exit(128 + number)
+
+
+def _report(*exception: Any) -> None:
+    """After a failed save, TensorStore's threads complain that nobody waits for them any more."""
+    if threading.current_thread() is threading.main_thread():
+        sys.__excepthook__(*exception)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from jax_extract.cli.commands import app
+
+    return app

@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.checkpoints.target import open_target
 from jax_extract.cli import options, terminal
-from jax_extract.cli.extract import conclude
-from jax_extract.results import storage, summary
+from jax_extract.cli.conclusion import claim, conclude
+from jax_extract.results import summary
 
 
 def demo(
@@ -25,9 +24,9 @@ def demo(
     as_json: options.AsJson = False,
 ) -> None:
     """Recover a small trained model that ships with jax-extract."""
-    folder = None if out is None else files.absolute(out)
-    if folder:
-        files.require_free(folder, force, storage.RECORD)
+    place = None if out is None else claim(out, force)
+    if place:
+        place.rehearse()
     name = "transformer" if transformer else "attention"
     path = str(resources.files("jax_extract_models") / "checkpoints" / name)
     with options.on_device(device):
@@ -44,4 +43,4 @@ def demo(
                 terminal.show_facts(headline, exact.ok, summary.facts(exact, error))
                 terminal.tell("Now from float64 answers, with no hints.")
             result = jx.extract(target.oracle(), throw=False, progress=True)
-    conclude(result, target, path, folder, force, as_json)
+    conclude(result, target, path, place, as_json)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
+from jax_extract import files
 from jax_extract.cli import options, terminal
 
 
@@ -14,7 +15,10 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write a recovered model as an Orbax checkpoint for stock Flax."""
-    written = jx.export(jx.load(folder), out, force=force)
+    result = jx.load(folder)
+    if files.is_inside(files.absolute(folder), files.absolute(out)):
+        raise ValueError(f"--out {out} holds the result itself; choose a folder apart from it")
+    written = jx.export(result, out, force=force)
     arguments = ", ".join(f"{name}={value}" for name, value in written.arguments.items())
     rows = [("Checkpoint", str(written.folder)), ("Module", f"{written.module}({arguments})")]
     if written.skip:

@@ -2,21 +2,18 @@
 
 import dataclasses
 import enum
-from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import jax_extract as jx
 from jax_extract import files
+from jax_extract.checkpoints.formats import open_npy
 from jax_extract.checkpoints.target import Target, open_target
-from jax_extract.cli import options, terminal
+from jax_extract.cli import conclusion, options
+from jax_extract.recovery.interpolation.method import too_many_for
 from jax_extract.recovery.method import Method
-from jax_extract.results import storage, summary
 
-_SCOPE = "The black box is the attention sub-layer alone. LayerNorm around it is not included."
-_TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 _NOISE = "Approximate answers"
 
 
@@ -78,8 +75,10 @@ def extract(
         raise ValueError("give --precision or --digits, not both")
     if noise is None and (relative_noise or noise_kind is not NoiseKind.GAUSSIAN):
         raise ValueError("--relative-noise and --noise-kind need --noise SIZE")
-    folder = files.absolute(out)
-    files.require_free(folder, force, storage.RECORD)
+    computes_in = None if digits is not None else str(precision or "float64")
+    if refusal := too_many_for(heads, computes_in):
+        raise ValueError(refusal)
+    place = conclusion.claim(out, force)
     with options.on_device(device):
         target = open_target(
             path,
@@ -89,7 +88,9 @@ def extract(
             seed=seed,
             transformer=transformer,
         )
-        _require_apart(folder, target.checkpoint.location)
+        if files.is_inside(place.folder, target.checkpoint.location):
+            raise ValueError(f"--out {out} is inside the checkpoint; choose a folder outside it")
+        place.rehearse()
         chosen = _choose_method(method, heads, max_heads, digits, target)
         oracle = target.oracle(str(precision or "float64"), digits)
         oracle = dataclasses.replace(oracle, max_token_norm=max_token_norm)
@@ -116,41 +117,7 @@ def extract(
             tolerance=tolerance,
             progress=True,
         )
-    conclude(result, target, path, folder, force, as_json, distortions)
-
-
-def conclude(
-    result: jx.Result,
-    target: Target,
-    path: str,
-    folder: Path | None,
-    force: bool = False,
-    as_json: bool = False,
-    distortions: dict[str, Any] | None = None,
-) -> None:
-    """Compare a result with the true weights, save it, report it and set the exit status."""
-    truth = result.model and target.truth(result.model.digits)
-    error = None if truth is None else jx.compare(result.model, truth)
-    scope = _SCOPE if target.network is None else _TRANSFORMER_SCOPE
-    source = {
-        "path": path,
-        "step": target.checkpoint.step,
-        "layer": target.layer.name,
-        "transformer": target.network is not None,
-        "distortions": distortions or {},
-        "error": None if error == np.inf else error,
-        "notes": [note for note in (scope, target.layer.assumption) if note],
-    }
-    arrays = result._arrays | ({} if target.readout is None else {"readout": target.readout})
-    result = dataclasses.replace(result, source=source, _arrays=arrays)
-    rows = summary.facts(result, error)
-    if folder is not None:
-        result.save(folder, force=force, truth=truth)
-        rows.append(("Saved", f"{folder}; open {storage.REPORT} there"))
-    terminal.show_facts(summary.headline(result), result.ok, rows, stderr=as_json)
-    if as_json:
-        terminal.show_json(storage.record(result) | {"error": error})
-    raise typer.Exit(0 if result.ok else 1)
+    conclusion.conclude(result, target, path, place, as_json, distortions)
 
 
 def _choose_method(
@@ -172,13 +139,4 @@ def _parse_readout(text: str | None) -> Any:
     file = files.absolute(text)
     if not file.is_file():
         raise ValueError(f"--readout takes a .npy file, an index or all; {file} does not exist")
-    try:
-        with file.open("rb") as handle:
-            return np.lib.format.read_array(handle, allow_pickle=False)
-    except (ValueError, EOFError):
-        raise ValueError(f"{file} is not a .npy file of numbers") from None
-
-
-def _require_apart(folder: Path, checkpoint: Path) -> None:
-    if folder.resolve().is_relative_to(checkpoint.resolve()):
-        raise ValueError(f"--out {folder} is inside the checkpoint; choose a folder outside it")
+    return open_npy(file).read()

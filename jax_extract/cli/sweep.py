@@ -1,16 +1,18 @@
 """`jax-extract sweep`"""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from jax_extract import files
+from jax_extract import files, limits
 from jax_extract.cli import options, terminal
 from jax_extract.experiments.sweep import Trial, run_sweep
+from jax_extract.status import Status
 
 _T = TypeVar("_T")
 
@@ -32,31 +34,35 @@ def sweep(
     device: options.OnDevice = None,
 ) -> None:
     """Extract random targets over a grid of settings. Run it again to resume or to extend it."""
-    from jax_extract.experiments.plots import draw  # Matplotlib is slow to import.
+    from jax_extract.experiments import plots  # Matplotlib is slow to import.
 
-    grid = itertools.product(
+    axes: list[Sequence[Any]] = [
         _parse("--width", width, int),
         _parse("--heads", heads, int),
         _parse("--method", method, str),
         _parse("--precision", precision, str),
         _parse("--noise", noise, float),
         range(seeds),
-    )
-    every = [Trial(*settings) for settings in grid]
+    ]
+    count = seeds * math.prod(map(len, axes[:-1]))
+    limits.whole_number("the number of trials", count, most=limits.MAX_TRIALS)
+    every = [Trial(*settings) for settings in itertools.product(*axes)]
     trials = [trial for trial in every if not (trial.digits and trial.method == "isolation")]
     if not trials:
         raise ValueError("isolation is for float32 and float64; digits are for interpolation")
     if len(trials) < len(every):
         terminal.tell("Isolation is left out at mpmath precisions.")
     log, console = files.absolute(out) / "trials.csv", Console(stderr=True)
+    place = plots.destination(log)
+    place.rehearse()
     with (
         options.on_device(device),
         Progress(console=console, disable=not console.is_terminal) as bar,
     ):
         task = bar.add_task("trials", total=len(trials))
         rows = run_sweep(trials, log, lambda: bar.advance(task))
-    draw(rows, log.parent)
-    recovered = sum(row["ok"].lower() == "true" for row in rows)
+    plots.draw(rows, place)
+    recovered = sum(row["status"] is Status.RECOVERED for row in rows)
     facts = [
         ("Recovered", f"{recovered} of {len(rows)}"),
         ("Saved", f"{log}, success.png and error.png"),

@@ -1,36 +1,14 @@
 """What the commands print. Names from a checkpoint are always plain text, never markup."""
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from jax_extract import files
 from jax_extract.results.summary import printable
-
-
-def guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Report bad input in one line, with exit status 2."""
-
-    @functools.wraps(command)
-    def run(**options: Any) -> None:
-        try:
-            command(**options)
-        except (ValueError, OSError) as error:
-            tell(f"error: {error}")
-            if options.get("as_json"):
-                show_json({"ok": False, "status": "bad_input", "message": str(error)})
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt:
-            tell("Interrupted.")
-            raise typer.Exit(130) from None
-
-    return run
 
 
 def tell(message: str) -> None:

@@ -4,9 +4,10 @@ import numpy as np
 
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.survey import Survey, survey
+from jax_extract.limits import DEFAULT_TOLERANCE
 from jax_extract.recovery import check, structure
 from jax_extract.recovery.method import Candidate, Problem
-from jax_extract.recovery.run import DEFAULT_TOLERANCE, Run
+from jax_extract.recovery.run import Run
 from jax_extract.status import Failure
 
 

@@ -23,7 +23,6 @@ from jax_extract.recovery.method import Method, Problem
 from jax_extract.results.result import ExtractionError, Model, Result
 from jax_extract.status import Failure, Status
 
-DEFAULT_TOLERANCE = 1e-2
 _LIBRARIES = ("jax-extract", "jax", "flax", "numpy", "mpmath")
 
 

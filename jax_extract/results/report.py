@@ -56,7 +56,7 @@ def render(result: Result, truth: Any = None) -> str:
 def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """The recovered W and, if there are as many, the true W in the same order."""
     found = canonical.replace(canonical.as_attention(model), digits=None)
-    matrices = np.nan_to_num(found.W)
+    matrices = np.nan_to_num(found.W, posinf=0, neginf=0)
     if truth is None:
         return matrices, None
     wanted = canonical.canonicalise(canonical.replace(canonical.as_attention(truth), digits=None))

@@ -78,9 +78,11 @@ class Result:
 
         `force` replaces an earlier result. With `truth`, the report draws the true heads too.
         """
-        from jax_extract.results.storage import save
+        from jax_extract.results import storage
 
-        save(self, folder, force=force, truth=truth)
+        place = storage.destination(folder, force)
+        place.require_unused()
+        storage.save(self, place, truth)
 
 
 class ExtractionError(RuntimeError):

@@ -52,7 +52,7 @@ def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
         rows.append(
             ("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers")
         )
-    if "stability_constant" in (found := result.diagnostics):
+    if {"stability_constant", "noise_limit"} <= (found := result.diagnostics).keys():
         bound = _BOUND.format(**found)
         rows.append(("Stability", bound))
     rows += [("Note", note) for note in result.source.get("notes", [])]

@@ -1,6 +1,5 @@
 import json
 import re
-import socket
 from pathlib import Path
 
 import jax
@@ -72,11 +71,8 @@ def test_four_devices_give_what_one_gives(alone):
     assert_same(report(start(4)), alone, 4)
 
 
-def test_two_processes_give_what_one_gives(alone):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = [start(1, address, rank) for rank in range(2)]
+def test_two_processes_give_what_one_gives(alone, free_address):
+    processes = [start(1, free_address, rank) for rank in range(2)]
     try:
         for process in processes:
             assert_same(report(process), alone, 2)

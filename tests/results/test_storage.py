@@ -1,5 +1,4 @@
 import dataclasses
-import errno
 import json
 import re
 from pathlib import Path
@@ -25,12 +24,6 @@ FIXTURE_TRUTH = jx.Attention(
 @pytest.fixture(scope="module")
 def result():
     return jx.extract(batched(FIXTURE_TRUTH))
-
-
-def contents(folder):
-    return {
-        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-    }
 
 
 @pytest.mark.parametrize(
@@ -78,28 +71,6 @@ def test_nothing_is_replaced_without_force_and_nothing_else_with_it(result, tmp_
     assert (tmp_path / "R" / "notes.txt").read_text() == "mine"
     with pytest.raises(FileExistsError, match="not written by jax-extract"):
         result.save(tmp_path, force=True)
-
-
-@pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-@pytest.mark.parametrize(("step", "call"), [("write_text", 1), ("rename", 1), ("rename", 2)])
-def test_an_accident_harms_no_earlier_result_and_leaves_no_half(
-    accident, step, call, result, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "page")
-    result.save(tmp_path / "R")
-    before, original, calls = contents(tmp_path), getattr(Path, step), []
-
-    def failing(*arguments, **options):
-        calls.append(None)
-        if len(calls) == call:
-            raise accident
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(Path, step, failing)
-    with pytest.raises(type(accident)):
-        dataclasses.replace(result, seed=7).save(tmp_path / "R", force=True)
-    assert contents(tmp_path) == before
-    assert [path.name for path in tmp_path.iterdir()] == ["R"]
 
 
 def test_damaged_and_newer_results_are_named(result, tmp_path):

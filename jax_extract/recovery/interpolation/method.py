@@ -17,6 +17,9 @@ from jax_extract.recovery.interpolation.solving import answer_noise, run_schedul
 from jax_extract.recovery.method import Candidate, Method, Problem
 from jax_extract.status import Failure, Status
 
+_MOST_HEADS_IN_FLOATS = 16
+"""Each head costs well over one digit, and float64 has 16."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interpolation(Method):
@@ -60,6 +63,8 @@ class Interpolation(Method):
             return None
         schedule = Schedule(meter.width, bound, bool(self.affine), self.direct_baselines)
         _require_memory(schedule, meter.oracle.digits)
+        if refusal := too_many_for(self.heads, meter.oracle.dtype):
+            raise Failure(Status.INSUFFICIENT_PRECISION, refusal)
         return schedule.queries
 
     def _recover(self, problem: Problem) -> Candidate:
@@ -106,6 +111,16 @@ class Interpolation(Method):
         measured = spread * problem.survey.scale * problem.meter.width**0.5
         # Tokens reach three times the scale, as q_1 + q_j + u_i.
         return self.scale or min(measured, problem.meter.reach / 3)
+
+
+def too_many_for(heads: int | None, dtype: str | None) -> str | None:
+    """Why floats cannot hold the poles of so many heads, or None if they may."""
+    if heads is None or dtype is None or heads <= _MOST_HEADS_IN_FLOATS:
+        return None
+    return (
+        f"Interpolation cannot part {heads} heads from {dtype} answers: it loses up to ten digits "
+        f"a head. Try --digits {10 * heads + 20} (an mpmath oracle), or the isolation method."
+    )
 
 
 def _blame_precision(problem: Problem, failure: Failure, heads: int) -> Failure:

@@ -1,0 +1,115 @@
+"""Models on the Hugging Face hub. Only the files that will be read are fetched."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_extract.checkpoints.formats import open_file, safetensors_type, shard_names
+from jax_extract.checkpoints.hub_layout import config_refusal
+from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, Tree, key_of
+from jax_extract.files import read_json
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "flax_model.msgpack",
+    "flax_model.msgpack.index.json",
+)
+
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_REASONS = {
+    "GatedRepoError": f"it is gated; accept its terms on its page, and {_LOG_IN}",
+    "RepositoryNotFoundError": f"no such model; check the name or, if it is private, {_LOG_IN}",
+    "HFValidationError": "that is not a model's name; write hf:ORG/NAME",
+    "OfflineModeIsEnabled": "it is not in the cache, and HF_HUB_OFFLINE is set",
+}
+
+
+class _AbsentError(CheckpointError):
+    """The hub has the model, and not this file of it."""
+
+
+def open_repository(repository: str) -> tuple[Tree, Path]:
+    """A model's arrays, and the folder that holds its config."""
+    failures: list[CheckpointError] = []
+
+    def attempt(name: str) -> Path | None:
+        try:
+            return _fetch(repository, name)
+        except CheckpointError as error:
+            failures.append(error)
+            return None
+
+    config = attempt("config.json")
+    if config and (refusal := config_refusal(read_json(config))):
+        return _remote_tree(repository, refusal), config.parent
+    for name in WEIGHT_FILES:
+        if path := attempt(name):
+            for shard in shard_names(path) if name.endswith(".json") else ():
+                _fetch(repository, shard)
+            return open_file(path), path.parent
+    raise next((error for error in failures if not isinstance(error, _AbsentError)), None) or (
+        CheckpointError(f"hf:{repository} has no safetensors or Flax weights; pickles are not read")
+    )
+
+
+def _remote_tree(repository: str, refusal: str) -> Tree:
+    """The arrays of a model that its config rules out, from their headers alone.
+
+    That is enough to list its layers. A file is fetched only if an array of it is read after all.
+    """
+
+    def read(file: str, key: Key) -> np.ndarray:
+        return open_file(_fetch(repository, file))[key].read()
+
+    for name in WEIGHT_FILES[::2]:
+        if isinstance(cached := _client().try_to_load_from_cache(repository, name), str):
+            return open_file(Path(cached))
+    try:
+        headers = _client().get_safetensors_metadata(repository).files_metadata
+    except Exception as error:  # Whatever kept the headers from us, the config's reason stands.
+        raise CheckpointError(f"hf:{repository} cannot be extracted: {refusal}") from error
+    return {
+        key_of(name): Leaf(
+            tuple(tensor.shape),
+            safetensors_type(tensor.dtype),
+            functools.partial(read, file, key_of(name)),
+        )
+        for file, header in headers.items()
+        for name, tensor in header.tensors.items()
+    }
+
+
+def _fetch(repository: str, name: str) -> Path:
+    client = _client()
+    try:
+        return Path(client.hf_hub_download(repository, name))
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        causes = list(_causes(error))
+        # By name, since the classes have moved between the client's versions.
+        kinds = [kind.__name__ for cause in causes for kind in type(cause).__mro__]
+        absent = "EntryNotFoundError" in kinds and "LocalEntryNotFoundError" not in kinds
+        said = " ".join(str(causes[-1]).split())[:200] or kinds[0]
+        reason = next(
+            (_REASONS[kind] for kind in kinds if kind in _REASONS),
+            f"{said}; check the name and the connection, or give a local folder",
+        )
+        failure = _AbsentError if absent else CheckpointError
+        raise failure(f"could not download {name} of hf:{repository}: {reason}") from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _client() -> Any:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise CheckpointError("hf: paths need huggingface_hub; install the `hf` extra") from None
+    return huggingface_hub

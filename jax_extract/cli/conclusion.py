@@ -1,0 +1,79 @@
+"""The end of an extraction on the command line: compare, save, report, and set the exit status."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import jax_extract as jx
+from jax_extract.checkpoints.target import Target
+from jax_extract.cli import terminal
+from jax_extract.destination import Destination
+from jax_extract.results import storage, summary
+
+_SCOPE = "The black box is the attention sub-layer alone. LayerNorm around it is not included."
+_TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
+
+
+def claim(out: str, force: bool) -> Destination:
+    """The place for a result, if nothing there stands in its way."""
+    place = storage.destination(out, force)
+    place.require_unused()
+    return place
+
+
+def conclude(
+    result: jx.Result,
+    target: Target,
+    path: str,
+    place: Destination | None,
+    as_json: bool = False,
+    distortions: dict[str, Any] | None = None,
+) -> None:
+    truth = result.model and target.truth(result.model.digits)
+    error = None if truth is None else jx.compare(result.model, truth)
+    scope = _SCOPE if target.network is None else _TRANSFORMER_SCOPE
+    source = {
+        "path": path,
+        "step": target.checkpoint.step,
+        "layer": target.layer.name,
+        "transformer": target.network is not None,
+        "distortions": distortions or {},
+        "error": None if error == math.inf else error,
+        "notes": [note for note in (scope, target.layer.assumption) if note],
+    }
+    arrays = result._arrays | ({} if target.readout is None else {"readout": target.readout})
+    result = dataclasses.replace(result, source=source, _arrays=arrays)
+    rows = summary.facts(result, error)
+    saved, trouble = _save(result, place, truth) if place else (None, None)
+    if saved:
+        rows.append(("Saved", f"{saved}; open {storage.REPORT} there"))
+    terminal.show_facts(summary.headline(result), result.ok, rows, stderr=as_json)
+    if as_json:
+        terminal.show_json(storage.record(result) | {"error": error, "saved": saved and str(saved)})
+    if trouble:
+        outcome = f"it is in {saved} instead" if saved else "no other folder could take it either"
+        terminal.tell(f"error: the result was not saved as asked ({trouble}); {outcome}")
+    raise typer.Exit(2 if trouble else 0 if result.ok else 1)
+
+
+def _save(result: jx.Result, place: Destination, truth: Any) -> tuple[Path | None, OSError | None]:
+    """Where the result went, and what kept it from `place`. A finished run is never dropped."""
+    try:
+        storage.save(result, place, truth)
+        return place.folder, None
+    except OSError as error:
+        trouble = error
+    for parent in (".", None):  # None is the system's temporary folder.
+        with contextlib.suppress(OSError):
+            refuge = Path(tempfile.mkdtemp(prefix="jax-extract-result-", dir=parent)).absolute()
+            try:
+                result.save(refuge, truth=truth)
+                return refuge, trouble
+            except OSError:
+                refuge.rmdir()
+    return None, trouble

@@ -1,0 +1,195 @@
+"""A sweep's trials.csv, as we write it and as spreadsheets and Windows save it again.
+
+Rows are only ever appended, in the file's own encoding, separator and order of columns, so that
+a user's notes and columns survive.
+"""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jax_extract import files
+from jax_extract.status import Status
+
+SETTINGS = ("width", "heads", "method", "precision", "noise", "seed")
+FIGURES = ("ok", "status", "error_estimate", "residual", "queries", "check_queries", "seconds")
+COLUMNS = (*SETTINGS, "error", *FIGURES)
+
+_SECONDS = re.compile(r"\d[.,]\d{6}e[+-]\d\d")
+"""We write the last cell at a fixed length, so that a row which was cut short shows it."""
+
+_LINES_ABOVE_THE_HEADER = 20
+
+
+def _number(cell: str) -> float:
+    if "_" in cell or not (number := float(cell.replace(",", "."))) >= 0:
+        raise ValueError
+    return number
+
+
+def _whole(cell: str) -> int:
+    # 1,000 and 1.000 are a thousand or one, depending on the country.
+    if re.search(r"[.,]\d{3}$", cell) or not _number(cell).is_integer():
+        raise ValueError
+    return int(_number(cell))
+
+
+def _finite(cell: str) -> float:
+    return _number(cell) if _number(cell) < math.inf else _whole(cell)
+
+
+def _method(cell: str) -> str:
+    return {name: name for name in ("interpolation", "isolation")}[cell.lower()]
+
+
+def _precision(cell: str) -> str:
+    return cell.lower() if cell.lower() in ("float32", "float64") else str(_whole(cell))
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("width", "heads", "seed"), _whole),
+    "method": _method,
+    "precision": _precision,
+    "noise": _finite,
+    "error": _number,
+    "status": lambda cell: Status(cell.lower()),
+}
+"""The columns that are read back. `ok` is not among them: spreadsheets translate it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """`rows` are the trials that the file held when it was opened; the rest is its dialect."""
+
+    path: Path
+    rows: list[dict[str, Any]]
+    columns: tuple[str, ...] = COLUMNS
+    encoding: str = "utf-8"
+    separator: str = ","
+    newline: str = "\n"
+    decimal_mark: str = "."
+
+    def append(self, row: dict[str, Any]) -> None:
+        def cell(name: str) -> Any:
+            value = row.get(name, "")
+            if not isinstance(value, float):
+                return value
+            return (f"{value:.6e}" if name == "seconds" else str(value)).replace(
+                ".", self.decimal_mark
+            )
+
+        line = io.StringIO()
+        writer = csv.writer(line, delimiter=self.separator, lineterminator=self.newline)
+        writer.writerow(map(cell, self.columns))
+        self.write(line.getvalue())
+
+    def write(self, text: str) -> None:
+        with self.path.open("ab") as file:
+            file.write(text.encode(self.encoding))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other sweeps away from a log."""
+    lock = path.with_name(f".{path.name}.lock")
+    # Taking a lock empties its file, so one with any content is not ours to take.
+    if lock.is_symlink() or (lock.exists() and files.require_regular(lock)):
+        raise FileExistsError(f"{lock} was not written by jax-extract; move it away")
+    try:
+        with filelock.FileLock(lock, timeout=0):
+            yield
+    except filelock.Timeout:
+        raise ValueError(f"another sweep is writing {path}") from None
+
+
+def resume(path: Path) -> Log:
+    """Open a log, or start one. A last row of ours that was cut short is removed."""
+    data = files.read_bytes(path) if os.path.lexists(path) else b""
+    if not data:
+        log = Log(path, [])
+        log.write(",".join(COLUMNS) + "\n")
+        return log
+    encoding = files.encoding_of(data)
+    lines = io.StringIO(data.decode(encoding, errors="replace"), newline="").readlines()
+    top, log = _find_header(path, lines, encoding)
+    table = _cells(log, lines, top + 1)
+    unended = not lines[-1].endswith(("\r", "\n"))
+    torn = unended and len(table) > 0 and _is_torn(log, [cells for _, cells in table])
+    table = table[: len(table) - torn]
+    rows = [_read_row(log, *numbered) for numbered in table if _is_trial(log, numbered[1])]
+    commas = any(re.fullmatch(r"\d+,\d+.*", cell) for _, cells in table for cell in cells)
+    if torn:
+        os.truncate(path, len("".join(lines[:-1]).encode(encoding)))
+    elif unended:
+        log.write(log.newline)
+    return dataclasses.replace(log, rows=rows, decimal_mark="," if commas else ".")
+
+
+def _find_header(path: Path, lines: list[str], encoding: str) -> tuple[int, Log]:
+    for index, line in enumerate(lines[:_LINES_ABOVE_THE_HEADER]):
+        text = line.removeprefix("\ufeff").rstrip("\r\n")
+        for separator in ",;\t|":
+            columns = tuple(name.strip().strip('"').lower() for name in text.split(separator))
+            if all(columns.count(name) == 1 for name in COLUMNS):
+                newline = line[len(line.rstrip("\r\n")) :] or "\n"
+                return index, Log(path, [], columns, encoding, separator, newline)
+    raise ValueError(
+        f"{path} is not a sweep's log: it has no header with {', '.join(COLUMNS)}; move it away"
+    )
+
+
+def _cells(log: Log, lines: list[str], start: int) -> list[tuple[int, list[str]]]:
+    """The rows from line `start` on, each with its number as an editor shows it."""
+    reader = csv.reader(lines[start:], delimiter=log.separator, skipinitialspace=True, strict=True)
+    try:
+        return [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise ValueError(f"{log.path}, row {start + reader.line_num}: {error}") from None
+
+
+def _is_trial(log: Log, cells: list[str]) -> bool:
+    """Blank rows, comments, and rows that only fill a user's own columns are passed over."""
+    filled = (cell for name, cell in zip(log.columns, cells, strict=False) if name in COLUMNS)
+    return any(filled) and not cells[0].startswith("#")
+
+
+def _is_torn(log: Log, table: list[list[str]]) -> bool:
+    """Whether the last row, which has no line ending, is the start of one that we were writing."""
+    *earlier, last = (dict(zip(log.columns, cells, strict=False)) for cells in table)
+    if len(table[-1]) >= len(log.columns):
+        ours = all(_SECONDS.fullmatch(row.get("seconds", "")) for row in earlier[-1:])
+        ours = ours and log.columns[-1] == "seconds"
+        return ours and bool(re.fullmatch(r"(\d([.,]\d{0,6}(e[+-]?\d?)?)?)?", last["seconds"]))
+    try:
+        for name in list(last)[: max(len(last) - 1, 1)]:
+            _READERS.get(name, str)(last[name])
+    except (ValueError, KeyError):
+        return False
+    return True
+
+
+def _read_row(log: Log, number: int, cells: list[str]) -> dict[str, Any]:
+    where, remedy = f"{log.path}, row {number}", "mend the row, or delete it to run it again"
+    if len(cells) < len(log.columns) or any(cells[len(log.columns) :]):
+        raise ValueError(f"{where} has {len(cells)} cells, not {len(log.columns)}; {remedy}")
+    named = dict(zip(log.columns, cells, strict=False))
+    # A spreadsheet saves a small number as it shows it, to three digits.
+    row: dict[str, Any] = {"rounded": bool(re.fullmatch(r"\d[.,]\d\dE-\d+", named["noise"]))}
+    for name, read in _READERS.items():
+        try:
+            row[name] = read(named[name])
+        except (ValueError, KeyError):
+            found = repr(named[name][:40]) if named[name] else "blank"
+            raise ValueError(f"{where}: {name} cannot be {found}; {remedy}") from None
+    return row

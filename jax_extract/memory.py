@@ -1,0 +1,38 @@
+"""How much memory this process may use."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_SYSTEM = Path("/")
+
+
+def limit() -> int:
+    """The machine's memory in bytes, or less inside a container."""
+    return min([psutil.virtual_memory().total, *_control_group_limits()])
+
+
+def shortage(needed: float) -> str | None:
+    """In words, that so many bytes will not fit. None if they will."""
+    if needed <= (present := limit()):
+        return None
+    return (
+        f"would need about {min(needed, 2**99) / 2**30:,.1f} GiB of memory, and this machine or "
+        f"container has {present / 2**30:,.1f} GiB"
+    )
+
+
+def _control_group_limits() -> Iterator[int]:
+    """Linux's limits on our control group and on each one above it, in versions 2 and 1."""
+    groups = {"/"}
+    with contextlib.suppress(OSError):
+        for line in (_SYSTEM / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                groups |= {group, *map(str, Path(group).parents)}
+    for group in groups:
+        for file in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                yield int((_SYSTEM / f"sys/fs/cgroup/{file}").read_text())

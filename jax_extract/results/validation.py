@@ -1,0 +1,88 @@
+"""What a saved result must hold. People edit these files, and disks damage them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from jax_extract import limits
+from jax_extract.status import Status
+
+Rule: TypeAlias = Callable[[Any], bool] | dict[str, Any]
+"""A test of a value, or the rules for an object's fields. A name ending in ? may be absent."""
+
+
+def _text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= 1.79e308
+
+
+def _size(value: Any) -> bool:
+    return _number(value) and value >= 0
+
+
+def _or_null(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or test(value)
+
+
+def _table_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+_MODEL: Rule = {
+    "kind": lambda kind: kind in ("attention", "transformer"),
+    "digits": _or_null(lambda digits: _count(digits) and 0 < digits <= limits.MAX_DIGITS),
+}
+_RECORD: Rule = {
+    "status": lambda status: status in list(Status),
+    **dict.fromkeys(("message", "method"), _text),
+    **dict.fromkeys(("seed", "check_queries", "longest"), _count),
+    **dict.fromkeys(("largest_token", "seconds"), _size),
+    **dict.fromkeys(("residual", "error_estimate", "detection_floor", "noise"), _or_null(_size)),
+    "queries_by_stage": _table_of(_count),
+    "diagnostics": _table_of(_or_null(_number)),
+    "environment": _table_of(_text),
+    "settings": {"tolerance": _or_null(lambda tolerance: _size(tolerance) and tolerance > 0)},
+    "source": {
+        "path?": _text,
+        "layer?": _text,
+        "step?": _or_null(_count),
+        "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
+    },
+    "model": _or_null(lambda model: isinstance(model, dict)),
+}
+
+
+def require_valid(saved: dict[str, Any]) -> None:
+    """Raise `ValueError`, naming the field, unless result.json is one that we could have made."""
+    _require(_RECORD, saved, "")
+    if saved["model"] is not None:
+        _require(_MODEL, saved["model"], "model")
+    if saved["source"] and not {"path", "layer"} <= saved["source"].keys():
+        raise ValueError("source lacks its path or its layer")
+    recovered = saved["status"] == Status.RECOVERED
+    if saved.get("ok") is not recovered:
+        raise ValueError("ok does not agree with status")
+    if recovered and saved["model"] is None:
+        raise ValueError("it is called recovered, and model is null")
+    estimate = math.inf if saved["error_estimate"] is None else saved["error_estimate"]
+    if recovered and estimate > (saved["settings"]["tolerance"] or limits.DEFAULT_TOLERANCE):
+        raise ValueError("it is called recovered, and error_estimate is not within the tolerance")
+
+
+def _require(rule: Rule, value: Any, name: str) -> None:
+    if not (rule(value) if callable(rule) else isinstance(value, dict)):
+        shown = f"this {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
+        raise ValueError(f"{name} cannot be {shown[:40]}")
+    for key, inner in () if callable(rule) else rule.items():
+        field = key.removesuffix("?")
+        if field in value:
+            _require(inner, value[field], f"{name}.{field}".lstrip("."))
+        elif field == key:
+            raise ValueError(f"{name}.{field} is missing".lstrip("."))

@@ -1,0 +1,148 @@
+"""Putting several files into a folder, all or none.
+
+The folder itself is never replaced: it may be a mount point, or someone's working directory.
+Files are built in a scratch folder inside it, and then renamed into place. A scratch folder holds
+
+    note    says that it is ours, and what is being moved
+    lock    held while its writer lives
+    new/    the files to put in place
+    old/    the files that they replace; it exists only while files are being moved
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+_PREFIX = ".jax-extract-"
+_NOTE = "jax-extract was writing here, and removes this folder when it next does.\n"
+_PATIENCE = 60.0
+"""Seconds to wait for another writer's renames, which take milliseconds."""
+
+
+def files_in(folder: Path, name: str = "") -> list[str]:
+    """Everything but folders, at `name` or below it, relative to `folder`. Links stay links."""
+    path = folder / name
+    if path.is_symlink() or not path.is_dir():
+        return [name] if os.path.lexists(path) else []
+    entries = (entry.relative_to(folder).as_posix() for entry in sorted(path.iterdir()))
+    return [found for entry in entries for found in files_in(folder, entry)]
+
+
+def is_plain(path: Path) -> bool:
+    """Whether this is a file such as we write: no link, pipe or folder."""
+    return path.is_file() and not path.is_symlink()
+
+
+def digest(path: Path) -> str | None:
+    if not is_plain(path):
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A scratch folder that is removed afterwards, or else by the next `clear_abandoned`."""
+    scratch = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
+    try:
+        with filelock.FileLock(scratch / "lock"):
+            (scratch / "note").write_bytes(_NOTE.encode())
+            yield scratch
+    finally:
+        _discard(scratch)
+
+
+def clear_abandoned(folder: Path) -> None:
+    """Undo and remove what killed writers left in a folder."""
+    for scratch in _scratches(folder):
+        if not _is_live(scratch):
+            _discard(scratch)
+
+
+@contextlib.contextmanager
+def turn(scratch: Path) -> Iterator[None]:
+    """Wait until no other writer is moving files in the folder. An error inside undoes `swap`."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        (scratch / "old").mkdir()
+        others = (each for each in _scratches(scratch.parent) if each != scratch)
+        if not any((each / "old").exists() and _is_live(each) for each in others):
+            break
+        (scratch / "old").rmdir()
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"another program is writing {scratch.parent}")
+        time.sleep(random.SystemRandom().uniform(0.01, 0.1))
+    yield
+    (scratch / "old").rename(scratch / "replaced")
+
+
+def swap(scratch: Path, outgoing: list[str], last: str) -> None:
+    """Move `outgoing` out of the folder and the new files in.
+
+    Readers look for the file `last`. It leaves first and arrives last, so none sees a mixture.
+    """
+    folder, new = scratch.parent, scratch / "new"
+    incoming = sorted(files_in(new), key=last.__eq__)
+    with (scratch / "note").open("a", encoding="utf-8") as note:
+        json.dump({name: digest(new / name) for name in incoming}, note)
+    for path in (scratch / "note", *(new / name for name in incoming)):
+        with path.open("r+b") as file:  # Windows syncs only a handle that can write.
+            os.fsync(file.fileno())
+    for name in sorted(outgoing, key=last.__ne__):
+        _move(folder, scratch / "old", name)
+    for name in incoming:
+        _move(new, folder, name)
+
+
+def _move(source: Path, target: Path, name: str) -> None:
+    """Rename a file without replacing any, and remove the subfolders that this empties."""
+    if os.path.lexists(target / name):
+        raise FileExistsError(f"{target / name} is in the way")
+    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    (source / name).rename(target / name)
+    with contextlib.suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (source / parent).rmdir()
+
+
+def _discard(scratch: Path) -> None:
+    """Remove a scratch folder, after undoing a swap that did not finish."""
+    folder, new, old = scratch.parent, scratch / "new", scratch / "old"
+    if old.is_dir():
+        try:
+            incoming = json.loads((scratch / "note").read_text("utf-8").removeprefix(_NOTE))
+        except ValueError:  # The plan was not whole yet, so nothing had moved.
+            incoming = {}
+        for name, expected in incoming.items():
+            if not (new / name).exists() and digest(folder / name) == expected:
+                _move(folder, new, name)
+        for name in files_in(old):
+            if not os.path.lexists(folder / name):
+                _move(old, folder, name)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratches(folder: Path) -> Iterator[Path]:
+    for scratch in folder.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if not scratch.is_symlink() and is_plain(scratch / "note"):
+                with (scratch / "note").open(encoding="latin-1") as note:
+                    ours = note.read(len(_NOTE)) == _NOTE
+                yield from [scratch] * ours
+
+
+def _is_live(scratch: Path) -> bool:
+    try:
+        with filelock.FileLock(scratch / "lock", timeout=0):
+            return False
+    except OSError:  # Held, or another user's.
+        return True

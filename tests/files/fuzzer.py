@@ -1,0 +1,217 @@
+"""Damage each kind of file that we read, and run the commands on it.
+
+    python tests/files/fuzzer.py FOLDER CASES [FIRST_SEED]
+
+Every case must end within its time and memory: in success, or in one line and exit status 2.
+"""
+
+import io
+import json
+import random
+import resource
+import shutil
+import signal
+import struct
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint
+import psutil
+import safetensors.numpy
+from flax import serialization, traverse_util
+from typer.testing import CliRunner
+
+from benchmarks.targets import flax_weights
+from jax_extract.cli import app
+
+SECONDS, SPARE_BYTES = 20, 2**31
+SIZES = [0, 1, 2, 3, 4, 7, -1, 2**31, 10**10, 2**63, 10**30]
+VALUES = [*SIZES, None, True, "", "x", "2", 0.5, -1e308, 1e999, float("nan"), 10**400, [], {}]
+VALUES += [[None], [[1]], {"a": None}, "\ud800", "\x00\n", "9" * 5000, "transformer"]
+CELLS = ["", " ", "x", "-1", "1e999", "nan", '"', "1,5", "9" * 200_000, "\x00", "\r", "=A1", "²"]
+
+
+class OvertimeError(BaseException):
+    pass
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def damaged_bytes(data, rng):
+    at, kind = int(len(data) * rng.random() ** 2), rng.randrange(5)
+    middle = [b"", rng.randbytes(1), b"\xff" * 8, b"[" * 10**5, data[at : at + 20] * 2][kind]
+    return data[:at] + (middle + data[at + len(middle) % 9 :] if kind else b"")
+
+
+def damaged_value(value, rng):
+    """Replace or remove one entry, at any depth."""
+    if not (isinstance(value, dict | list) and value) or rng.random() < 0.08:
+        return rng.choice(SIZES if type(value) is int and rng.random() < 0.6 else VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value = value.copy()
+    if rng.random() < 0.15:
+        del value[key]
+    else:
+        value[key] = damaged_value(value[key], rng)
+    return value
+
+
+def damaged_json(data, rng):
+    return json.dumps(damaged_value(json.loads(data), rng)).encode()
+
+
+def damaged_shape(shape, rng):
+    shape = list(shape)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randint(0, len(shape))
+        shape[at : at + rng.randrange(2)] = [rng.choice(SIZES)] * rng.choice([0, 1, 1, 1])
+    return tuple(shape)
+
+
+def damaged_safetensors(data, rng):
+    (size,) = struct.unpack("<Q", data[:8])
+    if rng.random() < 0.5:
+        header = damaged_json(data[8 : 8 + size], rng)
+        return struct.pack("<Q", len(header)) + header + data[8 + size :]
+    return safetensors.numpy.save(damaged_arrays(safetensors.numpy.load(data), rng))
+
+
+def damaged_arrays(arrays, rng):
+    """Whole, well-formed arrays of other shapes, types or values."""
+    every = rng.random() < 0.3
+    extra = (rng.choice([0, 1, 2, 10**9]),) if every else ()
+    for name in arrays if every else [rng.choice(list(arrays))]:
+        shape = damaged_shape(arrays[name].shape, rng) if not every else extra + arrays[name].shape
+        shape = [min(abs(size), 10**9) for size in shape]
+        if np.prod(shape, dtype=float) > 10**4:
+            shape = [min(size, 10**9 // 10 ** (9 * k)) or 0 for k, size in enumerate([*shape, 0])]
+        dtype = rng.choice([arrays[name].dtype] * 4 + ["int8", "bool", "float16"])
+        fill = rng.choice([arrays[name], arrays[name], np.array([np.nan, 1e308, 48])])
+        with np.errstate(all="ignore"):
+            arrays[name] = (np.resize(fill, shape) if all(shape) else np.zeros(shape)).astype(dtype)
+    return arrays
+
+
+def damaged_msgpack(data, rng):
+    arrays = traverse_util.flatten_dict(serialization.msgpack_restore(data))
+    return serialization.to_bytes(traverse_util.unflatten_dict(damaged_arrays(arrays, rng)))
+
+
+def damaged_npy(data, rng):
+    array, header = np.load(io.BytesIO(data)), io.BytesIO()
+    kind = rng.choice([array.dtype.str] * 4 + ["|O", "<U0", "|V2", "<M8[s]", "<c8", [("a", "<f4")]])
+    claims = {"descr": kind, "fortran_order": False, "shape": damaged_shape(array.shape, rng)}
+    np.lib.format.write_array_header_1_0(header, claims | rng.choice([{}, {"shape": array.shape}]))
+    return header.getvalue() + array.tobytes()
+
+
+def damaged_npz(data, rng):
+    whole, out, share = zipfile.ZipFile(io.BytesIO(data)), io.BytesIO(), rng.choice([0.2, 1])
+    state = rng.getstate()
+    with zipfile.ZipFile(out, "w") as archive:
+        for name in whole.namelist():
+            if share == 1:  # The same damage to every array keeps them consistent.
+                rng.setstate(state)
+            entry = whole.read(name)
+            archive.writestr(name, damaged_npy(entry, rng) if rng.random() < share else entry)
+    return out.getvalue()
+
+
+def damaged_csv(data, rng):
+    rows = [line.split(",") for line in data.decode().splitlines()]
+    row = rng.choice(rows)
+    row[rng.randrange(len(row))] = rng.choice(CELLS)
+    return rng.choice(["\n", "\r", "\r\n"]).join(map(",".join, rows)).encode()
+
+
+def write_samples(folder):
+    """Each file to damage, how to damage it, and the commands that read it."""
+    weights = flax_weights(2, 1, 2, 0)
+    flat = traverse_util.flatten_dict(weights, sep="/")
+    for name in ("hub", "plain"):
+        (folder / name).mkdir(parents=True)
+    (folder / "model.msgpack").write_bytes(serialization.to_bytes(weights))
+    np.savez(folder / "model.npz", **flat)
+    np.save(folder / "readout.npy", np.ones(2))
+    safetensors.numpy.save_file(flat, folder / "plain/part.safetensors")
+    index = {"weight_map": dict.fromkeys(flat, "part.safetensors")}
+    (folder / "plain/model.safetensors.index.json").write_text(json.dumps(index))
+    shapes = {"c_attn.weight": (2, 6), "c_attn.bias": (6,), "c_proj.weight": (2, 2)}
+    tensors = {f"h.0.attn.{name}": np.ones(shape) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(tensors, folder / "hub/model.safetensors")
+    config = {"model_type": "gpt2", "n_head": 1, "scale_attn_weights": True, "text": {"n_head": 1}}
+    (folder / "hub/config.json").write_text(json.dumps(config))
+    handler = orbax.checkpoint.PyTreeCheckpointHandler(use_ocdbt=False)
+    orbax.checkpoint.Checkpointer(handler).save(folder / "orbax", weights)
+    model, out = folder / "model.msgpack", ("--out", folder / "out")
+    run("extract", model, "--out", folder / "R")
+    run("extract", model, "--out", folder / "exact", "--digits", 30)
+    sweep = ("sweep", "--out", folder / "S", "--width", 1, "--heads", 1, "--seeds", 1)
+    run(*sweep)
+
+    def reading(name, *options):
+        return [("inspect", folder / name), ("verify", folder / "R", folder / name, *options)]
+
+    def using(name):
+        return [("verify", folder / name, model), ("export", folder / name, *out)]
+
+    readout = ("extract", model, "--readout", folder / "readout.npy", "--max-queries", 0, *out)
+    return [
+        *[("R/result.json", damaged_json, using("R"))] * 3,
+        ("R/arrays.safetensors", damaged_safetensors, using("R")),
+        ("exact/result.json", damaged_json, using("exact")),
+        ("exact/arrays.safetensors", damaged_safetensors, using("exact")),
+        ("S/trials.csv", damaged_csv, [sweep]),
+        ("model.msgpack", damaged_msgpack, reading("model.msgpack")),
+        ("model.npz", damaged_npz, reading("model.npz")),
+        ("readout.npy", damaged_npy, [readout]),
+        ("plain/part.safetensors", damaged_safetensors, reading("plain")),
+        ("plain/model.safetensors.index.json", damaged_json, reading("plain")),
+        ("hub/model.safetensors", damaged_safetensors, reading("hub")),
+        ("hub/config.json", damaged_json, reading("hub")),
+        ("orbax/_METADATA", damaged_json, reading("orbax")),
+        ("orbax/query.kernel/.zarray", damaged_json, reading("orbax")),
+    ]
+
+
+def fault_of(command):
+    signal.alarm(SECONDS)
+    try:
+        outcome = run(*command)
+    except OvertimeError:
+        return "no answer in time"
+    finally:
+        signal.alarm(0)
+    lines = outcome.stderr.splitlines()
+    bad = outcome.exit_code == 2 and (
+        len(lines) != 1 or lines[0].startswith(("error: unexpected", "error: out of memory"))
+    )
+    return outcome.stderr[:500] if bad or outcome.exit_code not in (0, 1, 2) else None
+
+
+def main(folder, cases, first=0):
+    def overtime(*details):
+        raise OvertimeError
+
+    samples, faults = write_samples(folder), []
+    signal.signal(signal.SIGALRM, overtime)
+    cap = psutil.Process().memory_info().data + SPARE_BYTES
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    for seed in range(first, first + cases):
+        rng = random.Random(seed)
+        name, damage, commands = samples[seed % len(samples)]
+        whole = (folder / name).read_bytes()
+        (folder / name).write_bytes((damage if rng.random() < 0.75 else damaged_bytes)(whole, rng))
+        faults += [(seed, name, each[0], fault) for each in commands if (fault := fault_of(each))]
+        (folder / name).write_bytes(whole)
+        shutil.rmtree(folder / "out", ignore_errors=True)
+    print(json.dumps({"cases": cases, "faults": faults}, indent=1))
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute(), *map(int, sys.argv[2:]))
