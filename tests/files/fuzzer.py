@@ -88,7 +88,7 @@ def damaged_arrays(arrays, rng):
         shape = damaged_shape(arrays[name].shape, rng) if not every else extra + arrays[name].shape
         shape = [min(abs(size), 10**9) for size in shape]
         if np.prod(shape, dtype=float) > 10**4:
-            shape = [min(size, 10**9 // 10 ** (9 * k)) or 0 for k, size in enumerate([*shape, 0])]
+            shape = [shape[0], *(min(size, 7) for size in shape[1:]), 0]
         dtype = rng.choice([arrays[name].dtype] * 4 + ["int8", "bool", "float16"])
         fill = rng.choice([arrays[name], arrays[name], np.array([np.nan, 1e308, 48])])
         with np.errstate(all="ignore"):
