@@ -19,6 +19,7 @@ SECTIONS = (
     "exact",
     "isolation",
     "hard",
+    "trust",
     "real",
     "noise",
     "transformer",

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 import jax_extract as jx
-from benchmarks.measure import FIRST_SEED, Row, Tables, best_times, in_new_process
+from benchmarks.measure import FIRST_SEED, Row, Tables, best_times, in_new_process, seeds
 from benchmarks.real import MINILM
-from benchmarks.targets import flax_weights, gaussian
+from benchmarks.targets import flax_weights, gaussian, oracle_of
 from jax_extract.checkpoints.target import open_target
 from jax_extract.engine.devices import full_precision
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs
+from jax_extract.engine.view import View
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract_models import FlaxAttention, PaperAttention
 
@@ -29,6 +30,10 @@ def paper_setup(width: int, heads: int) -> tuple[Callable[..., Any], Any, Pairs]
     return PaperAttention(heads).apply, {"params": {"W": model.W, "v": model.v}}, pairs
 
 
+def view_of(oracle: jx.Oracle) -> View:
+    return View.of(Meter(oracle))
+
+
 def in_chunks(fn: Callable[[np.ndarray], Any], pairs: Pairs) -> list[Any]:
     starts = range(0, len(pairs), CHUNK)
     return [fn(pairs[start : start + CHUNK].sequences(m)) for m in pairs.copies for start in starts]
@@ -37,7 +42,7 @@ def in_chunks(fn: Callable[[np.ndarray], Any], pairs: Pairs) -> list[Any]:
 def paper_schedule(width: int, heads: int) -> list[Row]:
     apply, variables, pairs = paper_setup(width, heads)
     W, v = variables["params"].values()
-    meter, sample = Meter(jx.Oracle.from_jax(apply, params=variables, width=width)), pairs[:100]
+    view, sample = view_of(jx.Oracle.from_jax(apply, params=variables, width=width)), pairs[:100]
     single = jax.jit(apply)
     with full_precision():
         on_device = jax.device_put(variables)
@@ -55,7 +60,7 @@ def paper_schedule(width: int, heads: int) -> list[Row]:
         return np.sum((weights * values).sum(axis=1) / weights.sum(axis=1), axis=1)
 
     jobs = {
-        "engine": lambda: meter.ask(pairs),
+        "engine": lambda: view.ask(pairs),
         "single jitted calls": one_at_a_time,
         "batched NumPy": lambda: in_chunks(numpy, pairs),
     }
@@ -71,8 +76,8 @@ def paper_schedule(width: int, heads: int) -> list[Row]:
 
 def ask_schedule(width: int, heads: int) -> int:
     apply, variables, pairs = paper_setup(width, heads)
-    meter = Meter(jx.Oracle.from_jax(apply, params=variables, width=width))
-    return meter.ask(pairs).size + len(meter.ask(pairs.q[:1, None]))
+    view = view_of(jx.Oracle.from_jax(apply, params=variables, width=width))
+    return view.ask(pairs).size + len(view.ask(pairs.q[:1, None]))
 
 
 def torch_layer(
@@ -102,7 +107,7 @@ def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row
     readout = rng.normal(size=width).astype(dtype)
     variables = {"params": {"attention": weights, "readout": readout}}
     apply = FlaxAttention(heads, width // heads).apply
-    meter = Meter(jx.Oracle.from_jax(apply, params=variables, width=width, dtype=dtype))
+    view = view_of(jx.Oracle.from_jax(apply, params=variables, width=width, dtype=dtype))
     pairs = Pairs(*rng.normal(size=(2, width, width)), *np.divmod(np.arange(count), width))
     side = 2048
     square = rng.normal(size=(side, side)).astype(dtype)
@@ -113,7 +118,7 @@ def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row
         with full_precision():
             (on_device @ on_device).block_until_ready()
 
-    jobs = {"engine": lambda: meter.ask(pairs), "JAX": jax_matmul, "NumPy": lambda: square @ square}
+    jobs = {"engine": lambda: view.ask(pairs), "JAX": jax_matmul, "NumPy": lambda: square @ square}
     if importlib.util.find_spec("torch"):
         jobs["torch"] = functools.partial(in_chunks, torch_layer(weights, readout, dtype), pairs)
     times = best_times(jobs, repeats=5)
@@ -135,7 +140,7 @@ def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row
 def whole_extraction(dtype: str) -> Row:
     """An extraction, against the warm layer on as many ready-made queries."""
     target = open_target(f"hf:{MINILM}", layer=0)
-    cold = jx.extract(target.oracle(dtype), seed=FIRST_SEED)
+    cold = jx.extract(target.black_box(dtype), seed=FIRST_SEED)
     params = {"attention": target.weights, "readout": target.readout}
     layer = jax.jit(FlaxAttention(target.layer.heads, target.layer.head_size).apply)
     X = np.random.default_rng(0).normal(size=(CHUNK, 2, target.layer.width))
@@ -149,13 +154,38 @@ def whole_extraction(dtype: str) -> Row:
             )
 
     times = best_times(
-        {"bare": bare, "warm": lambda: jx.extract(target.oracle(dtype), seed=FIRST_SEED)}, 2
+        {"bare": bare, "warm": lambda: jx.extract(target.black_box(dtype), seed=FIRST_SEED)}, 2
     )
     return {
         "precision": dtype,
         "bare layer, s": times["bare"],
         "extraction ÷ bare": times["warm"] / times["bare"],
         "with compilation": cold.seconds / times["bare"],
+    }
+
+
+def sequential_calls(dtype: str, runs: int) -> Row:
+    """Each call waits for the one before, which is what a remote or an accelerated layer feels."""
+    calls, recovered = [], 0
+    for seed in seeds(runs):
+        truth, sizes = gaussian(16, 12, seed), []
+        layer = oracle_of(truth, dtype)
+
+        def counted(
+            X: np.ndarray, layer: jx.Oracle = layer, sizes: list[int] = sizes
+        ) -> np.ndarray:
+            sizes.append(len(X))
+            return layer(X)
+
+        recovered += jx.extract(
+            jx.Oracle.from_batched(counted, width=16, dtype=dtype), seed=seed, throw=False
+        ).ok
+        calls.append(len(sizes))
+    return {
+        "precision": dtype,
+        "recovered": f"{recovered}/{runs}",
+        "median calls": int(np.median(calls)),
+        "most calls": max(calls),
     }
 
 
@@ -169,6 +199,7 @@ def run(full: bool, out: Path) -> Tables:
         "A MiniLM-sized Flax layer": [
             flax_layer(dtype, 2**15 if full else 2**12) for dtype in dtypes
         ],
+        "Calls at (16, 12)": [sequential_calls(dtype, 20 if full else 1) for dtype in dtypes],
     }
     if full:
         tables["A whole MiniLM extraction"] = [

@@ -7,7 +7,7 @@ import mpmath
 import jax_extract as jx
 from benchmarks.measure import Row, Tables, in_new_process, seeds
 from benchmarks.targets import gaussian
-from jax_extract import canonical
+from jax_extract.model import canonical
 from jax_extract_models.twins import PaperTwin
 
 DIGITS = 180

@@ -18,6 +18,7 @@ def run(full: bool, out: Path) -> Tables:
                 attempt(oracle_of(m, dtype), m, seed=seed) for seed, m in models.items()
             )
             row |= {dtype: summary["recovered"], f"worst, {dtype}": summary["worst error"]}
+            row |= {f"most queries, {dtype}": summary["most queries"]}
             for count in ("wrong but ok", "error over 10× estimate"):
                 row[count] = row.pop(count, 0) + summary[count]
         hard.append(row)

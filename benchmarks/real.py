@@ -14,7 +14,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def recover(name: str, index: int, dtype: str, method: jx.Interpolation | None = None) -> Row:
     target = open_target(f"hf:{name}", layer=index, seed=FIRST_SEED + index)
     outcome, layer = (
-        attempt(target.oracle(dtype), target.truth(), method, seed=FIRST_SEED + index),
+        attempt(target.black_box(dtype), target.truth(), method, seed=FIRST_SEED + index),
         target.layer,
     )
     return {

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 import jax_extract as jx
-from jax_extract.canonical import replace
+from jax_extract.model.canonical import replace
 from jax_extract_models import OneLayerTransformer
 
 

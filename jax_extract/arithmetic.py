@@ -13,6 +13,9 @@ Real: TypeAlias = Any
 GUARD_DIGITS = 15
 """Extra digits for our own arithmetic, so that only the black box's rounding matters."""
 
+_LARGEST_EXPONENT = 2**20
+"""Of a number in a file. 5,000 digits are 2^14 bits; arithmetic with huge exponents never ends."""
+
 
 def precision(digits: int | None) -> contextlib.AbstractContextManager[object]:
     """The context in which to compute with answers of so many digits (None for floats)."""
@@ -41,10 +44,6 @@ def to_float(array: Any) -> np.ndarray:
 def like(array: Any, other: np.ndarray) -> np.ndarray:
     """Convert `array` to the kind of number that `other` holds."""
     return to_exact(array) if is_exact(other) else to_float(array)
-
-
-def exp(array: np.ndarray) -> np.ndarray:
-    return each(mpmath.exp, array) if is_exact(array) else np.exp(array)
 
 
 def log10(number: Real) -> float:
@@ -114,6 +113,25 @@ def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     for k in reversed(range(size)):
         rows[:k, size:] -= rows[:k, k : k + 1] * rows[k, size:]
     return rows[:, size:].reshape(right.shape)
+
+
+def pack(array: np.ndarray) -> bytes:
+    """ASCII words `mantissa:exponent` in hexadecimal, each worth mantissa·2^exponent exactly."""
+    parts = (number._mpf_ for number in array.flat)
+    return " ".join(f"{'-' * sign}{int(m):x}:{int(e):x}" for sign, m, e, _ in parts).encode()
+
+
+def unpack(data: bytes) -> np.ndarray:
+    pairs = [[int(part, 16) for part in word.split(":")] for word in data.decode().split()]
+    if any(max(m.bit_length(), abs(e)) > _LARGEST_EXPONENT for m, e in pairs):
+        raise ValueError("an exact number is out of range")
+    return np.array([mpmath.ldexp(mpmath.mpmathify(m), e) for m, e in pairs], dtype=object)
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return (
+        all(map(mpmath.isfinite, array.flat)) if is_exact(array) else bool(np.isfinite(array).all())
+    )
 
 
 def least_squares(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

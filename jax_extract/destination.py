@@ -29,11 +29,13 @@ class Destination:
     recognise: Callable[[Path], list[str]]
     force: bool
 
-    def require_unused(self) -> None:
-        """Refuse a folder that holds something and no earlier output: it may be a slip."""
+    def require_unused(self, expected: Path | None = None) -> None:
+        """Refuse a folder that holds anything but `expected`, and no earlier output: a
+        likely slip."""
         if not self.replaceable() and self.folder.is_dir():
             for entry in self.folder.iterdir():
-                if not (entry.name.startswith(".") or entry.name.lower() in _HOUSEKEEPING):
+                harmless = entry.name.startswith(".") or entry.name.lower() in _HOUSEKEEPING
+                if not (harmless or (expected and expected.is_relative_to(entry))):
                     raise self._foreign(entry.name)
 
     def rehearse(self) -> None:

@@ -8,6 +8,8 @@ import stat
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import filelock
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _LARGEST_TEXT = 2**28
@@ -32,6 +34,15 @@ def require_regular(path: Path) -> int:
     if not stat.S_ISREG(found.st_mode):
         raise ValueError(f"{path} is not a regular file")
     return found.st_size
+
+
+def lock_beside(path: Path) -> filelock.BaseFileLock:
+    """A lock for the writer of `path`. Taking one that is held raises `filelock.Timeout`."""
+    lock = path.with_name(f".{path.name}.lock")
+    # Taking a lock empties its file, so one with any content is not ours to take.
+    if lock.is_symlink() or (lock.exists() and require_regular(lock)):
+        raise FileExistsError(f"{lock} was not written by jax-extract; move it away")
+    return filelock.FileLock(lock, timeout=0)
 
 
 def read_bytes(path: Path) -> bytes:

@@ -10,8 +10,8 @@ _SYSTEM = Path("/")
 
 
 def limit() -> int:
-    """The machine's memory in bytes, or less inside a container."""
-    return min([psutil.virtual_memory().total, *_control_group_limits()])
+    """The machine's memory in bytes, or less inside a container or under a ulimit."""
+    return min([psutil.virtual_memory().total, *_control_group_limits(), *_process_limits()])
 
 
 def shortage(needed: float) -> str | None:
@@ -22,6 +22,13 @@ def shortage(needed: float) -> str | None:
         f"would need about {min(needed, 2**99) / 2**30:,.1f} GiB of memory, and this machine or "
         f"container has {present / 2**30:,.1f} GiB"
     )
+
+
+def _process_limits() -> list[int]:
+    if not hasattr(psutil, "RLIMIT_DATA"):
+        return []
+    kinds = (psutil.RLIMIT_DATA, psutil.RLIMIT_AS)
+    return [soft for soft, _ in map(psutil.Process().rlimit, kinds) if soft > 0]
 
 
 def _control_group_limits() -> Iterator[int]:

@@ -1,10 +1,24 @@
+import os
 import socket
 
 import jax
 import pytest
+import threadpoolctl
 from flax import serialization
 
 from benchmarks.targets import flax_weights
+
+
+def pytest_configure(config):
+    """Most of the tests' time is compilation, which workers and child processes can share."""
+    settings = {
+        "jax_compilation_cache_dir": str(config.cache.mkdir("compilations")),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    threadpoolctl.threadpool_limits(1)  # Each worker has a core, and idle BLAS threads spin.
 
 
 @pytest.fixture

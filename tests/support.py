@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import jax_extract as jx
 from jax_extract.cli import app
+from jax_extract.engine.meter import Meter
+from jax_extract.engine.view import View
 
 
 def numpy_box(model):
@@ -40,8 +42,15 @@ def mpmath_box(model):
     return answer
 
 
-def batched(model, **options):
-    return jx.Oracle.from_batched(numpy_box(model), width=model.width, **options)
+def batched(model, spoil=lambda answers: answers, **options):
+    return jx.Oracle.from_batched(
+        lambda X: spoil(numpy_box(model)(X)), width=model.width, **options
+    )
+
+
+def view_of(oracle):
+    """As a method sees a black box, with one number an answer."""
+    return View.of(Meter(oracle)).but(readout=np.ones(1))
 
 
 def exact(model, digits=50):

@@ -1,42 +1,132 @@
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import jax_extract as jx
 from support import finish, start_python
 
 PACKAGE = Path(jx.__file__).parent
-FORBIDDEN = (
-    "flax",
-    "orbax",
-    "jax_extract_models",
-    "jax_extract.checkpoints",
-    "jax_extract.experiments",
-)
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+SOURCES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in SOURCES.items()}
+RECOVERY = [name for name in SOURCES if name.startswith("jax_extract.recovery")]
+
+
+def imports(module):
+    """The dotted names that a module imports, at its top or inside a function."""
+    for node in ast.walk(TREES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_recovery_imports_nothing_that_holds_weights():
-    sources = list((PACKAGE / "recovery").rglob("*.py"))
-    assert len(sources) > 20
+def imported_modules(module):
+    owners = (name if name in SOURCES else name.rpartition(".")[0] for name in imports(module))
+    return {owner for owner in owners if owner in SOURCES}
+
+
+def package(module):
+    """The folder or the file directly under jax_extract."""
+    return ".".join(module.split(".")[:2])
+
+
+def test_imports_run_one_way_between_modules_and_between_packages():
+    modules = {module: imported_modules(module) for module in SOURCES}
+    packages = {package(module): set() for module in SOURCES}
+    for module, needs in modules.items():
+        packages[package(module)] |= set(map(package, needs)) - {package(module)}
+    assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules) > 80
+    assert len(list(graphlib.TopologicalSorter(packages).static_order())) == len(packages)
+    assert "jax_extract.recovery" not in packages["jax_extract.checkpoints"]
+
+
+def test_no_private_name_crosses_a_package():
+    private = re.compile(r"_[^_]")
+    own_library_names = {"_replace", "_mpf_", "_exit"}
+    defined = {}
+    for module, tree in TREES.items():
+        names = (
+            getattr(node, "name", None) or getattr(node, "id", None) for node in ast.walk(tree)
+        )
+        stored = (
+            node.attr
+            for node in ast.walk(tree)
+            if isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Attribute)
+        )
+        defined.setdefault(SOURCES[module].parent, set()).update(names, stored)
+    for module, tree in TREES.items():
+        assert [name for name in imports(module) if private.match(name.rpartition(".")[2])] == []
+        used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert (
+            set(filter(private.match, used)) - own_library_names <= defined[SOURCES[module].parent]
+        ), module
+
+
+def test_recovery_imports_nothing_that_holds_weights_or_answers_uncounted():
+    forbidden = (
+        "flax",
+        "orbax",
+        "jax_extract_models",
+        "jax_extract.checkpoints",
+        "jax_extract.oracle",
+    )
+    forbidden += ("jax_extract.experiments", "jax_extract.engine.blackbox.BlackBox")
+    forbidden += ("jax_extract.engine.hosted", "jax_extract.engine.jitted")
+    assert len(RECOVERY) > 20
     assert [
-        (path.name, name)
-        for path in sources
-        for name in imports(path)
-        if name.startswith(FORBIDDEN)
+        name for module in RECOVERY for name in imports(module) if name.startswith(forbidden)
     ] == []
 
 
-def test_recovery_reaches_the_black_box_only_through_the_meter():
-    assert [
-        p.name for p in (PACKAGE / "recovery").rglob("*.py") if "._backend" in p.read_text("utf-8")
-    ] == []
+def test_nothing_public_that_a_method_is_given_leads_to_the_black_box():
+    """With the test of private names, this leaves the meter as the only way to an answer."""
+    secret, seen = jx.Attention([[[0.7]]], [[2.0]]), []
+
+    def walk(value):
+        if not any(value is other for other in seen):
+            seen.append(value)
+            for name, inner in getattr(value, "__dict__", {}).items():
+                name.startswith("_") or walk(inner)
+
+    class Prying(jx.Isolation):
+        def recover(self, problem):
+            walk(problem)
+            return super().recover(problem)
+
+    oracle = jx.Oracle.from_batched(secret, width=1)
+    jx.extract(oracle, Prying())
+    assert "Meter" in [type(value).__name__ for value in seen]
+    assert [value for value in seen if callable(value) or isinstance(value, jx.Oracle)] == []
+
+
+def test_softmax_is_taken_once_in_jax_and_once_in_mpmath():
+    pattern = re.compile(r"weights\.sum\(axis|nn\.softmax|special import .*softmax")
+    found = [name for name, path in SOURCES.items() if pattern.search(path.read_text("utf-8"))]
+    assert sorted(found) == ["jax_extract.model.exact", "jax_extract.model.formula"]
+
+
+def test_every_threshold_in_recovery_has_its_reason_beside_it():
+    for module in RECOVERY:
+        body = TREES[module].body
+        for node, following in zip(body, [*body[1:], None], strict=True):
+            numbers = [
+                n for n in ast.walk(node) if isinstance(getattr(n, "value", None), int | float)
+            ]
+            if isinstance(node, ast.Assign) and numbers:
+                # Constants in a row may share the reason after the last of them.
+                in_a_row = (
+                    isinstance(following, ast.Assign) and following.lineno == node.end_lineno + 1
+                )
+                assert in_a_row or isinstance(following, ast.Expr), (module, node.lineno)
 
 
 def test_importing_and_extracting_change_no_global_state():

@@ -1,5 +1,6 @@
 import math
 
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
 from jax_extract import arithmetic
-from jax_extract.canonical import canonicalise, replace, select
+from jax_extract.model.canonical import canonicalise, replace, select
+from jax_extract.model.formula import Factored, Parameters
 from support import mpmath_box, numpy_box
 
 
@@ -65,3 +67,43 @@ def test_bad_shapes_are_named():
         jx.Attention(np.ones((2, 3, 3)), np.ones((3, 3)))
     with pytest.raises(ValueError, match="sequences must have shape"):
         gaussian(3, 1, 0)(np.ones((2, 3)))
+
+
+def factored(seed=0):
+    rng = np.random.default_rng(seed)
+    scoring = Factored(rng.normal(size=(3, 6, 2)), rng.normal(size=(3, 2, 7)))
+    values = Factored(rng.normal(size=(3, 6, 2)), rng.normal(size=(3, 2, 1)))
+    return jx.Attention.from_parameters(Parameters(scoring, values, np.ones((6, 1)), np.ones(1)))
+
+
+def test_factors_give_the_function_of_their_products():
+    model, X = factored(), np.random.default_rng(0).normal(size=(4, 5, 6))
+    assert (model.W.shape, model.w.shape, model.v.shape) == ((3, 6, 6), (3, 6), (3, 6))
+    np.testing.assert_allclose(model(X), numpy_box(model)(X), atol=1e-12)
+    units = np.geomspace(1e-2, 1e2, 6)
+    np.testing.assert_allclose(model.rescaled(units)(X / units), model(X), atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "model", [factored(), jx.Transformer(np.ones((1, 6, 6)), [2.0], np.ones((1, 1, 6)))]
+)
+def test_a_model_is_a_pytree_that_runs_under_jit_and_grad(model):
+    X = np.random.default_rng(0).normal(size=(4, 5, 6))
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(jax.jit(lambda m, X: m(X))(model, X), model(X), atol=1e-12)
+        slope = jax.grad(lambda t: model(t * X).sum())(1.0)
+    assert slope == pytest.approx(
+        (model(1.000001 * X) - model(0.999999 * X)).sum() / 2e-6, rel=1e-6
+    )
+
+
+def test_a_model_cannot_be_changed_even_through_the_arrays_it_was_made_from():
+    W, v = np.ones((1, 2, 2)), np.ones((1, 2))
+    model = jx.Attention(W, v)
+    W[:], v[:] = 0, 0
+    assert model.W.all()
+    assert model.v.all()
+    with pytest.raises(ValueError, match="read-only"):
+        model.W[0] = 0
+    with pytest.raises(AttributeError, match="immutable"):
+        model.v = v

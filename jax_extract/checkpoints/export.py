@@ -1,18 +1,20 @@
 """A recovered model as an ordinary Orbax checkpoint for stock Flax."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_extract import canonical, files
+from jax_extract import files
 from jax_extract.arithmetic import norm, to_float
-from jax_extract.canonical import Attention
 from jax_extract.checkpoints import export_folder
 from jax_extract.checkpoints.layer import Weights
+from jax_extract.model import canonical
+from jax_extract.model.attention import Attention
+from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
-from jax_extract.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,56 +50,63 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
         raise ValueError("the result has no usable error_estimate, so its rank is unknown")
     folder = files.absolute(folder)
     noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
-    skip = None
-    if isinstance(result.model, Transformer):
-        module = "jax_extract_models.OneLayerTransformer"
-        params, arguments = _transformer(result.model, noise)
-    else:
-        module, model = (
-            "flax.linen.MultiHeadDotProductAttention",
-            canonical.replace(result.model, digits=None),
-        )
-        params, arguments = _attention(model, noise)
-        if norm(model.skip) > 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]:
-            skip = model.skip.reshape(model.width, -1)
-
+    module, params, arguments, skip = _EXPORTERS[result.model.kind](result.model, noise)
     export_folder.write(folder, params, arguments, skip, force)
     return Export(folder, module, arguments, None if skip is None else folder / export_folder.SKIP)
 
 
-def _attention(model: Attention, noise: float) -> tuple[Weights, dict[str, Any]]:
+class _Contents(NamedTuple):
+    module: str
+    params: dict[str, Any]
+    arguments: dict[str, Any]
+    skip: np.ndarray | None = None
+
+
+def _attention(model: Attention, noise: float) -> _Contents:
+    model = canonical.in_floats(model)
     outputs = int(np.size(model.offset))
     layer = _factor(model, model.v.reshape(model.heads, model.width, outputs), noise)
     layer["out"]["bias"] = np.reshape(model.offset, outputs)
     heads, size = layer["query"]["bias"].shape
-    return layer, {
+    arguments = {
         "num_heads": heads,
         "qkv_features": heads * size,
         "out_features": outputs,
         "use_bias": True,
     }
+    # skip is the linear part less every v_h, so it has all of their errors.
+    doubt = 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]
+    skip = model.skip.reshape(model.width, -1) if norm(model.skip) > doubt else None
+    return _Contents("flax.linen.MultiHeadDotProductAttention", layer, arguments, skip)
 
 
-def _transformer(model: Transformer, noise: float) -> tuple[dict[str, Any], dict[str, Any]]:
+def _transformer(model: Transformer, noise: float) -> _Contents:
     """The units' weights span at most `width` dimensions, which become the attention's outputs."""
     a, b = to_float(model.a), to_float(model.b)
     if not b.size:
         raise ValueError("the Transformer has no units, so there is nothing to export")
     hidden, mixing = _low_rank(b.reshape(len(a), -1), noise)
     values = mixing.T.reshape(model.heads, model.width, -1)
-    layer = _factor(canonical.replace(model.attention, digits=None), values, noise)
+    layer = _factor(canonical.in_floats(model.attention), values, noise)
     params = {
         "attention": {part: {"kernel": arrays["kernel"]} for part, arrays in layer.items()},
         "hidden": {"kernel": np.ascontiguousarray(hidden.T)},
         "output": {"kernel": a[:, None]},
     }
     heads, size = layer["query"]["bias"].shape
-    return params, {"heads": heads, "head_size": size, "units": len(a), "out_features": len(mixing)}
+    arguments = {"heads": heads, "head_size": size, "units": len(a), "out_features": len(mixing)}
+    return _Contents("jax_extract_models.OneLayerTransformer", params, arguments)
+
+
+_EXPORTERS: dict[str, Callable[[Any, float], _Contents]] = {
+    Attention.kind: _attention,
+    Transformer.kind: _transformer,
+}
 
 
 def _factor(model: Attention, values: np.ndarray, noise: float) -> Weights:
     """Kernels with [W_h | w_h] = K_h [Q_hᵀ | b_h] / √k and values_h = V_h O_h."""
-    scoring = [_low_rank(matrix, noise) for matrix in canonical.score_matrices(model)]
+    scoring = [_low_rank(matrix, noise) for matrix in model.scoring]
     mixing = [_low_rank(matrix, noise) for matrix in values]
     heads, size = max(model.heads, 1), max([1, *(len(right) for _, right in scoring + mixing)])
     query = np.zeros((model.width + 1, heads, size))

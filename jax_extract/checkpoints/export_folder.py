@@ -20,6 +20,7 @@ from jax_extract.destination import Destination
 
 ARGUMENTS, SKIP, MANIFEST = "module.json", "skip.npy", "jax-extract.json"
 
+_METADATA_BYTES = 2**14
 _SIGNATURE = "jax-extract export"
 _ORBAX_FILES = re.compile(r"_METADATA|(ocdbt\.process_0/)?(manifest\.ocdbt|d/[0-9a-f]{32})")
 _ORBAX_NOTES = {
@@ -46,6 +47,9 @@ def write(
     if jax.process_count() == 1:  # Among hosts, the folder may be half written at this moment.
         place.require_unused()
     with place.writing(done) as new:
+        # TensorStore's threads print tracebacks when a write fails, so the room is tried first.
+        new.write_bytes(bytes(len(arrays) + _METADATA_BYTES))
+        new.unlink()
         _save_checkpoint(new, params)
         (new / ARGUMENTS).write_text(files.to_json(arguments))
         if skip is not None:

@@ -1,4 +1,4 @@
-"""An Oracle from a Flax module that is in memory."""
+"""A black box from a Flax module that is in memory."""
 
 import inspect
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from flax import linen, nnx
 
 from jax_extract.checkpoints.readout import choose_readout
 from jax_extract.engine import devices
-from jax_extract.engine.oracle import Oracle
+from jax_extract.engine.blackbox import BlackBox, from_jax
 
 _PROBE_LENGTHS = (2, 3)
 
 
-def live_oracle(
+def live_black_box(
     module: Any, variables: Any, width: int, readout: Any, dtype: np.dtype, seed: int
-) -> Oracle:
+) -> BlackBox:
     apply, state = _as_function(module, variables)
 
     def cast(leaf: Any) -> Any:
@@ -49,13 +49,7 @@ def live_oracle(
         return answer if vector is None else answer @ params[1]
 
     params = state, None if vector is None else vector.astype(dtype)
-    return Oracle.from_jax(
-        forward,
-        params=params,
-        width=width,
-        dtype=dtype,
-        outputs=outputs if vector is None else None,
-    )
+    return from_jax(forward, params, width, dtype, outputs if vector is None else None)
 
 
 def _as_function(module: Any, variables: Any) -> tuple[Callable[[Any, jax.Array], Any], Any]:

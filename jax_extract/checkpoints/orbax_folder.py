@@ -5,18 +5,22 @@ rest, keeps float64, ignores the devices a tree was saved on, and never writes.
 """
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore
 
+from jax_extract import memory
 from jax_extract.checkpoints.formats import read_msgpack, reading
-from jax_extract.checkpoints.tree import Leaf, Tree, key_of
+from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of
 from jax_extract.files import read_json
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray")
 _PLACEHOLDER = "PLACEHOLDER://"
+_CHUNK_OVERHEAD = 2**12
+"""Bytes that TensorStore keeps for each chunk that it is reading, generously."""
 
 
 def is_orbax(folder: Path) -> bool:
@@ -54,6 +58,11 @@ def open_orbax(folder: Path) -> Tree:
 
 def _read(folder: Path, store: Any) -> np.ndarray:
     with reading(folder, "Orbax"):
+        # TensorStore allocates whole chunks, and aborts the process if it cannot.
+        chunk = store.chunk_layout.read_chunk.shape or ()
+        count = math.prod(-(-size // part) for size, part in zip(store.shape, chunk, strict=True))
+        if shortage := memory.shortage(count * (8 * math.prod(chunk) + _CHUNK_OVERHEAD)):
+            raise CheckpointError(f"{folder} has an array in chunks of {chunk}, which {shortage}")
         return np.asarray(store.read().result())
 
 

@@ -11,15 +11,16 @@ from flax import linen as nn
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import matmul
-from jax_extract.canonical import Attention, canonicalise
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.layer import Layer, Weights, finite
 from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
 from jax_extract.checkpoints.readout import choose_readout
 from jax_extract.checkpoints.tree import CheckpointError, children
-from jax_extract.engine.oracle import Oracle, float_type
+from jax_extract.engine.blackbox import BlackBox, float_type, from_jax, from_mpmath
 from jax_extract.files import PathLike
-from jax_extract.transformer import Transformer
+from jax_extract.model.attention import Attention
+from jax_extract.model.canonical import canonicalise
+from jax_extract.model.transformer import Transformer
 from jax_extract_models import FlaxAttention, OneLayerTransformer
 
 
@@ -38,18 +39,16 @@ class Target:
         """The key bias does not count: it cancels in the softmax."""
         return any(self.weights[part]["bias"].any() for part in ("query", "value", "out"))
 
-    def oracle(self, dtype: Any = "float64", digits: int | None = None) -> Oracle:
+    def black_box(self, dtype: Any = "float64", digits: int | None = None) -> BlackBox:
         """Stock Flax attention in `dtype`, or its mpmath twin at `digits`."""
         module, params = self._module()
         outputs = self.layer.outputs if self.readout is None and self.network is None else None
         if digits is not None:
             limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
             twin = module.twin({"params": params})
-            return Oracle.from_mpmath(twin, width=self.layer.width, digits=digits, outputs=outputs)
+            return from_mpmath(twin, self.layer.width, digits, outputs)
         params = jax.tree.map(lambda array: array.astype(float_type(dtype)), params)
-        return Oracle.from_jax(
-            _forward(module), params=params, width=self.layer.width, dtype=dtype, outputs=outputs
-        )
+        return from_jax(_forward(module), params, self.layer.width, dtype, outputs)
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
         """The checkpoint's own canonical form. Recovery never sees it."""

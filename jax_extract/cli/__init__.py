@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -28,7 +27,6 @@ def main() -> None:
     # These libraries log, at great length, the errors that they also raise.
     for library in ("absl", "asyncio", "huggingface_hub"):
         logging.getLogger(library).disabled = True
-    sys.excepthook = _report
     app(prog_name="jax-extract")
 
 
@@ -36,12 +34,6 @@ def _leave(number: int, frame: object) -> None:
     with contextlib.suppress(OSError):
         os.write(2, b"Interrupted.\n")
     os._exit(128 + number)
-
-
-def _report(*exception: Any) -> None:
-    """After a failed save, TensorStore's threads complain that nobody waits for them any more."""
-    if threading.current_thread() is threading.main_thread():
-        sys.__excepthook__(*exception)
 
 
 def __getattr__(name: str) -> Any:

@@ -10,44 +10,59 @@ from typing import Any
 import typer
 
 import jax_extract as jx
+from jax_extract import files
 from jax_extract.checkpoints.target import Target
 from jax_extract.cli import terminal
 from jax_extract.destination import Destination
+from jax_extract.engine.journal import NAME as JOURNAL
 from jax_extract.results import storage, summary
 
 _SCOPE = "The black box is the attention sub-layer alone. LayerNorm around it is not included."
 _TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 
 
-def claim(out: str, force: bool) -> Destination:
-    """The place for a result, if nothing there stands in its way."""
+def claim(out: str, force: bool, journal: str | None = None) -> Destination:
+    """The place for a result, if nothing there stands in its way. The journal may lie in it."""
     place = storage.destination(out, force)
-    place.require_unused()
+    place.require_unused(None if journal is None else files.absolute(journal) / JOURNAL)
     return place
 
 
-def conclude(
-    result: jx.Result,
-    target: Target,
-    path: str,
-    place: Destination | None,
-    as_json: bool = False,
-    distortions: dict[str, Any] | None = None,
-) -> None:
-    truth = result.model and target.truth(result.model.digits)
-    error = None if truth is None else jx.compare(result.model, truth)
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a black box came from: what to record of it, and its checkpoint if it has one."""
+
+    source: dict[str, Any]
+    target: Target | None = None
+
+
+def of_checkpoint(target: Target, path: str) -> Origin:
     scope = _SCOPE if target.network is None else _TRANSFORMER_SCOPE
     source = {
         "path": path,
         "step": target.checkpoint.step,
         "layer": target.layer.name,
         "transformer": target.network is not None,
-        "distortions": distortions or {},
-        "error": None if error == math.inf else error,
         "notes": [note for note in (scope, target.layer.assumption) if note],
     }
-    arrays = result._arrays | ({} if target.readout is None else {"readout": target.readout})
-    result = dataclasses.replace(result, source=source, _arrays=arrays)
+    return Origin(source, target)
+
+
+def conclude(
+    result: jx.Result,
+    origin: Origin,
+    place: Destination | None,
+    as_json: bool = False,
+    distortions: dict[str, Any] | None = None,
+) -> None:
+    target = origin.target
+    truth = target.truth(result.model.digits) if target and result.model else None
+    error = summary.error_against(result, truth)
+    found = {"distortions": distortions or {}, "error": None if error == math.inf else error}
+    readout = {"readout": target.readout} if target and target.readout is not None else {}
+    result = dataclasses.replace(
+        result, source=origin.source | found, arrays=result.arrays | readout
+    )
     rows = summary.facts(result, error)
     saved, trouble = _save(result, place, truth) if place else (None, None)
     if saved:

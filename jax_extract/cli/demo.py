@@ -8,8 +8,11 @@ import typer
 import jax_extract as jx
 from jax_extract.checkpoints.target import open_target
 from jax_extract.cli import options, terminal
-from jax_extract.cli.conclusion import claim, conclude
+from jax_extract.cli.conclusion import claim, conclude, of_checkpoint
 from jax_extract.results import summary
+
+_HEADS = 2
+"""The paper's method is told the number of heads."""
 
 
 def demo(
@@ -33,14 +36,14 @@ def demo(
         target = open_target(path, transformer=transformer)
         terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
         if transformer:
-            result = jx.extract_transformer(target.oracle(), throw=False, progress=True)
+            result = jx.extract_transformer(target.black_box(), throw=False, progress=True)
         else:
             if not as_json:
-                method = jx.Interpolation(heads=target.layer.heads, affine=target.has_biases)
-                exact = jx.extract(target.oracle(digits=60), method, throw=False, progress=True)
+                method = jx.Interpolation(heads=_HEADS, affine=None)
+                exact = jx.extract(target.black_box(digits=60), method, throw=False, progress=True)
                 error = exact.model and jx.compare(exact.model, target.truth(60))
                 headline = f"The paper's method, at 60 digits. {summary.headline(exact)}"
                 terminal.show_facts(headline, exact.ok, summary.facts(exact, error))
                 terminal.tell("Now from float64 answers, with no hints.")
-            result = jx.extract(target.oracle(), throw=False, progress=True)
-    conclude(result, target, path, place, as_json)
+            result = jx.extract(target.black_box(), throw=False, progress=True)
+    conclude(result, of_checkpoint(target, path), place, as_json)

@@ -1,6 +1,5 @@
 """`jax-extract extract`"""
 
-import dataclasses
 import enum
 from typing import Annotated, Any
 
@@ -9,8 +8,9 @@ import typer
 import jax_extract as jx
 from jax_extract import files
 from jax_extract.checkpoints.formats import open_npy
-from jax_extract.checkpoints.target import Target, open_target
+from jax_extract.checkpoints.target import open_target
 from jax_extract.cli import conclusion, options
+from jax_extract.cli.function import load_function
 from jax_extract.recovery.interpolation.method import too_many_for
 from jax_extract.recovery.method import Method
 
@@ -32,9 +32,16 @@ def _approximate(*names: str, help: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=_NOISE)
 
 
+def _own(**details: Any) -> Any:
+    return typer.Option(**details, rich_help_panel="Your own function, in place of PATH")
+
+
 def extract(
-    path: options.CheckpointPath,
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for the result.")],
+    path: Annotated[
+        str | None,
+        typer.Argument(metavar="[PATH]", help="A checkpoint, a run's folder, or hf:ORG/NAME."),
+    ] = None,
     layer: Annotated[
         str | None, typer.Option(help="A name or an index, as inspect lists them.")
     ] = None,
@@ -58,6 +65,20 @@ def extract(
     transformer: Annotated[
         bool, typer.Option("--transformer", help="Include the ReLU network after the layer.")
     ] = False,
+    journal: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Keep every answer here, and resume from it.")
+    ] = None,
+    python: Annotated[
+        str | None,
+        _own(metavar="MODULE:FUNCTION", help="From NumPy [batch, length, width] to [batch]."),
+    ] = None,
+    width: Annotated[int | None, _own(help="The length of its tokens.")] = None,
+    outputs: Annotated[
+        int | None, _own(help="The length of its answer, if that is a vector.")
+    ] = None,
+    max_batch: Annotated[int | None, _own(help="The most sequences in one call.")] = None,
+    max_length: Annotated[int | None, _own(help="The longest sequence.")] = None,
+    retries: Annotated[int, _own(help="How often to repeat a call that raises.")] = 0,
     noise: Annotated[float | None, _approximate(help="Add noise of this size.")] = None,
     noise_kind: Annotated[NoiseKind, _approximate(help="Its distribution.")] = NoiseKind.GAUSSIAN,
     relative_noise: Annotated[
@@ -70,30 +91,52 @@ def extract(
     force: options.Force = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run one attention layer of a checkpoint as a black box, and recover it from queries."""
+    """Recover an attention layer from queries: one of a checkpoint, or your own function."""
     if precision and digits is not None:
         raise ValueError("give --precision or --digits, not both")
     if noise is None and (relative_noise or noise_kind is not NoiseKind.GAUSSIAN):
         raise ValueError("--relative-noise and --noise-kind need --noise SIZE")
+    if (path is None) == (python is None):
+        raise ValueError("give either a checkpoint's PATH or --python MODULE:FUNCTION")
+    for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
+    for_functions = {"--width": width, "--outputs": outputs}
+    for name, value in (for_checkpoints if path is None else for_functions).items():
+        if value is not None:
+            raise ValueError(
+                f"{name} does not go with {'--python' if path is None else 'a checkpoint'}"
+            )
+    chosen = _choose_method(method, heads, max_heads, digits)
     computes_in = None if digits is not None else str(precision or "float64")
     if refusal := too_many_for(heads, computes_in):
         raise ValueError(refusal)
-    place = conclusion.claim(out, force)
+    place = conclusion.claim(out, force, journal)
     with options.on_device(device):
-        target = open_target(
-            path,
-            layer=layer,
-            step=step,
-            readout=_parse_readout(readout),
-            seed=seed,
-            transformer=transformer,
-        )
-        if files.is_inside(place.folder, target.checkpoint.location):
-            raise ValueError(f"--out {out} is inside the checkpoint; choose a folder outside it")
+        if path is not None:
+            choice = {"layer": layer, "step": step, "readout": _parse_readout(readout)}
+            target = open_target(path, **choice, seed=seed, transformer=transformer)
+            for folder in filter(None, (out, journal)):
+                if files.is_inside(files.absolute(folder), target.checkpoint.location):
+                    raise ValueError(
+                        f"{folder} is inside the checkpoint; choose a folder outside it"
+                    )
+            origin, box = (
+                conclusion.of_checkpoint(target, path),
+                target.black_box(computes_in, digits),
+            )
+        elif python is not None and width is not None:
+            origin = conclusion.Origin({"python": python})
+            box = jx.Oracle.from_batched(
+                load_function(python), width=width, dtype=computes_in, outputs=outputs
+            )
+        else:
+            raise ValueError("--python needs --width, the length of a token")
         place.rehearse()
-        chosen = _choose_method(method, heads, max_heads, digits, target)
-        oracle = target.oracle(str(precision or "float64"), digits)
-        oracle = dataclasses.replace(oracle, max_token_norm=max_token_norm)
+        accepts = {
+            "max_token_norm": max_token_norm,
+            "max_length": max_length,
+            "max_batch": max_batch,
+        }
+        oracle = jx.Oracle.of(box, **accepts, retries=retries)
         distortions: dict[str, Any] = {}
         if noise is not None:
             oracle = oracle.with_noise(
@@ -116,18 +159,19 @@ def extract(
             max_queries=max_queries,
             tolerance=tolerance,
             progress=True,
+            journal=journal,
         )
-    conclusion.conclude(result, target, path, place, as_json, distortions)
+    conclusion.conclude(result, origin, place, as_json, distortions)
 
 
 def _choose_method(
-    name: MethodName, heads: int | None, max_heads: int | None, digits: int | None, target: Target
+    name: MethodName, heads: int | None, max_heads: int | None, digits: int | None
 ) -> Method:
     counted = heads is not None or max_heads is not None
     if name is MethodName.ISOLATION and (counted or digits is not None):
         raise ValueError("--heads, --max-heads and --digits are for --method interpolation")
     if name is MethodName.INTERPOLATION or counted or digits is not None:
-        return jx.Interpolation(heads=heads, max_heads=max_heads, affine=target.has_biases)
+        return jx.Interpolation(heads=heads, max_heads=max_heads, affine=None)
     return jx.Isolation()
 
 

@@ -1,5 +1,6 @@
 """`jax-extract sweep`"""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -55,10 +56,9 @@ def sweep(
     log, console = files.absolute(out) / "trials.csv", Console(stderr=True)
     place = plots.destination(log)
     place.rehearse()
-    with (
-        options.on_device(device),
-        Progress(console=console, disable=not console.is_terminal) as bar,
-    ):
+    bar = Progress(console=console)
+    # A disabled bar still prints an empty line, so it is not started at all.
+    with options.on_device(device), bar if console.is_terminal else contextlib.nullcontext():
         task = bar.add_task("trials", total=len(trials))
         rows = run_sweep(trials, log, lambda: bar.advance(task))
     plots.draw(rows, place)

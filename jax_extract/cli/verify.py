@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
-from jax_extract.checkpoints.verification import verify_result
 from jax_extract.cli import options, terminal
+from jax_extract.verification import verify_result
 
 
 def verify(

@@ -1,6 +1,6 @@
 """Black boxes written in JAX: jitted, batched, and sharded over the devices.
 
-Chunks come in two sizes a length, so the number of compilations does not grow with the number
+Chunks come in a few sizes a length, so the number of compilations does not grow with the number
 of queries.
 """
 
@@ -14,10 +14,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jax_extract.engine import devices
-from jax_extract.engine.queries import Backend, Batch, Pairs, Tally, wrong_shape
+from jax_extract.engine.queries import Backend, Batch, Pairs, wrong_shape
 
-_SMALL_CHUNK = 48
 _LARGEST_CHUNK = 2**16
+_SIZE_RATIO = 8
+"""Between one size of chunk and the next. Each size costs a compilation."""
+
+_LAUNCHES = 4
+"""A chunk is used if this many of it hold what is left, so padding at most doubles the work."""
+
+_CALL_ENTRIES = 2**26
+"""The tokens of one call. Their chunks are all launched before the first is awaited."""
 
 
 @functools.partial(jax.jit, static_argnames=("fn", "answer_shape"))
@@ -55,56 +62,58 @@ def build_chunk(
     return jnp.where(is_first, last + u[indices[:, 0], None], last).astype(dtype)
 
 
+def chunk_sizes(count: int, length: int, token_bytes: int, budget: int) -> list[int]:
+    """The rows of each launch that answers `count` sequences on one device.
+
+    The largest chunk fills `budget` bytes. The smallest holds as many tokens as take no longer
+    than a launch does: 128 on a CPU, and up to 4,096 on an accelerator, whose budget is larger.
+    """
+    largest = min(2 ** round(np.log2(max(budget / (length * token_bytes), 1))), _LARGEST_CHUNK)
+    free_tokens = np.clip(budget // 2**15, 128, 4096)
+    size = min(2 ** round(np.log2(max(free_tokens / length, 2))), largest)
+    whole, left = divmod(count, largest)
+    while size * _LAUNCHES < left:
+        size = min(size * _SIZE_RATIO, largest)
+    return [largest] * whole + [size] * -(-left // size)
+
+
 def jitted_backend(
     fn: Callable[[Any, Array], Any], params: Any, dtype: np.dtype, answer_shape: tuple[int, ...]
 ) -> Backend:
     """Answer batches with `fn(params, X)` on the devices that are current now."""
     in_use = devices.current()
-    small = _SMALL_CHUNK * len(in_use)
     budget = devices.chunk_bytes(in_use)
     with devices.full_precision():
         params = jax.tree.map(lambda leaf: devices.place(leaf, in_use), params)
 
-    def chunks(count: int, length: int, width: int) -> Iterator[np.ndarray]:
-        """The positions in each chunk. The last is padded by repeating its final query."""
-        fits = max(budget // (length * width * dtype.itemsize), _SMALL_CHUNK)
-        large = min(2 ** round(np.log2(fits)), _LARGEST_CHUNK) * len(in_use)
-        start = 0
-        while start < count:
-            size = large if count - start > large // 3 else small
-            yield np.minimum(np.arange(start, start + size), count - 1)
-            start += size
+    def chunks(rows: np.ndarray, length: int, width: int) -> Iterator[jax.Array]:
+        """Rows on the devices, a chunk at a time. The last is padded with its final row."""
+        start, share = 0, -(-len(rows) // len(in_use))
+        for size in chunk_sizes(share, length, width * dtype.itemsize, budget):
+            stop = start + size * len(in_use)
+            padded = stop > len(rows)
+            part = rows.take(np.arange(start, stop), 0, mode="clip") if padded else rows[start:stop]
+            yield devices.place(part, in_use, split=True)
+            start = stop
 
-    def run(built: Iterator[jax.Array], count: int) -> np.ndarray:
-        pending = [answer_chunk(fn, answer_shape, params, X) for X in built]
-        return np.concatenate([devices.fetch(part) for part in pending])[:count].astype(np.float64)
+    def tokens(batch: Batch) -> Iterator[jax.Array]:
+        if not isinstance(batch, Pairs):
+            return chunks(batch.astype(dtype), *batch.shape[1:])
+        (copies,) = batch.copies
+        if len(batch) < 2 * (len(batch.u) + len(batch.q)):  # Tables pay only if rows are reused.
+            return tokens(batch.sequences(copies))
+        u, q = (devices.place(_padded(table), in_use) for table in (batch.u, batch.q))
+        indices = np.stack([batch.rows, batch.columns], axis=1).astype(np.int32)
+        parts = chunks(indices, copies + 1, batch.q.shape[1])
+        return (build_chunk(u, q, part, copies, dtype) for part in parts)
 
-    def written_out(X: np.ndarray, tally: Tally) -> np.ndarray:
-        tally(len(X), X.shape[1])
-        X = X.astype(dtype)
-        return run((devices.place(X[part], in_use, True) for part in chunks(*X.shape)), len(X))
-
-    def generated(pairs: Pairs, tally: Tally) -> Iterator[np.ndarray]:
-        count, width = len(pairs), pairs.q.shape[1]
-        u, q = (devices.place(_padded(table), in_use) for table in (pairs.u, pairs.q))
-        indices = np.stack([pairs.rows, pairs.columns], axis=1).astype(np.int32)
-        for m in pairs.copies:
-            tally(count, m + 1)
-            parts = (devices.place(indices[at], in_use, True) for at in chunks(count, m + 1, width))
-            yield run((build_chunk(u, q, part, m, dtype) for part in parts), count)
-
-    def answer(batch: Batch, tally: Tally) -> np.ndarray:
+    def answer(batch: Batch) -> np.ndarray:
         with devices.full_precision():
-            if not isinstance(batch, Pairs):
-                return written_out(batch, tally)
-            # Tables only pay when their rows are used many times.
-            if len(batch) < 4 * (len(batch.u) + len(batch.q)) or len(batch) < 16 * small:
-                answers = [written_out(batch.sequences(m), tally) for m in batch.copies]
-            else:
-                answers = list(generated(batch, tally))
-            return np.stack(answers, axis=1)
+            pending = [answer_chunk(fn, answer_shape, params, X) for X in tokens(batch)]
+            answers = np.concatenate([devices.fetch(part) for part in pending])[: len(batch)]
+        return answers.astype(np.float64).reshape(len(batch), -1)
 
-    return answer
+    return Backend(answer, max(_CALL_ENTRIES, budget), on_device=True)
 
 
 def _padded(table: np.ndarray) -> np.ndarray:

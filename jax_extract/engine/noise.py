@@ -9,7 +9,10 @@ import numpy as np
 from jax_extract import arithmetic
 from jax_extract.arithmetic import Real
 
-Distortion: TypeAlias = Callable[[np.ndarray], np.ndarray]
+Draw: TypeAlias = tuple[int, int] | None
+"""Within a run, its seed and its count of queries: a resumed run then meets the same noise."""
+
+Distortion: TypeAlias = Callable[[np.ndarray, Draw], np.ndarray]
 NoiseKind: TypeAlias = Literal["gaussian", "bounded"]
 
 
@@ -17,9 +20,10 @@ def added_noise(size: Real, kind: NoiseKind, relative: bool, seed: int) -> Disto
     """Fresh noise for every answer: normal with deviation `size`, or uniform within ±`size`."""
     if kind not in ("gaussian", "bounded"):
         raise ValueError(f"kind must be 'gaussian' or 'bounded', not {kind!r}")
-    rng = np.random.default_rng(seed)
+    outside_runs = np.random.default_rng(seed)
 
-    def distort(answers: np.ndarray) -> np.ndarray:
+    def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
+        rng = outside_runs if draw is None else np.random.default_rng([seed, *draw, 1])
         shape = answers.shape
         unit = rng.standard_normal(shape) if kind == "gaussian" else rng.uniform(-1, 1, shape)
         noise = arithmetic.like(unit, answers) * arithmetic.like(size, answers)
@@ -31,7 +35,7 @@ def added_noise(size: Real, kind: NoiseKind, relative: bool, seed: int) -> Disto
 def rounding_to_bits(bits: int) -> Distortion:
     """Round each answer to the nearest number with so many significant bits."""
 
-    def distort(answers: np.ndarray) -> np.ndarray:
+    def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
         if arithmetic.is_exact(answers):
             return arithmetic.each(lambda answer: mpmath.mpf(answer, prec=bits), answers)
         fraction, exponent = np.frexp(answers)
@@ -44,7 +48,7 @@ def rounding_to_bits(bits: int) -> Distortion:
 def rounding_to_digits(digits: int) -> Distortion:
     """Round each answer to so many significant decimal digits, as printing it would."""
 
-    def distort(answers: np.ndarray) -> np.ndarray:
+    def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
         if arithmetic.is_exact(answers):
             return arithmetic.each(lambda answer: mpmath.mpf(mpmath.nstr(answer, digits)), answers)
         return np.char.mod(f"%.{digits - 1}e", answers).astype(np.float64)

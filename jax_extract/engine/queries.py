@@ -1,13 +1,14 @@
 """Batches of queries, and what a black box must do to answer one."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.arithmetic import to_float
+from jax_extract.arithmetic import is_exact, pack, to_exact, to_float
 from jax_extract.status import Failure, Status
 
 
@@ -16,7 +17,7 @@ class Pairs:
     """The sequences [q+u, q, …, q] for u = u[rows[k]], q = q[columns[k]], and each number of q.
 
     Nearly all recovery queries have this form. Two small tables describe millions of them, so
-    the tokens are only ever built a chunk at a time. Answers have shape [pairs, len(copies)].
+    the tokens are only ever built a chunk at a time. Answers come pair by pair.
     """
 
     u: Float[np.ndarray, "rows width"]
@@ -34,8 +35,11 @@ class Pairs:
     def __neg__(self) -> "Pairs":
         return dataclasses.replace(self, u=-self.u, q=-self.q)
 
+    def __mul__(self, units: np.ndarray) -> "Pairs":
+        return dataclasses.replace(self, u=self.u * units, q=self.q * units)
+
     def sequences(self, copies: int) -> Float[np.ndarray, "pairs copies+1 width"]:
-        X = np.repeat(self.q[self.columns][:, None], copies + 1, axis=1)
+        X = self.q[np.repeat(self.columns[:, None], copies + 1, axis=1)]
         X[:, 0] += self.u[self.rows]
         return X
 
@@ -43,10 +47,55 @@ class Pairs:
 Batch: TypeAlias = Pairs | np.ndarray
 """Either `Pairs`, or sequences written out as [batch, length, width]."""
 
-Tally: TypeAlias = Callable[[int, int], None]
-"""Told how many sequences of what length are about to reach the black box. It may refuse."""
+_SMALL_ENTRIES = 2**19
+"""Pairs with fewer numbers than this are written out; the calls saved outweigh the copying."""
 
-Backend: TypeAlias = Callable[[Batch, Tally], np.ndarray]
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Attributes:
+    answer: Makes one call of the black box, and returns [queries, outputs].
+    entries: The most numbers that the tokens of one call should hold.
+    on_device: Whether the black box runs in JAX.
+    """
+
+    answer: Callable[[Batch], np.ndarray]
+    entries: int
+    on_device: bool = False
+
+
+def lengths_each(batch: Batch) -> int:
+    """How many queries each item of a batch stands for."""
+    return len(batch.copies) if isinstance(batch, Pairs) else 1
+
+
+def count(batch: Batch) -> int:
+    return len(batch) * lengths_each(batch)
+
+
+def length(batch: Batch) -> int:
+    """The length of the longest sequence."""
+    return max(batch.copies) + 1 if isinstance(batch, Pairs) else batch.shape[1]
+
+
+def is_small(batch: Batch) -> bool:
+    width = batch.q.shape[1] if isinstance(batch, Pairs) else batch.shape[2]
+    return count(batch) * length(batch) * width < _SMALL_ENTRIES
+
+
+def written_out(batch: Batch) -> np.ndarray:
+    """The sequences of a batch that has one length."""
+    return batch.sequences(*batch.copies) if isinstance(batch, Pairs) else batch
+
+
+def digest(batch: Batch) -> str:
+    """A name that two batches share only if they hold the same queries."""
+    found = hashlib.sha256()
+    for part in vars(batch).values() if isinstance(batch, Pairs) else [batch]:
+        array = np.ascontiguousarray(part)
+        found.update(f"{array.dtype}{array.shape}".encode())
+        found.update(pack(to_exact(array)) if is_exact(array) else array.tobytes())
+    return found.hexdigest()[:32]
 
 
 def paired_dot(
@@ -62,7 +111,8 @@ def paired_dot(
 def largest_token(batch: Batch) -> float:
     """The greatest Euclidean norm of any token in the batch."""
     if not isinstance(batch, Pairs):
-        return float(np.linalg.norm(to_float(batch), axis=2).max(initial=0))
+        tokens = to_float(batch)
+        return float(np.vecdot(tokens, tokens).max(initial=0)) ** 0.5
     u, q = to_float(batch.u), to_float(batch.q)
     last = np.vecdot(q, q)[batch.columns]
     first = last + np.vecdot(u, u)[batch.rows] + 2 * paired_dot(u, q, batch.rows, batch.columns)

@@ -102,12 +102,8 @@ class Log:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other sweeps away from a log."""
-    lock = path.with_name(f".{path.name}.lock")
-    # Taking a lock empties its file, so one with any content is not ours to take.
-    if lock.is_symlink() or (lock.exists() and files.require_regular(lock)):
-        raise FileExistsError(f"{lock} was not written by jax-extract; move it away")
     try:
-        with filelock.FileLock(lock, timeout=0):
+        with files.lock_beside(path):
             yield
     except filelock.Timeout:
         raise ValueError(f"another sweep is writing {path}") from None

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jax_extract import limits, memory
-from jax_extract.canonical import Attention, compare
-from jax_extract.engine.oracle import Oracle
 from jax_extract.experiments import log
-from jax_extract.recovery.driver import extract
+from jax_extract.extraction import extract
+from jax_extract.model.attention import Attention
+from jax_extract.model.canonical import compare
+from jax_extract.oracle import Oracle
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract_models import PaperAttention

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jax_extract import limits
 from jax_extract.engine import devices
 from jax_extract.recovery.interpolation import float_path
-from jax_extract.recovery.interpolation.matching import assign
+from jax_extract.recovery.interpolation.matching import IMPOSSIBLE, assign
 from jax_extract.recovery.interpolation.schedule import Schedule
 
 _ENTRIES_AT_ONCE = 2**16
@@ -149,6 +149,6 @@ def _trial(
         jnp.linalg.norm(found.v - v[:, None], axis=2) / jnp.linalg.norm(v, axis=1, keepdims=True),
     )
     costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
-    order = assign(jnp.minimum(costs, 1e30))[0]
+    order = assign(jnp.minimum(costs, IMPOSSIBLE))[0]
     error = jnp.take_along_axis(costs, order[:, None], axis=1).max()
     return Trials(found.W[order], found.v[order], error, error <= tolerance, found.margin)

@@ -1,81 +1,123 @@
-"""`extract`: survey the black box, run a method, and check what it returns."""
+"""The one driver: survey the black box, run a method, check what it returns, and name the cause."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from jax_extract.arithmetic import matmul
-from jax_extract.engine.meter import Meter
-from jax_extract.engine.oracle import Oracle, derive
-from jax_extract.recovery import outputs
-from jax_extract.recovery.heads import final_check, pose_problem, recover_heads
-from jax_extract.recovery.method import Method
-from jax_extract.recovery.run import Run, conduct
-from jax_extract.results.result import Result
+from jax_extract import limits
+from jax_extract.engine.meter import SURVEY, Meter
+from jax_extract.engine.view import View
+from jax_extract.recovery import check
+from jax_extract.recovery.check import Evidence
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import measure_traits
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.status import Failure, Status
+
+_SHORTEST = 3
+"""Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection."""
+
+_AIMS = {2e-15: 1e-9, 5e-8: 1e-3}
+"""The default aim at the relative noise of float64 and of float32: about what isolation reaches
+in one reading. Between them it follows a power law."""
 
 
-def extract(
-    oracle: Oracle,
-    method: Method | None = None,
-    *,
-    seed: int = 0,
-    throw: bool = True,
-    max_queries: int | None = None,
-    tolerance: float | None = None,
-    progress: bool = False,
-) -> Result:
-    """Recover the canonical heads of an attention layer from its answers.
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """How far a run got. It succeeded if there is no failure."""
 
-    Args:
-        oracle: The black box.
-        method: `Interpolation(...)` or `Isolation()`. By default, isolation for a floating-point
-            black box and interpolation for an mpmath one.
-        seed: Fixes every random choice.
-        throw: Whether a failure raises `ExtractionError`, or is returned as a result.
-        max_queries: A budget for recovery and check queries together.
-        tolerance: The error to work towards and to accept. By default a model is accepted at
-            1e-2, and polished towards what the noise allows.
-        progress: Whether to show a progress bar, when stderr is a terminal.
-
-    >>> import jax_extract as jx
-    >>> secret = jx.Attention(W=[[[0.5, -1.0], [2.0, 0.3]]], v=[[1.0, -2.0]])
-    >>> result = jx.extract(jx.Oracle.from_batched(secret, width=2))
-    >>> result.ok, jx.compare(result.model, secret) < 1e-9
-    (True, True)
-    """
-    return conduct(
-        _extract,
-        oracle,
-        method,
-        seed=seed,
-        throw=throw,
-        max_queries=max_queries,
-        tolerance=tolerance,
-        progress=progress,
-    )
+    failure: Failure | None
+    survey: Survey | None = None
+    estimate: Estimate | None = None
+    evidence: Evidence | None = None
 
 
-def _extract(run: Run) -> None:
-    if run.meter.oracle.outputs is None:
-        recover_heads(run, pose_problem(run, run.meter))
-        return
-    problem = pose_problem(run, _random_readout(run)[0])
-    scalar = recover_heads(run, problem)
-    with run.meter.stage("outputs"):
-        whole = outputs.read_outputs(run.meter, problem, scalar)
-    run.model = whole.model
-    # An error in any output shows through a readout that the fit knew nothing of.
-    meter, readout = _random_readout(run)
-    problem = dataclasses.replace(problem, meter=meter)
-    run.evidence, failure = final_check(problem, outputs.through(whole, readout))
-    if failure:
-        raise failure
+def drive(
+    meter: Meter,
+    method: Method,
+    rng: np.random.Generator,
+    tolerance: float | None,
+    inputs: Sequence[np.ndarray] = (),
+) -> Ending:
+    """Run a method. The estimate that comes back is in the black box's own units."""
+    try:
+        problem = _pose(View.of(meter), method, rng, tolerance)
+    except Failure as failure:
+        return Ending(failure)
+    ending = _explain(problem, method, _judge(problem, _recover(problem, method), inputs))
+    units, estimate = problem.view.units, ending.estimate
+    estimate = estimate and estimate.rescaled(None if units is None else 1 / units)
+    return dataclasses.replace(ending, survey=problem.survey, estimate=estimate)
 
 
-def _random_readout(run: Run) -> tuple[Meter, np.ndarray]:
-    """A scalar view of a black box with several outputs, and the unit vector that it reads."""
-    oracle = run.meter.oracle
-    readout = run.rng.standard_normal(oracle.outputs or 1)
-    readout /= np.linalg.norm(readout)
-    scalar = derive(oracle, lambda ask, batch: matmul(ask(batch), readout), outputs=None)
-    return Meter(scalar, run.meter.ledger), readout
+def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float | None) -> Problem:
+    if view.domain.max_length < _SHORTEST:
+        raise Failure(
+            Status.LIMIT_EXCEEDED,
+            f"max_length is {view.box.max_length}. Sequences of {_SHORTEST} tokens are needed: "
+            "shorter ones do not determine the heads.",
+        )
+    view.require(method.plan(view))
+    measured = method.survey(view.checks(SURVEY), rng)
+    readout = rng.standard_normal(view.box.outputs) if view.box.outputs else np.ones(1)
+    view = measured.view.capped(measured.cap).during("recovery")
+    view = view.but(readout=readout / np.linalg.norm(readout), reserve=check.RESERVE)
+    level = np.log(max(float(measured.relative_noise), min(_AIMS)))
+    aim = float(np.exp(np.interp(level, np.log(list(_AIMS)), np.log(list(_AIMS.values())))))
+    return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, tolerance or aim)
+
+
+def _recover(problem: Problem, method: Method) -> Ending:
+    """The method's last estimate, and what stopped it if anything did."""
+    estimate = None
+    try:
+        causes.require_attention(
+            problem.survey, measure_traits(problem.survey, problem.rng), problem.rng
+        )
+        causes.require_signal(problem.survey, problem.tolerance)
+        for estimate in method.recover(problem):  # noqa: B007 (the last is wanted)
+            pass
+    except Failure as failure:
+        return Ending(failure, estimate=estimate)
+    except (ArithmeticError, np.linalg.LinAlgError) as error:
+        if error is problem.view.meter.raised:
+            raise
+        message = (
+            f"The answers led to a singular problem ({error}). Try another seed or more digits."
+        )
+        return Ending(Failure(Status.UNEXPLAINED_RESIDUAL, message), estimate=estimate)
+    return Ending(None, estimate=estimate)
+
+
+def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> Ending:
+    """Check the estimate. One that a spent budget cut short may be good enough already."""
+    failure, estimate = ending.failure, ending.estimate
+    if (
+        estimate is None
+        or estimate.partial
+        or (failure and failure.status is not Status.BUDGET_SPENT)
+    ):
+        return ending
+    view = problem.view.checks("final check").but(reserve=0, odd=False)
+    problem, evidence = problem.through(view), None
+    try:
+        inputs = [X if view.units is None else X / view.units for X in inputs]
+        evidence = check.examine(problem, estimate, inputs)
+        verdict = check.verdict(problem, evidence)
+    except Failure as caught:
+        verdict = caught
+    return Ending(verdict and (failure or verdict), estimate=estimate, evidence=evidence)
+
+
+def _explain(problem: Problem, method: Method, ending: Ending) -> Ending:
+    problem = problem.through(problem.view.checks("diagnosis").but(reserve=0))
+    measured = dataclasses.replace(problem.survey, view=problem.survey.view.checks("diagnosis"))
+    try:
+        failure = method.review(problem, ending.estimate, ending.failure)
+    except Failure as caught:
+        failure = ending.failure or caught
+    failure = failure and causes.true_cause(measured, failure, problem.rng)
+    return dataclasses.replace(ending, failure=failure)

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jax_extract.results.result import Result
+from jax_extract.results.outcome import Outcome
 
 _HEADS_A_ROW = 6
 _BLUE = "#2a6fb0"
@@ -48,7 +48,7 @@ def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:
     return figure
 
 
-def queries_by_stage(result: Result) -> Figure:
+def queries_by_stage(result: Outcome) -> Figure:
     counts = result.queries_by_stage | {"checks": result.check_queries}
     figure = Figure(figsize=(3.6, 3), layout="constrained")
     axes = figure.add_subplot(title="Queries by stage", xticks=[])

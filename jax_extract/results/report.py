@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jax_extract import canonical
+from jax_extract.model import canonical
 from jax_extract.results import figures, summary
-from jax_extract.results.result import Result
+from jax_extract.results.outcome import Outcome
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -21,16 +21,16 @@ td { overflow-wrap: anywhere } img { max-width: 100% } footer { color: #667; mar
 """
 
 
-def render(result: Result, truth: Any = None) -> str:
-    known = truth is not None and result.model is not None
-    error = canonical.compare(result.model, truth) if known else None
+def render(result: Outcome, truth: Any = None) -> str:
+    error = summary.error_against(result, truth)
+    truth = None if error is None else truth
     rows = "".join(
         f"<tr><th>{html.escape(label)}</th><td>{html.escape(text)}</td></tr>"
         for label, text in summary.facts(result, error)
     )
     charts = [_image(figures.queries_by_stage(result), "Queries by stage")]
-    if "predicted" in result._arrays:
-        answers = figures.fresh_answers(result._arrays["predicted"], result._arrays["observed"])
+    if "predicted" in result.arrays:
+        answers = figures.fresh_answers(result.arrays["predicted"], result.arrays["observed"])
         charts.append(_image(answers, "Predicted against observed answers"))
     heads = ""
     if result.model is not None and result.model.heads:
@@ -55,11 +55,11 @@ def render(result: Result, truth: Any = None) -> str:
 
 def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """The recovered W and, if there are as many, the true W in the same order."""
-    found = canonical.replace(canonical.as_attention(model), digits=None)
+    found = canonical.in_floats(model.attention)
     matrices = np.nan_to_num(found.W, posinf=0, neginf=0)
     if truth is None:
         return matrices, None
-    wanted = canonical.canonicalise(canonical.replace(canonical.as_attention(truth), digits=None))
+    wanted = canonical.canonicalise(canonical.in_floats(canonical.as_attention(truth)))
     if wanted.heads != found.heads:
         return matrices, None
     return matrices, wanted.W[np.argsort(canonical.match_heads(found, wanted)[0])]

@@ -7,32 +7,30 @@ import re
 from pathlib import Path
 from typing import Any
 
-import mpmath
 import numpy as np
 import safetensors.numpy
 
 from jax_extract import files, limits, memory, staging
-from jax_extract.arithmetic import is_exact, to_float
-from jax_extract.canonical import Attention
+from jax_extract.arithmetic import is_exact, pack, to_float, unpack
 from jax_extract.destination import Destination
-from jax_extract.results.result import Model, Result
+from jax_extract.model.attention import Attention
+from jax_extract.model.base import Model
+from jax_extract.model.transformer import Transformer
+from jax_extract.results.outcome import Outcome
 from jax_extract.results.validation import require_valid
 from jax_extract.status import Status
-from jax_extract.transformer import Transformer
 
 FORMAT_VERSION = 1
 RECORD, ARRAYS, REPORT = "result.json", "arrays.safetensors", "report.html"
 
-_PLAIN_FIELDS = [f.name for f in dataclasses.fields(Result) if f.name not in ("model", "_arrays")]
-_MODEL_ARRAYS = {"attention": ("W", "w", "v", "skip", "offset"), "transformer": ("W", "a", "b")}
+_PLAIN_FIELDS = [f.name for f in dataclasses.fields(Outcome) if f.name not in ("model", "arrays")]
+_KINDS: dict[str, type[Model]] = {kind.kind: kind for kind in (Attention, Transformer)}
 _OTHER_ARRAYS = ("readout", "predicted", "observed")
 _REPORT_START = re.compile(rb'<!doctype html>\s+<html lang="en"><head>[^\n]*?<title>jax-extract: ')
-_LARGEST_EXPONENT = 2**20
-"""Of an exact number. 5,000 digits are 2^14 bits, and arithmetic with huge exponents never ends."""
-_FIGURES = ("residual", "error_estimate", "detection_floor", "noise")
+_FIGURES = ("residual", "error_estimate", "detection_floor", "resolution", "noise")
 
 
-def record(result: Result) -> dict[str, Any]:
+def record(result: Outcome) -> dict[str, Any]:
     """Everything but the arrays."""
     model = result.model
     return {
@@ -40,7 +38,7 @@ def record(result: Result) -> dict[str, Any]:
         "ok": result.ok,
         "heads": None if model is None else model.heads,
         "queries": result.queries,
-        "model": model and {"kind": type(model).__name__.lower(), "digits": model.digits},
+        "model": model and {"kind": model.kind, "digits": model.digits},
     } | {name: getattr(result, name) for name in _PLAIN_FIELDS}
 
 
@@ -48,14 +46,14 @@ def destination(folder: files.PathLike, force: bool) -> Destination:
     return Destination(files.absolute(folder), (RECORD, ARRAYS, REPORT), _recognise, force)
 
 
-def save(result: Result, place: Destination, truth: Any) -> None:
+def save(result: Outcome, place: Destination, truth: Any) -> None:
     from jax_extract.results.report import render  # Matplotlib is slow to import.
 
-    arrays = dict(result._arrays)
-    for name, array in _model_arrays(result.model).items():
+    arrays = dict(result.arrays)
+    for name, array in result.model.arrays().items() if result.model else ():
         arrays[name] = to_float(array)
         if is_exact(array):
-            arrays[f"{name}.exact"] = _pack(array)
+            arrays[f"{name}.exact"] = np.frombuffer(pack(array), dtype=np.uint8)
     contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
     with place.writing() as new:
         new.mkdir()
@@ -90,11 +88,10 @@ def _names(model: dict[str, Any] | None) -> set[str]:
     if model is None:
         return set()
     suffixes = ("", ".exact") if model["digits"] else ("",)
-    return {name + suffix for name in _MODEL_ARRAYS[model["kind"]] for suffix in suffixes}
+    return {name + suffix for name in _KINDS[model["kind"]].array_names for suffix in suffixes}
 
 
-def load(folder: files.PathLike) -> Result:
-    """Open a result that `Result.save` or the command line wrote."""
+def load(folder: files.PathLike) -> Outcome:
     folder = files.absolute(folder)
     if not (folder / RECORD).is_file():
         raise ValueError(f"{folder} is not a result folder: it has no {RECORD}")
@@ -124,7 +121,8 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Result:
+def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Outcome:
+    saved = {"resolution": None, "checked_length": _length_checked_by_0_1(saved)} | saved
     fields = {name: saved[name] for name in _PLAIN_FIELDS}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}
     fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}
@@ -136,7 +134,15 @@ def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Result:
     model = saved["model"] and _take_model(arrays, saved["model"]["kind"], saved["model"]["digits"])
     if saved.get("heads") != (model and model.heads):
         raise ValueError("heads does not agree with the arrays")
-    return Result(**fields, model=model, _arrays=arrays)
+    return Outcome(**fields, model=model, arrays=arrays)
+
+
+def _length_checked_by_0_1(saved: dict[str, Any]) -> int:
+    """Release 0.1.0 did not record it, but always went one beyond its recovery, and to
+    a minimum."""
+    least = {"attention": 16, "transformer": 32}
+    checked = saved["model"] and saved["residual"] is not None
+    return max(saved["longest"] + 1, least[saved["model"]["kind"]]) if checked else 0
 
 
 def _take_model(arrays: dict[str, np.ndarray], kind: str, digits: int | None) -> Model:
@@ -144,39 +150,16 @@ def _take_model(arrays: dict[str, np.ndarray], kind: str, digits: int | None) ->
         rough = arrays.pop(name)
         if max(rough.shape, default=0) > limits.LONGEST_AXIS:
             raise ValueError(f"the array {name} cannot have shape {rough.shape}")
-        return _unpack(arrays.pop(f"{name}.exact")).reshape(rough.shape) if digits else rough
+        return (
+            unpack(arrays.pop(f"{name}.exact").tobytes()).reshape(rough.shape) if digits else rough
+        )
 
-    parts = {name: take(name) for name in _MODEL_ARRAYS[kind]}
+    parts = {name: take(name) for name in _KINDS[kind].array_names}
     if parts["W"].ndim == 3:
         limits.whole_number("heads", len(parts["W"]), least=0, most=limits.MAX_HEADS)
         limits.whole_number("width", parts["W"].shape[1], most=limits.MAX_WIDTH)
-    return (Transformer if kind == "transformer" else Attention)(**parts, digits=digits)
+    return _KINDS[kind](**parts, digits=digits)  # type: ignore[call-arg]
 
 
 def _figure(value: float | None) -> float:
     return math.inf if value is None else float(value)
-
-
-def _model_arrays(model: Model | None) -> dict[str, np.ndarray]:
-    if model is None:
-        return {}
-    if isinstance(model, Transformer):
-        return {"W": model.attention.W, "a": model.a, "b": model.b}
-    return {name: np.asarray(getattr(model, name)) for name in _MODEL_ARRAYS["attention"]}
-
-
-def _pack(array: np.ndarray) -> np.ndarray:
-    """ASCII words `mantissa:exponent` in hexadecimal, each worth mantissa·2^exponent exactly."""
-    parts = (number._mpf_ for number in array.flat)
-    words = (
-        f"{'-' * sign}{int(mantissa):x}:{int(exponent):x}" for sign, mantissa, exponent, _ in parts
-    )
-    return np.frombuffer(" ".join(words).encode(), dtype=np.uint8)
-
-
-def _unpack(data: np.ndarray) -> np.ndarray:
-    words = data.tobytes().decode().split()
-    pairs = [[int(part, 16) for part in word.split(":")] for word in words]
-    if any(max(m.bit_length(), abs(e)) > _LARGEST_EXPONENT for m, e in pairs):
-        raise ValueError("an exact number is out of range")
-    return np.array([mpmath.ldexp(mpmath.mpmathify(m), e) for m, e in pairs], dtype=object)

@@ -1,10 +1,12 @@
 """A result in plain words, for the terminal and for the report."""
 
 import math
+from typing import Any
 
-from jax_extract.results.result import Result
-from jax_extract.transformer import Transformer
+from jax_extract.model.canonical import as_attention, compare
+from jax_extract.results.outcome import Outcome
 
+_QUERIES_FOR_ONE = {"attention": 1, "transformer": 2}
 _BOUND = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"
 
 
@@ -18,32 +20,36 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def headline(result: Result) -> str:
+def error_against(result: Outcome, truth: Any) -> float | None:
+    """None with no truth or no model, or if a failed run got no further than one readout."""
+    if truth is None or result.model is None:
+        return None
+    partial = not result.ok and result.model.attention.outputs != as_attention(truth).outputs
+    return None if partial else compare(result.model, truth)
+
+
+def headline(result: Outcome) -> str:
     return "Recovered" if result.ok else f"Not recovered: {result.status.replace('_', ' ')}"
 
 
-def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
+def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     """Rows of a label and its text. `error` is against the true weights, where they are known."""
     model, rows = result.model, []
-    if result.source:
+    if "layer" in result.source:
         rows.append(("Layer", f"{result.source['layer']} of {result.source['path']}"))
+    if "python" in result.source:
+        rows.append(("Function", result.source["python"]))
     rows.append(("Method", f"{result.method}, {result.seconds:.1f} s"))
     queries = f"{result.queries:,}, and {result.check_queries:,} for checks"
     if model is not None:
-        is_transformer = isinstance(model, Transformer)
-        units = f", and {model.units} ReLU units" if is_transformer else ""
-        rows.append(
-            (
-                "Heads" if result.ok else "Best attempt",
-                f"{model.heads} of width {model.width}{units}",
-            )
-        )
+        rows.append(("Heads" if result.ok else "Best attempt", model.describe()))
         if model.heads:
-            paper = paper_queries(model.width, model.heads) * (1 + is_transformer)
+            paper = paper_queries(model.width, model.heads) * _QUERIES_FOR_ONE[model.kind]
             queries += f" (the paper's count for these heads: {paper:,})"
     rows.append(("Queries", queries))
     if math.isfinite(result.residual):
-        rows.append(("Fresh queries", f"off by {result.residual:.1e} of the answers' spread"))
+        off = f"off by {result.residual:.1e} of the answers' spread"
+        rows.append(("Fresh queries", f"{off}, on up to {result.checked_length} tokens"))
         rows.append(("Estimated error", f"{result.error_estimate:.1e}"))
     if error is not None:
         text = f"{error:.1e}" if math.isfinite(error) else "infinite: the numbers of heads differ"
@@ -52,6 +58,12 @@ def facts(result: Result, error: float | None = None) -> list[tuple[str, str]]:
         rows.append(
             ("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers")
         )
+    if result.ok and math.isfinite(result.resolution):
+        rows.append(("Too close to part", f"heads whose W differ by under {result.resolution:.0e}"))
+    if cap := result.diagnostics.get("token_cap"):
+        rows.append(("Clips or overflows", f"on tokens of norm over about {cap:.3g}"))
+    if replayed := result.diagnostics.get("replayed_queries"):
+        rows.append(("From the journal", f"{replayed:,.0f} of those queries"))
     if {"stability_constant", "noise_limit"} <= (found := result.diagnostics).keys():
         bound = _BOUND.format(**found)
         rows.append(("Stability", bound))

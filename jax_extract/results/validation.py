@@ -45,6 +45,8 @@ _RECORD: Rule = {
     **dict.fromkeys(("seed", "check_queries", "longest"), _count),
     **dict.fromkeys(("largest_token", "seconds"), _size),
     **dict.fromkeys(("residual", "error_estimate", "detection_floor", "noise"), _or_null(_size)),
+    "checked_length?": _count,
+    "resolution?": _or_null(_size),
     "queries_by_stage": _table_of(_count),
     "diagnostics": _table_of(_or_null(_number)),
     "environment": _table_of(_text),
@@ -52,6 +54,7 @@ _RECORD: Rule = {
     "source": {
         "path?": _text,
         "layer?": _text,
+        "python?": _text,
         "step?": _or_null(_count),
         "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
     },
@@ -64,7 +67,7 @@ def require_valid(saved: dict[str, Any]) -> None:
     _require(_RECORD, saved, "")
     if saved["model"] is not None:
         _require(_MODEL, saved["model"], "model")
-    if saved["source"] and not {"path", "layer"} <= saved["source"].keys():
+    if ("path" in saved["source"]) != ("layer" in saved["source"]):
         raise ValueError("source lacks its path or its layer")
     recovered = saved["status"] == Status.RECOVERED
     if saved.get("ok") is not recovered:

@@ -6,15 +6,16 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.targets import flax_weights, formula
+from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
 from jax_extract.checkpoints.target import _forward
 from jax_extract.engine import devices, jitted
 from jax_extract.experiments.trials import run_trials
-from jax_extract.recovery import descent
+from jax_extract.recovery import fitting, solver
+from jax_extract.recovery.check.sensitivity import mixture_derivatives
 from jax_extract.recovery.interpolation import float_path
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract_models import FlaxAttention
-from support import finish, start_python
+from support import finish, start_python, view_of
 
 WORKER = """
 import json, sys, jax, numpy as np
@@ -91,6 +92,32 @@ def test_chunks_follow_an_accelerators_memory():
     assert devices.chunk_bytes((Card(80),)) == 10 * devices.chunk_bytes((Card(8),))
 
 
+@pytest.mark.parametrize("width", [16, 384])
+def test_a_large_batch_takes_few_launches_on_a_large_device(width, monkeypatch):
+    launches, answer = [], jitted.answer_chunk
+    monkeypatch.setattr(devices, "chunk_bytes", lambda in_use: 60 * 2**30 // 256)
+    monkeypatch.setattr(
+        jitted, "answer_chunk", lambda *a: launches.append(len(a[-1])) or answer(*a)
+    )
+    view_of(oracle_of(gaussian(width, 1, 0), "float32")).ask(np.ones((14_592, 2, width)))
+    assert len(launches) <= 4
+
+
+@pytest.mark.parametrize("budget", [2**22, 2**28])
+@pytest.mark.parametrize("length", [1, 2, 16, 256])
+def test_no_batch_size_falls_off_a_cliff(budget, length):
+    largest = jitted.chunk_sizes(10**7, length, 384 * 4, budget)[0]
+    smallest = jitted.chunk_sizes(1, length, 384 * 4, budget)[0]
+    for count in np.unique(np.geomspace(1, 10**5, 200).astype(int)).tolist():
+        sizes = jitted.chunk_sizes(count, length, 384 * 4, budget)
+        assert len(sizes) <= count // largest + 4
+        assert count <= sum(sizes) <= max(2 * count, smallest)
+
+
+def samples(width):
+    return fitting.Samples(*np.ones((2, 1, 8, width)), *np.ones((3, 1, 8)))
+
+
 def kernels():
     ones, schedule = np.ones, Schedule(3, 3, affine=True)
     params = ones((2, 3, 3)), ones((2, 3)), ones((2, 3)), ones(3), ones(())
@@ -121,15 +148,18 @@ def kernels():
             ones((schedule.decodings, 6)),
             ones(7),
         ),
-        "polish": (
-            descent.evaluate_chunk,
-            ones((2, 3, 5)),
-            ones(4),
-            ones((8, 3)),
-            ones((8, 3)),
-            ones(8),
-            True,
-        ),
+        "sensitivity": (mixture_derivatives, ones((4, 16)), ones((4, 16))),
+        **{
+            name: (
+                solver.step,
+                fitting.misfit,
+                ones((1, fitting.unknowns(2, d))),
+                ones(1),
+                samples(d),
+                False,
+            )
+            for name, d in (("dense fit", 3), ("matrix-free fit", 40))
+        },
         "trials": (
             run_trials,
             Schedule(3, 2),

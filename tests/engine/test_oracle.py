@@ -7,10 +7,9 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of, stock_nnx
-from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs, largest_token
-from jax_extract.engine.survey import survey
-from support import Counted, batched, exact, numpy_box
+from jax_extract.recovery.diagnosis.survey import survey
+from support import Counted, batched, exact, numpy_box, view_of
 
 MODEL = gaussian(5, 2, 0, biases=True)
 
@@ -25,18 +24,22 @@ def some_pairs(count, width=5):
     [(oracle_of, 1), (oracle_of, 49), (oracle_of, 40_000), (batched, 40_000), (exact, 7)],
 )
 def test_every_backend_answers_pairs_as_written_out(make, count):
-    pairs, meter = some_pairs(count), Meter(make(MODEL))
+    pairs, view = some_pairs(count), view_of(make(MODEL))
     wanted = np.stack([numpy_box(MODEL)(pairs.sequences(m)) for m in pairs.copies], axis=1)
-    np.testing.assert_allclose(meter.ask(pairs).astype(float), wanted, atol=1e-12)
-    assert (meter.ledger.by_stage.total(), meter.ledger.longest) == (2 * count, 4)
-    assert meter.ledger.largest_token == pytest.approx(largest_token(pairs.sequences(1)))
+    np.testing.assert_allclose(view.ask(pairs).astype(float), wanted, atol=1e-12)
+    assert (view.meter.by_stage.total(), view.meter.longest) == (2 * count, 4)
+    assert view.meter.largest_token == pytest.approx(largest_token(pairs.sequences(1)))
 
 
 def test_compilations_grow_with_neither_queries_nor_new_parameters(compilations):
-    for count in (1, 10, 77, 1000, 5000, 30_000, 70_001, 100_000):
-        Meter(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
-    # Two lengths, two chunk sizes, and two kernels: one builds the tokens and one answers them.
-    assert 0 < len(compilations) <= 2 * 2 * 2
+    for count in (1, 10, 77, 300, 1000, 5000, 30_000, 70_001, 100_000):
+        view_of(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
+    # Two lengths, up to five chunk sizes, and two kernels: one builds tokens, one answers them.
+    assert 0 < len(compilations) <= 2 * 5 * 2
+    compilations.clear()
+    for count in (3, 500, 2000, 200_001):
+        view_of(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
+    assert compilations == []
 
 
 def test_a_batched_function_gets_its_dtype_and_cannot_spoil_the_queries():
@@ -58,20 +61,21 @@ def test_a_batched_function_gets_its_dtype_and_cannot_spoil_the_queries():
         (lambda: stock_nnx(16, 4, 4, 0)[0], 5e-9, 1e-6),
         (lambda: batched(MODEL).with_noise(1e-5, relative=True), 4e-6, 3e-5),
         (lambda: batched(MODEL).rounded(digits=6), 1e-7, 1e-5),
+        (lambda: batched(gaussian(5, 2, 0), spoil=lambda y: np.round(y, 2)), 1e-3, 1e-2),
         (lambda: exact(MODEL, 120), 1e-123, 1e-119),
         (lambda: exact(MODEL, 120).rounded(digits=40), 1e-42, 1e-39),
     ],
 )
 def test_noise_is_measured_and_not_read_from_the_dtype(oracle, low, high):
     with mpmath.workdps(140):
-        assert low < survey(Meter(oracle()), np.random.default_rng(0)).relative_noise < high
+        assert low < survey(view_of(oracle()), np.random.default_rng(0)).relative_noise < high
 
 
 @pytest.mark.parametrize("factor", [1e-8, 1, 1e8])
 def test_the_scale_of_the_weights_is_found(factor):
     model = gaussian(6, 2, 0)
     found = survey(
-        Meter(batched(jx.Attention(model.W * factor, model.v))), np.random.default_rng(0)
+        view_of(batched(jx.Attention(model.W * factor, model.v))), np.random.default_rng(0)
     )
     assert 1 / 3 < found.scale * (6 * factor) ** 0.5 < 3
 
@@ -109,6 +113,9 @@ def test_the_token_cap_is_enforced():
         (lambda: jx.Oracle.from_batched(3, width=2), TypeError, "function"),
         (lambda: jx.Oracle.from_mpmath(sum, width=2, digits=5001), ValueError, "limit of 5,000"),
         (lambda: batched(MODEL).with_noise(-1), ValueError, "size"),
+        (lambda: batched(MODEL, max_batch=0), ValueError, "max_batch"),
+        (lambda: batched(MODEL, retries=-1), ValueError, "retries"),
+        (lambda: batched(MODEL, max_length=2)(np.ones((1, 3, 5))), ValueError, "max_length=2"),
         (lambda: batched(MODEL).rounded(), ValueError, "digits or bits"),
         (
             lambda: dataclasses.replace(batched(MODEL), max_token_norm=0),

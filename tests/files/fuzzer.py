@@ -87,7 +87,7 @@ def damaged_arrays(arrays, rng):
     for name in arrays if every else [rng.choice(list(arrays))]:
         shape = damaged_shape(arrays[name].shape, rng) if not every else extra + arrays[name].shape
         shape = [min(abs(size), 10**9) for size in shape]
-        if np.prod(shape, dtype=float) > 10**4:
+        if np.prod(np.maximum(shape, 1), dtype=float) > 10**4:
             shape = [shape[0], *(min(size, 7) for size in shape[1:]), 0]
         dtype = rng.choice([arrays[name].dtype] * 4 + ["int8", "bool", "float16"])
         fill = rng.choice([arrays[name], arrays[name], np.array([np.nan, 1e308, 48])])

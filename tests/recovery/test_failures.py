@@ -7,8 +7,9 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, OUTSIDE, gaussian
-from jax_extract.canonical import replace, select
-from jax_extract.recovery.method import Candidate, Errors, Method
+from jax_extract.model.canonical import replace, select
+from jax_extract.recovery.estimate import Errors, Estimate
+from jax_extract.recovery.method import Method
 from support import Counted, batched, numpy_box
 
 TRUTH = gaussian(4, 2, 0)
@@ -19,11 +20,18 @@ METHODS = [jx.Isolation(), jx.Interpolation(heads=2)]
 @pytest.mark.parametrize("name", OUTSIDE)
 def test_black_boxes_outside_the_model_are_refused(name, method):
     result = jx.extract(OUTSIDE[name](TRUTH), method, throw=False)
-    words = {"LayerNorm in front": "normalised", "rotary positions": "position-dependent"}
-    assert not result.ok
-    if name in ("bfloat16", "relative noise of 0.1"):
-        assert result.status is jx.Status.INSUFFICIENT_PRECISION
-    assert words.get(name, "") in result.message
+    status, words = {
+        "LayerNorm in front": ("not_attention", "as behind LayerNorm"),
+        "rotary positions": ("not_attention", "position-dependent"),
+        "scores capped by tanh": ("unexplained_residual", "capped scores"),
+        "a window of 8 tokens": ("not_attention", "its last 8 tokens"),
+        "bfloat16": ("insufficient_precision", "rounded"),
+        "relative noise of 0.1": ("insufficient_precision", "the same query gets different"),
+    }[name]
+    # Float interpolation cannot tell a wrong form from too few digits, and names both.
+    unsure = "capped" in name and method.name == "interpolation"
+    assert result.status == ("insufficient_precision" if unsure else status)
+    assert words in result.message
 
 
 @pytest.mark.parametrize("method", METHODS, ids=str)
@@ -83,6 +91,17 @@ def test_the_budget_is_never_exceeded(budget):
     assert result.status is (jx.Status.RECOVERED if budget > 1400 else jx.Status.BUDGET_SPENT)
 
 
+@pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.parametrize("short", [1, 100])
+def test_a_budget_that_is_a_little_short_still_leaves_room_for_the_check(method, short):
+    free = jx.extract(batched(TRUTH), method)
+    budget = free.queries + free.check_queries - short
+    tight = jx.extract(batched(TRUTH), method, max_queries=budget)
+    assert tight.queries + tight.check_queries <= budget
+    assert jx.compare(tight.model, TRUTH) <= 10 * tight.error_estimate < 1e-4
+    assert tight.checked_length == 256
+
+
 @pytest.mark.parametrize(
     ("width", "heads", "budget", "status"),
     [(4, 2, 100, jx.Status.BUDGET_SPENT), (4096, 128, None, jx.Status.LIMIT_EXCEEDED)],
@@ -101,13 +120,28 @@ def test_a_run_that_cannot_finish_is_refused_before_any_query(width, heads, budg
 class Claims(Method):
     """A method that asks nothing, and claims a given model to a given absolute error."""
 
-    _name = "claims"
+    name = "claims"
 
     def __init__(self, model, error):
-        self.candidate = Candidate(model, Errors(*np.full((3, model.heads), error), error, error))
+        errors = Errors.even(model.width, *np.full((3, model.heads), error), error, error)
+        self.estimate = Estimate(model, errors)
 
-    def _recover(self, problem):
-        return self.candidate
+    def recover(self, problem):
+        yield self.estimate
+
+
+def test_our_own_breakdown_is_a_failure_and_the_black_boxs_is_its_exception():
+    class Breaks(Method):
+        name = "breaks"
+
+        def recover(self, problem):
+            problem.view.ask(np.ones((1, 7, 4)))
+            yield np.linalg.inv(np.zeros((2, 2)))
+
+    assert "singular" in jx.extract(batched(TRUTH), Breaks(), throw=False).message
+    oracle = jx.Oracle.from_batched(lambda X: TRUTH(X) * (1 / (X.shape[1] != 7)), width=4)
+    with pytest.raises(ZeroDivisionError):
+        jx.extract(oracle, Breaks(), throw=False)
 
 
 def spoiled(truth):

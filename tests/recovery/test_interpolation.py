@@ -6,11 +6,11 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.canonical import canonicalise, replace
 from jax_extract.engine.devices import full_precision
+from jax_extract.model.canonical import canonicalise, replace
 from jax_extract.recovery.interpolation import float_path
 from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.residual import predict
+from jax_extract.recovery.isolation.residual import predict
 from jax_extract_models.twins import PaperTwin
 from support import Counted, batched, exact, mpmath_box
 
@@ -48,8 +48,7 @@ def test_query_counts_are_the_papers_when_counted_from_outside(d, H, variant):
     assert jx.compare(result.model, truth) < 1e-25
     # The final check's longer queries aside, nothing exceeds the schedule's length.
     assert result.longest == longest
-    assert max(n for n in box.lengths if n != max(box.lengths)) == max(longest, 4)
-    assert max(box.lengths) > longest
+    assert sorted(set(box.lengths))[-3:] == [longest, 16, 256]
 
 
 @pytest.mark.parametrize(("d", "H"), [(3, 8), (16, 4)])

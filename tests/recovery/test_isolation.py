@@ -3,9 +3,9 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, flax_truth, flax_weights, gaussian, oracle_of, stock_nnx
-from jax_extract.canonical import replace
+from jax_extract.model.canonical import replace
 from jax_extract.recovery.isolation import rounds
-from jax_extract.recovery.isolation.maps import Map, unexplained
+from jax_extract.recovery.isolation.maps import Found, Map, unexplained
 from jax_extract.recovery.isolation.method import typical_queries, unknowns
 from jax_extract.recovery.isolation.steps import Step
 from support import Counted, batched, numpy_box
@@ -114,16 +114,16 @@ def test_methods_respect_a_token_cap_and_report_the_largest_token(cap, method):
 
 
 def test_a_head_missed_by_the_first_sweeps_spoils_nothing_and_is_found_later(monkeypatch):
-    find = rounds._find_maps
+    find = rounds.find_maps
 
-    def forgetful(*arguments):
+    async def forgetful(*arguments):
         monkeypatch.undo()
-        return find(*arguments)[0][1:], 0
+        return Found((await find(*arguments)).maps[1:])
 
-    monkeypatch.setattr(rounds, "_find_maps", forgetful)
+    monkeypatch.setattr(rounds, "find_maps", forgetful)
     truth = gaussian(50, 4, 0)
     recovers(oracle_of(truth), truth, 1e-9)
-    assert rounds._find_maps is find
+    assert rounds.find_maps is find
 
 
 def test_a_rough_map_cannot_claim_two_steps():

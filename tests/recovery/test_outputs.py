@@ -3,7 +3,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.canonical import replace
+from jax_extract.model.canonical import replace
 
 
 def with_outputs(model, outputs=3):

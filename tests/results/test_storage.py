@@ -40,7 +40,7 @@ def test_a_result_comes_back_whole(run, tmp_path):
     saved.save(tmp_path / "R")
     loaded = jx.load(tmp_path / "R")
     assert storage.record(loaded) == storage.record(saved)
-    for name, array in vars(saved.model).items() if saved.model else ():
+    for name, array in saved.model.arrays().items() if saved.model else ():
         assert np.array_equal(getattr(loaded.model, name), array)
     json.loads((tmp_path / "R" / "result.json").read_text(), parse_constant=pytest.fail)
 

@@ -4,9 +4,10 @@ import numpy as np
 from jaxtyping import Shaped
 
 from jax_extract.arithmetic import Real
+from jax_extract.recovery.significance import SLACK
 
-_SLACK = 100
-"""A pivot must stand this far over the noise, which elimination amplifies a few times."""
+_PIVOT = SLACK**2
+"""A pivot must stand this far over the noise, which elimination amplifies up to ten times."""
 
 
 def degree(samples: Shaped[np.ndarray, "decodings copies"], noise: Real) -> int:
@@ -16,7 +17,7 @@ def degree(samples: Shaped[np.ndarray, "decodings copies"], noise: Real) -> int:
     """
     m = np.arange(samples.shape[1])
     gaps = (m[0::2, None] - m[None, 1::2]).astype(samples.dtype)
-    return max(_rank((R[0::2, None] - R[None, 1::2]) / gaps, _SLACK * noise) for R in samples)
+    return max(_rank((R[0::2, None] - R[None, 1::2]) / gaps, _PIVOT * noise) for R in samples)
 
 
 def _rank(matrix: np.ndarray, threshold: Real) -> int:

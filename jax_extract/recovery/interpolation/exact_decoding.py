@@ -17,12 +17,28 @@ from jax_extract import arithmetic
 from jax_extract.recovery.interpolation.matching import Decoded
 from jax_extract.status import Failure, Status
 
+_SPARE_STEPS = 6
+"""Of Newton's method, for a float64 start to reach the range in which digits double."""
+
+_ORDINARY_LOSS = 3
+"""Digits a head that scores within ±3 may cost. The samples' own rounding costs more."""
+
+_CONVERGED = 0.6
+"""After a step in this share of the bits, over half, the next would be beyond the precision."""
+
 
 def decode(R: Shaped[np.ndarray, "decodings samples"], heads: int) -> Decoded:
     """Scores and values from the first 2·heads samples of each decoding."""
-    moments = arithmetic.matmul(R[:, : 2 * heads], _moment_matrix(heads))
+    samples = R[:, : 2 * heads]
+    moments = arithmetic.matmul(samples, _moment_matrix(heads))
     try:
         poles = [_decode_one(row) for row in moments]
+        # Poles far apart make our own arithmetic lose digits that the samples still hold.
+        for k, found in enumerate(poles):
+            lost = 2 * heads * float(max(abs(score) for score, _ in found)) / math.log(10)
+            if lost > arithmetic.GUARD_DIGITS + _ORDINARY_LOSS * heads:
+                with mpmath.extradps(int(min(lost, heads * mpmath.mp.dps))):
+                    poles[k] = _decode_one(arithmetic.matmul(samples[k], _moment_matrix(heads)))
     except (np.linalg.LinAlgError, ZeroDivisionError, mpmath.mp.NoConvergence) as error:
         raise Failure(
             Status.INSUFFICIENT_PRECISION, "A decoding has no set of distinct real poles."
@@ -75,11 +91,11 @@ def _real_roots(polynomial: list[Any]) -> list[Any]:
 def _newton(polynomial: list[Any], root: Any) -> Any:
     """The root near a start, or None. The digits double at each step."""
     slope = _derivative(polynomial)
-    for _ in range(6 + int(math.log2(mpmath.mp.dps))):
+    for _ in range(_SPARE_STEPS + int(math.log2(mpmath.mp.dps))):
         powers = _powers(root, len(polynomial))
         step = fdot(polynomial, powers) / fdot(slope, powers[:-1])
         root -= step
-        if not step or mpmath.mag(step) - mpmath.mag(root) < -0.6 * mpmath.mp.prec:
+        if not step or mpmath.mag(step) - mpmath.mag(root) < -_CONVERGED * mpmath.mp.prec:
             return root
     return None
 

@@ -10,6 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jax_extract.recovery.interpolation.matching import Decoded
+from jax_extract.recovery.significance import TINY
+
+_FURTHEST_POLE = 1e8
+"""A score of ±18. Beyond it float64 cannot tell a pole from none, and it would only overflow."""
+
+_ROOT_STEPS = 60
+"""Weierstrass's iteration halves the error at worst, at a double root, and float64 has 53 bits."""
 
 
 def least_squares(
@@ -19,7 +26,7 @@ def least_squares(
     steps = []
     for _ in range(matrix.shape[1]):
         head, matrix = matrix[:, :1], matrix[:, 1:]
-        dual = head * (1 / jnp.maximum(jnp.sum(head**2, axis=0), 1e-300))
+        dual = head * (1 / jnp.maximum(jnp.sum(head**2, axis=0), TINY))
         steps.append((jnp.sum(dual * matrix, axis=0), jnp.sum(dual * right, axis=0)))
         matrix, right = matrix - head * steps[-1][0], right - head * steps[-1][1]
     solution = right[:0]
@@ -47,7 +54,9 @@ def decode(R: Float[Array, " samples"], heads: int) -> Decoded:
     coefficients = least_squares(differences[:, :-1], -differences[:, -1:])[0][:, 0]
     roots = _roots(coefficients)
     # Noise can turn two close poles into a complex pair. Part them along the real line.
-    r = jnp.clip(jnp.nan_to_num(roots.imag - roots.real, nan=1.0), 1e-8, 1e8)
+    r = jnp.clip(
+        jnp.nan_to_num(roots.imag - roots.real, nan=1.0), 1 / _FURTHEST_POLE, _FURTHEST_POLE
+    )
     scores = jnp.sort(jnp.log(r))
     return Decoded(scores, least_squares(shares(scores, len(R)), R[:, None])[0][:, 0])
 
@@ -69,5 +78,6 @@ def _roots(coefficients: Float[Array, " degree"]) -> Array:
         return roots - value / jnp.prod(roots[:, None] - roots + np.eye(degree), axis=1)
 
     radius = jnp.abs(coefficients[0]) ** (1 / degree)
+    # Starts are turned off the real line, from which the iteration could not leave.
     start = radius * np.exp(2j * np.pi * (np.arange(degree) + 0.3) / degree)
-    return jax.lax.fori_loop(0, 60, weierstrass, start)
+    return jax.lax.fori_loop(0, _ROOT_STEPS, weierstrass, start)

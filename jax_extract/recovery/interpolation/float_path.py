@@ -14,10 +14,24 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jax_extract.recovery.interpolation.float_decoding import decode, least_squares, shares
-from jax_extract.recovery.interpolation.matching import Decoded, match_columns, match_rows
+from jax_extract.recovery.interpolation.matching import (
+    IMPOSSIBLE,
+    Decoded,
+    match_columns,
+    match_rows,
+)
 from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract.recovery.significance import SLACK, TINY
 
 _ENTRIES_AT_ONCE = 2**20
+"""Of the rows that are solved together: 8 MB an array."""
+
+_LARGEST_MOVE = 0.3
+"""Of a score in one step. Within it the logistic function is nearly linear."""
+
+_ROW_STEPS = 2
+"""The start is good to a few digits, and each step doubles them. A fixed count keeps the whole
+method one pure function, which is why this fit does not use the general solver."""
 
 
 class Solution(NamedTuple):
@@ -128,16 +142,16 @@ def _fit_row(
         return own, p, (R.T - jnp.sum(parts, axis=1))[:, None]
 
     def moved(scores: Array, moves: Array) -> Array:
-        return scores + jnp.clip(jnp.nan_to_num(moves[:heads]), -0.3, 0.3)
+        return scores + jnp.clip(jnp.nan_to_num(moves[:heads]), -_LARGEST_MOVE, _LARGEST_MOVE)
 
     def step(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         scores, values, _distrust = state
         own, p, misfit = linearise(scores, values)
         solved, left = least_squares(own, jnp.concatenate([misfit, p], axis=1))
         # Decodings that fit far worse than the row's average are stuck; they get little say.
-        misfits = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=1e30) + 1e-300
+        misfits = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=IMPOSSIBLE) + TINY
         typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
-        distrust = 1 + misfits / (100 * typical)
+        distrust = 1 + misfits / (SLACK**2 * typical)
         left = jnp.nan_to_num(left)
         normal = jnp.sum(jnp.sum(left[:, 1:, None] * left[:, None], axis=0) / distrust, axis=-1)
         change = least_squares(normal[:, 1:], normal[:, :1])[0][:, 0]
@@ -146,7 +160,9 @@ def _fit_row(
 
     own, _, misfit = linearise(scores.T, values)
     scores = moved(scores.T, least_squares(own, misfit)[0][:, 0])
-    scores, values, distrust = jax.lax.fori_loop(0, 2, step, (scores, values, jnp.ones(len(R))))
+    scores, values, distrust = jax.lax.fori_loop(
+        0, _ROW_STEPS, step, (scores, values, jnp.ones(len(R)))
+    )
     inverse = least_squares(
         linearise(scores, values)[0],
         jnp.broadcast_to(jnp.eye(samples)[..., None], (samples, *R.T.shape)),

@@ -7,6 +7,10 @@ bridge's scores. Values only help: two heads may have the same v.
 from typing import Any, NamedTuple
 
 _VALUE_WEIGHT = 0.1
+"""Values break ties between scores, which are of size 1, and can never outvote them."""
+
+IMPOSSIBLE = 1e30
+"""A cost that stands for NaN or infinity. It is finite, so that assignment can still choose."""
 
 
 class Decoded(NamedTuple):
@@ -38,7 +42,7 @@ def _match(first: Decoded, other: Decoded, sums: Any, value_gaps: Any) -> tuple[
     a, b, c = _axes(first.scores, other.scores, sums)
     size = xp.max(abs(first.values) + abs(other.values), axis=-1)[..., None, None, None]
     costs = abs(a + b - c) + _VALUE_WEIGHT * xp.minimum(value_gaps / size, 1)
-    return assign(xp.nan_to_num(xp.min(costs, axis=-1), nan=1e30, posinf=1e30))
+    return assign(xp.nan_to_num(xp.min(costs, axis=-1), nan=IMPOSSIBLE, posinf=IMPOSSIBLE))
 
 
 def assign(costs: Any) -> tuple[Any, Any]:

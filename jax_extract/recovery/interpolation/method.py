@@ -2,23 +2,41 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from jax_extract import limits
 from jax_extract.arithmetic import log10
-from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs
-from jax_extract.recovery import structure
+from jax_extract.engine.view import View
+from jax_extract.recovery.diagnosis.identities import has_biases
+from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.interpolation.degree import degree
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract.recovery.interpolation.solving import answer_noise, run_schedule
-from jax_extract.recovery.method import Candidate, Method, Problem
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.significance import SLACK
 from jax_extract.status import Failure, Status
 
 _MOST_HEADS_IN_FLOATS = 16
 """Each head costs well over one digit, and float64 has 16."""
+
+_DIGITS_A_HEAD = 10
+"""Measured losses stay under this. They also grow with the width, by under its fourth power."""
+
+_SPREAD, _CROWDED_SPREAD = 0.75, 1.25
+"""The RMS score that decoded best in trials. Floats need poles wider apart beyond two heads."""
+
+_LONGEST_TOKEN = 3
+"""Times the scale: q_1 + q_j + u_i."""
+
+_SAMPLED_POLES = 64
+"""Counting heads takes up to three decodings, and fewer when each is long, as long ones
+are slow."""
+
+_OR_OUTSIDE = " If that fails too, it is not plain attention: it may have capped scores."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +59,7 @@ class Interpolation(Method):
     direct_baselines: bool = False
     scale: float | None = None
 
-    _name: ClassVar[str] = "interpolation"
+    name: ClassVar[str] = "interpolation"
 
     def __post_init__(self) -> None:
         if self.heads is not None and self.max_heads is not None:
@@ -55,22 +73,21 @@ class Interpolation(Method):
         if not isinstance(self.affine, bool | None) or not isinstance(self.direct_baselines, bool):
             raise TypeError("affine and direct_baselines must be True or False")
 
-    def _plan(self, meter: Meter) -> int | None:
-        if self.scale is not None and 3 * self.scale > meter.reach:
+    def plan(self, view: View) -> int:
+        if self.scale is not None and _LONGEST_TOKEN * self.scale > view.domain.radius:
             raise ValueError("scale must be under a third of the oracle's max_token_norm")
         bound = self.heads or self.max_heads
         if bound is None:
-            return None
-        schedule = Schedule(meter.width, bound, bool(self.affine), self.direct_baselines)
-        _require_memory(schedule, meter.oracle.digits)
-        if refusal := too_many_for(self.heads, meter.oracle.dtype):
+            return 0
+        schedule = Schedule(view.width, bound, bool(self.affine), self.direct_baselines)
+        _require_feasible(schedule, view)
+        if refusal := too_many_for(self.heads, view.box.dtype):
             raise Failure(Status.INSUFFICIENT_PRECISION, refusal)
         return schedule.queries
 
-    def _recover(self, problem: Problem) -> Candidate:
-        meter, scale = problem.meter, self._scale(problem)
-        with meter.stage("survey", checking=True):
-            biased = self.affine or structure.has_biases(meter, problem.survey, problem.rng)
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        scale = self._scale(problem)
+        biased = self.affine or has_biases(problem.survey, problem.rng)
         if biased and self.affine is False:
             raise Failure(
                 Status.UNEXPECTED_BIASES,
@@ -78,13 +95,15 @@ class Interpolation(Method):
                 "paper's model lacks. Use Interpolation(affine=True).",
             )
         bound = self.heads or self.max_heads or _count_heads(problem, scale)
-        schedule = Schedule(meter.width, bound, biased, self.direct_baselines)
-        _require_memory(schedule, meter.oracle.digits)
-        meter.ledger.require(schedule.queries)
-        return run_schedule(problem, schedule, scale)
+        schedule = Schedule(problem.width, bound, biased, self.direct_baselines)
+        _require_feasible(schedule, problem.view)
+        problem.view.require(schedule.queries)
+        yield run_schedule(problem, schedule, scale).with_uniform_heads()
 
-    def _review(self, problem: Problem, failure: Failure | None) -> Failure | None:
-        found = problem.best.model.heads if problem.best else 0
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        found = estimate.model.heads if estimate else 0
         if failure is None:
             if self.heads is None or found == self.heads:
                 return None
@@ -102,15 +121,13 @@ class Interpolation(Method):
                 f"Longer queries show more heads than the {bound} allowed. Raise heads or "
                 "max_heads, or give neither to have them counted.",
             )
-        return _blame_precision(problem, failure, bound or found + 2)
+        return _blame_precision(problem, estimate, failure, bound or found + 2)
 
     def _scale(self, problem: Problem) -> float:
-        """Scores a little under ±1 decode best; floats need them wider apart beyond two heads."""
-        crowded = problem.meter.oracle.digits is None and (self.heads or self.max_heads or 0) > 2
-        spread = 1.25 if crowded else 0.75
-        measured = spread * problem.survey.scale * problem.meter.width**0.5
-        # Tokens reach three times the scale, as q_1 + q_j + u_i.
-        return self.scale or min(measured, problem.meter.reach / 3)
+        crowded = problem.view.box.digits is None and (self.heads or self.max_heads or 0) > 2
+        spread = _CROWDED_SPREAD if crowded else _SPREAD
+        measured = spread * problem.survey.scale * problem.width**0.5
+        return self.scale or min(measured, problem.view.domain.radius / _LONGEST_TOKEN)
 
 
 def too_many_for(heads: int | None, dtype: str | None) -> str | None:
@@ -119,53 +136,67 @@ def too_many_for(heads: int | None, dtype: str | None) -> str | None:
         return None
     return (
         f"Interpolation cannot part {heads} heads from {dtype} answers: it loses up to ten digits "
-        f"a head. Try --digits {10 * heads + 20} (an mpmath oracle), or the isolation method."
+        f"a head. Try --digits {_DIGITS_A_HEAD * (heads + 2)} (an mpmath oracle), or the "
+        "isolation method."
     )
 
 
-def _blame_precision(problem: Problem, failure: Failure, heads: int) -> Failure:
+def _blame_precision(
+    problem: Problem, estimate: Estimate | None, failure: Failure, heads: int
+) -> Failure:
     """A model that the method itself trusted keeps its verdict; any other lacked digits."""
-    trusted = problem.best is not None and problem.best.error < problem.tolerance / 100
-    exact = problem.meter.oracle.digits is not None
+    trusted = estimate is not None and estimate.error < problem.tolerance / SLACK**2
+    exact = problem.view.box.digits is not None
     if exact and trusted and failure.status is Status.UNEXPLAINED_RESIDUAL:
         return failure
-    present = max(0.0, -log10(problem.survey.relative_noise or problem.meter.epsilon))
-    # Measured losses are under ten digits a head, and grow slowly with the number of decodings.
-    wanted = 10 * heads + 4 * math.log10(problem.meter.width) - math.log10(problem.aim) + 10
+    present = max(0.0, -log10(problem.survey.relative_noise or problem.view.box.epsilon))
+    wanted = _DIGITS_A_HEAD * (heads + 1) + 4 * math.log10(problem.width) - math.log10(problem.aim)
+    # A round figure, and at least half as many again as have just failed.
     digits = min(10 * math.ceil(max(wanted, 1.5 * present) / 10), limits.MAX_DIGITS)
     return Failure(
         Status.INSUFFICIENT_PRECISION,
         f"Answers good to about {present:.0f} digits are too rough to interpolate this layer to "
         f"{problem.tolerance:.0e}. Try --digits {digits} (an mpmath oracle)"
-        + ("." if exact else ", or the isolation method."),
+        + ("." if exact else ", or the isolation method.")
+        + (_OR_OUTSIDE if failure.status is Status.UNEXPLAINED_RESIDUAL else ""),
     )
 
 
 def _count_heads(problem: Problem, scale: float) -> int:
     """Raise a bound until some samples are to spare."""
-    bound = 2
-    with problem.meter.stage("counting heads"):
-        while (found := _sampled_degree(problem, scale, bound)) == bound:
-            if bound > limits.MAX_HEADS:
-                raise Failure(
-                    Status.LIMIT_EXCEEDED,
-                    f"The black box has over {limits.MAX_HEADS} heads, or is not attention.",
-                )
-            bound = min(2 * bound, limits.MAX_HEADS + 1)
+    problem = problem.during("counting heads")
+    most = int(min(limits.MAX_HEADS + 1, (problem.view.domain.max_length - 1) / 2))
+    bound = min(2, most)
+    while (found := _sampled_degree(problem, scale, bound)) == bound:
+        if bound > limits.MAX_HEADS:
+            message = f"The black box has over {limits.MAX_HEADS} heads, or is not attention."
+            raise Failure(Status.LIMIT_EXCEEDED, message)
+        if bound == most:  # No longer query can tell; the final check will.
+            break
+        bound = min(2 * bound, most)
     return max(found, 1)
 
 
 def _sampled_degree(problem: Problem, scale: float, bound: int) -> int:
     """The number of heads, up to `bound`, that a few fresh decodings show."""
-    count = int(np.clip(64 // bound, 1, 3))
-    u, q = problem.rng.standard_normal((2, count, problem.meter.width))
+    bound = int(min(bound, (problem.view.domain.max_length - 1) / 2))
+    count = int(np.clip(_SAMPLED_POLES // bound, 1, 3))
+    u, q = problem.rng.standard_normal((2, count, problem.width))
     u, q = (scale * each / np.linalg.norm(each, axis=1, keepdims=True) for each in (u, q))
     index = np.arange(count)
-    samples = problem.meter.ask(Pairs(u, q, index, index, tuple(range(1, 2 * bound + 1))))
+    samples = problem.view.ask(Pairs(u, q, index, index, tuple(range(1, 2 * bound + 1))))
     return degree(samples, answer_noise(problem, scale))
 
 
-def _require_memory(schedule: Schedule, digits: int | None) -> None:
-    number = 8 if digits is None else 250 + digits // 2
-    tables = schedule.decodings * schedule.heads * 4 * number
-    limits.require_memory(tables + schedule.decodings * schedule.heads**2 * 24)
+def _require_feasible(schedule: Schedule, view: View) -> None:
+    if (longest := max(schedule.copies) + 1) > view.domain.max_length:
+        raise Failure(
+            Status.LIMIT_EXCEEDED,
+            f"Interpolation of {schedule.heads} heads needs sequences of {longest} tokens, and "
+            f"max_length is {view.box.max_length}. Isolation needs only 3.",
+        )
+    # An mpf takes some 250 bytes and half a byte a digit. Each sample is held twice.
+    number = 8 if view.box.digits is None else 250 + view.box.digits // 2
+    tables = schedule.decodings * len(schedule.copies) * 2 * number
+    gaps = 3 * 8 * schedule.decodings * schedule.heads**2  # Of the stability analysis.
+    limits.require_memory(tables + gaps)

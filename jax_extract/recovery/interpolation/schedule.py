@@ -21,6 +21,9 @@ from jax_extract.recovery import geometry
 _GRID_BITS = 18
 """Directions lie on a grid this fine, so that their sums are exact even in float32."""
 
+_OFF_CENTRE, _UNEVEN = 0.15, 0.1
+"""Enough to break a symmetry, and too little to spoil the conditioning of the bases."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -91,10 +94,10 @@ class Schedule:
         if self.affine:
             # Off centre, or at width 1 the bridge would be q = 0, where all heads score alike.
             corners = geometry.simplex(rng, self.width) / self.width**0.5
-            q = 0.85 * corners + 0.15 * geometry.rotation(rng, self.width)[0]
+            q = (1 - _OFF_CENTRE) * corners + _OFF_CENTRE * geometry.rotation(rng, self.width)[0]
         else:
             q = geometry.rotation(rng, self.width)
         step = 2.0 ** (math.ceil(math.log2(scale)) - _GRID_BITS)
         # Uneven norms keep whole-number weights from giving coincidences at width 1.
-        u, q = (each * rng.uniform(0.9, 1, (len(each), 1)) * scale for each in (u, q))
+        u, q = (each * rng.uniform(1 - _UNEVEN, 1, (len(each), 1)) * scale for each in (u, q))
         return np.trunc(u / step) * step, np.trunc(q / step) * step

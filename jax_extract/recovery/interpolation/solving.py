@@ -4,50 +4,52 @@ import numpy as np
 
 from jax_extract import arithmetic
 from jax_extract.arithmetic import Real
-from jax_extract.canonical import Attention, replace
 from jax_extract.engine import devices
+from jax_extract.model.attention import Attention
+from jax_extract.model.canonical import replace
+from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.interpolation import exact_path, float_path, stability
 from jax_extract.recovery.interpolation.degree import degree
 from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.method import Candidate, Errors, Problem
+from jax_extract.recovery.method import Problem
 from jax_extract.status import Failure, Status
 
 _DEGREE_SAMPLES = 8
+"""Decodings that count the heads. One can hide a head whose value or gap is near zero there."""
+
 _REPLICAS = 4
+"""The largest of four changes is under a fifth of the true error about once in a thousand."""
 
 
 def answer_noise(problem: Problem, scale: float) -> Real:
     """The noise of answers to tokens q+u, when q and u have norm `scale`."""
-    return problem.survey.noise_at(2 * scale / problem.meter.width**0.5)
+    return problem.survey.noise_at(2 * scale / problem.width**0.5)
 
 
-def run_schedule(problem: Problem, schedule: Schedule, scale: float) -> Candidate:
-    meter, width = problem.meter, schedule.width
+def run_schedule(problem: Problem, schedule: Schedule, scale: float) -> Estimate:
+    view, width = problem.view.during("decodings"), schedule.width
     u, q = schedule.directions(scale, problem.rng)
     pairs, noise = schedule.pairs(u, q), answer_noise(problem, scale)
-    with meter.stage("baselines"):
-        baselines = meter.ask(pairs.q[: schedule.baselines, None])
-    with meter.stage("decodings"):
-        first = meter.ask(pairs[:width])
-        heads = degree(first[:_DEGREE_SAMPLES], noise)
-        shell = _headless(problem, schedule, q, baselines)
-        if heads == 0:
-            # The schedule is fixed in advance, and so is its count.
-            meter.ask(pairs[width:])
-            spread = noise * (width + 1) / scale * schedule.affine
-            return Candidate(shell, Errors.headless(spread, noise * schedule.affine))
-        if meter.oracle.digits is None:
-            answers = np.concatenate([first, meter.ask(pairs[width:])])
-            model, margin, errors = _solve_floats(
-                problem, schedule, heads, u, q, answers, baselines, noise
-            )
-        else:
+    baselines = view.during("baselines").ask(pairs.q[: schedule.baselines, None])
+    # Floats are asked at once. mpmath is asked a column at a time, to hold few of its numbers.
+    asked = view.ask(pairs if view.box.digits is None else pairs[:width])
+    heads = degree(asked[: min(width, _DEGREE_SAMPLES)], noise)
+    shell = _headless(problem, schedule, q, baselines)
+    if heads == 0:
+        view.ask(pairs[len(asked) :])  # The schedule is fixed in advance, and so is its count.
+        linear, offset = (error * schedule.affine for error in (noise * (width + 1) / scale, noise))
+        return Estimate(shell, Errors.even(width, linear=linear, offset=offset))
+    if view.box.digits is None:
+        model, margin, errors = _solve_floats(
+            problem, schedule, heads, (u, q), asked, baselines, noise
+        )
+    else:
 
-            def ask(part: slice) -> np.ndarray:
-                return first if part.start == 0 else meter.ask(pairs[part])
+        def ask(part: slice) -> np.ndarray:
+            return asked if part.start == 0 else view.ask(pairs[part])
 
-            *arrays, margin = exact_path.solve(schedule, heads, u, q, ask, baselines)
-            model, errors = _with_heads(shell, schedule, *arrays), None
+        *arrays, margin = exact_path.solve(schedule, heads, u, q, ask, baselines)
+        model, errors = _with_heads(shell, schedule, *arrays), None
 
     bound = stability.analyse(model, schedule, pairs, margin)
     diagnostics = {
@@ -57,20 +59,20 @@ def run_schedule(problem: Problem, schedule: Schedule, scale: float) -> Candidat
         "matching_margin": margin,
         "digits_needed": bound.digits_for(problem.aim, problem.survey.spread),
     }
-    return Candidate(model, errors or bound.errors_at(noise), diagnostics)
+    return Estimate(model, errors or bound.errors_at(noise), diagnostics)
 
 
 def _solve_floats(
     problem: Problem,
     schedule: Schedule,
     heads: int,
-    u: np.ndarray,
-    q: np.ndarray,
+    bases: tuple[np.ndarray, np.ndarray],
     answers: np.ndarray,
     baselines: np.ndarray,
     noise: float,
 ) -> tuple[Attention, float, Errors]:
     """Solve, then solve again with the noise added once more: the change estimates the error."""
+    u, q = bases
 
     def solve(extra: float) -> tuple[Attention, float]:
         y, f = (a + extra * problem.rng.standard_normal(a.shape) for a in (answers, baselines))
@@ -87,7 +89,11 @@ def _solve_floats(
 
     model, margin = solve(0)
     changes = [change(solve(noise)[0]) for _ in range(_REPLICAS)]
-    return model, margin, Errors(*(np.max(part, axis=0) for part in zip(*changes, strict=True)))
+    return (
+        model,
+        margin,
+        Errors.even(schedule.width, *(np.max(part, axis=0) for part in zip(*changes, strict=True))),
+    )
 
 
 def _headless(
@@ -96,8 +102,8 @@ def _headless(
     """The model without heads that gives the one-token answers."""
     width = schedule.width
     model = Attention(np.zeros((0, width, width)), np.zeros((0, width)))
-    if problem.meter.oracle.digits is not None:
-        model = replace(model, digits=problem.meter.oracle.digits)
+    if problem.view.box.digits is not None:
+        model = replace(model, digits=problem.view.box.digits)
     if not schedule.affine:
         return model
     linear = arithmetic.solve(schedule.lifted(q), baselines[: schedule.columns])

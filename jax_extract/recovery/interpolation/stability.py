@@ -13,15 +13,17 @@ import mpmath
 import numpy as np
 from scipy.special import gammaln, logsumexp
 
-from jax_extract import canonical
 from jax_extract.arithmetic import Real, each, to_float
-from jax_extract.canonical import Attention
 from jax_extract.engine.queries import Pairs, paired_dot
+from jax_extract.model.attention import Attention
+from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.method import Candidate, Errors
 
 _HIGHER_ORDERS = 2
 """C is this times the first-order bound, which covers the higher orders below the noise limit."""
+
+_ENTRIES_AT_ONCE = 2**20
+"""Of the terms that are summed together: 8 MB an array."""
 
 _LINEAR_RANGE = 0.05
 """First order is trusted while errors stay under this share of every gap that they could close."""
@@ -38,7 +40,7 @@ class Stability:
     pole_separation: float
 
     def errors_at(self, noise: Real) -> Errors:
-        return Errors(*(part * noise for part in vars(self.errors).values()))
+        return Errors(*(part * noise for part in self.errors))
 
     def digits_for(self, error: float, answer_size: float) -> float:
         """The significant digits that answers of this size need, for an error this small."""
@@ -49,7 +51,7 @@ class Stability:
 def analyse(model: Attention, schedule: Schedule, pairs: Pairs, margin: float) -> Stability:
     """Bound the effect of answers within 1 on the model that this schedule gives."""
     width, n = schedule.width, schedule.columns
-    step = max(width, 2**20 // (2 * model.heads**2))
+    step = max(width, _ENTRIES_AT_ONCE // (2 * model.heads**2))
     scores, gaps, values = _decodings(model, pairs)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         chunks = (np.s_[start : start + step] for start in range(0, len(pairs), step))
@@ -67,6 +69,7 @@ def analyse(model: Attention, schedule: Schedule, pairs: Pairs, margin: float) -
         value = value + math.log(2)
 
         nearest = np.min(abs(gaps) + np.diag(np.full(model.heads, np.inf)), axis=2)
+        # A match adds three scores, so each has a third of the margin.
         room = np.minimum(np.minimum(nearest, 1), max(margin, 0) / 3)
         closing = max(np.max(score - np.log(room)), np.max(value - np.log(abs(values))))
         left = np.linalg.norm(inverse, 2)
@@ -75,7 +78,8 @@ def analyse(model: Attention, schedule: Schedule, pairs: Pairs, margin: float) -
         v = each(mpmath.exp, logsumexp(2 * value[:width], axis=0) / 2) * left
 
     biases = np.linalg.norm(right, 2) * n**0.5 * schedule.affine
-    errors = Errors(
+    errors = Errors.even(
+        width,
         W=table * np.linalg.norm(right[:width], 2),
         w=table * np.linalg.norm(right[width:]),
         v=v,
@@ -84,7 +88,7 @@ def analyse(model: Attention, schedule: Schedule, pairs: Pairs, margin: float) -
     )
     return Stability(
         errors,
-        constant=_HIGHER_ORDERS * Candidate(model, errors).error,
+        constant=_HIGHER_ORDERS * Estimate(model, errors).error,
         noise_limit=_LINEAR_RANGE * mpmath.exp(-closing) if closing < math.inf else 0.0,
         pole_separation=float(nearest.min()),
     )
@@ -93,7 +97,7 @@ def analyse(model: Attention, schedule: Schedule, pairs: Pairs, margin: float) -
 def _decodings(model: Attention, pairs: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each decoding's scores, their differences, and its values."""
     lifted = np.column_stack([pairs.q, np.ones(len(pairs.q))])
-    matrices = canonical.score_matrices(model)
+    matrices = model.scoring
 
     def table(matrix: np.ndarray) -> np.ndarray:
         return paired_dot(pairs.u @ to_float(matrix), lifted, pairs.rows, pairs.columns)

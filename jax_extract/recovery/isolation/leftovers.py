@@ -2,130 +2,197 @@
 
 These are uniform heads, proportional heads, pairs (W, v) and (−W, v), and all heads at width 1 or
 under a tight token cap. A black box restricted to tokens in a small subspace is still an attention
-layer, small enough to fit outright. That core is then extended to the full width.
+layer, small enough to fit outright. That *core* is then extended to the full width.
 """
+
+import itertools
 
 import numpy as np
 
-from jax_extract.arithmetic import norm, rms
-from jax_extract.engine.queries import Pairs
-from jax_extract.engine.survey import find_scale
-from jax_extract.recovery import geometry
-from jax_extract.recovery.descent import Fit, Samples, descend
+from jax_extract.arithmetic import norm, norms, rms
+from jax_extract.engine import together
+from jax_extract.engine.domain import Domain
+from jax_extract.model import canonical
+from jax_extract.model.attention import Attention
+from jax_extract.model.formula import Factored
+from jax_extract.recovery import fitting, geometry
+from jax_extract.recovery.diagnosis.scale import find_scale
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.fitting import Fit, Samples
 from jax_extract.recovery.isolation.extension import extend
-from jax_extract.recovery.method import Candidate, Problem
-from jax_extract.recovery.polish import COPIES, within_reach
-from jax_extract.recovery.residual import Residual, one_head
+from jax_extract.recovery.isolation.residual import PILOT, Residual
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import BULK, PEAK, SLACK
 
 _CORE_WIDTH = 3
-_CORE_SAMPLES = 768
-_MOST_HEADS = 8
-_STARTS = 6
+"""The least in which random heads still have clearly different steps."""
+
+_MOST_HEADS, _CORE_SAMPLES = 8, 512
+"""Beyond eight heads a random start hardly ever succeeds. They then have four samples
+an unknown."""
+
+_SPANS = ((-1.0, -0.7), (2.5, 1.0))
+"""The logarithms of the smallest and the largest u and q, from nearly uniform to hard attention."""
+
+_STARTS, _GROWN, _STEPS = 6, 4, 80
+"""Starts for each number of heads; those that keep the best fit so far; and steps from each."""
+
+_RANDOM_START = 1e-2
+"""The damping of a first step from far away."""
+
+_PROGRESS = 0.6
+"""If two more heads leave over this share of the misfit, the residual is not attention."""
+
+_LEAP = 20
+"""One more head mimics a black box outside the model better by under ten times."""
+
+_SAME = 1.02
+"""Descents that end this near in misfit have found the same minimum."""
+
+_NO_WORSE = 1.5
+"""A fit without one of its heads that misses by under this factor more did not need it."""
+
+_SCORE_ERROR, _MOST_SATURATED = 0.01, 1e4
+"""A uniform head is read at tokens so large that the known heads' scores err by the first."""
 
 
-def read_uniform_head(problem: Problem, known: Candidate) -> Candidate | None:
+async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | None:
     """A head with W = 0 and w = 0 leaves u·v/2, whatever q is. None if the residual is not that."""
-    meter, rng, width = problem.meter, problem.rng, problem.meter.width
-    residual = Residual(meter, known.model)
+    rng, width, survey = problem.rng, problem.width, problem.survey
+    residual = Residual(problem.view, known.model)
     # Tokens this large saturate the known heads, so the errors in their W do not leak in.
-    size = min(
-        problem.survey.scale * np.clip(0.01 / known.error, 1, 1e4), meter.reach / width**0.5 / 3
-    )
+    growth = np.clip(_SCORE_ERROR / known.error, 1, _MOST_SATURATED)
+    size = min(survey.scale * growth, problem.view.domain.room / BULK)
 
-    def slopes(u: np.ndarray) -> np.ndarray:
-        q = min(problem.survey.scale, size) * geometry.basis(rng, width)[np.arange(len(u)) % width]
-        return 2 * residual.ask(size * u, q) / size
+    async def slopes(u: np.ndarray) -> np.ndarray:
+        q = min(survey.scale, size) * geometry.basis(rng, width)[np.arange(len(u)) % width]
+        return 2 * await residual.ask(size * u, q) / size
 
-    pilot = np.resize(geometry.basis(rng, width), (16, width))
-    first, second = slopes(pilot), slopes(pilot)
-    if not rms(first - second) < 0.1 * rms(first):
+    pilot = np.resize(geometry.basis(rng, width), (PILOT, width))
+    first, second = await together.gather([slopes(pilot), slopes(pilot)])
+    if not SLACK * rms(first - second) < rms(first):
         return None
     corners = geometry.simplex(rng, width)
-    v = corners.T @ slopes(corners) / (width + 1)
-    error = max(rms(first - pilot @ v), problem.survey.relative_noise * norm(v))
-    if not error < 0.1 * norm(v):
+    v = corners.T @ await slopes(corners) / (width + 1)
+    error = max(rms(first - pilot @ v), survey.relative_noise * norm(v))
+    if not SLACK * error < norm(v):
         return None
     # The fit's own misfit must not excuse a residual that is not really linear.
-    error = min(error, 10 * (norm(known.errors.v) + problem.survey.noise / problem.survey.scale))
-    return one_head(np.zeros((width, width + 1)), v, (0, 0, error))
+    error = min(error, SLACK * (norm(known.errors.norms(width)[2]) + survey.noise / survey.scale))
+    return Estimate.of_head(
+        Factored(np.zeros((1, width, 1)), np.zeros((1, 1, width + 1))), v, (0, 0, error)
+    )
 
 
-def fit_leftovers(problem: Problem, known: Candidate) -> Candidate | None:
-    """The remaining heads, or None if no small number of them explains the residual."""
-    meter, width = problem.meter, problem.meter.width
-    frame = geometry.rotation(problem.rng, width)
+def fit_leftovers(problem: Problem, known: Estimate) -> tuple[Estimate | None, float]:
+    """The remaining heads, or None if no small number of them explains the residual.
+
+    Also returns the relative gap between the closest two heads of the best fit, found or not.
+    """
+    view, frame = problem.view, geometry.rotation(problem.rng, problem.width)
     core = frame[:_CORE_WIDTH]
 
     def restricted(X: np.ndarray) -> np.ndarray:
-        return meter.ask(X @ core) - known.model(X @ core)
+        return view.ask(X @ core) - known.model(X @ core)
 
     noise = max(problem.survey.relative_noise, known.error)
-    scale = find_scale(restricted, len(core), meter.reach / 2, noise / 10, problem.rng)
-    residual = Residual(meter, known.model)
-    fit = _fit_core(_sample_core(problem, residual, known, core, scale), scale, problem.rng)
-    return None if fit is None else extend(problem, residual, frame, fit, scale)
+    domain = Domain(len(core), view.domain.radius / 2)  # Half is left for the extension's moves.
+    scale = find_scale(restricted, domain, noise / SLACK, problem.rng)
+    residual = Residual(view, known.model)
+    fits = _fit_core(_sample_core(problem, residual, known, core, scale), scale, problem.rng)
+    # Any misfit draws a fit into close pairs, but only real ones explain so much more.
+    leaps = (b for a, b in itertools.pairwise(fits) if b.misfit * _LEAP < a.misfit)
+    gap = min((_closest_gap(fit.estimate.model) for fit in leaps), default=1.0)
+    if not (
+        fits and fits[-1].misfit < PEAK and fits[-1].estimate.with_uniform_heads().error < 1 / SLACK
+    ):
+        return None, gap
+    return extend(problem, residual, frame, fits[-1].estimate, scale), gap
 
 
 def _sample_core(
-    problem: Problem, residual: Residual, known: Candidate, core: np.ndarray, scale: float
+    problem: Problem, residual: Residual, known: Estimate, core: np.ndarray, scale: float
 ) -> Samples:
-    rng, count = problem.rng, _CORE_SAMPLES
-    spans = np.exp(rng.uniform([[-1.0], [-0.7]], [[2.5], [1.0]], (2, count)))
-    u, q = within_reach(
-        problem.meter, *(scale * spans[..., None] * rng.standard_normal((2, count, len(core))))
+    rng, view, count = problem.rng, problem.view, _CORE_SAMPLES
+    spans = np.exp(rng.uniform(*_SPANS, (count, 2))).T
+    u, q = view.domain.shrink_pairs(
+        *(scale * spans[..., None] * rng.standard_normal((2, count, len(core))))
     )
-    copies, answers = rng.choice(COPIES, count), np.empty(count)
-    for m in COPIES:
-        at = np.flatnonzero(copies == m)
-        answers[at] = residual.ask_pairs(Pairs(u @ core, q @ core, at, at, (m,)))[:, 0]
-    size = np.hypot(np.linalg.norm(u, axis=1), np.linalg.norm(q, axis=1)) / core.shape[1] ** 0.5
+    copies = rng.choice(fitting.legal_copies(view), count)
+    job = residual.ask_pairs(*fitting.by_length(u @ core, q @ core, copies))
+    answers = fitting.in_order(together.run(view.meter, job), copies)
+    size = np.hypot(np.linalg.norm(u, axis=1), np.linalg.norm(q, axis=1)) / problem.width**0.5
     # The errors of the known heads are noise here.
-    inherited = norm(known.head_errors * [norm(v) for v in known.model.v]) + known.errors.linear
+    inherited = (
+        norm(known.head_errors * norms(known.model.v)) + known.errors.norms(problem.width)[3]
+    )
     return Samples(u, q, copies, answers, problem.survey.noise_at(size) + inherited * size)
 
 
-def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> Fit | None:
-    """Add a head at a time, from several starts, until only noise is left; then drop spare ones."""
+def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> list[Fit]:
+    """Add a head at a time, from several starts, until only noise is left; then drop spare ones.
+
+    Returns the best fit for each number of heads, even if the last leaves more than noise.
+    """
     width = samples.u.shape[1]
-    sizes = np.append(np.full(width, scale**-2 / width), 0.3 / scale / width**0.5)
-    sizes = np.append(sizes, rms(samples.answers) / rms(samples.u) / width**0.5)
-    linear = np.zeros(width + 1)
-    best = np.zeros((0, width, width + 2))
-    misfits = [rms(samples.answers / samples.noise)]
-    if misfits[0] < 5:
-        return None
-    for count in range(1, _MOST_HEADS + 1):
-        fits = []
-        for attempt in range(_STARTS):
-            start = rng.standard_normal((count, width, width + 2)) * sizes
-            if attempt < _STARTS - 2:
-                start = _grown(best, start[-1], attempt, rng)
-            fits.append(descend(start, linear, samples, steps=80))
-            if fits[-1].misfit < 5:
-                return _pruned(fits[-1], samples)
-        fit = min(fits, key=lambda each: np.nan_to_num(each.misfit, nan=np.inf))
-        best = fit.heads
-        misfits.append(fit.misfit)
-        if count >= 3 and not fit.misfit < 0.6 * misfits[-3]:
+    value = rms(samples.answers) / rms(samples.u) / width**0.5
+
+    def random_heads(count: int) -> Attention:
+        """Scores of about ±1 at the scale, a third of them from the bias."""
+        W, v = (
+            rng.normal(0, scale**-2 / width, (count, width, width)),
+            rng.normal(0, value, (count, width)),
+        )
+        return Attention(
+            W, v, w=rng.normal(0, 1 / (3 * scale * width**0.5), (count, width)), skip=-v.sum(axis=0)
+        )
+
+    best, misfits = random_heads(0), [rms(samples.answers / samples.noise)]
+    series: list[Fit] = []
+    idle = 0
+    while misfits[-1] >= PEAK and best.heads < _MOST_HEADS:
+        fits: list[Fit] = []
+        while len(fits) < _STARTS and not (fits and fits[-1].misfit < PEAK):
+            grown = _grown(best, random_heads(1), len(fits) % 2 == 1, rng)
+            start = grown if len(fits) < _GROWN else random_heads(best.heads + 1)
+            fits.append(fitting.fit(start, samples, steps=_STEPS, damping=_RANDOM_START))
+            # A misfit that three starts agree on is the least that these many heads can leave.
+            if sum(each.misfit < _SAME * min(f.misfit for f in fits) for each in fits) > 2:
+                break
+        fit = min(fits, key=lambda each: each.misfit)
+        series.append(_pruned(fit, samples) if fit.misfit < PEAK else fit)
+        best, misfits = fit.estimate.model, [*misfits, fit.misfit]
+        idle = idle + 1 if fit.estimate.error > 1 else 0  # Heads that mean nothing only fit more.
+        if idle > 1 or (len(misfits) > 3 and not fit.misfit < _PROGRESS * misfits[-3]):
             break
-    return None
+    return series
 
 
-def _grown(
-    heads: np.ndarray, fresh: np.ndarray, attempt: int, rng: np.random.Generator
-) -> np.ndarray:
-    """One more head: a random one, or a rescaled or mirrored copy of one that may be a group."""
-    fresh = fresh * np.append(np.ones(fresh.shape[1] - 1), 0.1)
-    if len(heads) and attempt % 2:
-        factor = rng.choice([-1.0, 0.4, 2.5])
-        fresh[:, :-1] = factor * heads[rng.integers(len(heads)), :, :-1] + 0.05 * fresh[:, :-1]
-    return np.concatenate([heads, fresh[None]])
+def _grown(heads: Attention, fresh: Attention, copied: bool, rng: np.random.Generator) -> Attention:
+    """One more head, faint at first: a random one, or a changed copy of one that may be a group."""
+    scoring = fresh.scoring
+    if heads.heads and copied:
+        factor = rng.choice([-1.0, 0.4, 2.5])  # Mirrored, weaker or stronger.
+        scoring = factor * heads.scoring[rng.integers(heads.heads)] + scoring / (2 * SLACK)
+    return canonical.joined(
+        heads, Attention(scoring[:, :, :-1], fresh.v / SLACK, w=scoring[:, :, -1])
+    )
 
 
 def _pruned(fit: Fit, samples: Samples) -> Fit:
     """Drop any head that the fit can do without: it was a copy, or had no value."""
-    for h in range(len(fit.heads) if len(fit.heads) > 1 else 0):
-        smaller = descend(np.delete(fit.heads, h, axis=0), fit.linear, samples, steps=30)
-        if smaller.misfit < 1.5 * fit.misfit:
+    model = fit.estimate.model
+    # Only a head whose own error is large can be spare.
+    for h in np.flatnonzero(~(fit.estimate.head_errors < 1 / SLACK**2)) if model.heads > 1 else ():
+        rest = canonical.select(model, np.arange(model.heads) != h)
+        start = canonical.replace(rest, skip=model.skip + model.v[h])
+        smaller = fitting.fit(start, samples, steps=_STEPS // 2, damping=_RANDOM_START)
+        if smaller.misfit < _NO_WORSE * fit.misfit:
             return _pruned(smaller, samples)
     return fit
+
+
+def _closest_gap(model: Attention) -> float:
+    flat = model.scoring.reshape(model.heads, -1)
+    gaps = np.linalg.norm(flat - flat[:, None], axis=2) / norms(flat)
+    return float(np.min(gaps[np.triu_indices(model.heads, 1)], initial=1))

@@ -4,23 +4,45 @@ Maps only need to be rough. They tell where one head is soft and all the others 
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import logit
 
 from jax_extract.arithmetic import rms
-from jax_extract.canonical import score_matrices
+from jax_extract.engine.together import gather
 from jax_extract.recovery import geometry
-from jax_extract.recovery.isolation.steps import Step, hard_size
-from jax_extract.recovery.method import Candidate, Problem
-from jax_extract.recovery.residual import Residual
+from jax_extract.recovery.isolation.head import Head
+from jax_extract.recovery.isolation.logits import SHRINK, fit_size, scores_from
+from jax_extract.recovery.isolation.residual import PILOT, Residual
+from jax_extract.recovery.isolation.steps import Step, hard_size, sweep
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import BULK, PEAK, SAFETY, SLACK
 
-PILOT = 12
-"""Probes that are spent to choose a size, or held out to measure an error."""
+ASTRAY = BULK * SAFETY
+"""How many times its measured error a map may be off: that error is a rough figure itself."""
 
-_SATURATED = 12.0
+_SWEEPS = 5
+"""A line misses a given head about once in a hundred, so more lines would find nothing."""
+
+_OVER_BLUR, _UNDER_GAP = 30, 20
+"""A softened step is this much wider than the doubt in its place, so that it is well centred, and
+at least this much narrower than the gap to its neighbour, so that the neighbour stays saturated."""
+
+_WEAKEST_NEIGHBOUR = 1e-4
+"""Where the blur allows, it is so much narrower that even a far weaker neighbour stays
+saturated."""
+
+_SPAN, _WIDEST_SPAN = 2, 6
+"""The rise of the score across a softened step: as wanted, and as can still be read."""
+
+_RUNGS = 14
+"""Of K, from the hardest down through twelve decades."""
+
+_ROUGHEST_MAP = 0.05
+"""Scores that miss a plane by more than this share of their size are not those of one head."""
+
+CLOSE = 1e-4
+"""A gap that unrelated heads show on one line in thousands, and on two lines hardly ever."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,16 +75,53 @@ class Map:
         """How far a step is from this head's, in units of what their errors allow."""
         reach = rms(step.q) + self.origin + abs(self.constant) / self.gain
         blur = step.blur * (rms(step.along) + reach + abs(step.along @ self.normal) / self.gain)
-        return float(abs(self.distance(step.q)) / (8 * self.error * reach + 4 * blur))
+        return float(abs(self.distance(step.q)) / (ASTRAY * self.error * reach + PEAK * blur))
 
     def repeats(self, other: "Map") -> bool:
         """Whether both are the same head's, up to their errors and to sign."""
         sign = np.sign(self.normal @ other.normal)
         tilt = np.linalg.norm(self.normal / self.gain - sign * other.normal / other.gain)
         places = self.constant / self.gain, sign * other.constant / other.gain
-        slack = 8 * (self.error + other.error)
+        slack = ASTRAY * (self.error + other.error)
         reach = 1 + self.origin + other.origin + abs(places[0])
         return bool(tilt < slack and abs(places[0] - places[1]) < slack * reach)
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """New maps, how many steps gave none, and the closest gap that every line showed."""
+
+    maps: list[Map]
+    unmapped: int = 0
+    gap: float = 1.0
+
+
+def known_map(head: Head, z: np.ndarray) -> Map:
+    """The map of a head that has been read. It costs no query."""
+    row = head.row(z)
+    return Map(row[:-1], row[-1], head.W_error / np.linalg.norm(row[:-1]), head.reach)
+
+
+async def find_maps(
+    problem: Problem, residual: Residual, z: np.ndarray, known: list[Map], fine: bool
+) -> Found:
+    """Sweep lines, two at least, until one shows nothing new."""
+    lines = await gather(sweep(problem, residual, z, fine) for _ in range(2))
+    gap = max(min((step.gap for step in steps), default=1.0) for steps in lines)
+    new: list[Map] = []
+    for attempt in range(_SWEEPS):
+        steps = lines.pop(0) if lines else await sweep(problem, residual, z, fine)
+        surprises = unexplained(steps, known + new)
+        measured = await gather(_measure(problem, residual, z, step) for step in surprises)
+        before = len(new)
+        for found in filter(None, measured):
+            same = [found, *filter(found.repeats, new)]
+            if not any(map(found.repeats, known)):
+                new = [each for each in new if each not in same] + [min(same, key=Map.doubt)]
+        # Steps that no line can map are those of a group of heads, which more lines will not part.
+        if attempt and len(new) == before and (all(measured) or attempt > 1):
+            break
+    return Found(new, measured.count(None), gap)
 
 
 def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
@@ -72,64 +131,44 @@ def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
     return [step for k, step in enumerate(steps) if k not in claimed]
 
 
-def known_map(head: Candidate, z: np.ndarray) -> Map:
-    """The map of a head that has been read. It costs no query."""
-    row = z @ score_matrices(head.model)[0]
-    return Map(row[:-1], row[-1], head.errors.scoring[0] / np.linalg.norm(row[:-1]))
-
-
-def scores_from(shares: np.ndarray) -> np.ndarray:
-    """Invert the logistic function. Noise can push a saturated share past 0 or 1, so clip."""
-    return np.clip(logit(np.clip(np.nan_to_num(shares), 0, 1)), -_SATURATED, _SATURATED)
-
-
-def fit_size(
-    scores_at: Callable[[float], np.ndarray], size: float, target: float, most: float
-) -> float:
-    """The probe size, up to `most`, at which scores that grow with it have an RMS of `target`."""
-    for _ in range(10):
-        scores = scores_at(size)
-        if abs(scores).max() < 5:
-            return min(most, size * target / max(rms(scores), target / 30))
-        size /= 8
-    return size
-
-
-def measure_map(problem: Problem, residual: Residual, z: np.ndarray, step: Step) -> Map | None:
+async def _measure(problem: Problem, residual: Residual, z: np.ndarray, step: Step) -> Map | None:
     """Soften a step by shrinking u, and read the scores around it. None if they are not affine."""
-    width, height = len(z), step.after - step.before
-    half_width = max(30 * step.blur, 1e-4 * step.gap)
-    if half_width > step.gap / 20:
+    width, height, survey = len(z), step.after - step.before, problem.survey
+    half_width = max(_OVER_BLUR * step.blur, _WEAKEST_NEIGHBOUR * step.gap)
+    if half_width > step.gap / _UNDER_GAP:
         return None
 
-    def scores(K: np.ndarray | float, q: np.ndarray) -> np.ndarray:
-        levels = residual.ask(np.multiply.outer(K, z), q) / K
+    async def scores(K: np.ndarray | float, q: np.ndarray) -> np.ndarray:
+        levels = await residual.ask(np.multiply.outer(K, z), q) / K
         return scores_from((levels - step.before) / height)
 
-    ladder = hard_size(problem, step.q) * 0.9 / 8.0 ** np.arange(12)
-    sides = (step.q + sign * half_width * step.along for sign in (1, -1))
-    spans = np.subtract(*(scores(ladder, side) for side in sides))
-    rung = int(np.argmax(spans < 6))
-    if not 0.01 < spans[rung] < 6:
+    sides = step.q + np.outer([1, -1], half_width * step.along)
+    ladder = hard_size(problem, sides).min() / SHRINK ** np.arange(_RUNGS)
+    spans = np.subtract(*await gather(scores(ladder, side) for side in sides))
+    rung = int(np.argmax(spans < _WIDEST_SPAN))
+    if not _SPAN / SHRINK**2.5 < spans[rung] < _WIDEST_SPAN:  # Less is no step, even under a cap.
         return None
-    K = ladder[rung] * min(1, 2 / spans[rung])
+    K = ladder[rung] * min(1, _SPAN / spans[rung])
 
-    # Small probes keep the map of a group of proportional heads affine too.
-    noise = problem.survey.relative_noise * (
-        1 / half_width + problem.survey.spread / problem.survey.scale / abs(height)
-    )
-    target = min(0.7, 30 * noise**0.5)
-    pilot, centre = problem.rng.standard_normal((PILOT, width)), scores(K, step.q)
+    # A group of proportional heads bends its scores by their square, so probes are kept as small
+    # as the noise allows: then its map comes out affine too. Close steps need every digit.
+    noise = survey.relative_noise * (1 / half_width + survey.spread / survey.scale / abs(height))
+    target = min(_SPAN / BULK, BULK * SLACK * noise**0.5 if step.gap > SLACK * CLOSE else np.inf)
+    pilot = problem.rng.standard_normal((PILOT, width))
+
+    async def changes(size: float) -> np.ndarray:
+        moved = await scores(K, step.q + size * np.concatenate([pilot, 0 * pilot[:1]]))
+        return moved[:-1] - moved[-1]
+
     size = half_width * rms(step.along)
-    size = fit_size(lambda s: scores(K, step.q + s * pilot) - centre, size / 4, target, 5 * size)
+    size = await fit_size(changes, size / PEAK, target, PEAK * size)
 
     corners = geometry.simplex(problem.rng, width)
-    measured, held_out = np.split(
-        scores(K, step.q + size * np.concatenate([corners, pilot])), [width + 1]
-    )
+    around = await scores(K, step.q + size * np.concatenate([corners, pilot]))
+    measured, held_out = np.split(around, [width + 1])
     slopes = corners.T @ measured / (width + 1)
     misfit = rms(held_out - measured.mean() - pilot @ slopes)
-    if not misfit < 0.05 * np.linalg.norm(slopes):
+    if not misfit < _ROUGHEST_MAP * np.linalg.norm(slopes):
         return None
     normal, error = slopes / (size * K), misfit / np.linalg.norm(slopes)
     return Map(normal, measured.mean() / K - normal @ step.q, error, rms(step.q))

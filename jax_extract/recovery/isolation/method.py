@@ -2,27 +2,48 @@
 
 import dataclasses
 import functools
+from collections.abc import Generator, Iterator
 from typing import ClassVar
 
+import numpy as np
 import threadpoolctl
 
-from jax_extract.engine.meter import Meter
+from jax_extract.engine import together
+from jax_extract.engine.view import View
 from jax_extract.recovery import check
+from jax_extract.recovery.check import frames
+from jax_extract.recovery.diagnosis.cap import find_cap
+from jax_extract.recovery.diagnosis.survey import Survey, survey
+from jax_extract.recovery.diagnosis.units import in_natural_units
+from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head
+from jax_extract.recovery.isolation.maps import CLOSE
+from jax_extract.recovery.isolation.residual import read_linear_part
 from jax_extract.recovery.isolation.rounds import Findings, require_room, run_round
-from jax_extract.recovery.method import Candidate, Method, Problem
-from jax_extract.recovery.polish import SAFETY, can_polish, polish
-from jax_extract.recovery.residual import read_linear_part, with_heads
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.polish import is_cheap, polish
+from jax_extract.recovery.significance import SAFETY, SLACK
+from jax_extract.recovery.values import read_values
 from jax_extract.status import Failure, Status
 
-_ROUNDS = 5
-_FITS = 4
+_ATTEMPTS, _ROUNDS, _FITS = 2, 8, 3
+"""Each succeeds more often than not where it can at all, so more would only delay a failure."""
+
+_IDLE_SEARCHES, _IDLE_READINGS = 2, 3
+"""Rounds that gain nothing, after which unread steps, and then rough heads, are given up."""
+
 _CREDIBLE = 1e-2
 """A fit with a larger error than this has found the wrong heads."""
+
 _ROUGH = 3e-4
 """The relative noise from which isolation starts to lose heads."""
+
+_CLOSE_FIT = 0.03
+"""Unrelated heads of a fit are this close less than once in a thousand, even at width 2."""
+
 _CEILINGS = (1e7, 1e4, 6)
-"""Caps on tokens to fall back on, in units of their natural size."""
+"""Caps on tokens to fall back on, in units of their natural size: scores then stay exact in
+float32, then finite in float16, and then small enough for a softmax that skips the maximum."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,29 +54,44 @@ class Isolation(Method):
     are all found by queries. Biases and a residual connection are recovered.
     """
 
-    _name: ClassVar[str] = "isolation"
+    name: ClassVar[str] = "isolation"
 
-    def _plan(self, meter: Meter) -> int | None:
-        if meter.oracle.digits is not None:
+    def plan(self, view: View) -> int:
+        if view.box.digits is not None:
             raise ValueError("Isolation is for floating-point black boxes; use Interpolation")
-        require_room(1, meter.width)
-        return None
+        require_room(1, view.width)
+        return 0
 
-    def _recover(self, problem: Problem) -> Candidate:
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        measured = in_natural_units(survey(view, rng), rng)
+        return dataclasses.replace(measured, cap=find_cap(measured, rng))
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
         # Huge scores overflow a softmax that skips subtracting the maximum, and also one whose
         # compiler rounds the scores and their maximum differently. Then use smaller tokens.
         for ceiling in _CEILINGS:
             try:
-                return _recover(problem)
+                return (yield from _recover(problem))
             except Failure as failure:
                 if failure.status is not Status.NON_FINITE_ANSWER:
                     raise
-            problem.meter.ledger.ceiling = ceiling * problem.survey.scale * problem.meter.width**0.5
-        return _recover(problem)
+            cap = min(problem.survey.cap, ceiling * problem.survey.scale * problem.width**0.5)
+            measured = dataclasses.replace(problem.survey, cap=cap)
+            problem = dataclasses.replace(problem, view=problem.view.capped(cap), survey=measured)
+        yield from _recover(problem)
 
-    def _review(self, problem: Problem, failure: Failure | None) -> Failure | None:
-        noise = problem.survey.relative_noise
-        if failure and failure.status is Status.UNEXPLAINED_RESIDUAL and noise > _ROUGH:
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        if not (failure and failure.status is Status.UNEXPLAINED_RESIDUAL):
+            return failure
+        if estimate and (gap := estimate.diagnostics.get("closest_heads")):
+            return Failure(
+                Status.INSUFFICIENT_PRECISION,
+                f"Two heads are too close to part at this precision: their W differ by about "
+                f"{gap:.0e} or less. Run the black box in higher precision; mpmath parts any two.",
+            )
+        if (noise := problem.survey.relative_noise) > _ROUGH:
             return Failure(
                 Status.INSUFFICIENT_PRECISION,
                 f"With relative noise of {noise:.0e} in the answers, some heads could not be "
@@ -64,72 +100,96 @@ class Isolation(Method):
         return failure
 
 
-def _recover(problem: Problem) -> Candidate:
-    with problem.meter.stage("one-token answers"):
-        findings = Findings(read_linear_part(problem))
-    problem.best = findings.candidate
-    if problem.survey.silent:
-        return findings.candidate
-    candidate, complete = _isolate(problem, findings)
-    return candidate if complete else _fit_the_rest(problem, candidate)
+def _recover(problem: Problem) -> Iterator[Estimate]:
+    linear = read_linear_part(problem.during("one-token answers"))
+    yield linear
+    for _ in range(0 if problem.survey.silent else _ATTEMPTS):
+        findings, whole = yield from _isolate(problem, Findings(linear))
+        if whole is not None:
+            yield whole
+            whole = _refined(problem, whole)
+        whole = whole or _fit_the_rest(problem, findings)
+        yield whole
+        # A small model whose heads were partly read may have had bad luck, and is cheap to redo.
+        missed = (
+            whole.model.heads == len(findings.heads) and findings.hiding and not whole.diagnostics
+        )
+        unlucky = whole.error > _CREDIBLE or (missed and not _explains(problem, whole))
+        clean = problem.survey.relative_noise < _ROUGH / SLACK
+        if not (clean and is_cheap(len(findings.heads), problem.width) and unlucky):
+            return
 
 
-def _isolate(problem: Problem, findings: Findings) -> tuple[Candidate, bool]:
-    """Read heads until they explain the black box, or rounds stop finding any."""
-    # Idle BLAS threads spin, and would take cores from a jitted black box between our solves.
-    threads = 1 if problem.meter.oracle._jitted else None
-    idle = 0
-    for number in range(_ROUNDS):
-        before = len(findings.heads)
-        with _thread_pools().limit(limits=threads, user_api="blas"):
-            run_round(problem, findings, number)
-        idle = idle + 1 if len(findings.heads) == before else 0
+def _isolate(
+    problem: Problem, findings: Findings
+) -> Generator[Estimate, None, tuple[Findings, Estimate | None]]:
+    """Read heads until rounds stop gaining. Also return a model that explains all, if any."""
+    idle, search = 0, True
+    while findings.rounds < _ROUNDS:
+        before = findings.heads
+        # Idle BLAS threads spin, and would take cores from a jitted black box between our solves.
+        with _thread_pools().limit(
+            limits=1 if problem.view.meter.on_device else None, user_api="blas"
+        ):
+            for findings in run_round(problem, findings, search):  # noqa: B020
+                yield findings.estimate
+        mended = any(
+            2 * b.W_error < a.W_error for a, b in zip(before, findings.heads, strict=False)
+        )
+        idle, search = 0 if mended or len(findings.heads) > len(before) else idle + 1, True
         if findings.unread:
-            if idle >= 2:
+            findings = findings.but(hiding=findings.hiding or idle > 0)
+            if idle >= _IDLE_SEARCHES and (findings.rounds > 2 or not findings.favoured):
                 break
-            continue
-        if findings.rough(problem) and idle < 3 and number < _ROUNDS - 1:
-            continue
-        if _explains(problem, findings.candidate):
-            return _polished(problem, findings.candidate), True
-        with problem.meter.stage("leftovers"):
-            uniform = read_uniform_head(problem, findings.candidate)
-        if uniform and _explains(problem, whole := with_heads(findings.candidate, uniform)):
-            return _polished(problem, whole), True
-        if idle:
-            return findings.candidate, False
-    if _explains(problem, findings.candidate):
-        return _polished(problem, findings.candidate), True
-    return findings.candidate, False
+        elif findings.rough(problem) and idle < _IDLE_READINGS and findings.rounds < _ROUNDS:
+            search = False
+        elif whole := _completed(problem, findings.estimate):
+            return findings, whole
+        elif idle and findings.hiding:
+            return findings, None
+        else:
+            findings = findings.but(hiding=True)
+    return findings, _completed(problem, findings.estimate)
 
 
-def _fit_the_rest(problem: Problem, known: Candidate) -> Candidate:
+def _completed(problem: Problem, known: Estimate) -> Estimate | None:
+    """These heads if they explain the black box, or else they and a uniform head if that does."""
+    if _explains(problem, known):
+        return known
+    uniform = together.run(
+        problem.view.meter, read_uniform_head(problem.during("leftovers"), known)
+    )
+    return whole if uniform and _explains(problem, whole := known.with_heads(uniform)) else None
+
+
+def _fit_the_rest(problem: Problem, findings: Findings) -> Estimate:
     """Fit what is left, on a few random subspaces. If none succeeds, the known heads stand."""
+    known, gaps = findings.estimate, [findings.gap] if findings.gap < CLOSE else []
     for _ in range(_FITS):
-        with problem.meter.stage("leftovers"):
-            leftovers = fit_leftovers(problem, known)
-        if leftovers is None:
-            continue
-        whole = _polished(problem, with_heads(known, leftovers)).with_uniform_heads()
-        if whole.error < _CREDIBLE and _explains(problem, whole):
-            return whole
-    return known
+        leftovers, gap = fit_leftovers(problem.during("leftovers"), known)
+        gaps += [gap] if gap < _CLOSE_FIT else []
+        if leftovers is not None and leftovers.with_uniform_heads().error < 1:
+            whole = _refined(problem, known.with_heads(leftovers)).with_uniform_heads()
+            if whole.error < _CREDIBLE and _explains(problem, whole):
+                return whole
+        if leftovers is None and len(gaps) > 1:  # Two signs of close heads, which no fit parts.
+            break
+    return known.but(diagnostics={"closest_heads": min(gaps)}) if gaps else known
 
 
-def _polished(problem: Problem, candidate: Candidate) -> Candidate:
-    problem.best = candidate
-    model = candidate.model
-    if candidate.error * SAFETY < problem.aim or not can_polish(model.heads, model.width):
-        return candidate
-    with problem.meter.stage("polish"):
-        polished = polish(problem, candidate).with_uniform_heads()
-    return polished if polished.error < candidate.error else candidate
+def _refined(problem: Problem, estimate: Estimate) -> Estimate:
+    """Polished if need be. Units that balance W can leave v rough in the black box's own."""
+    estimate = polish(problem, estimate)
+    error = frames.worst_error(problem, estimate)
+    if len(frames.frames(problem, estimate)) > 1 and error * SAFETY > problem.aim:
+        reread = read_values(problem.during("values"), estimate)
+        return reread if frames.worst_error(problem, reread) < error else estimate
+    return estimate
 
 
-def _explains(problem: Problem, candidate: Candidate) -> bool:
-    """The final check's own test, on queries that count as recovery."""
-    with problem.meter.stage("residual"):
-        return check.examine(problem, candidate, (2, 3)).excess < check.SLACK / 2
+def _explains(problem: Problem, estimate: Estimate) -> bool:
+    """The final check's own test, with room to spare, on queries that count as recovery."""
+    return max(check.glance(problem.during("residual"), estimate).excess.values()) < SLACK / 2
 
 
 @functools.cache
@@ -144,5 +204,5 @@ def unknowns(width: int, heads: int, rank: int) -> int:
 
 
 def typical_queries(width: int, heads: int, rank: int) -> int:
-    """Roughly what a run costs: spare columns, masks and checks come on top of the unknowns."""
+    """Roughly what a run costs. Spare columns, masks and checks are counted as in typical runs."""
     return int(round(unknowns(width, heads, rank + 5) + heads * (4 * width + 500) + 900, -2))

@@ -10,11 +10,23 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.arithmetic import rms
+from jax_extract.engine.together import gather
 from jax_extract.recovery import geometry
-from jax_extract.recovery.isolation.maps import PILOT
+from jax_extract.recovery.isolation.centre import Centre
+from jax_extract.recovery.isolation.maps import Map
+from jax_extract.recovery.isolation.residual import PILOT, Residual
 from jax_extract.recovery.isolation.steps import hard_size
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.residual import Residual
+from jax_extract.recovery.significance import BULK, PEAK, SLACK
+
+_WIDER = 2.5
+"""The pilot's size over the real probes', so that a dozen meet a flip before thousands would."""
+
+_WIDEST = 0.5
+"""Probes stay well within the length of z, which is what holds the heads saturated."""
+
+_TRIES, _NARROWING = 8, 3
+"""Down to a two-thousandth of the first spread, by when v would be mostly noise."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,35 +38,40 @@ class Values:
     error: float
 
 
-def read_values(
-    problem: Problem, residual: Residual, z: np.ndarray, sides: np.ndarray, spread: float
+async def read_values(
+    problem: Problem, residual: Residual, z: np.ndarray, own: Map, centre: Centre
 ) -> Values | None:
-    """Measure both gradients, at the two `sides`, with u = K·(z + spread·x) for unit-size x.
+    """Measure the gradient on each side of the step, with u = K·(z + spread·x) for unit-size x.
 
     A probe that flips some head breaks the linearity. The spread then shrinks, a few times.
     """
     width, rng = len(z), problem.rng
-    noise = problem.survey.noise / problem.survey.scale * 2
+    sides = centre.q + np.outer([-0.5, 0.5], own.normal * centre.margin / own.gain)
+    # x·b(q) must not undo z·b(q), which is half the margin, even at the pilot's peak.
+    reach = PEAK * _WIDER * (2 * rms(sides) + abs(own.constant) / own.gain)
+    spread = min(_WIDEST, centre.margin / reach)
+    noise = 2 * problem.survey.noise / problem.survey.scale  # Of a level, with the linear part's.
     corners = geometry.centred_basis(rng, z)
     pilot = rng.standard_normal((PILOT, width))
     pilot *= width**0.5 / np.maximum(np.linalg.norm(pilot, axis=1, keepdims=True), width**0.5)
 
-    def levels(moves: np.ndarray) -> np.ndarray:
+    async def levels(moves: np.ndarray) -> np.ndarray:
         K = hard_size(problem, sides).min() / np.linalg.norm(z + moves, axis=1).max() * width**0.5
-        return np.array([residual.ask(K * (z + moves), side) / K for side in sides])
+        return np.array(await gather(residual.ask(K * (z + moves), side) for side in sides)) / K
 
-    for _ in range(8):
-        # The pilot is wider than the real probes, so that it meets a flip before they do.
-        out, back = np.split(levels(2.5 * spread * np.concatenate([pilot, -pilot])), 2, axis=1)
-        if np.ptp(out + back, axis=1).max() < 100 * noise * (1 + 2.5 * spread):
-            measured, held_out = np.split(
-                levels(spread * np.concatenate([corners, pilot])), [width], axis=1
-            )
+    for _ in range(_TRIES):
+        out, back = np.split(
+            await levels(_WIDER * spread * np.concatenate([pilot, -pilot])), 2, axis=1
+        )
+        # The range of a sum of two levels: twice a peak, either way.
+        if np.ptp(out + back, axis=1).max() < 2 * PEAK * SLACK * noise * (1 + _WIDER * spread):
+            found = await levels(spread * np.concatenate([corners, pilot]))
+            measured, held_out = np.split(found, [width], axis=1)
             means = measured.mean(axis=1, keepdims=True)
             gradients = (means * z + (measured - means) @ corners / spread) / width
             misfit = rms(held_out - (gradients @ (z + spread * pilot).T))
-            if misfit < 30 * noise:
-                error = 2**0.5 * max(misfit, problem.meter.epsilon * rms(measured)) / spread
+            if misfit < BULK * SLACK * noise:
+                error = 2**0.5 * max(misfit, problem.view.box.epsilon * rms(measured)) / spread
                 return Values(gradients[0], gradients[1] - gradients[0], error)
-        spread /= 3
+        spread /= _NARROWING
     return None

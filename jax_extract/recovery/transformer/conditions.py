@@ -3,25 +3,26 @@
 import numpy as np
 
 from jax_extract.arithmetic import rms, to_exact
-from jax_extract.engine.meter import Meter
 from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import PEAK, SLACK
 from jax_extract.status import Failure, Status
 
-_SLACK = 50
-_SAMPLES = 4
+_SIZES = np.array([1, 1, 1, 1e-1, 1e-2, 1e-3])
+"""Of tokens, as shares of the scale. A smooth activation passes for ReLU on large ones."""
 
 
-def violation(meter: Meter, problem: Problem) -> Failure | None:
+def violation(problem: Problem) -> Failure | None:
     """The first condition of the model that the black box is seen to break."""
-    x = problem.survey.scale * problem.rng.standard_normal((_SAMPLES, 1, meter.width))
-    x = meter.within_reach(x)
-    x = x if meter.oracle.digits is None else to_exact(x)
-    origin, whole, half = meter.ask(0 * x[:1]), meter.ask(x), meter.ask(x / 2)
-    tolerance = _SLACK * (problem.survey.noise + meter.epsilon * rms(whole))
+    view = problem.view.checks("conditions").but(odd=False)
+    x = view.domain.draw(problem.rng, problem.survey.scale, len(_SIZES), 1) * _SIZES[:, None, None]
+    x = x if view.box.digits is None else to_exact(x)
+    origin, whole, half = view.ask_each(0 * x[:1], x, x / 2)
+    # The noise was measured on the odd part, and the even part can be some times larger.
+    tolerance = PEAK * SLACK * (problem.survey.noise + view.box.epsilon * rms(whole))
     if rms(origin) > tolerance:
         return _biases("The answer to a zero token is not zero")
     if rms(whole / 2 - half) > tolerance:
-        odd_bend = (whole - meter.ask(-x)) / 2 - (half - meter.ask(-x / 2))
+        odd_bend = (whole - view.ask(-x)) / 2 - (half - view.ask(-x / 2))
         if rms(odd_bend) > tolerance:
             return _biases("Halving a token does not halve the answer or its odd part")
         return Failure(
@@ -29,7 +30,7 @@ def violation(meter: Meter, problem: Problem) -> Failure | None:
             "The odd part is linear, but halving a token does not halve the answer: the activation "
             "is smooth, like GELU or SiLU, and not ReLU. Only the attention part can be recovered.",
         )
-    if rms(meter.ask(np.concatenate([x, 0 * x], axis=1)) - half) > tolerance:
+    if rms(view.ask(np.concatenate([x, 0 * x], axis=1)) - half) > tolerance:
         return _biases("A zero last token does not give uniform attention")
     if problem.survey.silent and rms(whole) > tolerance:
         return hidden_head()

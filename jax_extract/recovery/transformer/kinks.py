@@ -8,7 +8,14 @@ import numpy as np
 from jax_extract.arithmetic import Real
 
 _FIRST_SAMPLES = 9
+"""The search halves from here, so this only saves three calls."""
+
 _MOST_SAMPLES = 50_000
+"""Enough for thousands of kinks. A function that needs more is not piecewise linear."""
+
+_PINCHED = 2.5
+"""In pinches: the two points beside a kink are 2 apart, give or take their rounding."""
+
 _FINEST = 5e-4
 """Crowded kinks are not parted beyond this. Another line will cross them further apart."""
 
@@ -40,7 +47,7 @@ def find_pieces(ask: Callable[[np.ndarray], np.ndarray], noise: Real, pinch: flo
         t, y = np.append(t, fresh)[order], np.append(y, ask(fresh))[order]
     following = [t[first] for first, _ in runs[1:]] + [np.inf]
     return [
-        Piece(t[a], t[b], _slope(t, y, a, b), joined=after - t[b] < 2.5 * pinch)
+        Piece(t[a], t[b], _slope(t, y, a, b), joined=after - t[b] < _PINCHED * pinch)
         for (a, b), after in zip(runs, following, strict=False)
     ]
 
@@ -60,7 +67,7 @@ def _next_samples(
     fresh: list[float] = []
     for left, right in zip([None, *runs], [*runs, None], strict=True):
         a, b = left[1] if left else 0, right[0] if right else len(t) - 1
-        if left and right and b == a + 1 and t[b] - t[a] > 2.5 * pinch:
+        if left and right and b == a + 1 and t[b] - t[a] > _PINCHED * pinch:
             low, high = _slope(t, y, *left), _slope(t, y, *right)
             meeting = t[a] + float((y[b] - y[a] - high * (t[b] - t[a])) / (low - high or 1))
             if t[a] + 2 * pinch < meeting < t[b] - 2 * pinch:

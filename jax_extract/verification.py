@@ -4,15 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from jax_extract import arithmetic, canonical, limits
+from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import rms
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.checkpoints.target import Target, target_of
 from jax_extract.files import PathLike
-from jax_extract.recovery.check import telling_sizes
+from jax_extract.model import canonical
+from jax_extract.model.transformer import Transformer
+from jax_extract.oracle import Oracle
+from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.results.result import Result
-from jax_extract.transformer import Transformer
 
 _LENGTHS = (1, 2, 3, 8)
 _QUERIES_A_LENGTH = 6
@@ -41,10 +43,10 @@ def verify_result(
     target = _reopen(result, path, layer, step)
     if target.layer.width != model.width:
         raise ValueError(f"the result has width {model.width} and the layer {target.layer.width}")
-    oracle, truth = target.oracle(digits=digits), target.truth(model.digits)
+    oracle, truth = Oracle.of(target.black_box(digits=digits)), target.truth(model.digits)
 
     rng = np.random.default_rng([result.seed, 1])
-    sizes = telling_sizes(canonical.replace(canonical.as_attention(truth), digits=None), 1.0)
+    sizes = telling_sizes(canonical.in_floats(truth.attention), 1.0)
     sizes = np.sqrt(sizes.prod(axis=1)) if len(sizes) else np.ones(1)
     batches = [
         rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1))
@@ -69,9 +71,9 @@ def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None)
     if step is None and checkpoint.step is not None and saved_step not in (None, checkpoint.step):
         checkpoint = open_checkpoint(path, saved_step)
     found = catalogue(checkpoint)
-    transformer = isinstance(result.model, Transformer)
-    readout = "all" if not transformer and result.model.v.ndim == 3 else result.readout
-    if layer is None and result.source:
+    transformer = result.model.kind == Transformer.kind
+    readout = "all" if result.model.attention.outputs else result.readout
+    if layer is None and "layer" in result.source:
         names = [each.name for each in found.every]
         # The same weights can go by another name in another format.
         layer = result.source["layer"] if result.source["layer"] in names else None

@@ -1,4 +1,4 @@
-"""The Oracle: the only view of a model that recovery ever has."""
+"""The Oracle: a black box, with every way to make one."""
 
 import dataclasses
 import os
@@ -10,17 +10,21 @@ import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import Real
-from jax_extract.canonical import as_sequences
 from jax_extract.engine import noise
-from jax_extract.engine.hosted import batched_backend, mpmath_backend
-from jax_extract.engine.jitted import jitted_backend
-from jax_extract.engine.queries import Backend, Batch, Tally, largest_token
+from jax_extract.engine.blackbox import (
+    BlackBox,
+    distorted,
+    float_type,
+    from_batched,
+    from_jax,
+    from_mpmath,
+)
+from jax_extract.engine.meter import Meter, Request
+from jax_extract.model.base import as_sequences
 
-_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Oracle:
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Oracle(BlackBox):
     """A black box that answers sequences of real tokens. Make one with a `from_` method.
 
     Attributes:
@@ -29,24 +33,14 @@ class Oracle:
         digits: mpmath's precision while it runs, or None for floating point.
         outputs: The length of its answer, or None if that is one number.
         max_token_norm: The largest token it accepts, or None.
+        max_length: The longest sequence it accepts, or None.
+        max_batch: The most sequences it accepts in one call, or None.
+        retries: How often a call that raises is tried again, after a pause that doubles.
     """
 
-    _backend: Backend = dataclasses.field(repr=False)
-    width: int
-    dtype: str | None = None
-    digits: int | None = None
-    outputs: int | None = None
-    max_token_norm: float | None = None
-    _jitted: bool = dataclasses.field(default=False, repr=False)
-
-    def __post_init__(self) -> None:
-        limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
-        if self.dtype is None:
-            limits.whole_number("digits", self.digits, most=limits.MAX_DIGITS)
-        if self.outputs is not None:
-            limits.whole_number("outputs", self.outputs)
-        if self.max_token_norm is not None:
-            limits.positive_number("max_token_norm", self.max_token_norm)
+    @classmethod
+    def of(cls, box: BlackBox, **changes: Any) -> "Oracle":
+        return cls(**vars(box) | changes)
 
     @classmethod
     def from_jax(
@@ -58,16 +52,15 @@ class Oracle:
         dtype: Any = "float64",
         outputs: int | None = None,
         max_token_norm: float | None = None,
+        max_length: int | None = None,
     ) -> "Oracle":
         """Wrap `fn(X)`, or `fn(params, X)`, where X is one sequence [length, width].
 
         The function is jitted, batched and sharded over all devices. Another oracle with the
         same function, and parameters of the same shapes, compiles nothing.
         """
-        fn, kind = _callable(fn), float_type(dtype)
-        with_params = (lambda _, X: fn(X)) if params is None else _hashable(fn)
-        backend = jitted_backend(with_params, params, kind, _answer_shape(outputs))
-        return cls(backend, width, kind.name, None, outputs, max_token_norm, _jitted=True)
+        box = from_jax(fn, params, width, dtype, outputs)
+        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
     @classmethod
     def from_batched(
@@ -78,11 +71,17 @@ class Oracle:
         dtype: Any = "float64",
         outputs: int | None = None,
         max_token_norm: float | None = None,
+        max_length: int | None = None,
+        max_batch: int | None = None,
+        retries: int = 0,
     ) -> "Oracle":
         """Wrap a function, in any framework, from NumPy [batch, length, width] to [batch]."""
-        fn, kind = _callable(fn), float_type(dtype)
-        backend = batched_backend(fn, kind, _answer_shape(outputs))
-        return cls(backend, width, kind.name, None, outputs, max_token_norm)
+        accepts = {
+            "max_token_norm": max_token_norm,
+            "max_length": max_length,
+            "max_batch": max_batch,
+        }
+        return cls.of(from_batched(fn, width, dtype, outputs), **accepts, retries=retries)
 
     @classmethod
     def from_mpmath(
@@ -93,10 +92,11 @@ class Oracle:
         digits: int,
         outputs: int | None = None,
         max_token_norm: float | None = None,
+        max_length: int | None = None,
     ) -> "Oracle":
         """Wrap a function from a list of tokens, each a list of `mpf`, to an `mpf`."""
-        backend = mpmath_backend(_callable(fn), digits, _answer_shape(outputs))
-        return cls(backend, width, None, digits, outputs, max_token_norm)
+        box = from_mpmath(fn, width, digits, outputs)
+        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
     @classmethod
     def from_checkpoint(
@@ -110,17 +110,18 @@ class Oracle:
         digits: int | None = None,
         seed: int = 0,
         max_token_norm: float | None = None,
+        max_length: int | None = None,
     ) -> "Oracle":
         """Run one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
         `readout` is a vector, the index of one output, or "all". Without it, a layer with
         several outputs is read through a random unit vector drawn from `seed`.
         """
-        # Imported late: recovery imports this module, and must not bring Flax with it.
-        from jax_extract.checkpoints.target import open_target
+        from jax_extract.checkpoints.target import open_target  # Flax is slow to import.
 
         target = open_target(path, layer=layer, step=step, readout=readout, seed=seed)
-        return dataclasses.replace(target.oracle(dtype, digits), max_token_norm=max_token_norm)
+        box = target.black_box(dtype, digits)
+        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
     @classmethod
     def from_flax(
@@ -133,17 +134,18 @@ class Oracle:
         dtype: Any = "float64",
         seed: int = 0,
         max_token_norm: float | None = None,
+        max_length: int | None = None,
     ) -> "Oracle":
         """Run a live linen module with its variables, or a live NNX module.
 
         The module gets one sequence [length, width]. If it answers at every position, the last
         is read. `readout` is as for `from_checkpoint`.
         """
-        from jax_extract.checkpoints.live import live_oracle
+        from jax_extract.checkpoints.live import live_black_box
 
         limits.whole_number("width", width, most=limits.MAX_WIDTH)
-        oracle = live_oracle(module, variables, width, readout, float_type(dtype), seed)
-        return dataclasses.replace(oracle, max_token_norm=max_token_norm)
+        box = live_black_box(module, variables, width, readout, float_type(dtype), seed)
+        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
     def with_noise(
         self,
@@ -161,75 +163,20 @@ class Oracle:
         if not (isinstance(size, mpmath.mpf) and 0 < size < mpmath.inf):
             limits.positive_number("size", size)
         limits.whole_number("seed", seed, least=0)
-        return self._distorted(noise.added_noise(size, kind, relative, seed))
+        return distorted(self, noise.added_noise(size, kind, relative, seed))
 
     def rounded(self, *, digits: int | None = None, bits: int | None = None) -> "Oracle":
         """The same black box with answers rounded to so many significant digits, or bits."""
         if (digits is None) == (bits is None):
             raise ValueError("give either digits or bits")
         if bits is not None:
-            return self._distorted(noise.rounding_to_bits(limits.whole_number("bits", bits)))
+            return distorted(self, noise.rounding_to_bits(limits.whole_number("bits", bits)))
         digits = limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
-        return self._distorted(noise.rounding_to_digits(digits))
+        return distorted(self, noise.rounding_to_digits(digits))
 
     def __call__(self, X: Any) -> np.ndarray:
         """Ask for the answers to sequences [batch, length, width], outside any extraction."""
-        X = as_sequences(X, self.width)
-        if len(X) == 0:
-            return np.zeros((0, *_answer_shape(self.outputs)))
-        admit(self, X)
+        request = Request(as_sequences(X, self.width), may_overflow=True)
         with arithmetic.precision(self.digits):
-            return self._backend(X, lambda count, length: None)
-
-    def _distorted(self, distort: noise.Distortion) -> "Oracle":
-        return derive(self, lambda ask, batch: distort(ask(batch)))
-
-
-def derive(
-    oracle: Oracle,
-    answer: Callable[[Callable[[Batch], np.ndarray], Batch], np.ndarray],
-    **changes: Any,
-) -> Oracle:
-    """An oracle whose `answer(ask, batch)` may `ask` the given one. All that it asks is counted."""
-
-    def backend(batch: Batch, tally: Tally) -> np.ndarray:
-        return answer(lambda inner: oracle._backend(inner, tally), batch)
-
-    return dataclasses.replace(oracle, _backend=backend, **changes)
-
-
-def admit(oracle: Oracle, batch: Batch) -> float:
-    """Enforce `max_token_norm`, and return the norm of the batch's largest token."""
-    largest = largest_token(batch)
-    if oracle.max_token_norm is not None and largest > oracle.max_token_norm:
-        raise ValueError(
-            f"a token of norm {largest:.4g} is over max_token_norm={oracle.max_token_norm:.4g}"
-        )
-    return largest
-
-
-def _answer_shape(outputs: int | None) -> tuple[int, ...]:
-    return () if outputs is None else (outputs,)
-
-
-def _callable(fn: Any) -> Callable[..., Any]:
-    if not callable(fn):
-        raise TypeError(f"the black box must be a function, not {type(fn).__name__}")
-    return fn
-
-
-def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        hash(fn)
-    except TypeError:
-        return lambda params, X: fn(params, X)
-    return fn
-
-
-def float_type(dtype: Any) -> np.dtype:
-    try:
-        if np.dtype(dtype).name in _DTYPES:
-            return np.dtype(dtype)
-    except TypeError:
-        pass
-    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+            (answers,) = Meter(self).ask([request])
+        return answers[:, 0] if self.outputs is None else answers

@@ -1,0 +1,134 @@
+"""A black box as the engine sees it: how to get its answers, and what it accepts."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ml_dtypes
+import mpmath
+import numpy as np
+
+from jax_extract import limits
+from jax_extract.arithmetic import Real
+from jax_extract.engine.hosted import batched_backend, mpmath_backend
+from jax_extract.engine.jitted import jitted_backend
+from jax_extract.engine.noise import Distortion
+from jax_extract.engine.queries import Backend
+
+_DTYPES = ("float64", "float32", "float16", "bfloat16")
+_Box = TypeVar("_Box", bound="BlackBox")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Interface:
+    """What anyone may know of a black box without asking it anything.
+
+    Attributes:
+        width: The length of a token.
+        dtype: The floating-point type of the tokens it is given, or None for mpmath.
+        digits: mpmath's precision while it runs, or None for floating point.
+        outputs: The length of its answer, or None if that is one number.
+        max_token_norm: The largest token it accepts, or None.
+        max_length: The longest sequence it accepts, or None.
+        max_batch: The most sequences it accepts in one call, or None.
+        retries: How often a call that raises is tried again.
+    """
+
+    width: int
+    dtype: str | None = None
+    digits: int | None = None
+    outputs: int | None = None
+    max_token_norm: float | None = None
+    max_length: int | None = None
+    max_batch: int | None = None
+    retries: int = 0
+
+    def __post_init__(self) -> None:
+        limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
+        if self.dtype is None:
+            limits.whole_number("digits", self.digits, most=limits.MAX_DIGITS)
+        for name in ("outputs", "max_length", "max_batch"):
+            if getattr(self, name) is not None:
+                limits.whole_number(name, getattr(self, name))
+        if self.max_token_norm is not None:
+            limits.positive_number("max_token_norm", self.max_token_norm)
+        limits.whole_number("retries", self.retries, least=0)
+
+    @property
+    def epsilon(self) -> Real:
+        """The unit roundoff of the black box's numbers. Its real noise can be far higher."""
+        if self.digits is not None:
+            return mpmath.mpf(10) ** -(self.digits + 1)
+        return float(ml_dtypes.finfo(self.dtype).eps) / 2
+
+    def require_legal(self, norm: float, length: int) -> None:
+        """Refuse a sequence of this length, whose largest token has this norm, if it is
+        over a limit."""
+        if self.max_token_norm is not None and norm > self.max_token_norm:
+            raise ValueError(
+                f"a token of norm {norm:.4g} is over max_token_norm={self.max_token_norm:.4g}"
+            )
+        if self.max_length is not None and length > self.max_length:
+            raise ValueError(f"a sequence of {length} tokens is over max_length={self.max_length}")
+
+    def declared(self) -> "Interface":
+        """These attributes alone, with no way to reach the black box."""
+        return Interface(*(getattr(self, field.name) for field in dataclasses.fields(Interface)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class BlackBox(Interface):
+    """Only a `Meter` calls `_backend`. `_distortions` are applied to what that returns."""
+
+    _backend: Backend = dataclasses.field(repr=False)
+    _distortions: tuple[Distortion, ...] = dataclasses.field(default=(), repr=False)
+
+
+def from_jax(
+    fn: Callable[..., Any], params: Any, width: int, dtype: Any, outputs: int | None
+) -> BlackBox:
+    fn, kind = _callable(fn), float_type(dtype)
+    with_params = (lambda _, X: fn(X)) if params is None else _hashable(fn)
+    backend = jitted_backend(with_params, params, kind, _answer_shape(outputs))
+    return BlackBox(width, kind.name, None, outputs, _backend=backend)
+
+
+def from_batched(fn: Callable[..., Any], width: int, dtype: Any, outputs: int | None) -> BlackBox:
+    backend = batched_backend(_callable(fn), float_type(dtype), _answer_shape(outputs))
+    return BlackBox(width, float_type(dtype).name, None, outputs, _backend=backend)
+
+
+def from_mpmath(fn: Callable[..., Any], width: int, digits: int, outputs: int | None) -> BlackBox:
+    backend = mpmath_backend(_callable(fn), digits, _answer_shape(outputs))
+    return BlackBox(width, None, digits, outputs, _backend=backend)
+
+
+def distorted(box: _Box, distortion: Distortion) -> _Box:
+    return dataclasses.replace(box, _distortions=(*box._distortions, distortion))
+
+
+def float_type(dtype: Any) -> np.dtype:
+    try:
+        if np.dtype(dtype).name in _DTYPES:
+            return np.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+
+
+def _answer_shape(outputs: int | None) -> tuple[int, ...]:
+    return () if outputs is None else (outputs,)
+
+
+def _callable(fn: Any) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(f"the black box must be a function, not {type(fn).__name__}")
+    return fn
+
+
+def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        hash(fn)
+    except TypeError:
+        return lambda params, X: fn(params, X)
+    return fn

@@ -1,0 +1,50 @@
+"""Which queries are legal. Methods shape their probes through this, and know no more of limits."""
+
+import dataclasses
+import math
+from typing import Self
+
+import numpy as np
+
+from jax_extract.engine.blackbox import Interface
+
+_MARGIN = 0.999
+"""Probes stay this far inside a cap, so that rounding a token to float32 cannot take it over."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """Sequences of at most `max_length` tokens in a ball. With no cap its radius is infinite."""
+
+    width: int
+    radius: float = math.inf
+    max_length: float = math.inf
+
+    @classmethod
+    def of(cls, box: Interface) -> Self:
+        return cls(
+            box.width, _MARGIN * (box.max_token_norm or math.inf), box.max_length or math.inf
+        )
+
+    @property
+    def room(self) -> float:
+        """The largest RMS that a token's entries can have."""
+        return self.radius / self.width**0.5
+
+    def capped(self, radius: float) -> Self:
+        return dataclasses.replace(self, radius=min(self.radius, radius))
+
+    def shrink(self, X: np.ndarray, headroom: float = 1.0) -> np.ndarray:
+        """Scale down each sequence whose tokens, grown `headroom` times, would leave the ball."""
+        largest = np.linalg.norm(X, axis=2).max(axis=1) * headroom
+        return X / np.maximum(1, largest / self.radius)[:, None, None]
+
+    def shrink_pairs(self, u: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Scale down each pair whose tokens q+u or q would leave the ball."""
+        largest = np.maximum(np.linalg.norm(u + q, axis=-1), np.linalg.norm(q, axis=-1))
+        factor = np.maximum(1, largest / self.radius)[..., None]
+        return u / factor, q / factor
+
+    def draw(self, rng: np.random.Generator, size: float, count: int, length: int) -> np.ndarray:
+        """Random legal sequences, with entries of RMS `size` if there is room."""
+        return self.shrink(size * rng.standard_normal((count, length, self.width)))

@@ -1,0 +1,158 @@
+"""Answers on disk, so that a run which stops can go on without asking anything twice.
+
+A run with the same seed makes the same requests, so resuming is running again, with each request
+answered from the journal where it can be. docs/black-boxes.md gives the file's format.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import filelock
+import numpy as np
+
+from jax_extract import arithmetic, files, staging
+from jax_extract.engine.blackbox import Interface
+
+NAME = "answers.journal"
+
+_MAGIC = b"jax-extract journal 1\n"
+_MARK = b"\xfejxrec\n\xff"
+_FRAME = struct.Struct("<8sQI")
+"""Before each record: the mark, the length of its content, and the CRC-32 of that."""
+
+
+class Witness(NamedTuple):
+    """A sequence that was asked, with its answer."""
+
+    sequence: np.ndarray
+    answer: np.ndarray
+
+
+class Journal:
+    """A request's answers are filed under its key, in parts that follow one another."""
+
+    def __init__(self, file: BinaryIO, path: Path, box: Interface) -> None:
+        self.path, self._file, self._exact = path, file, box.digits is not None
+        self.witnesses: list[Witness] = []
+        self._parts: dict[str, list[int]] = collections.defaultdict(list)
+        self._refusals: dict[str, int] = {}
+        shape = {"width": int(box.width), "dtype": box.dtype, "outputs": int(box.outputs or 1)}
+        self._scan(shape | {"digits": box.digits and int(box.digits)})
+
+    def recall(self, key: str) -> list[np.ndarray]:
+        """The answers that are held for the start of a request."""
+        return [self._answers(*self._read(place)) for place in self._parts.pop(key, [])]
+
+    def keep(self, key: str, answers: np.ndarray, witness: np.ndarray | None = None) -> None:
+        """Put answers on disk. `witness` is the sequence that got the first of them."""
+        data = arithmetic.pack(answers) if self._exact else answers.astype("<f8").tobytes()
+        about = {"key": key, "shape": answers.shape}
+        self._append(about | ({} if witness is None else {"witness": witness.tolist()}), data)
+
+    def refusal(self, key: str) -> int | None:
+        """If the black box turned this request down, the queries spent on learning that."""
+        return self._refusals.get(key)
+
+    def keep_refusal(self, key: str, spent: int) -> None:
+        self._append({"key": key, "refused": spent})
+
+    def _scan(self, shape: dict[str, Any]) -> None:
+        self._file.seek(0)
+        if self._file.read(len(_MAGIC)) != _MAGIC:
+            raise FileExistsError(
+                f"{self.path} was not written by jax-extract; choose another folder"
+            )
+        place, size = len(_MAGIC), os.fstat(self._file.fileno()).st_size
+        while place < size:
+            try:
+                about, data = self._read(place)
+                self._note(place, about, data, shape)
+            except _TornError:
+                self._drop_torn_end(place)
+                break
+            place = self._file.tell()
+        if not self.witnesses:  # Nothing could tell whose answers these are.
+            self._parts.clear()
+        if place == len(_MAGIC):
+            self._append({"black box": shape})
+
+    def _note(self, place: int, about: dict[str, Any], data: bytes, shape: dict[str, Any]) -> None:
+        if about.get("black box", shape) != shape:
+            raise another_black_box(self.path, f"it was kept for {about['black box']}")
+        if "refused" in about:
+            self._refusals[about["key"]] = about["refused"]
+        elif "key" in about:
+            self._parts[about["key"]].append(place)
+        if "witness" in about:
+            self.witnesses.append(
+                Witness(np.array(about["witness"]), self._answers(about, data)[0])
+            )
+
+    def _drop_torn_end(self, place: int) -> None:
+        """Only the last record can be torn. Damage before it is refused, and nothing is cut."""
+        self._file.seek(place + 1)
+        if _MARK in self._file.read():
+            raise ValueError(f"{self.path} is damaged at byte {place:,}; choose another folder")
+        self._file.truncate(place)
+
+    def _read(self, place: int) -> tuple[dict[str, Any], bytes]:
+        self._file.seek(place)
+        frame = self._file.read(_FRAME.size).ljust(_FRAME.size, b"\xff")
+        mark, length, checksum = _FRAME.unpack(frame)
+        if mark != _MARK or length > os.fstat(self._file.fileno()).st_size:
+            raise _TornError
+        content = self._file.read(length)
+        if not content or zlib.crc32(content) != checksum:
+            raise _TornError
+        about, _, data = content.partition(b"\n")
+        return json.loads(about), data
+
+    def _answers(self, about: dict[str, Any], data: bytes) -> np.ndarray:
+        flat = arithmetic.unpack(data) if self._exact else np.frombuffer(data, "<f8")
+        return flat.reshape(about["shape"])
+
+    def _append(self, about: dict[str, Any], data: bytes = b"") -> None:
+        content = json.dumps(about).encode() + b"\n" + data
+        self._file.write(_FRAME.pack(_MARK, len(content), zlib.crc32(content)) + content)
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+class _TornError(Exception):
+    """A record is not whole."""
+
+
+def another_black_box(path: Path, evidence: str) -> ValueError:
+    return ValueError(
+        f"{path} is the journal of another black box, or this one has changed: {evidence}. "
+        "Choose another folder for the journal"
+    )
+
+
+@contextlib.contextmanager
+def open_journal(folder: files.PathLike | None, box: Interface) -> Iterator[Journal | None]:
+    """The journal in a folder, which is started if there is none. One run holds it at a time."""
+    if folder is None:
+        yield None
+        return
+    path = files.absolute(folder) / NAME
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(files.lock_beside(path))
+        except filelock.Timeout:
+            raise ValueError(f"another run is writing {path}") from None
+        if not os.path.lexists(path):
+            staging.clear_abandoned(path.parent)
+            with staging.scratch_in(path.parent) as scratch:
+                (scratch / NAME).write_bytes(_MAGIC)
+                (scratch / NAME).rename(path)
+        files.require_regular(path)
+        yield Journal(stack.enter_context(path.open("a+b")), path, box)

@@ -1,0 +1,60 @@
+"""Whether a journal was kept for this black box, found without repeating any query.
+
+Fresh points on a short line through a sequence in the journal predict its answer, to within the
+noise that they show themselves.
+"""
+
+import numpy as np
+
+from jax_extract.arithmetic import rms, to_float
+from jax_extract.engine.blackbox import BlackBox
+from jax_extract.engine.domain import Domain
+from jax_extract.engine.journal import Journal, another_black_box
+from jax_extract.engine.meter import Meter, Request
+
+_WITNESSES = 3
+_PLACES = np.array([-3.0, -2, -1, 1, 2, 3]) / 3
+_DEGREE = 2
+"""Six points and a parabola leave three degrees of freedom a witness, and nine in all."""
+
+_STEP = 1e-3
+"""Relative to the tokens: enough to change their rounding. A parabola then errs by about 1e-10."""
+
+_SLACK = 15
+"""Noise alone gives a larger ratio, F(3, 9) over 15²/1.5, less than once in ten million."""
+
+
+def require_same_black_box(journal: Journal, box: BlackBox) -> int:
+    """Raise `ValueError` unless the black box still gives the journal's answers.
+
+    Returns the queries that this took.
+    """
+    legal = (w for w in journal.witnesses if len(w.sequence) <= Domain.of(box).max_length)
+    inside = [
+        w for w in legal if np.array_equal(Domain.of(box).shrink(w.sequence[None])[0], w.sequence)
+    ]
+    witnesses = (inside * _WITNESSES)[-_WITNESSES:]
+    if not witnesses:
+        if journal.witnesses:
+            raise another_black_box(journal.path, "its queries are over this one's limits")
+        return 0
+    # Unseeded, so that no two resumptions ask the same. The run's own queries do not depend on it.
+    rng, meter = np.random.default_rng(), Meter(box)
+    step = max(_STEP, 8 * float(box.epsilon))  # Each point must survive rounding to the dtype.
+    lines = [
+        X * (1 + step * np.multiply.outer(_PLACES, rng.uniform(-1, 1, X.shape)))
+        for X, _ in witnesses
+    ]
+    lines = [Domain(box.width, box.max_token_norm or np.inf).shrink(line) for line in lines]
+    answers = to_float(np.concatenate(meter.ask([Request(line) for line in lines]), axis=1))
+    recorded = to_float(np.concatenate([witness.answer for witness in witnesses]))
+
+    powers = np.vander(_PLACES, _DEGREE + 1)
+    curves = np.linalg.lstsq(powers, answers)[0]
+    noise = rms(answers - powers @ curves) * (len(_PLACES) / (len(_PLACES) - _DEGREE - 1)) ** 0.5
+    gap, size = rms(curves[-1] - recorded), max(rms(recorded), rms(answers))
+    if gap > _SLACK * (noise + max(float(box.epsilon), np.finfo(float).eps) * size):
+        raise another_black_box(
+            journal.path, f"its answers differ by {gap / size:.0e} of their size"
+        )
+    return meter.spent

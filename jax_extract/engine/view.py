@@ -1,0 +1,124 @@
+"""A black box as one stage of a run sees it."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+
+from jax_extract.arithmetic import matmul
+from jax_extract.engine import queries, together
+from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.domain import Domain
+from jax_extract.engine.meter import Meter, Request
+from jax_extract.engine.queries import Batch, Pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Views are immutable, and all those of a run share its meter.
+
+    Attributes:
+        domain: The tokens that may be sent, in the view's own units.
+        stage, checking, reserve, may_overflow: As for a `Request`.
+        units: Each coordinate of a token is multiplied by this before it is sent.
+        readout: If set, an answer is the one number readout·f. Otherwise it is a vector.
+        odd: Whether an answer is f(X) − f(−X), at two queries for one.
+    """
+
+    meter: Meter
+    domain: Domain
+    stage: str = "recovery"
+    checking: bool = False
+    reserve: int = 0
+    may_overflow: bool = False
+    units: Float[np.ndarray, " width"] | None = None
+    readout: Float[np.ndarray, " outputs"] | None = None
+    odd: bool = False
+
+    @classmethod
+    def of(cls, meter: Meter) -> Self:
+        return cls(meter, Domain.of(meter.box))
+
+    @property
+    def box(self) -> Interface:
+        return self.meter.box
+
+    @property
+    def width(self) -> int:
+        return self.domain.width
+
+    @property
+    def remaining(self) -> float:
+        """How many more answers the budget allows this view."""
+        return (self.meter.remaining - self.reserve) / (1 + self.odd)
+
+    def require(self, count: int) -> None:
+        self.meter.require(count * (1 + self.odd), self.reserve)
+
+    def but(self, **changes: object) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    def during(self, stage: str) -> Self:
+        """Count recovery queries under `stage`. All those of an odd view count as one stage."""
+        return self.but(stage="odd part" if self.odd else stage, checking=False)
+
+    def checks(self, stage: str) -> Self:
+        """Count queries as checks."""
+        return self.but(stage=stage, checking=True)
+
+    def capped(self, radius: float) -> Self:
+        return self.but(domain=self.domain.capped(radius))
+
+    def in_units(self, units: np.ndarray) -> Self:
+        """The view whose token x is this one's x·units."""
+        domain = dataclasses.replace(self.domain, radius=self.domain.radius / units.max())
+        return self.but(units=units if self.units is None else self.units * units, domain=domain)
+
+    def ask(self, batch: Batch) -> np.ndarray:
+        return self.ask_each(batch)[0]
+
+    def ask_each(self, *batches: Batch) -> list[np.ndarray]:
+        """The answers to several batches, in as few calls as their lengths allow."""
+        return together.run(self.meter, self.answers(*batches))
+
+    async def answers(self, *batches: Batch) -> list[np.ndarray]:
+        """`ask_each`, for a job that shares its calls with others."""
+        parts = [self._parts(batch) for batch in batches]
+        replies = iter(await together.submit([self._request(p) for each in parts for p in each]))
+        return [
+            self._shaped(batch, [next(replies) for _ in each])
+            for batch, each in zip(batches, parts, strict=True)
+        ]
+
+    def ask_unless_refused(self, X: np.ndarray, expected: bool) -> np.ndarray | None:
+        """As `Meter.ask_unless_refused`."""
+        replies = []
+        for part in self._parts(X):
+            if (reply := self.meter.ask_unless_refused(self._request(part), expected)) is None:
+                return None
+            replies.append(reply)
+        return self._shaped(X, replies)
+
+    def _request(self, batch: Batch) -> Request:
+        return Request(batch, self.stage, self.checking, self.reserve, self.may_overflow)
+
+    def _parts(self, batch: Batch) -> list[Batch]:
+        """What is sent. mpmath gets all lengths of a pair in a row, so that it can reuse
+        its work."""
+        batch = batch if self.units is None else batch * self.units
+        parts = [batch]
+        if isinstance(batch, Pairs) and self.box.digits is None:
+            parts = [dataclasses.replace(batch, copies=(m,)) for m in batch.copies]
+        return parts + [-part for part in parts] if self.odd else parts
+
+    def _shaped(self, batch: Batch, replies: list[np.ndarray]) -> np.ndarray:
+        if self.odd:
+            half = len(replies) // 2
+            replies = [a - b for a, b in zip(replies[:half], replies[half:], strict=True)]
+        answers = np.stack(replies, axis=1)
+        lengths = (queries.lengths_each(batch),) if isinstance(batch, Pairs) else ()
+        answers = answers.reshape(len(batch), *lengths, answers.shape[-1])
+        if self.readout is None:
+            return answers
+        return answers[..., 0] if self.box.outputs is None else matmul(answers, self.readout)

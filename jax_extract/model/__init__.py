@@ -1,0 +1,1 @@
+"""The models that are recovered: how they are stored, evaluated and compared."""

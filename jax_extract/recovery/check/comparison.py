@@ -1,0 +1,133 @@
+"""A model's answers beside the black box's, in one frame."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from jax_extract.arithmetic import matmul, norm, to_float
+from jax_extract.model import canonical
+from jax_extract.recovery.check import frames, probes
+from jax_extract.recovery.check.frames import Frame
+from jax_extract.recovery.check.probes import Prober, Probes
+from jax_extract.recovery.check.sensitivity import sensitivity
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.method import Problem
+
+_EXACT_LONG_COUNT = 2
+"""In mpmath a long sequence takes seconds, and no noise needs averaging."""
+
+
+class Comparison(NamedTuple):
+    """One row a query.
+
+    Attributes:
+        noise: What the black box's noise should leave in the residual.
+        allowed: What that and the claimed errors should leave together.
+        parts: How far the answer moves for a relative error of 1 in each part of the model.
+        size: The RMS entry of the largest token.
+        shift: That of the mean token less the last, which is all that a missed head shows in.
+    """
+
+    observed: Shaped[np.ndarray, " count"]
+    predicted: Shaped[np.ndarray, " count"]
+    noise: Shaped[np.ndarray, " count"]
+    allowed: Shaped[np.ndarray, " count"]
+    parts: Float[np.ndarray, "count parts"]
+    size: Float[np.ndarray, " count"]
+    shift: Float[np.ndarray, " count"]
+    length: Float[np.ndarray, " count"]
+    extreme: Bool[np.ndarray, " count"]
+
+    @property
+    def residual(self) -> np.ndarray:
+        return self.observed - self.predicted
+
+    def where(self, chosen: np.ndarray) -> "Comparison":
+        return Comparison(*(column[chosen] for column in self))
+
+
+def joined(comparisons: list[Comparison]) -> Comparison:
+    return Comparison(*map(np.concatenate, zip(*comparisons, strict=True)))
+
+
+class Examiner:
+    """Compares an estimate with the black box, on sequences that are natural in one frame."""
+
+    def __init__(self, problem: Problem, estimate: Estimate, frame: Frame) -> None:
+        self._problem, self._frame, self._working = problem, frame, estimate.model
+        self.estimate = estimate.rescaled(frame)
+        self._heads = canonical.in_floats(self.estimate.model.attention)
+        scale = frames.scale_in(problem, frame)
+        self._prober = Prober(self._heads, scale, float(self.estimate.error), problem.rng)
+        readout = problem.view.readout if self._heads.outputs is None else None
+        # Clipping that ordinary tokens meet is part of the function, so only extreme ones avoid it.
+        self._view = problem.view.but(readout=readout, domain=problem.survey.view.domain)
+
+    def short(self, counts: dict[int, int]) -> Comparison:
+        """On sequences of lengths that the black box is known to accept."""
+        batches = [self._draw(count, length) for length, count in counts.items()]
+        answers = self._view.ask_each(*(batch.X for batch in batches))
+        return joined([self._compare(*each) for each in zip(batches, answers, strict=True)])
+
+    def long(self, share: float) -> list[Comparison]:
+        """On ever longer sequences, as far as the black box accepts them."""
+        view = self._view
+        found: list[Comparison] = []
+        accepted = max(view.meter.longest, *probes.SHORT_COUNTS)
+        checked = max(probes.SHORT_COUNTS)
+        middle = max(probes.MIDDLE, accepted + 1)
+        few = probes.LONG_COUNT if view.box.digits is None else _EXACT_LONG_COUNT
+        for wanted, count in ((middle, probes.MIDDLE_COUNT), (max(probes.LONG, middle + 1), few)):
+            length = int(min(wanted, view.domain.max_length))
+            if length <= checked:
+                break
+            batch = self._draw(max(int(share * count), 1), length)
+            if (answers := view.ask_unless_refused(batch.X, expected=False)) is None:
+                return found + self._at_the_limit(batch, accepted)
+            found.append(self._compare(batch, answers))
+            accepted = checked = length
+        return found
+
+    def given(self, X: np.ndarray) -> Comparison:
+        """On the user's own sequences, in working units."""
+        return self._compare(Probes(X, np.zeros(len(X), dtype=bool)), self._view.ask(X))
+
+    def _at_the_limit(self, batch: Probes, accepted: int) -> list[Comparison]:
+        """Find by bisection the longest end of these sequences that is accepted, and compare it."""
+        refused = batch.X.shape[1]
+        while refused - accepted > 1:
+            middle = (accepted + refused) // 2
+            answer = self._view.ask_unless_refused(batch.X[:1, -middle:], expected=True)
+            accepted, refused = (accepted, middle) if answer is None else (middle, refused)
+        batch = self._draw(probes.LONG_COUNT, accepted)
+        answers = self._view.ask_unless_refused(batch.X, expected=False)
+        return [] if answers is None else [self._compare(batch, answers)]
+
+    def _draw(self, count: int, length: int) -> Probes:
+        X, extreme = self._prober.draw(count, length)
+        X = self._view.domain.shrink(frames.sent(X, self._frame))
+        X[extreme] = self._view.domain.capped(self._problem.survey.cap).shrink(X[extreme])
+        return Probes(X, extreme)
+
+    def _compare(self, batch: Probes, observed: np.ndarray) -> Comparison:
+        problem, estimate, X = self._problem, self.estimate, batch.X
+        predicted = self._working(X)
+        framed = X if self._frame is None else X / self._frame
+        slopes = estimate.model.slopes(framed)
+        # An error in any output shows through a readout that recovery knew nothing of.
+        readout = problem.rng.standard_normal(slopes.shape[-1])
+        readout = readout / norm(readout) if len(readout) > 1 else np.ones(1)
+        observed, predicted = (
+            matmul(a.reshape(len(X), -1), readout) for a in (observed, predicted)
+        )
+
+        felt = sensitivity(self._heads, slopes @ readout, framed)
+        size = frames.size_of(problem, self._working, X)
+        noise = problem.survey.noise_at(size) + felt.rounding * problem.survey.relative_noise
+        allowed = (felt.of_errors(estimate.errors, self._heads) + noise**2) ** 0.5
+        shift = frames.size_of(problem, self._working, (X - X[:, -1:]).mean(axis=1, keepdims=True))
+        parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])
+        return Comparison(
+            observed, predicted, noise, allowed, parts, size, to_float(shift), length, batch.extreme
+        )

@@ -1,0 +1,90 @@
+"""How far answers move when a model's parts are a little wrong, from JAX's derivatives."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jax_extract.arithmetic import norms
+from jax_extract.engine import devices
+from jax_extract.model import formula
+from jax_extract.model.attention import Attention
+from jax_extract.recovery.estimate import Errors
+
+_ENTRIES = 2**13
+_LENGTH_RATIO = 16
+"""The derivative is compiled for one block of entries at lengths of 16, 256 and so on, so that no
+size of model or of batch compiles anything."""
+
+
+class Sensitivity(NamedTuple):
+    """Attributes:
+    scoring, values: The squared derivative of each answer in each head's b_h(q), and in its v_h.
+    q: The squares of the last token.
+    rounding: The noise from the black box's rounding of its scores, for a relative noise of 1.
+    """
+
+    scoring: Float[np.ndarray, "batch heads width"]
+    values: Float[np.ndarray, "batch heads width"]
+    q: Float[np.ndarray, "batch width"]
+    rounding: Float[np.ndarray, " batch"]
+
+    def of_errors(self, errors: Errors, model: Attention) -> np.ndarray:
+        """The variance of each answer. A head that is called uniform is allowed no error in W."""
+        scoring = self.scoring * (norms(model.scoring) > 0).astype(bool)[:, None]
+        W = (_summed_to(self.q, errors.W.shape[2]) @ errors.W.swapaxes(1, 2) ** 2).swapaxes(0, 1)
+        parts = ((scoring, W), (scoring, errors.w**2), (self.values, errors.v**2))
+        heads = sum((_summed_to(s, e.shape[-1]) * e).sum(axis=(1, 2)) for s, e in parts)
+        linear = _summed_to(self.q, len(errors.linear)) @ errors.linear**2
+        return heads + linear + errors.offset**2
+
+    def of_parts(self, yardsticks: tuple[np.ndarray, ...]) -> Float[np.ndarray, "batch parts"]:
+        """How far each answer moves, at least, for a relative error of 1 in each part."""
+        sizes, values, largest = (np.asarray(each, dtype=float) for each in yardsticks)
+        # The error may lie in W or in w, and in skip or in offset: whichever shows less.
+        last = np.minimum(np.sqrt(self.q.mean(axis=1, keepdims=True)), 1)
+        scoring, value = (np.sqrt(each.mean(axis=2)) for each in (self.scoring, self.values))
+        return np.concatenate([scoring * last * sizes, value * values, last * largest], axis=1)
+
+
+def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitivity:
+    """For a float64 model whose answers have these `slopes` in the heads' mean tokens."""
+    moves = X - X[:, -1:]
+    scores, values = formula.scores(model.parameters.scoring, X), slopes @ moves.swapaxes(1, 2)
+    # Measured from the top token's value, a nearly saturated head's tiny pull does not cancel.
+    values = values - np.take_along_axis(values, scores.argmax(axis=2)[..., None], axis=2)
+    pulls, weights = _derivatives(scores, values)
+    # The black box rounds each whole score x·b(q), though only their differences matter.
+    squared = formula.Factored(None, model.scoring**2)
+    terms = formula.score_vectors(squared, X[:, -1] ** 2) @ X.swapaxes(1, 2) ** 2
+    rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
+    return Sensitivity((pulls @ moves) ** 2, (weights @ moves) ** 2, X[:, -1] ** 2, rounding)
+
+
+@jax.jit
+def mixture_derivatives(
+    scores: Float[Array, "rows length"], values: Float[Array, "rows length"]
+) -> tuple[Array, Array]:
+    """The derivatives of each row's attention-weighted mean value, in its scores and its values."""
+    return jax.grad(lambda s, v: (formula.softmax(s) * v).sum(), (0, 1))(scores, values)
+
+
+def _derivatives(scores: np.ndarray, values: np.ndarray) -> np.ndarray:
+    length, rows = scores.shape[2], scores.shape[0] * scores.shape[1]
+    padded = _LENGTH_RATIO
+    while padded < length:
+        padded *= _LENGTH_RATIO
+    block = max(_ENTRIES // padded, 1)
+    table = np.zeros((2, max(-(-rows // block), 1) * block, padded))
+    table[0, :rows, length:] = -np.inf
+    table[:, :rows, :length] = scores.reshape(rows, length), values.reshape(rows, length)
+    with devices.full_precision():
+        blocks = np.split(table, table.shape[1] // block, axis=1)
+        found = jax.device_get([mixture_derivatives(*each) for each in blocks])
+    return np.concatenate(found, axis=1)[:, :rows, :length].reshape(2, *scores.shape)
+
+
+def _summed_to(squares: np.ndarray, size: int) -> np.ndarray:
+    """Errors that are the same along an axis need only the sum of the squares along it."""
+    return squares.sum(axis=-1, keepdims=True) if size == 1 else squares

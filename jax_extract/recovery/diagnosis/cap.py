@@ -1,0 +1,53 @@
+"""The token size at which a black box starts to clip or to overflow.
+
+The answer to one token is affine in it at any size, so the first size at which it bends is a cap.
+"""
+
+import math
+
+import numpy as np
+
+from jax_extract.arithmetic import norms, to_float
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.significance import PEAK, SLACK
+
+_DIRECTIONS = 4
+_GLANCE, _LOOK = 1e4, 2
+"""The ratio between sizes, in seeing whether there is a cap and in finding where."""
+
+_FURTHEST = 1e16
+"""Times the natural size: the largest tokens that isolation sends."""
+
+
+def find_cap(measured: Survey, rng: np.random.Generator) -> float:
+    """A norm within which tokens are safe from clipping, or infinity."""
+    view = measured.view.but(may_overflow=True)
+    directions = rng.standard_normal((_DIRECTIONS, 1, view.width))
+    directions *= view.width**0.5 / np.linalg.norm(directions, axis=2, keepdims=True)
+
+    def last_straight(ratio: float, top: float) -> tuple[float, float]:
+        """The last size before the first bend, and the size of that bend or infinity."""
+        sizes = np.geomspace(
+            measured.scale, top, 1 + math.ceil(math.log(top / measured.scale, ratio))
+        )
+        X = np.multiply.outer(np.append(0, sizes), directions)
+        answers = view.ask(X.reshape(-1, 1, view.width)).reshape(len(X), -1)
+        slopes = to_float((answers[1:] - answers[0]) / sizes[:, None])
+        bends = norms(np.diff(slopes, axis=0)) / slopes.shape[1] ** 0.5
+        # A slope takes two answers, and its noise does not grow with its size.
+        bent = ~(
+            bends < 2 * SLACK * max(float(measured.noise), _rounding(measured)) / measured.scale
+        )
+        k = int(np.argmax(bent))
+        return (sizes[k], sizes[k + 1]) if bent.any() else (top, math.inf)
+
+    top = min(_FURTHEST * measured.scale, view.domain.room)
+    if top <= measured.scale or (bend := last_straight(_GLANCE, top)[1]) == math.inf:
+        return math.inf
+    # A few directions understate the answer that an unlucky one gets.
+    return last_straight(_LOOK, bend)[0] * view.width**0.5 / PEAK
+
+
+def _rounding(measured: Survey) -> float:
+    """Of the slopes themselves, which are compared in float64."""
+    return float(np.finfo(np.float64).eps) * measured.spread

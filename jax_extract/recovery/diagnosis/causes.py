@@ -1,0 +1,147 @@
+"""The true cause of a failure, in words. Owners judge their defences by it."""
+
+import contextlib
+import math
+
+import numpy as np
+
+from jax_extract.arithmetic import rms
+from jax_extract.recovery.diagnosis.identities import Traits, find_window
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.significance import BULK, SLACK
+from jax_extract.status import Failure, Status
+
+_UNRELATED = 0.3
+"""Repeats that differ by this share of the answers' spread have next to nothing in common."""
+
+_BEYOND_ROUNDING = 1e-5
+"""A share of the spread. An accelerator may round float32 differently at each call, by less."""
+
+_VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
+
+
+def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
+    """Stop, and say why, if the black box is plainly not a bare attention layer."""
+    if not traits.averages:
+        raise _outside(
+            "Repeating a token changes the answer, so the black box does not take a softmax "
+            "average. Attention sinks and unnormalised weights are outside the model."
+        )
+    if traits.norm:
+        name = {"layer": "LayerNorm", "rms": "RMSNorm"}[traits.norm]
+        raise _outside(
+            f"The black box is normalised: as behind {name}, the size of a token does not reach "
+            "it. Query the attention sub-layer alone."
+        )
+    if not traits.linear:
+        raise _outside(
+            "The answer to one token is not linear in it, so the black box has a nonlinearity, or "
+            "clips tokens or answers of ordinary size. For attention followed by a ReLU network, "
+            "use extract_transformer."
+        )
+    if traits.ordered:
+        raise _window(measured, 3, rng) or _outside(
+            "The black box is position-dependent: swapping two earlier tokens changes its answer. "
+            "Rotary positions, relative biases and masks are outside the model."
+        )
+
+
+def require_signal(measured: Survey, tolerance: float) -> None:
+    """Stop if the answers are too noisy for any model to pass the final check."""
+    if measured.relative_noise > tolerance:
+        raise Failure(
+            Status.INSUFFICIENT_PRECISION,
+            f"The answers carry relative noise of {float(measured.relative_noise):.1e}, so no "
+            f"model can be confirmed to {tolerance:.1e}. Run the black box in higher precision, "
+            "or raise the tolerance.",
+        )
+
+
+def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Generator) -> Failure:
+    """The failure for a black box that is attention at one length, and not at a greater."""
+    return _window(measured, fails, rng) or _outside(
+        f"The black box matches attention on up to {holds} tokens, and not on {fails}. It treats "
+        "long sequences differently, as top-k or sparse attention does. Give the Oracle "
+        f"max_length={holds} to recover it for sequences of up to that length."
+    )
+
+
+def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure | None:
+    if (window := find_window(measured, length, rng)) is None:
+        return None
+    return _outside(
+        f"The black box attends only to its last {window} tokens: it has a sliding window. Give "
+        f"the Oracle max_length={window} to recover it for sequences of up to that length."
+    )
+
+
+def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure:
+    """Look for what lies behind a failure that could have several causes."""
+    if failure.status in _VAGUE:
+        with contextlib.suppress(Failure):  # With no budget left, the first account stands.
+            return (
+                _unsteadiness(measured, failure, rng) or _coarseness(measured, failure) or failure
+            )
+    return failure
+
+
+def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
+    """Ask the survey's sample again: twice as it was, and once in other company."""
+    view, X, spread = measured.view, measured.sample, measured.spread or measured.noise
+    again, third = view.ask(X), view.ask(X)
+    kept = len(X) // 2
+    mixed = view.ask(np.concatenate([view.domain.draw(rng, measured.scale, kept, 3), X[:kept]]))
+    scatter, drift, company = (
+        rms(a - b) / 2**0.5
+        for a, b in ((again, third), (again, measured.answers), (third[:kept], mixed[kept:]))
+    )
+    # Each call of a drifting black box moves on a little, and the whole run moved it far.
+    if drift > BULK * max(scatter, measured.noise):
+        return _outside(
+            f"The black box drifts: the same query is now answered differently, by "
+            f"{float(drift / spread):.0e} of the answers' spread. Freeze its weights and its state."
+        )
+    # Another batch may be rounded differently, so it takes more than the noise to show mixing.
+    if company > SLACK * scatter and company > min(SLACK * measured.noise, spread / SLACK):
+        return _outside(
+            "An answer depends on the rest of its batch. The function must take [batch, length, "
+            "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
+        )
+    unmeasured = scatter > BULK * measured.noise
+    material = scatter > _BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
+    if not (unmeasured or material):
+        return None
+    # Dropout spares some answers entirely, which added noise never does.
+    erratic = scatter > _UNRELATED * spread or (again == third).all(axis=1).any()
+    return Failure(
+        Status.NOT_ATTENTION
+        if erratic and scatter > spread / SLACK**2
+        else Status.INSUFFICIENT_PRECISION,
+        f"The black box is random: the same query gets different answers, by "
+        f"{float(scatter / spread):.0e} of their spread. Turn off dropout, sampling and added "
+        "noise.",
+    )
+
+
+def _coarseness(measured: Survey, failure: Failure) -> Failure | None:
+    if failure.status is Status.NOT_ATTENTION:
+        return None
+    if measured.rounded:
+        return Failure(
+            Status.INSUFFICIENT_PRECISION,
+            f"The answers are rounded, or the tokens are: they move in steps of about "
+            f"{float(measured.noise) * 12**0.5:.0e}, which is noise of "
+            f"{float(measured.relative_noise or 1):.0e} of their spread. {failure.message}",
+        )
+    if (cap := measured.own_cap) < math.inf:
+        return Failure(
+            failure.status,
+            f"The black box clips or overflows: it stops being linear for tokens of norm over "
+            f"about {cap:.3g}, and smaller ones were not enough. Remove the clipping, or set "
+            "max_token_norm to recover it for smaller tokens only.",
+        )
+    return None
+
+
+def _outside(message: str) -> Failure:
+    return Failure(Status.NOT_ATTENTION, message)

@@ -1,0 +1,118 @@
+"""Each stage of isolation against the identity that it rests on, and the solver against algebra."""
+
+import numpy as np
+import pytest
+
+import jax_extract as jx
+from benchmarks.targets import gaussian
+from jax_extract.engine import together
+from jax_extract.recovery import solver
+from jax_extract.recovery.diagnosis.survey import survey
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.isolation.centre import find_centre
+from jax_extract.recovery.isolation.maps import Map, find_maps
+from jax_extract.recovery.isolation.mask import Site, open_mask
+from jax_extract.recovery.isolation.residual import Residual, read_linear_part
+from jax_extract.recovery.isolation.steps import sweep
+from jax_extract.recovery.isolation.table import read_head
+from jax_extract.recovery.isolation.values import read_values
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.polish import polish
+from support import batched, view_of
+
+TRUTH = gaussian(6, 3, 0, biases=True)
+
+
+def pose(truth, dtype="float64", tolerance=1e-2):
+    view, rng = view_of(batched(truth, dtype=dtype)), np.random.default_rng(0)
+    problem = Problem(view, survey(view, rng), rng, tolerance, 1e-9)
+    return problem, Residual(view, read_linear_part(problem).model)
+
+
+def run(problem, job):
+    return together.run(problem.view.meter, job)
+
+
+def mask_of_the_first_head(problem, residual):
+    z = problem.rng.standard_normal(6) + TRUTH.v[0]
+    z /= np.sqrt(np.mean(z**2))
+    own, *others = (Map(row[:-1], row[-1], 1e-12) for row in z @ TRUTH.scoring)
+    centre = find_centre(own, others, problem.rng)
+    values = run(problem, read_values(problem, residual, z, own, centre))
+    return run(problem, open_mask(problem, residual, Site(z, own, others, centre, values), 1.0))
+
+
+def test_steps_lie_where_a_head_switches_and_rise_by_its_value():
+    problem, residual = pose(TRUTH)
+    z = problem.rng.standard_normal(6)
+    steps = run(problem, sweep(problem, residual, z, fine=False))
+    scores = np.array([z @ TRUTH.scoring @ np.append(step.q, 1) for step in steps])
+    heads = abs(scores).argmin(axis=1)
+    assert sorted(heads) == [0, 1, 2]
+    assert abs(scores).min(axis=1).max() < 1e-4
+    np.testing.assert_allclose([abs(s.after - s.before) for s in steps], abs(TRUTH.v @ z)[heads])
+
+
+def test_maps_are_the_rows_of_z_times_w_up_to_sign():
+    problem, residual = pose(TRUTH)
+    z = problem.rng.standard_normal(6)
+    found = run(problem, find_maps(problem, residual, z, [], fine=False)).maps
+    rows, wanted = np.array([np.append(m.normal, m.constant) for m in found]), z @ TRUTH.scoring
+    np.testing.assert_allclose(sorted(abs(rows).tolist()), sorted(abs(wanted).tolist()), rtol=1e-5)
+
+
+def test_a_mask_gives_one_heads_values_and_scores():
+    problem, residual = pose(TRUTH)
+    mask = mask_of_the_first_head(problem, residual)
+    np.testing.assert_allclose(mask.sign * mask.values.rise, TRUTH.v[0], atol=1e-11)
+    u, q = (side.points(problem.rng.standard_normal((20, 6))) for side in (mask.u, mask.q))
+    wanted = np.vecdot(u, q @ TRUTH.W[0].T + TRUTH.w[0])
+    np.testing.assert_allclose(mask.sign * run(problem, mask.scores(u, q)), wanted, atol=1e-9)
+
+
+def test_a_readings_error_is_blind_along_one_direction_and_a_second_mask_mends_it():
+    problem, residual = pose(TRUTH, "float32")
+    head = run(problem, read_head(mask_of_the_first_head(problem, residual), problem.rng))
+    error = head.scoring.dense()[0] - TRUTH.scoring[0]
+    rest = error - np.outer(error[:, :-1] @ head.distance[:-1], head.distance)
+    assert np.linalg.norm(rest) < 3 * head.sharp_error < head.blind_error
+    assert np.linalg.norm(rest) < np.linalg.norm(error) / 3
+    mended = head.anchored(mask_of_the_first_head(problem, residual).anchor())
+    left = np.linalg.norm(mended.scoring.dense()[0] - TRUTH.scoring[0])
+    assert left < min(3 * mended.W_error, np.linalg.norm(error) / 2)
+
+
+def line(point, sample):
+    return sample[:-1] @ point - sample[-1]
+
+
+@pytest.mark.parametrize("most_dense", [100, 10])
+def test_the_solver_agrees_with_linear_algebra(most_dense, monkeypatch):
+    monkeypatch.setattr(solver, "MOST_DENSE", most_dense)
+    rng, unknowns = np.random.default_rng(0), 40 + most_dense // 100
+    A, y = (
+        rng.normal(size=(2, 200, unknowns)) * np.geomspace(1e-3, 1e3, unknowns),
+        rng.normal(size=(2, 200)),
+    )
+    found = solver.minimise(line, np.zeros((2, unknowns)), np.dstack([A, y]), steps=8)
+    for k in range(2):
+        point, (cost,), _, _ = np.linalg.lstsq(A[k], y[k])
+        spreads = np.sqrt(np.diag(np.linalg.inv(A[k].T @ A[k])) * cost / (200 - unknowns))
+        np.testing.assert_allclose(found.points[k] / spreads, point / spreads, atol=1e-4)
+        assert np.sqrt(np.mean((found.deviations[k] / spreads) ** 2)) == pytest.approx(1, rel=0.3)
+
+
+def test_an_unknown_that_the_samples_do_not_fix_has_no_finite_error():
+    A = np.random.default_rng(0).normal(size=(1, 50, 3))[:, :, [0, 1, 1, 2]]
+    deviations = solver.minimise(line, np.zeros((1, 3)), A, steps=4).deviations[0]
+    assert np.isfinite(deviations).tolist() == [True, False, False]
+
+
+def test_a_large_rough_model_is_polished_matrix_free(monkeypatch):
+    monkeypatch.setattr(solver, "MOST_DENSE", 300)
+    truth, rng = gaussian(13, 2, 0), np.random.default_rng(0)
+    problem, _ = pose(truth, tolerance=1e-6)
+    rough = jx.Attention(truth.W + 1e-4 * rng.normal(size=truth.W.shape), truth.v)
+    errors = read_linear_part(problem).errors.even(13, *np.full((3, 2), 13e-4))
+    polished = polish(problem, Estimate(rough, errors))
+    assert jx.compare(polished.model, truth) < 10 * polished.error < 1e-6
