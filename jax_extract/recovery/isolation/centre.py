@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.recovery.isolation.maps import Map
+from jax_extract.recovery.significance import SLACK
 
 _SIGN_PATTERNS, _RANDOM_POINTS = 48, 1024
 """Candidates of each kind. They cost no query, and the best hardly improves beyond these."""
@@ -17,7 +18,7 @@ _TELLING = 1.5
 """The RMS score of two tokens at the centre's size. A larger q adds rounding to every score."""
 
 _MOST_FAVOUR = 3
-"""How much more room a nearly parallel head is given. No amount would make up for its angle."""
+"""The most extra room that one head is given, since it is taken from all the others."""
 
 _DEPENDENT = 1e-3
 """Singular values under this share would throw a least-squares point a thousand radii out."""
@@ -53,7 +54,10 @@ def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> Centre
     sines = np.maximum(np.linalg.norm(normals, axis=1), np.finfo(float).eps)
     # A weaker head needs more distance for the same saturation.
     needs = np.array([max(1.0, own.gain / other.gain) ** 0.5 for other in others])
-    needs *= np.minimum(1 / sines, _MOST_FAVOUR)
+    # So does one that is nearly parallel, or whose map is rough beside an even share of the radius.
+    doubts = SLACK * np.array([other.doubt(radius / width**0.5) for other in others])
+    roughness = 2 * doubts * len(others) ** 0.5 / radius
+    needs *= np.minimum(np.maximum(1 / sines, roughness), _MOST_FAVOUR)
     if others:
         signs = rng.choice([-1.0, 1.0], (_SIGN_PATTERNS, len(others)))
         inverse = np.linalg.pinv(normals / sines[:, None], _DEPENDENT)

@@ -137,6 +137,7 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
     room = centre.clearance / min(2 * PEAK, _WIDER * width**0.5)
     y_size = min(room, max(rms(centre.q), min(1, own.gain**-0.5)))
     x_size = _BILINEAR_RMS / (y_size * own.gain)
+    misfit = math.inf
     for attempt in range(_DEEPENINGS):
         K = _depth(problem, site, x_size, y_size) * deeper * _DEEPER**attempt
         if K + BULK * (x_size + rms(centre.q)) > problem.view.domain.room:
@@ -146,7 +147,11 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
         if K * own.gain * own.error * y_size > _LINEAR_RMS / BULK:  # The map is too rough for K.
             mask = await _recentred(mask.but(q=await _with_steep_y(mask, own.error, rng)))
         tested, u = await gather([_test_profile(problem, mask), _with_steep_x(mask, rng)])
-        if tested is None:
+        if isinstance(tested, float):
+            # A leak fades with depth. A misfit that stays as it was is that of a group of heads.
+            if abs(tested - misfit) < tested / SLACK:
+                return None
+            misfit = tested
             continue
         mask = tested.but(u=u)
         if attempt == 0 and width > 3:  # Narrower tokens have too few other directions to measure.
@@ -185,8 +190,8 @@ async def _recentred(mask: Mask) -> Mask:
     return mask
 
 
-async def _test_profile(problem: Problem, mask: Mask) -> Mask | None:
-    """Check that the step is one logistic curve, and find its sign and the noise.
+async def _test_profile(problem: Problem, mask: Mask) -> Mask | float:
+    """The mask with its sign and noise, if the step is one logistic curve; or else the misfit.
 
     Two tokens cannot tell (b, v) from (−b, −v). A second copy of q takes log 2 from the true
     score, which does. A group of proportional heads fits neither sign.
@@ -206,14 +211,14 @@ async def _test_profile(problem: Problem, mask: Mask) -> Mask | None:
     fitted = slope * places + intercept
     # The steep direction is known to far better than a factor of two.
     if not (0.5 < slope < 2 and rms(scores - fitted) < SLACK * noise and mask.noise < _ROUGHEST):
-        return None
+        return float(rms(scores - fitted))
     shares = doubled / (u @ mask.values.rise)
     # Saturated and uniform heads add a constant, which the deviation ignores.
     misfits = {sign: np.std(shares - sign * expit(sign * fitted - math.log(2))) for sign in (1, -1)}
     sign = min(misfits, key=misfits.__getitem__)
     # A share has a quarter of its score's noise.
     if not misfits[sign] < min(SLACK * noise / 4, misfits[-sign] / BULK):
-        return None
+        return float(misfits[sign])
     return mask.but(sign=sign)
 
 

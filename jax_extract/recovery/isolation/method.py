@@ -139,7 +139,13 @@ def _isolate(
         idle, search = 0 if mended or len(findings.heads) > len(before) else idle + 1, True
         if findings.unread:
             findings = findings.but(hiding=findings.hiding or idle > 0)
-            if idle >= _IDLE_SEARCHES and (findings.rounds > 2 or not findings.favoured):
+            # Many unread steps are not a group that a fit could take, but bad luck with z.
+            patience = (
+                _IDLE_SEARCHES
+                + (findings.unread > 2)
+                + bool(findings.favoured and findings.rounds <= 2)
+            )
+            if idle >= patience:
                 break
         elif findings.rough(problem) and idle < _IDLE_READINGS and findings.rounds < _ROUNDS:
             search = False

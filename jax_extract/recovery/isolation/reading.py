@@ -44,8 +44,12 @@ class Reading(NamedTuple):
 async def read(problem: Problem, residual: Residual, visit: Visit) -> Reading:
     z, own, others, earlier, number = visit
     centre = find_centre(own, others, problem.rng)
-    doubt = max(each.doubt(rms(centre.q)) for each in [own, *others])
-    if not SLACK * doubt < centre.margin or BULK * norm(centre.q) > problem.view.domain.radius:
+    distances = [
+        (own, centre.margin),
+        *((other, abs(other.distance(centre.q))) for other in others),
+    ]
+    placed = all(SLACK * each.doubt(rms(centre.q)) < distance for each, distance in distances)
+    if not placed or BULK * norm(centre.q) > problem.view.domain.radius:
         return Reading()
     values = await read_values(problem, residual.during("values"), z, own, centre)
     if values is None or not abs(z @ values.rise) > SLACK * values.error:

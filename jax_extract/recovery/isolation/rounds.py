@@ -16,7 +16,7 @@ from jax_extract.recovery.isolation.maps import ASTRAY, CLOSE, Found, Map, find_
 from jax_extract.recovery.isolation.reading import Visit, read
 from jax_extract.recovery.isolation.residual import Residual
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.significance import BULK, SAFETY, SLACK
+from jax_extract.recovery.significance import SAFETY, SLACK
 from jax_extract.status import Failure, Status
 
 _WEAK = 10
@@ -27,6 +27,13 @@ _TABLES, _TABLE_BYTES = 6, 2**28
 
 _MASKABLE = 3e-3
 """The error of a map beyond which its doubt, with slack, fills a typical margin of 0.03 to 1."""
+
+_POLISHABLE = 0.1
+"""The error from which a descent is still sure to find its way."""
+
+_FOR_LEFTOVERS = 1e-6
+"""An error that no longer hinders a fit of other heads. A mask reaches some 1,000 times
+the noise."""
 
 _RETRIED = 1.2
 """What a second reading may cost, over the average of the first ones."""
@@ -66,29 +73,29 @@ class Findings:
 
     def rough(self, problem: Problem) -> list[int]:
         """The heads to visit again: those short of the aim, unless a polish would serve better."""
-        errors = [head.estimate().error for head in self.heads]
-        # Close heads must also be known to well within their gap.
-        aim = min(problem.aim, self.gap / SLACK) if self.gap < SLACK * CLOSE else problem.aim
-        # What is hidden will be sought in the residual, where blind errors would be noise.
-        mending = [
-            head.blind_error > BULK * head.sharp_error and self.hiding for head in self.heads
-        ]
-        short = [h for h, head in enumerate(self.heads) if head.needs_a_visit(aim) or mending[h]]
-        heads, width = len(self.heads) + self.unread, problem.width
-        if (
-            short
-            and not self.hiding
-            and polish.is_cheap(heads, width)
-            and max(errors) < _MASKABLE
-            and self.gap > SLACK * CLOSE
-        ):
-            mendable = all(self.heads[h].estimate(blind=False).error * SAFETY < aim for h in short)
-            # A polish also takes seconds to compile, which is worth as many queries again.
-            cheaper = len(short) * (_VISIT + 3 * width) < 2 * polish.first_cost(heads, width)
-            short = short if mendable and cheaper else []
+        # Close heads must also be known to well within their gap, which no polish achieves.
+        close = self.gap < SLACK * CLOSE
+        aim = min(problem.aim, self.gap / SLACK) if close else problem.aim
+        if self.hiding:  # What is hidden will be sought in the residual, where errors are noise.
+            aim = min(aim, max(_FOR_LEFTOVERS, SLACK**3 * problem.survey.relative_noise))
+        short = [h for h, head in enumerate(self.heads) if head.needs_a_visit(aim)]
+        if not (close or self.hiding) and self._prefers_polish(problem, short):
+            return []
         # A budget goes first to the heads that are unread.
         each = _RETRIED * problem.view.meter.by_stage.total() / max(len(self.heads), 1)
         return short if (len(short) + self.unread) * each < problem.view.remaining else []
+
+    def _prefers_polish(self, problem: Problem, short: list[int]) -> bool:
+        heads, width = len(self.heads) + self.unread, problem.width
+        worst = max((head.estimate().error for head in self.heads), default=0)
+        if not polish.is_cheap(heads, width) or worst > _POLISHABLE:
+            return False
+        # Mending leaves about twice the sharp error, and needs maps that can be trusted.
+        sharp = max((self.heads[h].estimate(blind=False).error for h in short), default=0)
+        if worst > _MASKABLE or 2 * sharp * SAFETY > problem.aim:
+            return True
+        # A polish also takes seconds to compile, which is worth as many queries again.
+        return len(short) * (_VISIT + 3 * width) > 2 * polish.first_cost(heads, width)
 
 
 def run_round(problem: Problem, findings: Findings, search: bool) -> Iterator[Findings]:
