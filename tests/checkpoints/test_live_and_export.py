@@ -38,9 +38,9 @@ def test_a_live_nnx_module_is_not_changed():
     module = nnx.MultiHeadAttention(2, 6, dropout_rate=0.5, rngs=nnx.Rngs(0))
     answers = jx.Oracle.from_flax(module, width=6, readout=2)(X)
     assert module.decode is None
-    np.testing.assert_allclose(
-        answers, module(X, decode=False, deterministic=True)[:, -1, 2], atol=1e-5
-    )
+    with jax.default_matmul_precision("highest"):
+        wanted = module(X, decode=False, deterministic=True)[:, -1, 2]
+    np.testing.assert_allclose(answers, wanted, atol=1e-5)
 
 
 def test_live_modules_with_wrong_arguments(weights):

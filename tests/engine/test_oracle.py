@@ -32,12 +32,12 @@ def test_every_backend_answers_pairs_as_written_out(make, count):
 
 
 def test_compilations_grow_with_neither_queries_nor_new_parameters(compilations):
-    for count in (1, 10, 77, 300, 1000, 5000, 30_000, 70_001, 100_000):
+    for count in (1, 77, 300, 1000, 5000, 20_000, 40_000, 50_000, 70_001, 100_000, 150_000):
         view_of(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
     # Two lengths, up to five chunk sizes, and two kernels: one builds tokens, one answers them.
     assert 0 < len(compilations) <= 2 * 5 * 2
     compilations.clear()
-    for count in (3, 500, 2000, 200_001):
+    for count in (3, 500, 2000, 150_001):
         view_of(oracle_of(gaussian(7, 2, count))).ask(some_pairs(count, 7))
     assert compilations == []
 

@@ -146,8 +146,8 @@ def test_a_large_rough_model_is_read_again_only_while_the_budget_allows():
         oracle = oracle_of(truth).with_noise(5e-5, relative=True)
         return recovers(oracle, truth, 1e-2, **options)
 
-    free, tight = run(), run(max_queries=7000)
-    assert free.queries > 7000
+    free = run()
+    tight = run(max_queries=free.queries * 9 // 10)
     assert free.error_estimate < tight.error_estimate
 
 

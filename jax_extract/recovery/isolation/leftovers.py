@@ -84,6 +84,20 @@ async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | Non
     )
 
 
+async def values_cancel(problem: Problem, known: Estimate) -> bool:
+    """Whether what is left vanishes once attention is hard, as for close heads with opposite v."""
+    residual, scale = Residual(problem.view, known.model), problem.survey.scale
+    u, q = problem.view.domain.shrink_pairs(
+        *scale * problem.rng.standard_normal((2, PILOT, problem.width))
+    )
+    if _MOST_SATURATED * np.linalg.norm(u, axis=1).max() > problem.view.domain.radius / 2:
+        return False
+    soft, hard = await together.gather(residual.ask(K * u, q) for K in (1, _MOST_SATURATED))
+    # Medians, since a probe that falls between the two heads' steps shows a whole v.
+    least = SLACK * max(np.median(abs(hard)) / _MOST_SATURATED * SLACK, problem.survey.noise)
+    return bool(np.median(abs(soft)) > least)
+
+
 def fit_leftovers(problem: Problem, known: Estimate) -> tuple[Estimate | None, float]:
     """The remaining heads, or None if no small number of them explains the residual.
 

@@ -16,7 +16,7 @@ from jax_extract.recovery.diagnosis.cap import find_cap
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Estimate
-from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head
+from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head, values_cancel
 from jax_extract.recovery.isolation.maps import CLOSE
 from jax_extract.recovery.isolation.residual import read_linear_part
 from jax_extract.recovery.isolation.rounds import Findings, require_room, run_round
@@ -90,6 +90,12 @@ class Isolation(Method):
                 Status.INSUFFICIENT_PRECISION,
                 f"Two heads are too close to part at this precision: their W differ by about "
                 f"{gap:.0e} or less. Run the black box in higher precision; mpmath parts any two.",
+            )
+        if estimate and "cancelling_heads" in estimate.diagnostics:
+            return Failure(
+                Status.INSUFFICIENT_PRECISION,
+                "Some heads are too close to part at this precision: their values cancel, and they "
+                "attend to the same tokens. Run the black box in mpmath, which parts any two.",
             )
         if (noise := problem.survey.relative_noise) > _ROUGH:
             return Failure(
@@ -180,7 +186,10 @@ def _fit_the_rest(problem: Problem, findings: Findings) -> Estimate:
                 return whole
         if leftovers is None and len(gaps) > 1:  # Two signs of close heads, which no fit parts.
             break
-    return known.but(diagnostics={"closest_heads": min(gaps)}) if gaps else known
+    if gaps:
+        return known.but(diagnostics={"closest_heads": min(gaps)})
+    cancel = together.run(problem.view.meter, values_cancel(problem.during("leftovers"), known))
+    return known.but(diagnostics={"cancelling_heads": 1.0}) if cancel else known
 
 
 def _refined(problem: Problem, estimate: Estimate) -> Estimate:
