@@ -57,7 +57,8 @@ class Given(Method):
         units = problem.view.units
         model = self.model if units is None else self.model.rescaled(units)
         held = 10.0 ** -min(model.digits or 15, 300)  # The model's own rounding.
-        yield (estimate := _claiming(model, held))
+        noise = problem.survey.relative_noise
+        yield (estimate := _claiming(model, held, noise))
         evidence = check.glance(problem, estimate)
         if max(evidence.excess.values()) <= 1:
             return
@@ -66,7 +67,7 @@ class Given(Method):
         if model is model.attention and model.heads and error < problem.tolerance * SLACK:
             moved = _distance_to_fit(problem, model)
             error = held if moved is None else max(error, moved)
-        yield _claiming(model, min(error, problem.tolerance * SLACK))
+        yield _claiming(model, min(error, problem.tolerance * SLACK), noise)
 
 
 def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
@@ -84,20 +85,14 @@ def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
     return batches
 
 
-def _claiming(model: Any, error: Any) -> Estimate:
+def _claiming(model: Any, error: Any, noise: Any) -> Estimate:
     """The model with the same relative error in every part."""
     sizes, values, largest = Estimate(model, Errors.even(model.width)).yardsticks
-    # A zero W is claimed to be exactly that, but a weak w may be as wrong as its W.
     scoring = error * sizes / 2**0.5
-    errors = Errors.even(
-        model.width,
-        scoring,
-        scoring / model.width**0.5,
-        error * values,
-        error * largest,
-        error * largest,
-    )
-    return Estimate(model, errors)
+    # A W that is small beside w is still put to the test at its own size, unless it is only noise.
+    most = np.maximum(norms(model.attention.W) / (2 * SLACK), SLACK**2 * noise * sizes)
+    parts = np.minimum(scoring, most), scoring / model.width**0.5, error * values
+    return Estimate(model, Errors.even(model.width, *parts, error * largest, error * largest))
 
 
 def _distance_to_fit(problem: Problem, model: Attention) -> float | None:

@@ -71,6 +71,16 @@ def test_outlier_dimensions_are_right_in_both_units(outlier, values_too):
         assert jx.compare(result.model, truth) <= min(1e-2, 10 * result.error_estimate)
 
 
+@pytest.mark.parametrize("size", [1e2, 1e5])
+def test_w_cannot_hide_an_error_in_a_far_smaller_matrix(size):
+    truth = gaussian(4, 2, 0, biases=True).rescaled(np.full(4, 1 / size))
+    wrong = replace(truth, W=truth.W * 1.1)
+    assert jx.compare(wrong, truth) < 1e-2
+    assert not jx.check(wrong, batched(truth)).ok
+    found = jx.extract(batched(truth, dtype="float32")).model
+    assert jx.compare(*(model.rescaled(np.full(4, size)) for model in (found, truth))) < 1e-3
+
+
 def test_interpolation_is_judged_in_balanced_units_too():
     s = np.append(1e3, np.ones(7))
     truth = select(BOX, [0]).rescaled(s)

@@ -59,7 +59,8 @@ class Examiner:
         self.estimate = estimate.rescaled(frame)
         self._heads = canonical.in_floats(self.estimate.model.attention)
         scale = frames.scale_in(problem, frame)
-        self._prober = Prober(self._heads, scale, float(self.estimate.error), problem.rng)
+        scales = scale, max(scale, frames.bilinear_size(self.estimate) or 0)
+        self._prober = Prober(self._heads, scales, float(self.estimate.error), problem.rng)
         readout = problem.view.readout if self._heads.outputs is None else None
         # Clipping that ordinary tokens meet is part of the function, so only extreme ones avoid it.
         self._view = problem.view.but(readout=readout, domain=problem.survey.view.domain)

@@ -1,8 +1,9 @@
 """The units in which a model must be right.
 
 An error that is small beside an outlier dimension can be large beside the others. So a model is
-judged in every *frame* that differs: the units that recovery worked in, the black box's own, and
-those in which the model's weights are balanced. A frame is the factor from its tokens to the
+judged in every *frame* that differs: the units that recovery worked in, the black box's own,
+those in which the model's weights are balanced, and those in which large natural tokens have size
+1. A frame is the factor from its tokens to the
 working ones, or None for those themselves.
 """
 
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.arithmetic import Real, rms, to_float
+from jax_extract.arithmetic import Real, norms, rms, to_float
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import LOPSIDED, SLACK
@@ -20,12 +21,22 @@ Frame: TypeAlias = Float[np.ndarray, " width"] | None
 
 
 def frames(problem: Problem, estimate: Estimate) -> list[Frame]:
-    units, balanced = problem.view.units, _balanced(estimate)
-    return [
-        None,
-        *([] if units is None else [1 / units]),
-        *([] if balanced is None else [balanced]),
-    ]
+    units, size = problem.view.units, bilinear_size(estimate)
+    own = None if units is None else 1 / units
+    # Where natural tokens are large, W q outgrows w, though W is a small part of [W | w].
+    enlarged = np.full(problem.width, size) if size and size > LOPSIDED else None
+    return [None, *(each for each in (own, _balanced(estimate), enlarged) if each is not None)]
+
+
+def bilinear_size(estimate: Estimate) -> float | None:
+    """The entry size at which the strongest W gives scores of ±1, if any W stands out of
+    its error."""
+    sizes, errors = (
+        norms(estimate.model.attention.W),
+        estimate.errors.norms(estimate.model.width)[0],
+    )
+    known = sizes[(sizes > SLACK * errors).astype(bool)]
+    return float(known.max() ** -0.5) if len(known) else None
 
 
 def worst_error(problem: Problem, estimate: Estimate) -> Real:

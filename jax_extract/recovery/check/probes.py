@@ -64,12 +64,15 @@ def telling_sizes(model: Attention, scale: float) -> Float[np.ndarray, "heads 2"
 
 
 class Prober:
-    """Draws sequences for a float64 model whose error is claimed to be `error`."""
+    """Draws sequences for a float64 model whose error is claimed to be `error`.
+
+    `scales` are the black box's token size, and the larger one that W alone would set.
+    """
 
     def __init__(
-        self, model: Attention, scale: float, error: float, rng: np.random.Generator
+        self, model: Attention, scales: tuple[float, float], error: float, rng: np.random.Generator
     ) -> None:
-        self._model, self._scale, self._rng = model, scale, rng
+        self._model, (self._scale, self._bilinear), self._rng = model, scales, rng
         self._huge = float(np.clip(_SCORE_ERROR / max(error, TINY), 1, _MOST_UNMASKING))
         self._settings = self._endless_settings()
 
@@ -97,6 +100,7 @@ class Prober:
                 u, q = sizes[h] * [self._huge if uniform[h] else _TELLING, 1]
                 yield _Setting(u, q, v / (norm(v) or 1), uniform[h])
             for _ in range(max(1, model.heads // 4)):
-                yield _Setting(scale, scale)
+                size = self._rng.choice([scale, self._bilinear])
+                yield _Setting(size, size)
                 u, q = sizes[self._rng.integers(model.heads)] if model.heads else (scale, scale)
                 yield _Setting(max(u, scale) * min(self._huge, _MOST_SATURATED), q, extreme=True)

@@ -4,6 +4,7 @@ Maps only need to be rough. They tell where one head is soft and all the others 
 """
 
 import dataclasses
+import itertools
 
 import numpy as np
 from jaxtyping import Float
@@ -77,19 +78,22 @@ class Map:
         blur = step.blur * (rms(step.along) + reach + abs(step.along @ self.normal) / self.gain)
         return float(abs(self.distance(step.q)) / (ASTRAY * self.error * reach + PEAK * blur))
 
-    def repeats(self, other: "Map") -> bool:
-        """Whether both are the same head's, up to their errors and to sign."""
+    def gap(self, other: "Map") -> float:
+        """How far two maps' steps are apart, in angle or in place, whatever their signs."""
         sign = np.sign(self.normal @ other.normal)
         tilt = np.linalg.norm(self.normal / self.gain - sign * other.normal / other.gain)
         places = self.constant / self.gain, sign * other.constant / other.gain
-        slack = ASTRAY * (self.error + other.error)
         reach = 1 + self.origin + other.origin + abs(places[0])
-        return bool(tilt < slack and abs(places[0] - places[1]) < slack * reach)
+        return float(max(tilt, abs(places[0] - places[1]) / reach))
+
+    def repeats(self, other: "Map") -> bool:
+        """Whether both are the same head's, up to their errors."""
+        return self.gap(other) < ASTRAY * (self.error + other.error)
 
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    """New maps, how many steps gave none, and the closest gap that every line showed."""
+    """New maps, how many steps gave none, and the closest gap between two heads' steps."""
 
     maps: list[Map]
     unmapped: int = 0
@@ -121,6 +125,7 @@ async def find_maps(
         # Steps that no line can map are those of a group of heads, which more lines will not part.
         if attempt and len(new) == before and (all(measured) or attempt > 1):
             break
+    gap = min([gap, *(a.gap(b) for a, b in itertools.combinations(new, 2) if len(z) > 1)])
     return Found(new, measured.count(None), gap)
 
 

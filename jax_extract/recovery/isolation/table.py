@@ -63,7 +63,9 @@ async def read_head(mask: Mask, rng: np.random.Generator) -> Head | None:
     larger = abs(predicted).reshape(-1, 2).max(axis=1)
     misfit = rms(as_at_zero(misses[:, 0] - misses[:, 1], larger)) / 2**0.5
     shared = rms(as_at_zero(misses[:, 0], larger))
-    if not max(misfit / mask.noise, shared / mask.whole_noise) < _SPREAD * SLACK:
+    # The prediction itself rounds K·z·b(q), in float64.
+    noise = max(mask.noise, np.finfo(float).eps * np.linalg.norm(mask.q.steep) * rms(fresh_q))
+    if not max(misfit / noise, shared / mask.whole_noise) < _SPREAD * SLACK:
         return None
     sharp = max(misfit, mask.noise) * amplification(mask, rank)
     normal = mask.q.steep / np.linalg.norm(mask.q.steep)
