@@ -21,18 +21,7 @@ _Box = TypeVar("_Box", bound="BlackBox")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Interface:
-    """What anyone may know of a black box without asking it anything.
-
-    Attributes:
-        width: The length of a token.
-        dtype: The floating-point type of the tokens it is given, or None for mpmath.
-        digits: mpmath's precision while it runs, or None for floating point.
-        outputs: The length of its answer, or None if that is one number.
-        max_token_norm: The largest token it accepts, or None.
-        max_length: The longest sequence it accepts, or None.
-        max_batch: The most sequences it accepts in one call, or None.
-        retries: How often a call that raises is tried again.
-    """
+    """What anyone may know of a black box without asking it anything. `Oracle` describes each."""
 
     width: int
     dtype: str | None = None

@@ -13,7 +13,7 @@ def rotation(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size siz
     """A random orthogonal matrix.
 
     A large one is a fixed rotation with its columns shuffled and signed at random. That mixes as
-    well for our purposes, and takes a fiftieth of the time of a fresh one.
+    well for our purposes, and needs no decomposition.
     """
     if size <= _LARGEST_FRESH:
         return _fresh_rotation(rng, size)

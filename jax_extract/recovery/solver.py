@@ -1,7 +1,8 @@
 """Nonlinear least squares on the device: Levenberg–Marquardt, on a batch of problems at once.
 
 Small problems form their normal equations. Large ones use conjugate gradients, whose memory is
-that of the model and its samples. The loop stays on the host, so one step is all that is compiled.
+that of the model and its samples. The loop stays on the host, so one step is all that is compiled,
+and a caller's batch of problems may stop at different times.
 """
 
 import functools

@@ -12,11 +12,13 @@ from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.significance import PEAK, SLACK
 
 _DIRECTIONS = 4
+"""Enough that one of them gets an answer of typical size."""
+
 _GLANCE, _LOOK = 1e4, 2
 """The ratio between sizes, in seeing whether there is a cap and in finding where."""
 
 _FURTHEST = 1e16
-"""Times the natural size: the largest tokens that isolation sends."""
+"""Times the natural size: beyond all of isolation's tokens but those at the ends of its lines."""
 
 
 def find_cap(measured: Survey, rng: np.random.Generator) -> float:

@@ -13,7 +13,7 @@ _PASSES = 3
 """One shrinks strong coordinates, one enlarges weak ones, and one mends what noise left."""
 
 _GLANCE, _LOOK = 2, 8
-"""Repeats. A glance errs by a factor of 10 once in a hundred; a look, by 5 once in a million."""
+"""Repeats. A glance errs by a factor of 10 once in a hundred; a look, by 5 once in 40,000."""
 
 _SUSPECT = LOPSIDED / 3
 """A glance that shows this much earns a look."""

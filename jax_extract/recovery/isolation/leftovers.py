@@ -44,7 +44,7 @@ _PROGRESS = 0.6
 """If two more heads leave over this share of the misfit, the residual is not attention."""
 
 _LEAP = 20
-"""One more head mimics a black box outside the model better by under ten times."""
+"""A head that only mimics what is outside the model gains a small factor; a real one, decades."""
 
 _SAME = 1.02
 """Descents that end this near in misfit have found the same minimum."""

@@ -23,7 +23,7 @@ ASTRAY = BULK * SAFETY
 """How many times its measured error a map may be off: that error is a rough figure itself."""
 
 _SWEEPS = 5
-"""A line misses a given head about once in a hundred, so more lines would find nothing."""
+"""A line misses a head only if its step is very far out or on another's, so a few lines suffice."""
 
 _OVER_BLUR, _UNDER_GAP = 30, 20
 """A softened step is this much wider than the doubt in its place, so that it is well centred, and

@@ -27,7 +27,8 @@ from jax_extract.recovery.values import read_values
 from jax_extract.status import Failure, Status
 
 _ATTEMPTS, _ROUNDS, _FITS = 2, 8, 3
-"""Each succeeds more often than not where it can at all, so more would only delay a failure."""
+"""Each is a fresh draw that seldom fails where it can succeed, so more would only delay
+a failure."""
 
 _IDLE_SEARCHES, _IDLE_READINGS = 2, 3
 """Rounds that gain nothing, after which unread steps, and then rough heads, are given up."""
