@@ -12,10 +12,11 @@ from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.meter import Meter, Request
 from jax_extract.engine.queries import Batch, Pairs
+from jax_extract.immutable import Immutable
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class View(Immutable):
     """Views are immutable, and all those of a run share its meter.
 
     Attributes:
@@ -55,9 +56,6 @@ class View:
 
     def require(self, count: int) -> None:
         self.meter.require(count * (1 + self.odd), self.reserve)
-
-    def but(self, **changes: object) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def during(self, stage: str) -> Self:
         """Count recovery queries under `stage`. All those of an odd view count as one stage."""

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from jax_extract.arithmetic import Real, norms
+from jax_extract.immutable import Immutable
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored, Parameters
@@ -52,7 +53,7 @@ class Errors(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Estimate:
+class Estimate(Immutable):
     """Attributes:
     diagnostics: Figures particular to the method.
     partial: Whether the model is only of a part of the black box, such as one readout.
@@ -95,9 +96,6 @@ class Estimate:
         sizes, values, largest = canonical.yardsticks(self.model.attention)
         root = (self.model.attention.outputs or 1) ** 0.5
         return sizes, values / root, largest / root
-
-    def but(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def rescaled(self, units: Float[np.ndarray, " width"] | None) -> Self:
         """The estimate for tokens that are multiplied by `units` before they are sent."""

@@ -11,7 +11,6 @@ its *steep* direction b(q₀), and y along Wᵀz. The mask is tested before it i
 
 import dataclasses
 import math
-from typing import Self
 
 import numpy as np
 from jaxtyping import Float
@@ -19,6 +18,7 @@ from scipy.special import expit
 
 from jax_extract.arithmetic import norm, rms
 from jax_extract.engine.together import gather
+from jax_extract.immutable import Immutable
 from jax_extract.recovery import geometry
 from jax_extract.recovery.isolation.centre import Centre
 from jax_extract.recovery.isolation.head import Anchor
@@ -58,7 +58,7 @@ _MOST_GROWTH = 1.3
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
+class Side(Immutable):
     """How u or q moves: about `centre`, with entries of RMS `size`, squeezed along `steep`."""
 
     centre: Float[np.ndarray, " width"]
@@ -76,12 +76,9 @@ class Side:
         """The points along the steep direction at which the score has risen by so much."""
         return self.centre + np.multiply.outer(scores, self.steep / (self.steep @ self.steep))
 
-    def but(self, **changes: object) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
-
 
 @dataclasses.dataclass(frozen=True)
-class Mask:
+class Mask(Immutable):
     """Attributes:
     sign: Turns measured scores into the head's own.
     noise: The error of one score, beside the others at the same q.
@@ -111,9 +108,6 @@ class Mask:
         """The steep direction of u is b(q₀). It was measured at scores with twice the noise."""
         size = min(self.u.size, _BILINEAR_RMS / np.linalg.norm(self.u.steep))
         return Anchor(self.q.centre, self.sign * self.u.steep, 2 * self.noise / float(size))
-
-    def but(self, **changes: object) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Self
 
 import numpy as np
 
 from jax_extract import limits
 from jax_extract.arithmetic import norm, rms
 from jax_extract.engine import together
+from jax_extract.immutable import Immutable
 from jax_extract.recovery import polish
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.head import Head
@@ -43,7 +43,7 @@ _VISIT = 300
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
+class Findings(Immutable):
     """What isolation knows so far.
 
     Attributes:
@@ -67,9 +67,6 @@ class Findings:
     @property
     def estimate(self) -> Estimate:
         return self.linear.with_heads(*(head.estimate() for head in self.heads))
-
-    def but(self, **changes: object) -> Self:
-        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def rough(self, problem: Problem) -> list[int]:
         """The heads to visit again: those short of the aim, unless a polish would serve better."""
