@@ -9,6 +9,7 @@ from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
+from jax_extract.recovery.unmixing import Unmixing
 from jax_extract.results.result import ExtractionError, Result, load
 from jax_extract.status import Status
 
@@ -21,6 +22,7 @@ __all__ = [
     "Result",
     "Status",
     "Transformer",
+    "Unmixing",
     "check",
     "compare",
     "export",

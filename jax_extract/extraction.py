@@ -20,10 +20,9 @@ from jax_extract.engine.recognition import require_same_black_box
 from jax_extract.files import PathLike
 from jax_extract.model import canonical
 from jax_extract.model.base import Model
+from jax_extract.recovery import choice
 from jax_extract.recovery.driver import Ending, drive
 from jax_extract.recovery.given import Given, as_batches
-from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.recovery.isolation import Isolation
 from jax_extract.recovery.method import Method
 from jax_extract.recovery.transformer import WithUnits
 from jax_extract.recovery.values import EveryOutput
@@ -48,8 +47,9 @@ def extract(
 
     Args:
         oracle: The black box.
-        method: `Interpolation(...)` or `Isolation()`. By default, isolation for a floating-point
-            black box and interpolation for an mpmath one.
+        method: `Unmixing()`, `Isolation()` or `Interpolation(...)`. By default, unmixing for
+            vector answers, isolation for one number or where unmixing falls short on a bare layer,
+            and interpolation for an mpmath black box.
         seed: Fixes every random choice.
         throw: Whether a failure raises `ExtractionError`, or is returned as a result.
         max_queries: A budget for recovery and check queries together, journalled ones included.
@@ -65,9 +65,12 @@ def extract(
     >>> result.ok, jx.compare(result.model, secret) < 1e-9
     (True, True)
     """
-    method = _chosen(oracle, method)
-    method = method if oracle.outputs is None else EveryOutput(method)
-    return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, method)
+    _require(oracle, method)
+    methods = [
+        each if each.reads_vectors or oracle.outputs is None else EveryOutput(each)
+        for each in ([method] if method else choice.in_order(oracle))
+    ]
+    return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, methods)
 
 
 def extract_transformer(
@@ -90,8 +93,11 @@ def extract_transformer(
 
     The arguments are those of `extract`.
     """
-    method = WithUnits(_chosen(oracle, method))
-    return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, method)
+    _require(oracle, method)
+    if method and method.reads_vectors:
+        raise ValueError("a Transformer has one output; use Isolation() or Interpolation(...)")
+    method = WithUnits(method or choice.for_one_number(oracle))
+    return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, [method])
 
 
 def check(
@@ -120,31 +126,26 @@ def check(
     >>> jx.check(secret, oracle).ok, jx.check(jx.Attention(1.1 * secret.W, secret.v), oracle).ok
     (True, False)
     """
-    _require_oracle(oracle)
+    _require(oracle)
     model = model if isinstance(model, Model) else canonical.as_attention(model)
     shapes = (model.width, model.attention.outputs), (oracle.width, oracle.outputs)
     if shapes[0] != shapes[1]:
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
     batches = [] if inputs is None else as_batches(inputs, oracle)
-    result = _Run(seed, False, max_queries, tolerance).of(oracle, Given(model), batches)
+    result = _Run(seed, False, max_queries, tolerance).of(oracle, [Given(model)], batches)
     result = dataclasses.replace(result, model=model)
     if throw and not result.ok:
         raise ExtractionError(result)
     return result
 
 
-def _require_oracle(oracle: object) -> None:
+def _require(oracle: object, method: object = None) -> None:
     if not isinstance(oracle, BlackBox):
         raise TypeError(f"expected an Oracle, not {type(oracle).__name__}; see Oracle.from_jax")
-
-
-def _chosen(oracle: BlackBox, method: Method | None) -> Method:
-    _require_oracle(oracle)
-    if method is None:
-        return Isolation() if oracle.digits is None else Interpolation(affine=None)
-    if not isinstance(method, Method):
-        raise TypeError(f"method must be Interpolation(...), Isolation() or None, not {method!r}")
-    return method
+    if not isinstance(method, Method | None):
+        raise TypeError(
+            f"method must be Interpolation(...), Isolation(), Unmixing() or None, not {method!r}"
+        )
 
 
 @dataclasses.dataclass
@@ -165,7 +166,7 @@ class _Run:
         if self.tolerance is not None:
             self.tolerance = limits.positive_number("tolerance", self.tolerance)
 
-    def of(self, box: BlackBox, method: Method, inputs: list[np.ndarray] | None = None) -> Result:
+    def of(self, box: BlackBox, methods: list[Method], inputs: list[np.ndarray] | None = None) -> Result:
         # A stream of its own, so that a target drawn from the same seed shares no numbers with it,
         # and a model that is checked later meets queries that its recovery never saw.
         stream = int.from_bytes(b"jx" if inputs is None else b"check")
@@ -181,7 +182,9 @@ class _Run:
             meter = Meter(
                 box, self.max_queries, seed=self.seed, journal=journal, on_progress=advance
             )
-            ending = drive(meter, method, rng, self.tolerance, inputs or ())
+            method, ending = choice.best_ending(
+                methods, lambda method: drive(meter, method, rng, self.tolerance, inputs or ())
+            )
             extra = {"replayed": meter.replayed, "resuming": recognising, "retried": meter.retried}
             counts = {f"{name}_queries": float(count) for name, count in extra.items() if count}
             result = self._result(meter, method, ending, counts, time.perf_counter() - started)
@@ -213,6 +216,7 @@ class _Run:
             seed=self.seed,
             queries_by_stage=dict(meter.by_stage),
             check_queries=meter.checks,
+            tokens=meter.tokens,
             longest=meter.longest,
             checked_length=evidence.length if evidence else 0,
             largest_token=meter.largest_token,

@@ -111,15 +111,18 @@ class Oracle(BlackBox):
         seed: int = 0,
         max_token_norm: float | None = None,
         max_length: int | None = None,
+        scope: str = "attention",
     ) -> "Oracle":
         """Run one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
-        `readout` is a vector, the index of one output, or "all". Without it, a layer with
-        several outputs is read through a random unit vector drawn from `seed`.
+        `scope` is "attention" for the sub-layer with its positions, or "normed" to add the norm
+        in front. `readout` is a vector, the index of one output, or "all". Without it, a layer
+        with a norm or positions gives all its outputs, and a bare one is read through a random
+        unit vector drawn from `seed`.
         """
         from jax_extract.checkpoints.target import open_target  # Flax is slow to import.
 
-        target = open_target(path, layer=layer, step=step, readout=readout, seed=seed)
+        target = open_target(path, layer=layer, step=step, readout=readout, seed=seed, scope=scope)
         box = target.black_box(dtype, digits)
         return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 

@@ -4,7 +4,8 @@ import dataclasses
 import re
 
 from jax_extract.checkpoints.flax_layout import flax_layers
-from jax_extract.checkpoints.hub_layout import config_refusal, hub_layers
+from jax_extract.checkpoints.hub_config import config_refusal
+from jax_extract.checkpoints.hub_layout import hub_layers
 from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import Checkpoint
 from jax_extract.checkpoints.tree import CheckpointError, Key, natural

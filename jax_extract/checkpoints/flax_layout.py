@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_extract import limits
 from jax_extract.checkpoints.layer import PARTS, Layer, Weights
+from jax_extract.checkpoints.norms import flax_norm
 from jax_extract.checkpoints.tree import Key, Tree, children
 
 _ASSUMPTION = (
@@ -85,6 +86,8 @@ def flax_layers(tree: Tree, prefix: Key) -> Iterator[Layer]:
             dtype=own["query", "kernel"].dtype,
             biases=len(arrays) > len(PARTS),
             read=functools.partial(read, index),
+            read_norm=functools.partial(flax_norm, tree, prefix, width),
+            key_heads=shapes[1][-2],
             refusal=refusal,
             assumption=_ASSUMPTION,
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_extract.checkpoints.formats import open_file, safetensors_type, shard_names
-from jax_extract.checkpoints.hub_layout import config_refusal
+from jax_extract.checkpoints.hub_config import config_refusal
 from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, Tree, key_of
 from jax_extract.files import read_json
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jax_extract import limits, memory
-from jax_extract.checkpoints.tree import CheckpointError, Key
+from jax_extract.checkpoints.norms import NormWeights
+from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, finite
 
 Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
 """query, key, value and out, each with a kernel and perhaps a bias."""
@@ -15,9 +16,20 @@ Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
 PARTS = ("query", "key", "value", "out")
 
 
+class RelativeBias(NamedTuple):
+    """T5's table [buckets, heads]. A `two_sided` one has buckets for later tokens too."""
+
+    table: Leaf
+    max_distance: int
+    two_sided: bool
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer:
     """Attributes:
+    read_norm: Gives the norm in front, or raises with the reason why there is none.
+    key_heads: How many heads of keys and values the queries share.
+    angles: Of its rotary pairs, each of which is two coordinates half their span apart.
     refusal: Why it cannot be extracted, or None if it can.
     assumption: What the checkpoint does not record, and we take for granted.
     """
@@ -31,8 +43,16 @@ class Layer:
     dtype: str
     biases: bool
     read: Callable[[], Weights]
+    read_norm: Callable[[], NormWeights]
+    key_heads: int
+    angles: tuple[float, ...] = ()
+    relative_bias: RelativeBias | None = None
     refusal: str | None = None
     assumption: str | None = None
+
+    @property
+    def positions(self) -> str | None:
+        return "rotary" if self.angles else "relative bias" if self.relative_bias else None
 
     @property
     def obstacle(self) -> str | None:
@@ -47,6 +67,8 @@ class Layer:
             return f"its width is over the limit of {limits.MAX_WIDTH:,}"
         if self.heads > limits.MAX_HEADS:
             return f"it has more heads than the limit of {limits.MAX_HEADS}"
+        if self.relative_bias and self.relative_bias.max_distance > limits.LONGEST_AXIS:
+            return f"its bias reaches beyond the limit of {limits.LONGEST_AXIS:,} tokens"
         if max(self.head_size, self.outputs) > limits.LONGEST_AXIS:
             return f"its head size or outputs are over the limit of {limits.LONGEST_AXIS:,}"
         return None
@@ -72,10 +94,3 @@ class Layer:
                 "bias": bias.repeat(repeats, axis=0),
             }
         return weights
-
-
-def finite(array: np.ndarray, name: str) -> np.ndarray:
-    array = np.asarray(array, dtype=np.float64)
-    if not np.isfinite(array).all():
-        raise CheckpointError(f"the weights of {name} hold NaN or infinity; try an earlier step")
-    return array

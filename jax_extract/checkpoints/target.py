@@ -12,27 +12,39 @@ from flax import linen as nn
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import matmul
 from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.layer import Layer, Weights, finite
+from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.layer import Layer, Weights
 from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
+from jax_extract.checkpoints.norms import NormWeights
 from jax_extract.checkpoints.readout import choose_readout
-from jax_extract.checkpoints.tree import CheckpointError, children
+from jax_extract.checkpoints.tree import CheckpointError, children, finite
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax, from_mpmath
 from jax_extract.files import PathLike
 from jax_extract.model.attention import Attention
-from jax_extract.model.canonical import canonicalise
+from jax_extract.model.canonical import canonicalise, read_out
 from jax_extract.model.transformer import Transformer
-from jax_extract_models import FlaxAttention, OneLayerTransformer
+from jax_extract_models import Buckets, FlaxAttention, OneLayerTransformer, Rotary, SubLayer
+
+SCOPES = ("attention", "normed")
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """`network` is the two kernels of the ReLU network, if the target is a Transformer."""
+    """Attributes:
+    network: The two kernels of the ReLU network, if the target is a Transformer.
+    norm: The norm in front, if the scope includes it.
+    """
 
     checkpoint: Checkpoint
     layer: Layer
     weights: Weights
     readout: np.ndarray | None
     network: tuple[np.ndarray, np.ndarray] | None = None
+    norm: NormWeights | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        return self.norm is None and self.layer.positions is None
 
     @property
     def has_biases(self) -> bool:
@@ -40,18 +52,22 @@ class Target:
         return any(self.weights[part]["bias"].any() for part in ("query", "value", "out"))
 
     def black_box(self, dtype: Any = "float64", digits: int | None = None) -> BlackBox:
-        """Stock Flax attention in `dtype`, or its mpmath twin at `digits`."""
-        module, params = self._module()
+        """The layer in Flax and in `dtype`, or its mpmath twin at `digits`."""
+        module, params = self._module() if self.is_bare else self.sublayer(last_only=True)
+        after = () if self.is_bare or self.readout is None else (self.readout,)
         outputs = self.layer.outputs if self.readout is None and self.network is None else None
         if digits is not None:
             limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
-            twin = module.twin({"params": params})
+            twin = module.twin({"params": params}, *after)
             return from_mpmath(twin, self.layer.width, digits, outputs)
-        params = jax.tree.map(lambda array: array.astype(float_type(dtype)), params)
-        return from_jax(_forward(module), params, self.layer.width, dtype, outputs)
+        state = jax.tree.map(lambda array: array.astype(float_type(dtype)), (params, *after))
+        return from_jax(_forward(module), state, self.layer.width, dtype, outputs)
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
         """The checkpoint's own canonical form. Recovery never sees it."""
+        if not self.is_bare:
+            whole = folded(*self.sublayer())
+            return whole if self.readout is None else read_out(whole, self.readout)
         convert = arithmetic.to_float if digits is None else arithmetic.to_exact
         Q, K, V, out = (
             jax.tree.map(convert, self.weights[n]) for n in ("query", "key", "value", "out")
@@ -70,7 +86,23 @@ class Target:
             offset = out["bias"] + sum(matmul(V["bias"][h], out["kernel"][h]) for h in heads)
             return canonicalise(Attention(W, v, w=w, offset=offset, digits=digits))
 
-    def _module(self) -> tuple[FlaxAttention | OneLayerTransformer, dict[str, Any]]:
+    def sublayer(self, last_only: bool = False) -> tuple[SubLayer, dict[str, Any]]:
+        """The layer with its norm and positions, and its parameters."""
+        layer, norm, params = self.layer, self.norm, dict[str, Any](self.weights)
+        for part in ("key", "value"):
+            each = np.s_[..., :: layer.heads // layer.key_heads, :]
+            params[part] = {name: array[each] for name, array in params[part].items()}
+        options: dict[str, Any] = {"rotary": Rotary(layer.angles)} if layer.angles else {}
+        if norm:
+            params["norm"] = norm.params
+            options |= {"norm": norm.kind, "epsilon": norm.epsilon}
+        if bias := layer.relative_bias:
+            params["relative_bias"] = finite(bias.table.read(), f"{layer.name}'s position bias")
+            options["buckets"] = Buckets(bias.table.shape[0], bias.max_distance, bias.two_sided)
+        shape = layer.heads, layer.head_size, layer.outputs, layer.key_heads
+        return SubLayer(*shape, last_only=last_only, **options), params
+
+    def _module(self) -> tuple[Any, dict[str, Any]]:
         heads, size, outputs = self.layer.heads, self.layer.head_size, self.layer.outputs
         if self.network is None:
             module = FlaxAttention(heads, size, outputs, scalar=self.readout is not None)
@@ -91,17 +123,26 @@ def open_target(
     readout: Any = None,
     seed: int = 0,
     transformer: bool = False,
+    scope: str = "attention",
 ) -> Target:
+    if scope not in SCOPES:
+        raise ValueError(f"scope must be one of {', '.join(SCOPES)}, not {scope!r}")
     checkpoint = open_checkpoint(path, step)
-    return target_of(checkpoint, catalogue(checkpoint).choose(layer), readout, seed, transformer)
+    chosen = catalogue(checkpoint).choose(layer)
+    return target_of(checkpoint, chosen, readout, seed, transformer, scope)
 
 
 def target_of(
-    checkpoint: Checkpoint, chosen: Layer, readout: Any, seed: int, transformer: bool
+    checkpoint: Checkpoint, chosen: Layer, readout: Any, seed: int, transformer: bool, scope: str
 ) -> Target:
-    weights = chosen.weights()
+    weights, norm = chosen.weights(), chosen.read_norm() if scope == "normed" else None
+    extended = bool(norm or chosen.positions)
     if not transformer:
-        return Target(checkpoint, chosen, weights, choose_readout(readout, chosen.outputs, seed))
+        readout = "all" if readout is None and extended else readout
+        vector = choose_readout(readout, chosen.outputs, seed)
+        return Target(checkpoint, chosen, weights, vector, norm=norm)
+    if extended:
+        raise CheckpointError("the one-layer Transformer has no norm and no positions")
     if readout is not None:
         raise ValueError("a Transformer has one output, and takes no readout")
     target = Target(checkpoint, chosen, weights, None, _find_network(checkpoint, chosen))
@@ -138,4 +179,10 @@ def _find_network(checkpoint: Checkpoint, layer: Layer) -> tuple[np.ndarray, np.
 @functools.cache
 def _forward(module: nn.Module) -> Callable[[Any, jax.Array], Any]:
     """One function for each shape of layer, so that a model's layers share their compilations."""
-    return lambda params, X: module.apply({"params": params}, X)
+
+    def forward(state: tuple[Any, ...], X: jax.Array) -> Any:
+        params, *readout = state
+        answer: Any = module.apply({"params": params}, X)
+        return answer @ readout[0] if readout else answer
+
+    return forward

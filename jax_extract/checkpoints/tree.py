@@ -39,6 +39,13 @@ class Leaf:
 Tree: TypeAlias = dict[Key, Leaf]
 
 
+def finite(array: np.ndarray, name: str) -> np.ndarray:
+    array = np.asarray(array, dtype=np.float64)
+    if not np.isfinite(array).all():
+        raise CheckpointError(f"the weights of {name} hold NaN or infinity; try an earlier step")
+    return array
+
+
 def key_of(*names: object) -> Key:
     """Split names at dots and slashes. Drop the final `value` of NNX and partitioned trees."""
     key = tuple(part for name in names for part in re.split(r"[./]", str(name)) if part)

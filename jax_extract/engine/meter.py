@@ -45,6 +45,7 @@ class Meter:
     Attributes:
         box: What is declared of the black box.
         by_stage, checks: The queries that were answered, in this run or in its journal.
+        tokens: How many tokens those held.
         replayed: How many of those came from the journal.
         retried: Further queries, sent in calls that raised and were tried again.
         raised: The last exception that came from the black box itself.
@@ -62,7 +63,7 @@ class Meter:
         self._box, self._seed, self._journal, self._on_progress = box, seed, journal, on_progress
         self.box, self.budget, self.on_device = box.declared(), budget, box._backend.on_device
         self.by_stage: collections.Counter[str] = collections.Counter()
-        self.checks = self.replayed = self.retried = self.longest = 0
+        self.checks = self.replayed = self.retried = self.longest = self.tokens = 0
         self.largest_token = 0.0
         self.raised: Exception | None = None
         self._completed: collections.Counter[str] = collections.Counter()
@@ -191,6 +192,7 @@ class Meter:
                 owed.appendleft((request, left - paid))
 
     def _tally(self, request: Request, count: int) -> None:
+        self.tokens += count * queries.tokens_each(request.batch) // queries.lengths_each(request.batch)
         if request.checking:
             self.checks += count
         elif count:

@@ -78,6 +78,11 @@ def length(batch: Batch) -> int:
     return max(batch.copies) + 1 if isinstance(batch, Pairs) else batch.shape[1]
 
 
+def tokens_each(batch: Batch) -> int:
+    """How many tokens the queries of one item hold together."""
+    return sum(batch.copies) + len(batch.copies) if isinstance(batch, Pairs) else batch.shape[1]
+
+
 def is_small(batch: Batch) -> bool:
     width = batch.q.shape[1] if isinstance(batch, Pairs) else batch.shape[2]
     return count(batch) * length(batch) * width < _SMALL_ENTRIES

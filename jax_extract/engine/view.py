@@ -98,6 +98,15 @@ class View(Immutable):
             replies.append(reply)
         return self._shaped(X, replies)
 
+    def longest_accepted(self, X: np.ndarray, accepted: int) -> int:
+        """By bisection, between a length that is accepted and that of X, which was refused."""
+        refused = X.shape[1]
+        while refused - accepted > 1:
+            middle = (accepted + refused) // 2
+            answer = self.ask_unless_refused(X[:1, -middle:], expected=True)
+            accepted, refused = (accepted, middle) if answer is None else (middle, refused)
+        return accepted
+
     def _request(self, batch: Batch) -> Request:
         return Request(batch, self.stage, self.checking, self.reserve, self.may_overflow)
 

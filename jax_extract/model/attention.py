@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import mpmath
 import numpy as np
@@ -35,7 +35,7 @@ class Attention(Model):
     """
 
     kind = "attention"
-    array_names = ("W", "w", "v", "skip", "offset")
+    array_names: ClassVar[tuple[str, ...]] = ("W", "w", "v", "skip", "offset")
 
     def __init__(
         self,
@@ -79,6 +79,15 @@ class Attention(Model):
     def with_parameters(self, scalar: bool | None = None, **changes: Any) -> Self:
         static = self._static if scalar is None else self._static._replace(scalar=scalar)
         return self._assemble(self.parameters._replace(**changes), static)
+
+    def of_heads(self, heads: Any) -> Self:
+        """The model with only the heads that an index or a mask picks."""
+
+        def picked(matrices: Factored) -> Factored:
+            return Factored(*(None if factor is None else factor[heads] for factor in matrices))
+
+        scoring, values, _, _ = self.parameters
+        return self.with_parameters(scoring=picked(scoring), values=picked(values))
 
     @property
     def parameters(self) -> Parameters:

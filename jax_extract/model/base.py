@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from jax_extract import arithmetic
+from jax_extract.model.norm import Norm
+from jax_extract.model.positions import Positions
 
 _ENTRIES_AT_ONCE = 2**22
 """Batches are evaluated in parts of about 32 MB."""
@@ -21,6 +23,8 @@ class Model(abc.ABC):
     kind: ClassVar[str]
     array_names: ClassVar[tuple[str, ...]]
     """The arrays that a saved result holds, as the constructor names them."""
+    format_version: ClassVar[int] = 1
+    """The first version of the result format that can hold this kind."""
 
     _leaves: Any
     _static: Any
@@ -52,6 +56,25 @@ class Model(abc.ABC):
         return len(self.attention.parameters.skip)
 
     @property
+    def normalisation(self) -> Norm | None:
+        """The norm in front, with its ε."""
+        return None
+
+    @property
+    def norm(self) -> str | None:
+        """None, "rms" or "layer"."""
+        return self.normalisation.kind if self.normalisation else None
+
+    @property
+    def positions(self) -> Positions | None:
+        """How scores depend on distance, if they do."""
+        return None
+
+    def normalised(self, X: Any) -> Any:
+        """Tokens as the heads see them."""
+        return self.normalisation(X) if self.normalisation else X
+
+    @property
     @abc.abstractmethod
     def digits(self) -> int | None:
         """The precision of the `mpf` that the arrays hold, or None for float64."""
@@ -59,6 +82,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def arrays(self) -> dict[str, np.ndarray]:
         """The arrays under `array_names`."""
+
+    def settings(self) -> dict[str, Any]:
+        """What else the constructor needs, apart from `digits`."""
+        return {}
 
     @abc.abstractmethod
     def describe(self) -> str:

@@ -7,14 +7,17 @@ import mpmath
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from jax_extract import arithmetic
+from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import Real, matmul, norm, norms
 from jax_extract.model.attention import Attention
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.distances import worst_over_distances
+from jax_extract.model.formula import Factored
+from jax_extract.model.norm import SMALLEST_SQUARE, Norm
+from jax_extract.model.positions import LONG
 
 
 def replace(model: Attention, **changes: Any) -> Attention:
-    """A copy of `model` with some arrays, or `digits`, changed."""
+    """A copy of a bare `model` with some arrays, or `digits`, changed."""
     fields: dict[str, Any] = model.arrays() | {"digits": model.digits} | changes
     if fields["digits"] is None:
         fields |= {name: arithmetic.to_float(fields[name]) for name in ("W", "v")}
@@ -26,13 +29,14 @@ def in_floats(model: Attention) -> Attention:
 
 
 def select(model: Attention, heads: Any) -> Attention:
-    """The model with only the heads that an index or a mask picks."""
+    return model.of_heads(heads)
 
-    def picked(matrices: Factored) -> Factored:
-        return Factored(*(None if factor is None else factor[heads] for factor in matrices))
 
-    scoring, values, _, _ = model.parameters
-    return model.with_parameters(scoring=picked(scoring), values=picked(values))
+def bare(model: Attention) -> Attention:
+    """The same W, w, v, skip and offset, with no norm and no positions."""
+    if model.kind == Attention.kind:
+        return model
+    return Attention.from_parameters(model.parameters, scalar=model.outputs is None)
 
 
 def joined(base: Attention, *additions: Attention) -> Attention:
@@ -56,16 +60,21 @@ def _stacked(parts: list[Factored]) -> Factored:
 
 def read_out(model: Attention, readout: np.ndarray) -> Attention:
     """The scalar float64 model readout·f."""
-    scoring, (left, right), skip, offset = in_floats(model).parameters
+    model = in_floats(model)
+    _, (left, right), skip, offset = model.parameters
     values, skip, offset = (matmul(each, readout[:, None]) for each in (right, skip, offset))
-    return Attention.from_parameters(Parameters(scoring, Factored(left, values), skip, offset))
+    return model.with_parameters(True, values=Factored(left, values), skip=skip, offset=offset)
 
 
 def canonicalise(model: Attention) -> Attention:
     """Merge heads with the same (W, w), adding their v, and drop those whose v is then zero.
 
-    "Same" and "zero" allow for the rounding of the model's own arithmetic.
+    "Same" and "zero" allow for the rounding of the model's own arithmetic. Heads with positions
+    may differ at other distances, so they are not merged. Otherwise the result is bare.
     """
+    if model.positions:
+        return model.of_heads(norms(model.v) > 0)
+    model = bare(model)
     with arithmetic.precision(model.digits):
         rounding = 1e-14 if model.digits is None else mpmath.mpf(10) ** (2 - model.digits)
         matrices = model.scoring
@@ -103,7 +112,7 @@ def match_heads(model: Attention, truth: Attention) -> tuple[np.ndarray, np.ndar
     return columns, costs[rows, columns]
 
 
-def compare(model: Any, truth: Any) -> float:
+def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     """The error of a recovered model.
 
     Both models are canonicalised and their heads matched by optimal assignment. The error is the
@@ -111,23 +120,45 @@ def compare(model: Any, truth: Any) -> float:
     head, and skip and offset against the largest v_h. Different head counts give infinity.
     Transformers are compared by their attention parts.
 
+    With positions, the error is the worst over the distances within `length` tokens. Different
+    norms or windows give infinity. A `truth` that is only a holder of arrays says nothing of
+    norms and positions, and is compared with the model's arrays.
+
     >>> compare(Attention([[[1.25]]], [[2.0]]), Attention([[[1.0]]], [[2.0]]))
     0.25
     """
+    length = limits.whole_number("length", length)
+    only_arrays = not hasattr(truth, "normalisation")
     model, truth = as_attention(model), as_attention(truth)
+    model = bare(model) if only_arrays else model
     if model.v.shape[1:] != truth.v.shape[1:]:
         raise ValueError(
             f"the models differ in width or outputs: {model.v.shape[1:]} and {truth.v.shape[1:]}"
         )
-    digits = max(model.digits or 0, truth.digits or 0) or None
-    model, truth = (canonicalise(replace(each, digits=digits)) for each in (model, truth))
+    errors = [_between_norms(model.normalisation, truth.normalisation)]
+    positional = model.positions or truth.positions
+    digits = None if positional else max(model.digits or 0, truth.digits or 0) or None
+    model, truth = (
+        canonicalise(each if each.digits == digits else replace(bare(each), digits=digits))
+        for each in (model, truth)
+    )
     if model.heads != truth.heads:
         return math.inf
     with arithmetic.precision(digits):
-        largest_value = yardsticks(truth)[2]
+        sizes, _, largest_value = yardsticks(truth)
         linear = [norm(model.skip - truth.skip), norm(model.offset - truth.offset)]
-        errors = [*match_heads(model, truth)[1], *(float(gap / largest_value) for gap in linear)]
+        matches, at_zero = match_heads(model, truth)
+        errors += [*at_zero, *(float(gap / largest_value) for gap in linear)]
+    if positional and np.isfinite(errors).all():
+        pairs = enumerate(matches)
+        errors += [worst_over_distances(model, m, truth, t, sizes[t], length) for t, m in pairs]
     return math.inf if np.isnan(errors).any() else float(max(errors))
+
+
+def _between_norms(found: Norm | None, wanted: Norm | None) -> float:
+    if found is None or wanted is None or found.kind != wanted.kind:
+        return 0.0 if found is wanted else math.inf
+    return abs(found.epsilon - wanted.epsilon) / (wanted.epsilon + SMALLEST_SQUARE)
 
 
 def as_attention(model: Any) -> Attention:

@@ -6,7 +6,11 @@ sequences is answered on the host without a compilation for each new shape.
 
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxtyping import Float
+import numpy as np
+from jaxtyping import Float, Int
+
+from jax_extract.model.norm import Norm
+from jax_extract.model.positions import Positions, turned
 
 Array: TypeAlias = Any
 """Of JAX or of NumPy."""
@@ -37,11 +41,15 @@ class Parameters(NamedTuple):
 
 
 def apply(
-    parameters: Parameters, X: Float[Array, "batch length width"], bias: Any = 0.0
+    parameters: Parameters,
+    X: Float[Array, "batch length width"],
+    bias: Any = 0.0,
+    norm: Norm | None = None,
+    positions: Positions | None = None,
 ) -> Float[Array, "batch outputs"]:
-    """f(X) = offset + skip·q + Σ_h Σ_i softmax_i(x_i·b_h(q) + bias_i) x_iᵀv_h."""
+    """f(X) = offset + skip·x_N + Σ_h Σ_i softmax_i(score_hi + bias_i) norm(x_i)ᵀv_h."""
     left, right = parameters.values
-    means = mean_tokens(parameters.scoring, X, bias)
+    means = mean_tokens(parameters.scoring, norm(X) if norm else X, bias, positions)
     if left is not None:
         means = (means.swapaxes(0, 1) @ left).swapaxes(0, 1)
     size = right.shape[0] * right.shape[1]
@@ -50,17 +58,41 @@ def apply(
 
 
 def mean_tokens(
-    scoring: Factored, X: Float[Array, "batch length width"], bias: Any = 0.0
+    scoring: Factored,
+    X: Float[Array, "batch length width"],
+    bias: Any = 0.0,
+    positions: Positions | None = None,
 ) -> Float[Array, "batch heads width"]:
     """Each head's attention-weighted mean token. Every output is linear in these."""
-    return X[:, -1:] + softmax(scores(scoring, X) + bias) @ (X - X[:, -1:])
+    return X[:, -1:] + softmax(scores(scoring, X, positions) + bias) @ (X - X[:, -1:])
 
 
 def scores(
-    scoring: Factored, X: Float[Array, "batch length width"]
+    scoring: Factored, X: Float[Array, "batch length width"], positions: Positions | None = None
 ) -> Float[Array, "batch heads length"]:
     """Each token's score less the last one's, which the softmax ignores and rounding does not."""
-    return score_vectors(scoring, X[:, -1]) @ (X - X[:, -1:]).swapaxes(1, 2)
+    if positions is None:
+        return score_vectors(scoring, X[:, -1]) @ (X - X[:, -1:]).swapaxes(1, 2)
+    distances = np.arange(X.shape[1])[None, ::-1]
+    found = scores_at(scoring, positions, X, X[:, -1], distances)
+    xp = found.__array_namespace__()
+    return xp.where(distances < positions.window, found - found[..., -1:], -xp.inf)
+
+
+def scores_at(
+    scoring: Factored,
+    positions: Positions,
+    x: Float[Array, "batch #tokens width"],
+    q: Float[Array, "batch width"],
+    distances: Int[np.ndarray, "#batch tokens"],
+) -> Float[Array, "batch heads tokens"]:
+    """The scores of tokens x that stand at these distances before q, whatever the window."""
+    heads, width, rank = scoring.left.shape
+    keys = x.reshape(-1, width) @ scoring.left.swapaxes(0, 1).reshape(width, heads * rank)
+    keys = keys.reshape(*x.shape[:2], heads, rank) + positions.key_bias
+    z = score_vectors(Factored(None, scoring.right), q)[:, None]
+    products = keys * turned(z, distances[..., None, None] * positions.angles)
+    return products.sum(axis=-1).swapaxes(1, 2) + positions.bias(distances).swapaxes(0, 1)
 
 
 def score_vectors(

@@ -27,12 +27,19 @@ in one reading. Between them it follows a power law."""
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """How far a run got. It succeeded if there is no failure."""
+    """How far a run got. It succeeded if there is no failure.
+
+    Attributes:
+        ordered: Whether the order of the tokens was seen to matter.
+        aim: The error that the method worked towards.
+    """
 
     failure: Failure | None
     survey: Survey | None = None
     estimate: Estimate | None = None
     evidence: Evidence | None = None
+    ordered: bool = False
+    aim: float = 0.0
 
 
 def drive(
@@ -50,7 +57,7 @@ def drive(
     ending = _explain(problem, method, _judge(problem, _recover(problem, method), inputs))
     units, estimate = problem.view.units, ending.estimate
     estimate = estimate and estimate.rescaled(None if units is None else 1 / units)
-    return dataclasses.replace(ending, survey=problem.survey, estimate=estimate)
+    return dataclasses.replace(ending, survey=problem.survey, estimate=estimate, aim=problem.aim)
 
 
 def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float | None) -> Problem:
@@ -72,24 +79,22 @@ def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float
 
 def _recover(problem: Problem, method: Method) -> Ending:
     """The method's last estimate, and what stopped it if anything did."""
-    estimate = None
+    failure, estimate, traits = None, None, None
     try:
-        causes.require_attention(
-            problem.survey, measure_traits(problem.survey, problem.rng), problem.rng
-        )
+        method.admit(problem, traits := measure_traits(problem.survey, problem.rng))
         causes.require_signal(problem.survey, problem.tolerance)
         for estimate in method.recover(problem):  # noqa: B007 (the last is wanted)
             pass
-    except Failure as failure:
-        return Ending(failure, estimate=estimate)
+    except Failure as caught:
+        failure = caught
     except (ArithmeticError, np.linalg.LinAlgError) as error:
         if error is problem.view.meter.raised:
             raise
         message = (
             f"The answers led to a singular problem ({error}). Try another seed or more digits."
         )
-        return Ending(Failure(Status.UNEXPLAINED_RESIDUAL, message), estimate=estimate)
-    return Ending(None, estimate=estimate)
+        failure = Failure(Status.UNEXPLAINED_RESIDUAL, message)
+    return Ending(failure, estimate=estimate, ordered=bool(traits and traits.ordered))
 
 
 def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> Ending:
@@ -109,7 +114,7 @@ def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> En
         verdict = check.verdict(problem, evidence)
     except Failure as caught:
         verdict = caught
-    return Ending(verdict and (failure or verdict), estimate=estimate, evidence=evidence)
+    return dataclasses.replace(ending, failure=verdict and (failure or verdict), evidence=evidence)
 
 
 def _explain(problem: Problem, method: Method, ending: Ending) -> Ending:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from jax_extract.engine.view import View
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.status import Failure
@@ -44,6 +46,8 @@ class Method(abc.ABC):
     """A way to recover a model. The driver checks its answer, whatever it claims."""
 
     name: ClassVar[str]
+    reads_vectors: ClassVar[bool] = False
+    """Whether it recovers all outputs itself, and not one readout of them."""
 
     def plan(self, view: View) -> int:
         """Refuse a run that cannot succeed, before any query. Return the fewest that it needs."""
@@ -52,6 +56,10 @@ class Method(abc.ABC):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         """Measure what this method needs to know of the black box."""
         return survey(view, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        """Stop, and say why, if the black box is plainly outside what this method reads."""
+        causes.require_attention(problem.survey, traits, problem.rng)
 
     @abc.abstractmethod
     def recover(self, problem: Problem) -> Iterator[Estimate]:

@@ -17,9 +17,10 @@ class Outcome:
         status: Recovered, or the cause of the failure.
         message: The outcome in words, with the remedy after a failure.
         model: The recovered model. After a failure, the best attempt or None.
-        method: "interpolation" or "isolation"; or "check", from `check`.
+        method: "unmixing", "isolation" or "interpolation"; or "check", from `check`.
         queries_by_stage: The recovery queries of each stage.
         check_queries: Queries spent on the noise probe and the final check.
+        tokens: The tokens in all those queries, or 0 if the release that ran them did not count.
         longest: The length of the longest recovery query.
         checked_length: The longest sequence on which the model was checked, or 0.
         largest_token: The greatest norm of any token sent.
@@ -43,6 +44,7 @@ class Outcome:
     seed: int
     queries_by_stage: dict[str, int]
     check_queries: int
+    tokens: int = 0
     longest: int
     checked_length: int = 0
     largest_token: float

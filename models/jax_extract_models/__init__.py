@@ -1,6 +1,16 @@
-"""Flax targets for jax-extract, each with an mpmath twin."""
+"""Flax targets for jax-extract, each with an mpmath twin, and the module that exports are for."""
 
 from jax_extract_models.attention import FlaxAttention, PaperAttention
+from jax_extract_models.positions import Buckets, Rotary
+from jax_extract_models.sublayer import RecoveredAttention, SubLayer
 from jax_extract_models.transformer import OneLayerTransformer
 
-__all__ = ["FlaxAttention", "OneLayerTransformer", "PaperAttention"]
+__all__ = [
+    "Buckets",
+    "FlaxAttention",
+    "OneLayerTransformer",
+    "PaperAttention",
+    "RecoveredAttention",
+    "Rotary",
+    "SubLayer",
+]

@@ -20,14 +20,14 @@ _EXACT_BITS = 8192
 """Enough to hold any sum of products of three float64 numbers."""
 
 
-def _exact(array: Any) -> Any:
+def exact(array: Any) -> Any:
     """Nested lists of `mpf`, equal to the floats given."""
     array = np.asarray(array)
     array = array if array.dtype == object else array.astype(np.float64)
     return np.frompyfunc(mpmath.mpmathify, 1, 1)(array).tolist()
 
 
-class _Matrix:
+class Matrix:
     """A matrix kept as whole numbers times a power of two: they multiply far faster than `mpf`."""
 
     def __init__(self, rows: list[Vector]) -> None:
@@ -47,7 +47,7 @@ def _whole_numbers(numbers: Vector) -> tuple[np.ndarray, int]:
     return np.array([(-m if sign else m) << (e - least) for sign, m, e, _ in parts], object), least
 
 
-def _add(left: Vector, right: Vector) -> Vector:
+def add(left: Vector, right: Vector) -> Vector:
     return [a + b for a, b in zip(left, right, strict=True)]
 
 
@@ -83,7 +83,7 @@ class _Attention(abc.ABC):
         """The heads' averaged values, end to end."""
         q = list(X[-1])
         scoring, seen = self._last_tokens.get(
-            (q, mpmath.mp.prec), lambda: (_Matrix(self._scoring(q)), _Recent(4))
+            (q, mpmath.mp.prec), lambda: (Matrix(self._scoring(q)), _Recent(4))
         )
 
         def terms(token: Vector) -> tuple[Vector, list[Vector]]:
@@ -111,7 +111,7 @@ class PaperTwin(_Attention):
 
     def __init__(self, W: Any, v: Any) -> None:
         super().__init__()
-        self._W, self._v = list(map(_Matrix, _exact(W))), _Matrix(_exact(v))
+        self._W, self._v = list(map(Matrix, exact(W))), Matrix(exact(v))
 
     def _scoring(self, q: Vector) -> list[Vector]:
         return [W @ q for W in self._W]
@@ -134,41 +134,41 @@ class LayerTwin(_Attention):
         Q, K, V, out = (np.asarray(layer[n]["kernel"]) for n in ("query", "key", "value", "out"))
         _, heads, self._size = Q.shape
         self._Q, self._K, self._V = (
-            list(map(_Matrix, _exact(kernel)))
+            list(map(Matrix, exact(kernel)))
             for kernel in (Q.transpose(1, 2, 0), K.transpose(1, 0, 2), V.transpose(1, 2, 0))
         )
-        self._O = _Matrix(_exact(out.reshape(-1, out.shape[-1]).T))
+        self._O = Matrix(exact(out.reshape(-1, out.shape[-1]).T))
         self._query_bias, self._value_bias = (
-            _exact(layer[n].get("bias", np.zeros((heads, self._size)))) for n in ("query", "value")
+            exact(layer[n].get("bias", np.zeros((heads, self._size)))) for n in ("query", "value")
         )
-        self._out_bias = _exact(layer["out"].get("bias", np.zeros(out.shape[-1])))
-        self._read = None if readout is None else self._fold(V, out, _exact(readout))
+        self._out_bias = exact(layer["out"].get("bias", np.zeros(out.shape[-1])))
+        self._read = None if readout is None else self._fold(V, out, exact(readout))
 
-    def _fold(self, V: np.ndarray, out: np.ndarray, readout: Vector) -> tuple[_Matrix, Any]:
+    def _fold(self, V: np.ndarray, out: np.ndarray, readout: Vector) -> tuple[Matrix, Any]:
         """Each head's v and the offset. They are sums of products of floats, so they are exact."""
         with mpmath.workprec(_EXACT_BITS):
-            read = [_Matrix(kernel) @ readout for kernel in _exact(out)]
-            kernels = _exact(V.transpose(1, 0, 2))
-            v = [_Matrix(kernel) @ part for kernel, part in zip(kernels, read, strict=True)]
+            read = [Matrix(kernel) @ readout for kernel in exact(out)]
+            kernels = exact(V.transpose(1, 0, 2))
+            v = [Matrix(kernel) @ part for kernel, part in zip(kernels, read, strict=True)]
             offset = mpmath.fsum(map(fdot, [*self._value_bias, self._out_bias], [*read, readout]))
-        return _Matrix(v), offset
+        return Matrix(v), offset
 
     def _scoring(self, q: Vector) -> list[Vector]:
         root = mpmath.sqrt(self._size)
         return [
-            K @ [entry / root for entry in _add(Q @ q, bias)]
+            K @ [entry / root for entry in add(Q @ q, bias)]
             for Q, K, bias in zip(self._Q, self._K, self._query_bias, strict=True)
         ]
 
     def _values(self, token: Vector) -> list[Vector]:
         if self._read is not None:
             return [[value] for value in self._read[0] @ token]
-        return [_add(V @ token, bias) for V, bias in zip(self._V, self._value_bias, strict=True)]
+        return [add(V @ token, bias) for V, bias in zip(self._V, self._value_bias, strict=True)]
 
     def __call__(self, X: list[Vector]) -> Any:
         if self._read is not None:
             return mpmath.fsum([*self._mixed(X), self._read[1]])
-        return _add(self._O @ self._mixed(X), self._out_bias)
+        return add(self._O @ self._mixed(X), self._out_bias)
 
 
 class TransformerTwin:
@@ -176,8 +176,8 @@ class TransformerTwin:
 
     def __init__(self, attention: Any, hidden: Any, output: Any) -> None:
         self._attention = LayerTwin(attention)
-        self._hidden = _Matrix(_exact(np.asarray(hidden["kernel"]).T))
-        self._output = _exact(np.asarray(output["kernel"])[:, 0])
+        self._hidden = Matrix(exact(np.asarray(hidden["kernel"]).T))
+        self._output = exact(np.asarray(output["kernel"])[:, 0])
 
     def __call__(self, X: list[Vector]) -> Any:
         return fdot(self._output, [max(unit, 0) for unit in self._hidden @ self._attention(X)])

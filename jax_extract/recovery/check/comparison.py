@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Shaped
 
 from jax_extract.arithmetic import matmul, norm, to_float
 from jax_extract.model import canonical
+from jax_extract.model.positions import LONG
 from jax_extract.recovery.check import frames, probes
 from jax_extract.recovery.check.frames import Frame
 from jax_extract.recovery.check.probes import Prober, Probes
@@ -77,9 +78,10 @@ class Examiner:
         found: list[Comparison] = []
         accepted = max(view.meter.longest, *probes.SHORT_COUNTS)
         checked = max(probes.SHORT_COUNTS)
-        middle = max(probes.MIDDLE, accepted + 1)
+        # Beyond what recovery saw, unless that was as long as the check goes.
+        middle = max(probes.MIDDLE, accepted + 1) if accepted < LONG else probes.MIDDLE
         few = probes.LONG_COUNT if view.box.digits is None else _EXACT_LONG_COUNT
-        for wanted, count in ((middle, probes.MIDDLE_COUNT), (max(probes.LONG, middle + 1), few)):
+        for wanted, count in ((middle, probes.MIDDLE_COUNT), (max(LONG, middle + 1), few)):
             length = int(min(wanted, view.domain.max_length))
             if length <= checked:
                 break
@@ -87,7 +89,7 @@ class Examiner:
             if (answers := view.ask_unless_refused(batch.X, expected=False)) is None:
                 return found + self._at_the_limit(batch, accepted)
             found.append(self._compare(batch, answers))
-            accepted = checked = length
+            accepted, checked = max(accepted, length), length
         return found
 
     def given(self, X: np.ndarray) -> Comparison:
@@ -95,13 +97,8 @@ class Examiner:
         return self._compare(Probes(X, np.zeros(len(X), dtype=bool)), self._view.ask(X))
 
     def _at_the_limit(self, batch: Probes, accepted: int) -> list[Comparison]:
-        """Find by bisection the longest end of these sequences that is accepted, and compare it."""
-        refused = batch.X.shape[1]
-        while refused - accepted > 1:
-            middle = (accepted + refused) // 2
-            answer = self._view.ask_unless_refused(batch.X[:1, -middle:], expected=True)
-            accepted, refused = (accepted, middle) if answer is None else (middle, refused)
-        batch = self._draw(probes.LONG_COUNT, accepted)
+        """On the longest sequences that are accepted, given that these were refused."""
+        batch = self._draw(probes.LONG_COUNT, self._view.longest_accepted(batch.X, accepted))
         answers = self._view.ask_unless_refused(batch.X, expected=False)
         return [] if answers is None else [self._compare(batch, answers)]
 
@@ -123,11 +120,11 @@ class Examiner:
             matmul(a.reshape(len(X), -1), readout) for a in (observed, predicted)
         )
 
-        felt = sensitivity(self._heads, slopes @ readout, framed)
+        felt = sensitivity(self._heads, slopes @ readout, self._heads.normalised(framed))
         size = frames.size_of(problem, self._working, X)
         noise = problem.survey.noise_at(size) + felt.rounding * problem.survey.relative_noise
         allowed = (felt.of_errors(estimate.errors, self._heads) + noise**2) ** 0.5
-        shift = frames.size_of(problem, self._working, (X - X[:, -1:]).mean(axis=1, keepdims=True))
+        shift = frames.shift_of(problem, self._working, X)
         parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])
         return Comparison(
             observed, predicted, noise, allowed, parts, size, to_float(shift), length, batch.extreme

@@ -21,6 +21,8 @@ Frame: TypeAlias = Float[np.ndarray, " width"] | None
 
 
 def frames(problem: Problem, estimate: Estimate) -> list[Frame]:
+    if estimate.model.norm:  # It sets the units itself.
+        return [None]
     units, size = problem.view.units, bilinear_size(estimate)
     own = None if units is None else 1 / units
     # Where natural tokens are large, W q outgrows w, though W is a small part of [W | w].
@@ -60,6 +62,9 @@ def noise_of(problem: Problem, model: Any, X: np.ndarray) -> np.ndarray:
 def size_of(problem: Problem, model: Any, X: np.ndarray) -> Float[np.ndarray, " batch"]:
     """The RMS entry of each sequence's largest token, as the answers feel it."""
     weights = np.ones(model.width)
+    if model.norm:  # The heads see every token at one size, and only a residual sees larger ones.
+        sizes = np.sqrt(np.mean(X**2, axis=2).max(axis=1)) * model.attention.skip.any()
+        return np.maximum(sizes, problem.survey.scale)
     if problem.view.units is not None:  # The units balance W, and may leave the values lopsided.
         _, values, skip, _ = model.attention.parameters
         felt = np.sum(to_float(values.dense()) ** 2, axis=(0, 2)) + np.sum(
@@ -67,6 +72,15 @@ def size_of(problem: Problem, model: Any, X: np.ndarray) -> Float[np.ndarray, " 
         )
         weights = felt if felt.any() else weights
     return np.sqrt((X**2 @ weights).max(axis=1) / weights.sum())
+
+
+def shift_of(problem: Problem, model: Any, X: np.ndarray) -> Float[np.ndarray, " batch"]:
+    """As `size_of`, for the mean token less the last one, as the heads see them."""
+    seen = model.normalised(X)
+    shifts = (seen - seen[:, -1:]).mean(axis=1, keepdims=True)
+    if model.norm:
+        return problem.survey.scale * np.sqrt(np.mean(shifts**2, axis=(1, 2)))
+    return size_of(problem, model, shifts)
 
 
 def _balanced(estimate: Estimate) -> Frame:

@@ -7,11 +7,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jax_extract.arithmetic import norm, norms, to_float
+from jax_extract.model import formula
 from jax_extract.model.attention import Attention
+from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.recovery.significance import TINY
-
-LONG = 256
-"""Beyond the usual sliding windows of small models, and cheap at a few queries."""
 
 MIDDLE = 16
 SHORT_COUNTS = {1: 24, 2: 72, 3: 72}
@@ -31,6 +30,10 @@ _SCORE_ERROR = 0.01
 
 _MOST_UNMASKING, _MOST_SATURATED = 1e6, 300
 """Scores that unmask a W taken for zero; and scores that show v free of W, with few near ties."""
+
+_ALIGNED = 30.0
+"""Behind a norm, scores grow only as tokens turn towards b(q), as real ones do. At this size any
+cap on scores that is in use has begun to show."""
 
 
 class Probes(NamedTuple):
@@ -58,7 +61,7 @@ def telling_sizes(model: Attention, scale: float) -> Float[np.ndarray, "heads 2"
     sizes = np.full((model.heads, 2), [scale**2 / min(scale, 1), min(scale, 1)])
     for h, (W, w) in enumerate(zip(norms(model.W), norms(model.w), strict=True)):
         if W or w:
-            q = min(1.0, max(W**-0.5, w / W)) if W else 1.0
+            q = min(1.0, max(W**-0.5, w / W)) if W and not model.norm else 1.0
             sizes[h] = 1 / np.hypot(W * q, w), q
     return sizes
 
@@ -79,6 +82,8 @@ class Prober:
     def draw(self, count: int, length: int) -> Probes:
         width, rng = self._model.width, self._rng
         X, extreme = rng.standard_normal((count, length, width)), np.zeros(count, dtype=bool)
+        if self._model.norm:
+            return Probes(self._behind_norm(X), extreme)
         if length == 1:
             return Probes(np.resize([self._scale, 1.0], count)[:, None, None] * X, extreme)
         for k, setting in zip(range(count), self._settings, strict=False):
@@ -88,6 +93,23 @@ class Prober:
             X[k, :-1] = X[k, -1] + setting.u * X[k, :-1]
             extreme[k] = setting.extreme
         return Probes(X, extreme)
+
+    def _behind_norm(self, X: np.ndarray) -> np.ndarray:
+        """Directions that suit each head in turn, at sizes and with means that the norm must undo."""
+        model, rng, (count, length, width) = self._model, self._rng, X.shape
+        assert model.normalisation
+        if length > 1 and model.heads:
+            heads, q = np.arange(count) % model.heads, model.normalised(X[:, -1])
+            steps = np.minimum(_TELLING * telling_sizes(model, 1.0)[heads, 0], _TELLING)
+            b = formula.score_vectors(model.parameters.scoring, q)[np.arange(count), heads]
+            turns = _ALIGNED / (np.vecdot(b, b) + _ALIGNED * np.sqrt(np.vecdot(b, b) / width) + TINY)
+            centres = q + (turns * (rng.random(count) < 1 / 3))[:, None] * b
+            X[:, :-1] = centres[:, None] + steps[:, None, None] * X[:, :-1]
+        X += np.std(X, axis=2, keepdims=True) * rng.normal(0, 0.3, (count, length, 1))
+        # A quarter of the tokens are small enough to feel ε, or else to show that there is none.
+        small = min(max(model.normalisation.epsilon, SMALLEST_SQUARE) ** 0.5 / self._scale, 1)
+        sizes = np.where(rng.random((count, length, 1)) < 1 / 4, small, 1) * self._scale
+        return Norm("rms", 0.0)(X) * sizes * rng.uniform(0.5, 1, sizes.shape)
 
     def _endless_settings(self) -> Iterator[_Setting]:
         """Each head's own size in turn, then the black box's, and saturated ones."""

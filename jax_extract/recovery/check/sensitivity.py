@@ -11,6 +11,7 @@ from jax_extract.engine import devices
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.recovery.estimate import Errors
+from jax_extract.recovery.significance import TINY
 
 _ENTRIES = 2**13
 _LENGTH_RATIO = 16
@@ -32,7 +33,8 @@ class Sensitivity(NamedTuple):
 
     def of_errors(self, errors: Errors, model: Attention) -> np.ndarray:
         """The variance of each answer. A head that is called uniform is allowed no error in W."""
-        scoring = self.scoring * (norms(model.scoring) > 0).astype(bool)[:, None]
+        uncertain = (norms(model.scoring) > 0).astype(bool) | bool(model.positions)
+        scoring = self.scoring * uncertain[:, None]
         W = (_summed_to(self.q, errors.W.shape[2]) @ errors.W.swapaxes(1, 2) ** 2).swapaxes(0, 1)
         parts = ((scoring, W), (scoring, errors.w**2), (self.values, errors.v**2))
         heads = sum((_summed_to(s, e.shape[-1]) * e).sum(axis=(1, 2)) for s, e in parts)
@@ -49,17 +51,28 @@ class Sensitivity(NamedTuple):
 
 
 def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitivity:
-    """For a float64 model whose answers have these `slopes` in the heads' mean tokens."""
-    moves = X - X[:, -1:]
-    scores, values = formula.scores(model.parameters.scoring, X), slopes @ moves.swapaxes(1, 2)
+    """For a float64 model whose answers have these `slopes` in the heads' mean tokens.
+
+    X is as the heads see it, after any norm.
+    """
+    moves, positions = X - X[:, -1:], model.positions
+    scores = formula.scores(model.parameters.scoring, X, positions)
+    values = slopes @ moves.swapaxes(1, 2)
     # Measured from the top token's value, a nearly saturated head's tiny pull does not cancel.
     values = values - np.take_along_axis(values, scores.argmax(axis=2)[..., None], axis=2)
     pulls, weights = _derivatives(scores, values)
     # The black box rounds each whole score x·b(q), though only their differences matter.
     squared = formula.Factored(None, model.scoring**2)
     terms = formula.score_vectors(squared, X[:, -1] ** 2) @ X.swapaxes(1, 2) ** 2
+    scoring = (pulls @ moves) ** 2
+    if model.norm or positions:  # Their probes have large scores whose terms all add up.
+        terms = terms + np.where(np.isfinite(scores), scores, 0) ** 2
+    if positions:
+        # Each distance has its own error, which is relative to its bias where that is larger.
+        biases = positions.bias(np.arange(X.shape[1])[::-1]) / (norms(model.scoring)[:, None] + TINY)
+        scoring = (pulls**2 * np.clip(biases**2, 1, 1 / np.finfo(float).eps)) @ X**2
     rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
-    return Sensitivity((pulls @ moves) ** 2, (weights @ moves) ** 2, X[:, -1] ** 2, rounding)
+    return Sensitivity(scoring, (weights @ moves) ** 2, X[:, -1] ** 2, rounding)
 
 
 @jax.jit

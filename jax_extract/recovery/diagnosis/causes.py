@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jax_extract.arithmetic import rms
+from jax_extract.model.norm import NORM_NAMES
 from jax_extract.recovery.diagnosis.identities import Traits, find_window
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.significance import BULK, SLACK
@@ -20,29 +21,41 @@ _BEYOND_ROUNDING = 1e-5
 _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
 
 
+_UNMIXING = "Unmixing reads that from vector answers: give the Oracle all of the layer's outputs."
+
+
 def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
     """Stop, and say why, if the black box is plainly not a bare attention layer."""
+    if traits.averages and traits.norm:
+        raise _outside(
+            f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a token "
+            f"does not reach it. {_UNMIXING} Or query the attention sub-layer alone."
+        )
+    require_softmax(traits, behind_norm=False)
+    if traits.ordered:
+        raise _window(measured, 3, rng) or _outside(
+            "The black box is position-dependent: swapping two earlier tokens changes its answer, "
+            f"as with rotary positions or a relative bias. {_UNMIXING}"
+        )
+
+
+def require_softmax(traits: Traits, behind_norm: bool) -> None:
+    """Stop unless answers are averages of something linear in the tokens, or in their norm's."""
     if not traits.averages:
         raise _outside(
             "Repeating a token changes the answer, so the black box does not take a softmax "
             "average. Attention sinks and unnormalised weights are outside the model."
         )
-    if traits.norm:
-        name = {"layer": "LayerNorm", "rms": "RMSNorm"}[traits.norm]
+    if traits.norm and not behind_norm:
         raise _outside(
-            f"The black box is normalised: as behind {name}, the size of a token does not reach "
-            "it. Query the attention sub-layer alone."
+            "The black box is normalised, but not as by LayerNorm or RMSNorm in front of attention "
+            "alone. Something nonlinear may follow it, such as an MLP or another norm."
         )
-    if not traits.linear:
+    if not (traits.linear or behind_norm):
         raise _outside(
             "The answer to one token is not linear in it, so the black box has a nonlinearity, or "
             "clips tokens or answers of ordinary size. For attention followed by a ReLU network, "
             "use extract_transformer."
-        )
-    if traits.ordered:
-        raise _window(measured, 3, rng) or _outside(
-            "The black box is position-dependent: swapping two earlier tokens changes its answer. "
-            "Rotary positions, relative biases and masks are outside the model."
         )
 
 

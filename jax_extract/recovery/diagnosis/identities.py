@@ -45,7 +45,7 @@ def measure_traits(measured: Survey, rng: np.random.Generator) -> Traits:
         averages=not _differ(measured, at_a, twice),
         linear=linear,
         ordered=_differ(measured, whole, swapped),
-        norm=None if linear else _norm(measured, rng),
+        norm=None if linear or measured.norm else _norm(measured, rng),
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_extract.arithmetic import Real, rms
 from jax_extract.engine.view import View
+from jax_extract.model.norm import Norm
 from jax_extract.recovery.diagnosis.noise import HEADROOM, measure_noise
 from jax_extract.recovery.diagnosis.scale import find_scale
 from jax_extract.recovery.significance import SLACK
@@ -26,6 +27,7 @@ class Survey:
     rounded: Whether answers come in coarse steps.
     silent: Whether the answers are constant up to rounding.
     cap: The norm of a token beyond which the black box was found to clip or overflow.
+    norm, residual: The norm in front, if one was sought and found, and whether tokens bypass it.
     """
 
     view: View
@@ -37,6 +39,8 @@ class Survey:
     rounded: bool
     silent: bool
     cap: float = math.inf
+    norm: Norm | None = None
+    residual: bool = False
 
     @property
     def relative_noise(self) -> Real:

@@ -1,0 +1,57 @@
+"""The canonical form of a `SubLayer`: its norm's gain and shift folded into its weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jax_extract.arithmetic import to_float
+from jax_extract.model.attention import Attention
+from jax_extract.model.extended import assembled
+from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.norm import Norm
+from jax_extract.model.positions import Positions
+from jax_extract_models import SubLayer
+from jax_extract_models.positions import alibi_slopes
+
+
+def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
+    """The float64 model of the answer at the last position."""
+    (Q, query_bias), (K, key_bias), (V, value_bias) = (
+        _projection(layer, params, name) for name in ("query", "key", "value")
+    )
+    out = to_float(params["out"]["kernel"])
+    offset = to_float(params["out"].get("bias", 0.0)) + np.tensordot(value_bias, out, axes=2)
+    queries = np.append(Q, query_bias[:, None], axis=1).swapaxes(1, 2) / layer.head_size**0.5
+
+    # Each rotary pair goes side by side, ahead of the other coordinates and one of padding.
+    paired = layer.rotary.pairs.T.ravel() if layer.rotary else np.zeros(0, dtype=int)
+    size = layer.head_size + layer.head_size % 2
+    order = np.eye(size)[: layer.head_size, np.append(paired, np.setdiff1d(range(size), paired))]
+    positions = Positions.none(layer.heads, size)._replace(window=layer.window or math.inf)
+    if layer.rotary:
+        positions.angles[:, : len(layer.rotary.angles)] = layer.rotary.angles
+        positions = positions._replace(key_bias=key_bias @ order)
+    if layer.alibi:
+        positions = positions._replace(slope=-alibi_slopes(layer.heads))
+    if layer.buckets:
+        distances = np.arange(layer.buckets.max_distance + 1)
+        table = to_float(params["relative_bias"])[layer.buckets.of(distances)].T
+        table = table - table[:, :1] + positions.slope[:, None] * distances
+        positions = positions._replace(table=table)
+
+    skip = np.eye(V.shape[1], out.shape[2]) * layer.residual
+    parameters = Parameters(Factored(K @ order, order.T @ queries), Factored(V, out), skip, offset)
+    return assembled(parameters, Norm(layer.norm, layer.epsilon) if layer.norm else None, positions)
+
+
+def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[np.ndarray, ...]:
+    """The kernel [heads, width, size] and the bias, for tokens that leave the norm untouched."""
+    kernel = to_float(params[name]["kernel"]).swapaxes(0, 1)
+    norm = {name: to_float(array) for name, array in params.get("norm", {}).items()}
+    bias = to_float(params[name].get("bias", 0.0)) + norm.get("bias", np.zeros(kernel.shape[1])) @ kernel
+    kernel = kernel * norm.get("scale", np.ones(1))[:, None]
+    if layer.norm == "layer":
+        kernel = kernel - kernel.mean(axis=1, keepdims=True)
+    return tuple(each.repeat(layer.heads // len(kernel), axis=0) for each in (kernel, bias))

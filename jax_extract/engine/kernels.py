@@ -1,0 +1,54 @@
+"""Batched linear algebra of our own, on the device when there is enough of it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_extract.engine import devices
+
+_WORTH_COMPILING = 2**33
+"""Floating-point operations. NumPy does fewer than this in the time of one compilation."""
+
+_BLOCKS_IN_FLIGHT = 4
+"""Enough to keep a device busy while the host cuts the next block."""
+
+
+def mapped(
+    kernel: Callable[..., tuple[Any, ...]],
+    shared: Any,
+    rows: Sequence[np.ndarray],
+    *,
+    flops: float,
+    entries: float,
+) -> tuple[np.ndarray, ...]:
+    """`kernel(shared, *rows)`, a block of rows at a time.
+
+    The kernel must use only the array API. `flops` and `entries` are the work and the working
+    memory that it needs for one row.
+    """
+    count, in_use = len(rows[0]), devices.current()
+    fitting = 2 * devices.chunk_bytes(in_use) / entries  # Four times a chunk, at 8 bytes each.
+    blocks = math.ceil(count / 2 ** int(math.log2(max(fitting, 1))))
+    size = math.ceil(count / blocks)
+    starts = range(0, count, size)
+    if count * flops < _WORTH_COMPILING:
+        parts = [kernel(shared, *(each[at : at + size] for each in rows)) for at in starts]
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    parts = []
+    with devices.full_precision():
+        shared = jax.device_put(shared)
+        for at in starts:
+            block = (each.take(np.arange(at, at + size), 0, mode="clip") for each in rows)
+            parts.append(_compiled(kernel)(shared, *block))
+            if len(parts) >= _BLOCKS_IN_FLIGHT:
+                parts[-_BLOCKS_IN_FLIGHT] = jax.device_get(parts[-_BLOCKS_IN_FLIGHT])
+        return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(kernel)

@@ -1,0 +1,41 @@
+"""The survey of a black box that is only to be asked tokens of natural size."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_extract.arithmetic import rms
+from jax_extract.engine.view import View
+from jax_extract.recovery.diagnosis.norm import find_norm
+from jax_extract.recovery.diagnosis.survey import Survey, survey
+
+LARGEST = 2
+"""No token is more than this many times the natural size."""
+
+_SOFT = 0.02
+"""If attention weights change by less than this share between tokens of size 1/2 and of size 1,
+scores are under 0.05 there, and the layer must be meant for larger tokens."""
+
+_PAIRS = 8
+"""Enough to give that share to a factor of 2."""
+
+
+def natural_survey(view: View, rng: np.random.Generator) -> Survey:
+    """Entries of size 1 are taken to be natural, unless the layer is nearly linear there."""
+    root = view.width**0.5
+    modest = view.capped(LARGEST * root)
+    if front := find_norm(modest, rng):
+        measured = survey(view, rng, front.size)
+        return dataclasses.replace(measured, norm=front.norm, residual=front.residual)
+    measured = survey(modest, rng)
+    if max(_bend(modest, size, rng) for size in (1.0, measured.scale)) > _SOFT:
+        return measured
+    measured = survey(view, rng)
+    return dataclasses.replace(measured, view=view.capped(LARGEST * root * max(measured.scale, 1)))
+
+
+def _bend(view: View, size: float, rng: np.random.Generator) -> float:
+    """How far f([x, q]) − f([q]) is from being proportional to the size of the tokens."""
+    X = view.domain.draw(rng, size, _PAIRS, 2)
+    pair, last, half_pair, half_last = view.ask_each(X, X[:, 1:], X / 2, X[:, 1:] / 2)
+    return rms(pair - last - 2 * (half_pair - half_last)) / (rms(pair - last) or 1)

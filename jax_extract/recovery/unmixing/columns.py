@@ -1,0 +1,159 @@
+"""The scores on a subspace of tokens, read a column at a time.
+
+For one q a score is affine in x, so regression gives b_h(q). That is affine in q, so a second
+regression gives the matrix S_h for which x scores xᵀS_h·(√s·q, 1), on a subspace of s dimensions.
+The factor √s gives all of its entries the same noise.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jax_extract.recovery import geometry
+from jax_extract.recovery.significance import BULK, SLACK, TINY
+from jax_extract.recovery.unmixing.effort import Reading, samples
+from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.regression import Fit, excess, regress
+from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
+from jax_extract.recovery.unmixing.weights import Logs
+from jax_extract.status import Failure, Status
+
+_SPARE_COLUMNS = 0.1
+"""As a share of the fewest. They stand in for the odd q at which a head is saturated."""
+
+_ANGLES = (0.5, 1.25)
+"""The range of sines, relative to the packing's. At a single angle, the part of b(q) along q would
+pass for a constant."""
+
+
+class Core(NamedTuple):
+    """The heads on the subspace: S_h(Δ) = keys·R^Δ·queries. `errors` are norms at the worst Δ."""
+
+    keys: Float[np.ndarray, "heads size rank"]
+    queries: Float[np.ndarray, "heads rank size+1"]
+    angles: Float[np.ndarray, "heads rank/2"]
+    errors: Float[np.ndarray, " heads"]
+
+    @property
+    def size(self) -> int:
+        return self.keys.shape[1]
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.count_nonzero(self.keys.any(axis=1), axis=1)
+
+    @property
+    def yardsticks(self) -> Float[np.ndarray, " heads"]:
+        return yardsticks(np.linalg.norm(self.keys @ self.queries, axis=(1, 2)))
+
+
+def yardsticks(sizes: np.ndarray) -> np.ndarray:
+    """What errors are relative to. A uniform head is measured against the largest."""
+    return np.where(sizes > 0, sizes, sizes.max() or 1.0)
+
+
+def affine(q: np.ndarray) -> np.ndarray:
+    """(√s·q, 1)."""
+    return np.append(q * q.shape[-1] ** 0.5, np.ones((*q.shape[:-1], 1)), axis=-1)
+
+
+def spread_out(rng: np.random.Generator, size: int, *shape: int) -> np.ndarray:
+    """Unit vectors that come in whole orthonormal frames, and so condition a fit best."""
+    count = math.prod(shape)
+    frames = [geometry.rotation(rng, size) for _ in range(-(-count // size))]
+    return np.concatenate(frames)[:count].reshape(*shape, size)
+
+
+def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.ndarray:
+    """One sample a row, with a free constant for each slot."""
+    *sets, packs, slots, _ = features.shape
+    constants = np.broadcast_to(np.eye(slots), (*sets, packs, slots, slots))
+    return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
+
+
+def read_alike(packing: Packing, size: int, effort: float) -> Reading:
+    """S [heads, 1, size, size+1], for scores whose matrix is the same in every slot."""
+
+    def fit(x: np.ndarray, logs: Logs) -> Fit:
+        by_head = (each.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for each in logs)
+        return regress(with_slots(x), *by_head, np.eye(size)[None])
+
+    packs = -(-samples(size, effort) // packing.slots) + 1
+    reading = read_columns(packing, size, packs, fit, strict=True)
+    return Reading(*(each[:, None] for each in reading))
+
+
+def read_apart(packing: Packing, size: int, effort: float) -> Reading:
+    """S [heads, slots, size, size+1], with a matrix for each slot."""
+    heads, slots = packing.reader.heads, packing.slots
+
+    def fit(x: np.ndarray, logs: Logs) -> Fit:
+        features = with_slots(x.swapaxes(1, 2).reshape(len(x) * slots, -1, 1, size))
+        by_slot = (each.transpose(0, 3, 2, 1).reshape(len(features), heads, -1) for each in logs)
+        found = regress(features, *by_slot, np.eye(size)[None])
+        return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
+
+    reading = read_columns(packing, size, samples(size + 1, effort), fit, strict=True)
+    return Reading(*(a.reshape(slots, heads, *a.shape[1:]).swapaxes(0, 1) for a in reading))
+
+
+def read_columns(
+    packing: Packing,
+    size: int,
+    packs: int,
+    fit: Callable[[np.ndarray, Logs], Fit],
+    centres: Callable[[np.ndarray], np.ndarray] = lambda q: q[:, None],
+    strict: bool = False,
+) -> Reading:
+    """Matrices [targets, rows, size+1] from the columns that `fit` makes of the scores of each q.
+
+    `centres` gives the tokens that the slots' x are turned from. If `strict`, the scores must fit
+    to within their noise.
+    """
+    sphere = packing.reader.sphere
+    rng, basis = sphere.rng, sphere.basis[:size]
+    spare = spread_out(rng, size, math.ceil(_SPARE_COLUMNS * size) + 2)
+    every = np.concatenate([unit(geometry.simplex(rng, size)), spare])
+    sphere.view.require(len(every) * packs)
+    fits = []
+    for part in blocks(len(every), packs * packing.slots * sphere.view.width):
+        q = every[part]
+        directions = spread_out(rng, size, packs, packing.slots)
+        sines = np.minimum(packing.sine * rng.uniform(*_ANGLES, (len(q), packs, packing.slots)), 1)
+        x = tilted(centres(q)[:, None], directions, sines)
+        tokens = (x.reshape(-1, size) @ basis).reshape(*x.shape[:-1], -1)
+        fits.append(fit(x, packing.scores(tokens, (q @ basis)[:, None])))
+    columns = Fit(*map(np.concatenate, zip(*fits, strict=True)))
+    growth = excess(columns.misfit, columns.freedom, axis=0)
+    if strict and growth.max() > (BULK * SLACK) ** 2:
+        raise _not_bilinear(growth.max() ** 0.5)
+    return _across(affine(every), columns.solution, columns.variance * growth + TINY, strict)
+
+
+def _across(
+    features: np.ndarray, columns: np.ndarray, variances: np.ndarray, strict: bool
+) -> Reading:
+    """Regress columns [count, targets, rows] on the features of their q."""
+    weights = variances.T[:, :, None] ** -0.5
+    inverse = np.linalg.pinv(weights * features)
+    weighted = weights * columns.swapaxes(0, 1)
+    matrices = inverse @ weighted
+    misfit = np.sum((weighted - weights * features @ matrices) ** 2, axis=(1, 2))
+    growth = misfit / (len(features) - features.shape[1])
+    if strict and growth.max() > (BULK * SLACK) ** 2:
+        raise _not_bilinear(growth.max() ** 0.5)
+    # What is the same for all of a column, such as the rounding of its q, shows only here.
+    variance = np.sum(inverse**2, axis=(1, 2)) * np.maximum(growth, 1)
+    return Reading(matrices.swapaxes(1, 2), variance[:, None, None])
+
+
+def _not_bilinear(times: float) -> Failure:
+    return Failure(
+        Status.NOT_ATTENTION,
+        "The heads and their values were found, but their scores are not bilinear in the tokens: "
+        f"they miss by {times:.2g} times their noise. Capped scores, and normalised queries and "
+        "keys, are outside the model.",
+    )

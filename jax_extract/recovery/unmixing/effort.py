@@ -1,0 +1,63 @@
+"""How much to ask: a little, and then as much more as the error found calls for."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import SAFETY, TINY
+
+OVERSAMPLING, _SPARE = 1.3, 4
+"""Samples for each unknown in a first reading, and some more for tiny problems. The variance of a
+fit goes as 1/(samples − unknowns), so fewer would save little and cost much."""
+
+MOST_EFFORT = 32
+"""Times a first reading. A stage that needs more is left at the tolerance, or given up."""
+
+_RETRIES = 2
+"""One reading sized from the first nearly always meets the goal. Another mends a misjudgement."""
+
+
+class Reading(NamedTuple):
+    """Values, and their squared errors summed along the axes on which `variance` has length 1."""
+
+    value: np.ndarray
+    variance: np.ndarray
+
+    def merged(self, other: Self) -> Self:
+        share = self.variance / (self.variance + other.variance + TINY)
+        return type(self)(self.value + share * (other.value - self.value), share * other.variance)
+
+
+def samples(unknowns: int, effort: float) -> int:
+    return math.ceil(OVERSAMPLING * effort * unknowns) + _SPARE
+
+
+def goal_for(problem: Problem, best: float) -> float:
+    """The error to work towards in a stage that can get to `best`, or infinity if none is of use.
+
+    Three stages add their errors, so each must stay under the aim by √3 and the margin.
+    """
+    goals = (each / (SAFETY * 3**0.5) for each in (problem.aim, problem.tolerance))
+    return next((goal for goal in goals if best <= goal), best if best < problem.tolerance else math.inf)
+
+
+def refined(
+    problem: Problem, read: Callable[[float], Reading], error: Callable[[Reading], float]
+) -> Reading:
+    """`read(effort)` as often as the goal needs, within half of what is left of the budget."""
+    before = problem.view.meter.spent
+    reading, done = read(1), OVERSAMPLING - 1
+    cost = problem.view.meter.spent - before
+    goal = goal_for(problem, error(reading) * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
+    for _ in range(_RETRIES):
+        lacking = done * ((error(reading) / goal) ** 2 - 1)
+        affordable = problem.view.remaining / 2 / max(cost, 1)
+        if not lacking > 0 or affordable < 1:
+            break
+        # A first reading overstates the error, so the next is sized with care.
+        effort = min(max((lacking + 1) / OVERSAMPLING, 1), affordable, MOST_EFFORT, 16 * done)
+        reading, done = reading.merged(read(effort)), done + OVERSAMPLING * effort - 1
+    return reading

@@ -1,0 +1,126 @@
+"""The `Unmixing` method: the values, then the scores on a core, then everywhere, then the biases."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.view import View
+from jax_extract.model.extended import assembled
+from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.positions import Positions
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import Traits
+from jax_extract.recovery.diagnosis.natural import natural_survey
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.estimate import Errors, Estimate
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.significance import NOISE_FREEDOM
+from jax_extract.recovery.unmixing.biases import read_biases
+from jax_extract.recovery.unmixing.columns import yardsticks
+from jax_extract.recovery.unmixing.core import read_core
+from jax_extract.recovery.unmixing.extension import extend
+from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
+from jax_extract.recovery.unmixing.reach import find_reach
+from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD
+from jax_extract.recovery.unmixing.sphere import Sphere
+from jax_extract.recovery.unmixing.values import Values, read_values
+from jax_extract.recovery.unmixing.weights import Reader
+
+_NARROWEST = 4
+"""Under LayerNorm, narrower tokens lie on a circle, where a step leaves q no freedom."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unmixing(Method):
+    """Recovery from vector answers, with tokens of natural size, in any floating-point type.
+
+    It needs no hints. A norm and its ε, a residual connection, the heads and their ranks, rotary
+    positions, biases by distance, a sliding window and the noise are all found by queries. The
+    black box must have at least three outputs a head.
+    """
+
+    name: ClassVar[str] = "unmixing"
+    reads_vectors: ClassVar[bool] = True
+
+    @staticmethod
+    def obstacle(box: Interface) -> str | None:
+        """Why the method cannot be used on a black box that is declared like this, or None."""
+        if box.digits is not None:
+            return "Unmixing is for floating-point black boxes; use Interpolation"
+        if (box.outputs or 1) < OUTPUTS_A_HEAD:
+            return (
+                f"Unmixing needs {OUTPUTS_A_HEAD} outputs a head; give the Oracle all of the "
+                "layer's outputs (readout='all'), or use Isolation"
+            )
+        if box.width < _NARROWEST:
+            return f"Unmixing needs a width of at least {_NARROWEST}; use Isolation"
+        return None
+
+    def plan(self, view: View) -> int:
+        if obstacle := self.obstacle(view.box):
+            raise ValueError(obstacle)
+        return 0
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        return natural_survey(view, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        problem = problem.through(problem.view.but(readout=None)).during("one token")
+        sphere = Sphere.measure(problem)
+        values = read_values(sphere)
+        reader = Reader(sphere, values.maps, np.zeros(1)).during("probes")
+        reach = find_reach(reader)
+        packing = choose_packing(reader, reach.length)
+        core = read_core(packing.during("core"), turns_with_distance(packing, reach.length), reach.length)
+        scoring, errors = extend(packing, core, reach.length)
+        sizes = yardsticks(_score_sizes(scoring, len(sphere.basis)))
+        positions, in_biases = read_biases(
+            packing.during("distances"), scoring, core.angles, np.stack([sizes, sizes * errors]), reach.length
+        )
+        positions = positions._replace(window=reach.window)
+        yield _estimate(sphere, values, scoring, positions, sizes * np.hypot(errors, in_biases))
+
+
+def _score_sizes(scoring: Factored, dimensions: int) -> np.ndarray:
+    """The RMS of each head's score, for random unit tokens."""
+    keys, queries = scoring
+    scaled = np.linalg.qr(keys, mode="r") @ queries / dimensions**0.5
+    return np.hypot(np.linalg.norm(scaled[..., :-1], axis=(1, 2)) / dimensions**0.5, np.linalg.norm(scaled[..., -1], axis=1))
+
+
+def _estimate(
+    sphere: Sphere, values: Values, scoring: Factored, positions: Positions, errors: np.ndarray
+) -> Estimate:
+    """From unit tokens to real ones. `errors` are those of a score."""
+    norm, radius, width = sphere.problem.survey.norm, sphere.seen, sphere.view.width
+    keys, queries = scoring
+    scoring = Factored(keys / radius, queries / np.append(np.full(width, radius), 1))
+    maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)
+    offset, slope, skip = sphere.one_token
+    noise = math.sqrt(np.mean(sphere.noise**2))
+    v = values.errors * noise / radius / sphere.outputs**0.5
+    linear = noise * width**0.5 / radius
+    if norm is None:
+        skip = slope / radius - np.hstack(maps.left) @ np.vstack(maps.right)
+    else:
+        linear = math.hypot(*v, linear * sphere.problem.survey.residual)
+    size = radius / width**0.5
+    share = _share_of_w(scoring, size)
+    claimed = Errors.even(width, errors / size**2, errors / size * share, v, linear, noise / min(width, NOISE_FREEDOM) ** 0.5)
+    model = assembled(Parameters(scoring, maps, skip, offset), norm, positions)
+    return Estimate(model, claimed)
+
+
+def _share_of_w(scoring: Factored, size: float) -> np.ndarray:
+    """w errs as one column of W does, and in proportion to itself through the keys."""
+    keys, queries = scoring
+    small = np.linalg.qr(keys, mode="r") @ queries
+    W, w = np.linalg.norm(small[..., :-1], axis=(1, 2)) * size, np.linalg.norm(small[..., -1], axis=1)
+    return np.hypot(keys.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))

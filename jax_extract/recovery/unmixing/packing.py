@@ -1,0 +1,126 @@
+"""How scores are asked for: how many tokens share a query, and how far they lie from q.
+
+A *pack* is [x_p, …, x_1, q, q], with each x_i turned from q by one angle. A small angle leaves the
+scores in the noise, and a large one saturates the sharp heads. So the angle is chosen by trial.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jax_extract.recovery.significance import BULK, TINY
+from jax_extract.recovery.unmixing.effort import goal_for
+from jax_extract.recovery.unmixing.sphere import tilted
+from jax_extract.recovery.unmixing.weights import Logs, Reader
+
+_MOST_SLOTS = 16
+"""The work of reading a query goes as the square of this. More would save few queries."""
+
+_MOST_OVERLAP = 4.0
+"""Beyond this the errors of the weights grow much faster than the slots."""
+
+_SINES = 0.9 / 1.6 ** np.arange(14)
+"""Down to what suits scores of ±1,000. The nearest rung costs under a third in accuracy."""
+
+_SCORES_A_TRIAL = 48
+"""Enough to give a head's sharpness to 15%."""
+
+_NEEDED = 0.75
+"""A fit has a third more samples than unknowns, so it rests on this share of them."""
+
+_FIT_GROWTH = 4
+"""A first fit errs by about this many times the error of one of its scores."""
+
+
+class Packing(NamedTuple):
+    """`reader` knows the rounding of the scores, and `distances` are those of the slots."""
+
+    reader: Reader
+    distances: Int[np.ndarray, " slots"]
+    sine: float
+
+    @property
+    def slots(self) -> int:
+        return len(self.distances)
+
+    def during(self, stage: str) -> "Packing":
+        return self._replace(reader=self.reader.during(stage))
+
+    def scores(self, x: Float[np.ndarray, "*batch slots width"], q: np.ndarray) -> Logs:
+        """Each x's score, less a constant that depends only on q and on its slot."""
+        batch, width = x.shape[:-2], x.shape[-1]
+        q = np.broadcast_to(q, (*batch, width)).reshape(-1, width)
+        logs = self.reader.logs(x.reshape(len(q), -1, width), q, self.distances[None], self.distances.max() + 1)
+        return Logs(*(each.reshape(*batch, -1, self.slots) for each in logs.against_rest()))
+
+
+def choose_packing(reader: Reader, reach: int) -> Packing:
+    """The packing that should meet the goal in the fewest queries."""
+    sphere, heads = reader.sphere, reader.heads
+    # A second copy of q gives a reference to heads that shun the last token.
+    first = 2 if reach > 3 else 1
+    ranks = np.count_nonzero(reader.values.right.any(axis=2), axis=1)
+    slots = int(max(min(_MOST_SLOTS, sphere.outputs // (2 * heads), ranks.min() // 2, reach - first), 2))
+    while slots > 2 and reader.overlap(sphere.draw(3, slots)).max() > _MOST_OVERLAP:
+        slots = max(slots * 3 // 4, 2)
+    best, least = None, np.inf
+    while True:
+        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots), 1.0))
+        repeats = max(_FIT_GROWTH * error / min(goal_for(sphere.problem, 0), 1), 1) ** 2
+        if best and least < np.inf and not repeats / slots < least:
+            return best
+        best, least = packing, repeats / slots
+        if repeats == 1 or slots == 2:
+            return best
+        slots = max(slots // 2, 2)
+
+
+def turns_with_distance(packing: Packing, reach: int) -> bool:
+    """Whether the difference between two tokens' scores depends on their distance from q."""
+    sphere, count = packing.reader.sphere, -(-_SCORES_A_TRIAL // packing.slots)
+    q = sphere.draw(count, 1)
+    x = tilted(q[:, :, None], sphere.draw(count, 2, packing.slots), packing.sine)
+    near = _differences(packing.scores(x, q))
+    for distances in (np.roll(packing.distances, 1), reach - 1 - np.arange(packing.slots)):
+        moved = _differences(packing._replace(distances=distances).scores(x, q))
+        variance = near.variance + moved.variance
+        seen = np.isfinite(variance).sum(axis=(0, 2))
+        misfit = ((near.value - moved.value) ** 2 / variance).sum(axis=(0, 2)) / (seen + 1)
+        if misfit.max() > BULK**2:
+            return True
+    return False
+
+
+def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
+    """And the error of the worst head's scores at that angle, as a share of their size."""
+    reader, count = packing.reader, -(-_SCORES_A_TRIAL // packing.slots)
+    sphere, sines = reader.sphere, _SINES[:, None]
+    q = sphere.draw(len(sines), count, 1)
+    x = tilted(q[..., None, :], sphere.draw(*q.shape[:2], 2, packing.slots), sines[..., None, None])
+    logs = packing._replace(reader=reader._replace(rounding=np.zeros(1))).scores(x, q)
+    by_head = (np.moveaxis(each, -2, 1) for each in (*_differences(logs), logs.variance))
+    value, variance, single = (each.reshape(len(sines), reader.heads, -1) for each in by_head)
+
+    # A head's sharpness is taken at the widest angle that leaves most of its scores in sight.
+    seen = np.isfinite(variance)
+    shares = seen.mean(axis=2)
+    rung = np.argmax(shares >= _NEEDED * shares.max(axis=0), axis=0), np.arange(reader.heads)
+    spread = np.sum(np.where(seen, value, 0) ** 2, axis=2) / (2 * seen.sum(axis=2) + TINY)
+    sharpness = (np.sqrt(spread) / sines)[rung]
+    rounding = sphere.view.box.epsilon + sphere.problem.survey.relative_noise * sharpness / 2
+    flat = np.mean(value**2 / (variance + 2 * rounding[:, None] ** 2), axis=2)[rung] < BULK
+    sizes = np.where(flat, sharpness.max() + TINY, sharpness)
+
+    needed = np.quantile(single, _NEEDED, axis=2, method="lower")
+    errors = np.sqrt(needed + rounding**2) / (sines * sizes)
+    # If some head is short of scores at every angle, the angle with the most in sight is best.
+    worst = errors.max(axis=1)
+    best = np.argmin(worst) if worst.min() < np.inf else np.argmax(shares.min(axis=1))
+    chosen = Packing(reader._replace(rounding=rounding), packing.distances, float(_SINES[best]))
+    return chosen, float(worst[best])
+
+
+def _differences(logs: Logs) -> Logs:
+    """Between the two packs that share a q, which stand on the last axis of the batch."""
+    return Logs(np.diff(logs.value, axis=-3)[..., 0, :, :], logs.variance.sum(axis=-3))

@@ -1,0 +1,185 @@
+"""The space that the heads' values span along one direction, and so the number of heads.
+
+If a sequence holds only the tokens q and x = q + s·u, its shift is s·Σ_h g_h u·M_h. Whatever q, s
+and the order of the tokens, that lies in the span S(u) of the H vectors u·M_h.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jax_extract import limits
+from jax_extract.engine.kernels import mapped
+from jax_extract.recovery.significance import BULK
+from jax_extract.recovery.unmixing.sphere import Sphere, blocks, tilted
+from jax_extract.status import Failure, Status
+
+OUTPUTS_A_HEAD = 3
+"""Two tokens' weights must be read at once, with some outputs to spare."""
+
+_CHORDS = (0.01, 1.6)
+"""The range of s, on a unit sphere. The first keeps a head with scores of ±100 soft. The second
+still leaves q room to vary."""
+
+_PILOTS, _FIRST_POOL, _POOL_A_HEAD = 3, 24, 4
+"""Heads are counted along three directions, lest one be blind to a head, with four contexts for
+each head found, so that one which seldom stirs is seen too."""
+
+_TOP_UPS, _GROWTH = 8, 0.5
+"""Each adds half as many contexts again, to about 25 times the first number."""
+
+
+class Contexts(NamedTuple):
+    """Ways to ask along a direction: the step s, and 1 wherever x stands.
+
+    `leverage` is each one's share in telling the heads apart.
+    """
+
+    chords: Float[np.ndarray, " count"]
+    places: Int[np.ndarray, "count length"]
+    leverage: Float[np.ndarray, " count"]
+
+    def sample(self, rng: np.random.Generator, count: int) -> "Contexts":
+        """An even draw by leverage, so that heads which few contexts show are still shown."""
+        marks = (rng.random() + np.arange(count)) / count * self.leverage.sum()
+        chosen = np.searchsorted(np.cumsum(self.leverage), marks)
+        return Contexts(*(each.take(chosen, 0, mode="clip") for each in self))
+
+
+class Spaces(NamedTuple):
+    """The leading singular values and vectors of each direction's shifts, and their number."""
+
+    strengths: Float[np.ndarray, "directions kept"]
+    vectors: Float[np.ndarray, "directions kept outputs"]
+    contexts: Int[np.ndarray, " directions"]
+
+    def doubt(self, heads: int) -> Float[np.ndarray, " directions"]:
+        """The error of the weakest vector of each space."""
+        return self.vectors.shape[2] ** 0.5 / self.strengths[:, heads - 1]
+
+
+def count_heads(sphere: Sphere) -> tuple[int, Contexts]:
+    """The number of heads, and contexts that show them all."""
+    directions, rng = sphere.draw(_PILOTS), sphere.rng
+    chords, places = np.zeros(0), np.zeros((0, sphere.short), dtype=int)
+    shifts, wanted = np.zeros((_PILOTS, 0, sphere.outputs)), _FIRST_POOL
+    while (more := wanted - len(chords)) > 0:
+        # Half are long, since they stand furthest out of the noise.
+        sizes = np.exp(rng.uniform(*np.log(_CHORDS), more))
+        sizes[::2] = rng.uniform(_CHORDS[1] / 2, _CHORDS[1], len(sizes[::2]))
+        patterns = rng.integers(1, 2 ** (sphere.short - 1), (more, 1))
+        fresh = Contexts(sizes, 2 * patterns >> np.arange(sphere.short)[::-1] & 1, sizes)
+        shifts = np.concatenate([shifts, _ask(sphere, directions, fresh)], axis=1)
+        chords, places = np.append(chords, sizes), np.concatenate([places, fresh.places])
+        left, strengths, _ = np.linalg.svd(shifts, full_matrices=False)
+        seen = strengths > sphere.noise_edge(len(chords))
+        heads = int(seen.sum(axis=1).max())
+        _require_readable(heads, sphere.outputs)
+        wanted = _POOL_A_HEAD * heads + _FIRST_POOL // 2
+    return heads, Contexts(chords, places, (left**2 * seen[:, None]).sum(axis=(0, 2)))
+
+
+def first_count(heads: int) -> int:
+    """Contexts for one direction. With fewer, too many directions would have to be asked again."""
+    return math.ceil(1.3 * heads) + 3
+
+
+def read_spaces(
+    sphere: Sphere, directions: np.ndarray, contexts: Contexts, heads: int, count: int
+) -> Spaces:
+    kept = min(first_count(heads), sphere.outputs)
+    shapes = (len(directions), kept), (len(directions), kept, sphere.outputs)
+    nothing = Spaces(np.zeros(shapes[0]), np.zeros(shapes[1]), np.zeros(len(directions), int))
+    _add(sphere, nothing, directions, np.arange(len(directions)), contexts, count)
+    return nothing
+
+
+def top_up(
+    sphere: Sphere,
+    spaces: Spaces,
+    directions: np.ndarray,
+    contexts: Contexts,
+    heads: int,
+    goal: float,
+) -> None:
+    """Ask again along directions whose doubt is over the goal, or far over that of most."""
+    for _ in range(_TOP_UPS):
+        doubt = spaces.doubt(heads)
+        lacking = np.flatnonzero(doubt > min(goal, BULK * np.median(doubt)))
+        if not len(lacking):
+            return
+        count = math.ceil(_GROWTH * np.median(spaces.contexts[lacking]))
+        if count * len(lacking) > sphere.view.remaining / 2:
+            return
+        _add(sphere, spaces, directions, lacking, contexts, count)
+
+
+def best_doubt(spaces: Spaces, heads: int) -> float:
+    """What topping up can reach."""
+    return float(np.median(spaces.doubt(heads)) / (1 + _GROWTH) ** (_TOP_UPS / 2))
+
+
+def _add(
+    sphere: Sphere,
+    spaces: Spaces,
+    directions: np.ndarray,
+    chosen: np.ndarray,
+    contexts: Contexts,
+    count: int,
+) -> None:
+    """Ask `count` more contexts along the chosen directions. `spaces` is too large to copy."""
+    sphere.view.require(count * len(chosen))
+    kept, outputs = spaces.vectors.shape[1:]
+    for part in blocks(len(chosen), count * sphere.short * sphere.view.width):
+        at = chosen[part]
+        rows = _ask(sphere, directions[at], contexts.sample(sphere.rng, count))
+        if spaces.contexts[at].any():
+            rows = np.concatenate([spaces.strengths[at, :, None] * spaces.vectors[at], rows], 1)
+        size = rows.shape[1] * outputs
+        strengths, vectors = mapped(_singular, (), [rows], flops=8 * size * count, entries=3 * size)
+        spaces.strengths[at], spaces.vectors[at] = strengths[:, :kept], vectors[:, :kept]
+        spaces.contexts[at] += count
+
+
+def _singular(_: Any, rows: Any) -> tuple[Any, Any]:
+    right, strengths, _ = rows.__array_namespace__().linalg.svd(
+        rows.swapaxes(1, 2), full_matrices=False
+    )
+    return strengths, right.swapaxes(1, 2)
+
+
+def _ask(
+    sphere: Sphere, directions: np.ndarray, contexts: Contexts
+) -> Float[np.ndarray, "directions contexts outputs"]:
+    """Each q is fresh, and lies where the step along ±u ends on the sphere again."""
+    shape = len(directions), len(contexts.chords)
+    halves = sphere.rng.choice([-0.5, 0.5], shape) * contexts.chords
+    u = directions[:, None]
+    middle = np.sqrt(1 - halves**2)[..., None] * tilted(u, sphere.draw(*shape), 1.0)
+    tokens = middle[:, :, None] + (halves[..., None] * [-1, 1])[..., None] * u[:, :, None]
+    places = np.tile(contexts.places, (len(directions), 1))
+    return sphere.shifts(tokens.reshape(-1, 2, sphere.view.width), places).reshape(*shape, -1)
+
+
+def _require_readable(heads: int, outputs: int) -> None:
+    if heads == 0:
+        raise Failure(
+            Status.INSUFFICIENT_PRECISION,
+            "Earlier tokens change the answers by no more than their noise, so no head can be "
+            "seen. If there are any, run the black box in higher precision.",
+        )
+    if OUTPUTS_A_HEAD * heads > outputs:
+        raise Failure(
+            Status.TOO_MANY_HEADS,
+            f"The answers vary as {heads} heads or more would make them, and unmixing needs "
+            f"{OUTPUTS_A_HEAD} outputs a head; there are {outputs}. Give the Oracle all of the "
+            "layer's outputs. If it has them, something nonlinear follows the attention.",
+        )
+    if heads > limits.MAX_HEADS:
+        raise Failure(
+            Status.LIMIT_EXCEEDED,
+            f"The answers vary as more than {limits.MAX_HEADS} heads would make them, which is "
+            "the limit. If there are fewer, something nonlinear follows the attention.",
+        )

@@ -1,0 +1,89 @@
+"""The heads' value maps: count the heads, read their values mixed, and unmix them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jax_extract import limits
+from jax_extract.engine.kernels import mapped
+from jax_extract.model.formula import Factored
+from jax_extract.recovery.significance import BULK
+from jax_extract.recovery.unmixing import bridge, spaces
+from jax_extract.recovery.unmixing.effort import goal_for
+from jax_extract.recovery.unmixing.mixture import Mixture, find_mixture
+from jax_extract.recovery.unmixing.sphere import Sphere
+from jax_extract.recovery.unmixing.weights import Reader
+
+_PASSES = 3
+"""The first shows how the spaces' doubt turns into the heads' errors, and the next acts on it."""
+
+_ROUGHEST = 0.2
+"""A space with more doubt than this may have noise in place of its weakest head."""
+
+_ARRAYS = 6
+"""Of the size of all value maps, at the peak: the spaces, the mixed and unmixed maps, and the
+dense model of the final check with its squares."""
+
+
+class Values(NamedTuple):
+    """The M_h for unit tokens, in units of the noise, and the norm of each one's error."""
+
+    maps: Factored
+    errors: Float[np.ndarray, " heads"]
+
+    @property
+    def error(self) -> float:
+        return float(np.max(self.errors / np.linalg.norm(self.maps.right, axis=(1, 2))))
+
+
+def read_values(sphere: Sphere) -> Values:
+    heads, contexts = spaces.count_heads(sphere := sphere.during("heads"))
+    basis, count = sphere.basis, spaces.first_count(heads)
+    limits.require_memory(_ARRAYS * 8 * heads * len(basis) * max(sphere.outputs, len(basis)))
+    trial = basis[: min(bridge.LARGEST_GROUP, sphere.outputs // heads)]
+    size = bridge.group_size(spaces.read_spaces(sphere, trial, contexts, heads, 2 * count), heads)
+
+    sphere, directions = sphere.during("values"), bridge.grouped(basis, size)
+    found = spaces.read_spaces(sphere, directions, contexts, heads, count)
+    doubt, effort = _ROUGHEST, 1
+    for _ in range(_PASSES):
+        spaces.top_up(sphere, found, directions, contexts, heads, doubt)
+        # Every group leans on the first direction, so it is asked as often as a whole group.
+        first = spaces.read_spaces(sphere, basis[:1], contexts, heads, size * found.contexts.max())
+        mixed = bridge.carry(first, found, heads, size, len(basis))
+        reader = Reader(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values), np.zeros(1))
+        values, leaked = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
+        typical = float(np.median(found.doubt(heads)))
+        goal = goal_for(sphere.problem, values.error * spaces.best_doubt(found, heads) / typical)
+        if values.error <= goal:
+            break
+        doubt = min(typical * goal / values.error, _ROUGHEST)
+        effort *= int(min((BULK * leaked / goal) ** 2 + 1, BULK**2))
+    return values
+
+
+def _unmixed(sphere: Sphere, mixed: bridge.Mixed, mixture: Mixture) -> tuple[Values, float]:
+    """Each map at the rank that stands out of its noise, and the worst share left of others."""
+    maps = np.tensordot(mixture.matrix, mixed.values, axes=1)
+    _, rows, columns = maps.shape
+    left, strengths, right = mapped(
+        _factored, (), [maps], flops=20 * rows * columns * min(rows, columns), entries=4 * maps[0].size
+    )
+    noise = np.sqrt(np.vecdot(mixture.matrix @ mixed.covariance, mixture.matrix))
+    sizes = np.linalg.norm(strengths, axis=1)
+    leaks = np.sqrt(mixture.leaks @ sizes**2)
+    # The top singular value of white noise, and twice that for noise that is not quite white.
+    edges = 2 * sphere.colour * noise * (rows**-0.5 + columns**-0.5)
+    kept = strengths > np.minimum(np.maximum(edges, leaks), strengths[:, 1] / 2)[:, None]
+    ranks, rank = kept.sum(axis=1), kept.sum(axis=1).max()
+    share = ranks * (rows + columns - ranks) / (rows * columns)
+    # What is dropped is noise, or else signal. Either way it bounds the error.
+    dropped = np.linalg.norm(np.where(kept, 0, strengths), axis=1)
+    errors = np.sqrt(share * noise**2 + np.maximum(dropped**2 - (1 - share) * noise**2, 0) + leaks**2)
+    right = (strengths * kept)[:, :rank, None] * right[:, :rank]
+    return Values(Factored(sphere.basis.T @ left[..., :rank], right), errors), max(leaks / sizes)
+
+
+def _factored(_: Any, maps: Any) -> tuple[Any, ...]:
+    return tuple(maps.__array_namespace__().linalg.svd(maps, full_matrices=False))
