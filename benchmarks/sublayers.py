@@ -24,7 +24,12 @@ POSITIONS: dict[str, Callable[[int], dict[str, Any]]] = {
 
 
 def random_layer(
-    width: int, heads: int, seed: int, norm: str | None = None, positions: str = "none", **options: Any
+    width: int,
+    heads: int,
+    seed: int,
+    norm: str | None = None,
+    positions: str = "none",
+    **options: Any,
 ) -> tuple[SubLayer, dict[str, Any]]:
     """Heads from half to three times as sharp as a fresh layer's, with biases, gains and shifts."""
     size = options.pop("head_size", width // heads)
@@ -56,7 +61,9 @@ def as_target(
     params = jax.tree.map(lambda array: array.astype(dtype), params)
     width, outputs = len(params["query"]["kernel"]), params["out"]["kernel"].shape[2]
     shape = {"width": width, "outputs": outputs, "dtype": dtype}
-    return jx.Oracle.from_jax(_forward(layer), params=params, **shape, **limits), folded(layer, params)
+    return jx.Oracle.from_jax(_forward(layer), params=params, **shape, **limits), folded(
+        layer, params
+    )
 
 
 @functools.cache

@@ -11,11 +11,13 @@ import numpy as np
 import threadpoolctl
 
 import jax_extract as jx
-from benchmarks.boxes import KINDS, Case
+from benchmarks import boxes, shipped_boxes
+from benchmarks.boxes import Case
 from benchmarks.measure import WRONG, Row, Tables, seeds
 from jax_extract.arithmetic import norms
 from jax_extract.model.canonical import canonicalise
 
+KINDS = {group: kinds | shipped_boxes.KINDS[group] for group, kinds in boxes.KINDS.items()}
 LENGTHS = (1, 2, 3, 7, 20, 60, 150, 256)
 
 
@@ -59,9 +61,10 @@ def judge(group: str, kind: str, seed: int) -> Verdict:
     error = off = 0.0
     excused = False
     if result.ok:
-        error = jx.compare(result.model, case.truth)
-        off = function_error(result.model, case, case.options.get("max_length", 256))
-        values = norms(case.truth.rescaled(case.sizes).v)
+        longest = case.options.get("max_length", 256)
+        error = jx.compare(result.model, case.truth, length=longest)
+        off = function_error(result.model, case, longest)
+        values = norms(case.truth.v.swapaxes(1, -1) * case.sizes)
         faint = values.min() / np.linalg.norm(values) < result.detection_floor
         unseen = faint or case.gap < result.resolution
         excused = bool(unseen and result.model.heads < canonicalise(case.truth).heads)

@@ -131,6 +131,8 @@ def check(
     shapes = (model.width, model.attention.outputs), (oracle.width, oracle.outputs)
     if shapes[0] != shapes[1]:
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
+    if model.norm and oracle.digits is not None:
+        raise ValueError("a model with a norm is checked against a floating-point black box")
     batches = [] if inputs is None else as_batches(inputs, oracle)
     result = _Run(seed, False, max_queries, tolerance).of(oracle, [Given(model)], batches)
     result = dataclasses.replace(result, model=model)
@@ -166,7 +168,9 @@ class _Run:
         if self.tolerance is not None:
             self.tolerance = limits.positive_number("tolerance", self.tolerance)
 
-    def of(self, box: BlackBox, methods: list[Method], inputs: list[np.ndarray] | None = None) -> Result:
+    def of(
+        self, box: BlackBox, methods: list[Method], inputs: list[np.ndarray] | None = None
+    ) -> Result:
         # A stream of its own, so that a target drawn from the same seed shares no numbers with it,
         # and a model that is checked later meets queries that its recovery never saw.
         stream = int.from_bytes(b"jx" if inputs is None else b"check")

@@ -15,6 +15,7 @@ from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.results.result import Result
+from jax_extract.results.summary import judged_length
 
 _LENGTHS = (1, 2, 3, 8)
 _QUERIES_A_LENGTH = 6
@@ -52,12 +53,13 @@ def verify_result(
         rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1))
         * rng.standard_normal((_QUERIES_A_LENGTH, n, model.width))
         for n in _LENGTHS
+        if n <= judged_length(result)
     ]
     with arithmetic.precision(digits):
         observed = np.concatenate([oracle(X) for X in batches])
         predicted = np.concatenate([model(X) for X in batches])
         residual = float(rms(observed - predicted) / (rms(observed - observed.mean(axis=0)) or 1))
-    error = canonical.compare(model, truth)
+    error = canonical.compare(model, truth, length=judged_length(result))
     rounding = 10.0 ** -min(digits, model.digits or 15, 300)
     explained = _SLACK * max(result.error_estimate, rounding)
     allowed = min(result.settings["tolerance"] or limits.DEFAULT_TOLERANCE, explained)
@@ -77,4 +79,5 @@ def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None)
         names = [each.name for each in found.every]
         # The same weights can go by another name in another format.
         layer = result.source["layer"] if result.source["layer"] in names else None
-    return target_of(checkpoint, found.choose(layer), readout, result.seed, transformer)
+    scope = "normed" if result.model.norm or result.source.get("scope") == "normed" else "attention"
+    return target_of(checkpoint, found.choose(layer), readout, result.seed, transformer, scope)

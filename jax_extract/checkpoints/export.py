@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_extract import files
@@ -13,6 +14,7 @@ from jax_extract.checkpoints import export_folder
 from jax_extract.checkpoints.layer import Weights
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
+from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
 
@@ -24,8 +26,8 @@ class Export:
     Attributes:
         module: The Flax module that the checkpoint is for.
         arguments: Its constructor's arguments, also saved as module.json.
-        skip: The file of the residual term [width, outputs], if there is one. The module has no
-            place for it: add `X @ skip` to its output.
+        skip: The file of the residual term [width, outputs], if there is one and the module has
+            no place for it. Add `X @ skip` to its output.
     """
 
     folder: Path
@@ -37,7 +39,8 @@ class Export:
 def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Export:
     """Write a recovered model as an Orbax checkpoint, factored at the recovered rank.
 
-    Attention is written for `flax.linen.MultiHeadDotProductAttention`, and a Transformer for
+    Bare attention is written for `flax.linen.MultiHeadDotProductAttention`, attention with a norm
+    or positions for `jax_extract_models.RecoveredAttention`, and a Transformer for
     `jax_extract_models.OneLayerTransformer`, in float64. `force` replaces an earlier export.
     """
     if not isinstance(result, Result):
@@ -74,10 +77,54 @@ def _attention(model: Attention, noise: float) -> _Contents:
         "out_features": outputs,
         "use_bias": True,
     }
-    # skip is the linear part less every v_h, so it has all of their errors.
+    module = "flax.linen.MultiHeadDotProductAttention"
+    return _Contents(module, layer, arguments, _residual(model, noise))
+
+
+def _extended(model: ExtendedAttention, noise: float) -> _Contents:
+    """The factors keep their own basis, in which rotary pairs are neighbours."""
+    a, settings = model.arrays(), model.settings()
+    size = max(a["keys"].shape[2], -(-a["values"].shape[2] // 2) * 2, 2)
+    keys = np.append(a["keys"], a["key_bias"][:, None], axis=1)
+    keys, queries = _balanced(keys, a["queries"].swapaxes(1, 2) * size**0.5, 2)
+    values, out = _balanced(a["values"], a["out"].swapaxes(1, 2), 1)
+    keys, queries, values, out = (
+        np.pad(each, ((0, 0), (0, 0), (0, size - each.shape[2]))).swapaxes(0, 1)
+        for each in (keys, queries, values, out)
+    )
+    params = {
+        "query": {"kernel": queries[:-1], "bias": queries[-1]},
+        "key": {"kernel": keys[:-1], "bias": keys[-1]},
+        "value": {"kernel": values, "bias": np.zeros((model.heads, size))},
+        "out": {"kernel": out.transpose(1, 2, 0), "bias": a["offset"]},
+        "angles": np.pad(a["angles"], ((0, 0), (0, size // 2 - a["angles"].shape[1]))),
+        "table": a["table"],
+        "slope": a["slope"],
+    }
+    skip = _residual(model, 0.0 if model.norm else noise)
+    params |= {} if skip is None else {"skip": skip}
+    arguments = {"heads": model.heads, "head_size": size, "out_features": len(out)}
+    arguments |= {name: settings[name] for name in ("norm", "epsilon", "window")}
+    arguments |= {"distances": a["table"].shape[1], "residual": skip is not None}
+    params = jax.tree.map(np.ascontiguousarray, params)
+    return _Contents("jax_extract_models.RecoveredAttention", params, arguments)
+
+
+def _balanced(left: np.ndarray, right: np.ndarray, together: int) -> tuple[np.ndarray, np.ndarray]:
+    """Factors [heads, rows, rank] scaled alike, so that a narrow float type holds both."""
+
+    def sizes(factor: np.ndarray) -> np.ndarray:
+        squares = np.sum(factor**2, axis=1).reshape(len(factor), 1, -1, together).sum(axis=3)
+        return np.where(squares > 0, squares, 1).repeat(together, axis=2) ** 0.25
+
+    ratio = sizes(right) / sizes(left)
+    return left * ratio, right / ratio
+
+
+def _residual(model: Attention, noise: float) -> np.ndarray | None:
+    """With no norm, skip is the linear part less every v_h, so it has all of their errors."""
     doubt = 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]
-    skip = model.skip.reshape(model.width, -1) if norm(model.skip) > doubt else None
-    return _Contents("flax.linen.MultiHeadDotProductAttention", layer, arguments, skip)
+    return model.skip.reshape(model.width, -1) if norm(model.skip) > doubt else None
 
 
 def _transformer(model: Transformer, noise: float) -> _Contents:
@@ -100,6 +147,7 @@ def _transformer(model: Transformer, noise: float) -> _Contents:
 
 _EXPORTERS: dict[str, Callable[[Any, float], _Contents]] = {
     Attention.kind: _attention,
+    ExtendedAttention.kind: _extended,
     Transformer.kind: _transformer,
 }
 

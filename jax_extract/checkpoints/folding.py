@@ -50,7 +50,10 @@ def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[
     """The kernel [heads, width, size] and the bias, for tokens that leave the norm untouched."""
     kernel = to_float(params[name]["kernel"]).swapaxes(0, 1)
     norm = {name: to_float(array) for name, array in params.get("norm", {}).items()}
-    bias = to_float(params[name].get("bias", 0.0)) + norm.get("bias", np.zeros(kernel.shape[1])) @ kernel
+    bias = (
+        to_float(params[name].get("bias", 0.0))
+        + norm.get("bias", np.zeros(kernel.shape[1])) @ kernel
+    )
     kernel = kernel * norm.get("scale", np.ones(1))[:, None]
     if layer.norm == "layer":
         kernel = kernel - kernel.mean(axis=1, keepdims=True)

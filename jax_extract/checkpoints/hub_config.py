@@ -72,7 +72,9 @@ class Config(NamedTuple):
             for name in _HEAD_COUNTS:
                 if name in section:
                     return self._whole(name, section[name])
-        raise CheckpointError(f"{self.path} does not give the number of heads (num_attention_heads)")
+        raise CheckpointError(
+            f"{self.path} does not give the number of heads (num_attention_heads)"
+        )
 
     def count(self, name: str | None, default: int) -> int:
         value = self.options.get(name or "")
@@ -93,7 +95,9 @@ class Config(NamedTuple):
     def switch(self, name: str, default: bool) -> bool:
         value = self.options.get(name, default)
         if value not in (True, False):
-            raise CheckpointError(f"config.json gives {name} as {value!r}; it must be true or false")
+            raise CheckpointError(
+                f"config.json gives {name} as {value!r}; it must be true or false"
+            )
         return bool(value)
 
     def query_factor(self, prefix: Key, size: int) -> float:
@@ -118,7 +122,9 @@ class Config(NamedTuple):
         if (kind := _rope_type(self.options)) == "default":
             return tuple(angles.tolist())
         kept: Any = 0.0
-        if kind == "llama3":  # Pairs that turn many times within the first context keep their speed.
+        if (
+            kind == "llama3"
+        ):  # Pairs that turn many times within the first context keep their speed.
             names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
             context, low, high = (self.number(math.nan, name) for name in names)
             turns = context * angles / (2 * math.pi)

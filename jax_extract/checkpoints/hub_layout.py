@@ -166,6 +166,10 @@ def _relative_bias(tree: Tree, prefix: Key, config: Config) -> RelativeBias | No
     two_sided = stack != ("decoder",) if stack else not config.switch("is_decoder", False)
     farthest = config.count("relative_attention_max_distance", 128)
     # A table needs a bucket for one distance and a bucket for many, on each side that it serves.
-    if table is None or len(table.shape) != 2 or not 2 * (1 + two_sided) <= table.shape[0] < farthest * 2:
+    if (
+        table is None
+        or len(table.shape) != 2
+        or not 2 * (1 + two_sided) <= table.shape[0] < farthest * 2
+    ):
         return None
     return RelativeBias(table, farthest, two_sided)

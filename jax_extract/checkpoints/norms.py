@@ -49,4 +49,6 @@ def flax_norm(tree: Tree, prefix: Key, width: int) -> NormWeights:
     (name,) = first
     kind = "layer" if (name, "bias") in siblings or name.startswith("LayerNorm") else "rms"
     note = f"{name} is assumed to be {NORM_NAMES[kind]} in front of the layer, with ε = 1e-6."
-    return read_norm(tree, (*prefix[:-1], name), kind, _FLAX_EPSILON, width)._replace(assumption=note)
+    return read_norm(tree, (*prefix[:-1], name), kind, _FLAX_EPSILON, width)._replace(
+        assumption=note
+    )

@@ -17,7 +17,11 @@ from jax_extract.destination import Destination
 from jax_extract.engine.journal import NAME as JOURNAL
 from jax_extract.results import storage, summary
 
-_SCOPE = "The black box is the attention sub-layer alone. LayerNorm around it is not included."
+_SCOPES = {
+    "attention": "The black box is the attention sub-layer alone. LayerNorm around it is not included.",
+    "normed": "The black box is the attention sub-layer behind its norm, whose gain and shift are "
+    "folded into the weights.",
+}
 _TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 
 
@@ -37,13 +41,16 @@ class Origin:
 
 
 def of_checkpoint(target: Target, path: str) -> Origin:
-    scope = _SCOPE if target.network is None else _TRANSFORMER_SCOPE
+    scope = "normed" if target.norm else "attention"
+    extent = _SCOPES[scope] if target.network is None else _TRANSFORMER_SCOPE
+    notes = extent, target.layer.assumption, target.norm and target.norm.assumption
     source = {
         "path": path,
         "step": target.checkpoint.step,
         "layer": target.layer.name,
         "transformer": target.network is not None,
-        "notes": [note for note in (scope, target.layer.assumption) if note],
+        "scope": scope,
+        "notes": [note for note in notes if note],
     }
     return Origin(source, target)
 

@@ -21,6 +21,12 @@ class MethodName(enum.StrEnum):
     AUTO = "auto"
     INTERPOLATION = "interpolation"
     ISOLATION = "isolation"
+    UNMIXING = "unmixing"
+
+
+class Scope(enum.StrEnum):
+    ATTENTION = "attention"
+    NORMED = "normed"
 
 
 class NoiseKind(enum.StrEnum):
@@ -46,12 +52,15 @@ def extract(
         str | None, typer.Option(help="A name or an index, as inspect lists them.")
     ] = None,
     step: options.Step = None,
+    scope: Annotated[
+        Scope | None, typer.Option(help="normed adds the norm in front; attention by default.")
+    ] = None,
     readout: Annotated[
         str | None, typer.Option(help="FILE.npy, an output's index, or all.")
     ] = None,
     seed: options.Seed = 0,
     method: Annotated[
-        MethodName, typer.Option(help="auto picks by the precision.")
+        MethodName, typer.Option(help="auto picks by the outputs and the precision.")
     ] = MethodName.AUTO,
     heads: Annotated[int | None, typer.Option(help="Interpolation: the number of heads.")] = None,
     max_heads: Annotated[int | None, typer.Option(help="Interpolation: a bound on it.")] = None,
@@ -99,6 +108,7 @@ def extract(
     if (path is None) == (python is None):
         raise ValueError("give either a checkpoint's PATH or --python MODULE:FUNCTION")
     for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
+    for_checkpoints["--scope"] = scope
     for_functions = {"--width": width, "--outputs": outputs}
     for name, value in (for_checkpoints if path is None else for_functions).items():
         if value is not None:
@@ -112,7 +122,9 @@ def extract(
     place = conclusion.claim(out, force, journal)
     with options.on_device(device):
         if path is not None:
+            readout = "all" if readout is None and method is MethodName.UNMIXING else readout
             choice = {"layer": layer, "step": step, "readout": _parse_readout(readout)}
+            choice["scope"] = str(scope or Scope.ATTENTION)
             target = open_target(path, **choice, seed=seed, transformer=transformer)
             for folder in filter(None, (out, journal)):
                 if files.is_inside(files.absolute(folder), target.checkpoint.location):
@@ -166,13 +178,13 @@ def extract(
 
 def _choose_method(
     name: MethodName, heads: int | None, max_heads: int | None, digits: int | None
-) -> Method:
+) -> Method | None:
     counted = heads is not None or max_heads is not None
-    if name is MethodName.ISOLATION and (counted or digits is not None):
+    if name in (MethodName.ISOLATION, MethodName.UNMIXING) and (counted or digits is not None):
         raise ValueError("--heads, --max-heads and --digits are for --method interpolation")
     if name is MethodName.INTERPOLATION or counted or digits is not None:
         return jx.Interpolation(heads=heads, max_heads=max_heads, affine=None)
-    return jx.Isolation()
+    return {MethodName.ISOLATION: jx.Isolation(), MethodName.UNMIXING: jx.Unmixing()}.get(name)
 
 
 def _parse_readout(text: str | None) -> Any:

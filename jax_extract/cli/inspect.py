@@ -8,6 +8,9 @@ from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.cli import options, terminal
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract.recovery.isolation.method import typical_queries
+from jax_extract.recovery.unmixing import method as unmixing
+
+_TOO_SMALL = "positions need unmixing, and that needs three outputs a head and a head size of two"
 
 
 def inspect(
@@ -29,11 +32,10 @@ def inspect(
     for layer in layers:
         shape = "width {width}, {heads} heads of size {head_size}, {dtype}, ".format(**layer)
         rows = [("Shape", shape + ("with biases" if layer["biases"] else "no biases"))]
+        rows += [("Positions", layer["positions"])] if layer["positions"] else []
         if layer["supported"]:
-            counts = "about {isolation:,} by isolation, {interpolation:,} by interpolation"
-            rows.append(
-                ("Can be extracted", "yes, in queries: " + counts.format(**layer["queries"]))
-            )
+            counts = (f"{count:,} by {name}" for name, count in layer["queries"].items() if count)
+            rows.append(("Can be extracted", "yes, in queries: about " + ", ".join(counts)))
         else:
             rows.append(("Can be extracted", f"no: {layer['reason']}"))
         terminal.show_facts(f"{layer['index']}: {layer['name']}", layer["supported"], rows)
@@ -44,13 +46,16 @@ def inspect(
 
 
 def _describe(index: int, layer: Layer) -> dict[str, Any]:
-    shown = ("name", "width", "heads", "head_size", "outputs", "dtype", "biases")
+    shown = ("name", "width", "heads", "head_size", "outputs", "dtype", "biases", "positions")
+    shape, bare = (layer.width, layer.heads, layer.head_size), layer.positions is None
     queries = {
-        "isolation": typical_queries(layer.width, layer.heads, layer.head_size),
-        "interpolation": Schedule(layer.width, layer.heads, affine=layer.biases).queries,
+        "unmixing": unmixing.typical_queries(*shape, layer.outputs, bool(layer.angles)),
+        "isolation": typical_queries(*shape) if bare else None,
+        "interpolation": Schedule(*shape[:2], affine=layer.biases).queries if bare else None,
     }
+    reason = layer.obstacle or (None if any(queries.values()) else _TOO_SMALL)
     return {"index": index, **{name: getattr(layer, name) for name in shown}} | {
-        "supported": layer.obstacle is None,
-        "reason": layer.obstacle,
-        "queries": None if layer.obstacle else queries,
+        "supported": reason is None,
+        "reason": reason,
+        "queries": None if reason else queries,
     }

@@ -14,6 +14,8 @@ class Device(enum.StrEnum):
 
 
 class Precision(enum.StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
 

@@ -49,6 +49,14 @@ def mapped(
         return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
 
 
+def solver(matrices: Any) -> Callable[[Any], Any]:
+    """A function that divides stacks of columns by these positive definite matrices."""
+    if isinstance(matrices, np.ndarray):
+        return functools.partial(np.linalg.solve, matrices)
+    factor = jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
+    return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+
+
 @functools.cache
 def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(kernel)

@@ -192,7 +192,9 @@ class Meter:
                 owed.appendleft((request, left - paid))
 
     def _tally(self, request: Request, count: int) -> None:
-        self.tokens += count * queries.tokens_each(request.batch) // queries.lengths_each(request.batch)
+        self.tokens += (
+            count * queries.tokens_each(request.batch) // queries.lengths_each(request.batch)
+        )
         if request.checking:
             self.checks += count
         elif count:

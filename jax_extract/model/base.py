@@ -23,6 +23,8 @@ class Model(abc.ABC):
     kind: ClassVar[str]
     array_names: ClassVar[tuple[str, ...]]
     """The arrays that a saved result holds, as the constructor names them."""
+    setting_names: ClassVar[tuple[str, ...]] = ()
+    """What else the constructor needs, apart from `digits`."""
     format_version: ClassVar[int] = 1
     """The first version of the result format that can hold this kind."""
 
@@ -84,7 +86,7 @@ class Model(abc.ABC):
         """The arrays under `array_names`."""
 
     def settings(self) -> dict[str, Any]:
-        """What else the constructor needs, apart from `digits`."""
+        """The values under `setting_names`."""
         return {}
 
     @abc.abstractmethod

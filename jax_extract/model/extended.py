@@ -45,6 +45,7 @@ class ExtendedAttention(Attention):
 
     kind = "extended attention"
     array_names = tuple(_AXES)
+    setting_names = ("norm", "epsilon", "window", "scalar")
     format_version = 2
 
     def __init__(

@@ -21,7 +21,9 @@ def in_order(box: Interface) -> list[Method]:
     return [*([] if Unmixing.obstacle(box) else [Unmixing()]), for_one_number(box)]
 
 
-def best_ending(methods: Sequence[Method], run: Callable[[Method], Ending]) -> tuple[Method, Ending]:
+def best_ending(
+    methods: Sequence[Method], run: Callable[[Method], Ending]
+) -> tuple[Method, Ending]:
     """Run methods in turn, for as long as the next could do better."""
     best = methods[0], run(methods[0])
     for method in methods[1:]:

@@ -4,6 +4,9 @@ Nothing is claimed of such a model, so its errors must be measured. A small resi
 tell them from a weak head that is missing. But restricted to tokens in a small subspace, the black
 box is still an attention layer, small enough to fit outright from the model's own restriction. If
 that fit reaches the noise, no head is missing, and how far it moved is the model's error.
+
+A model with a norm or positions gets no such fit. Its residual is taken for its error, and a
+missing head that is weaker than that falls under the detection floor.
 """
 
 import collections
@@ -22,6 +25,9 @@ from jax_extract.model.attention import Attention
 from jax_extract.model.base import as_sequences
 from jax_extract.recovery import check, fitting, geometry
 from jax_extract.recovery.check.probes import telling_sizes
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import Traits
+from jax_extract.recovery.diagnosis.natural import natural_survey
 from jax_extract.recovery.diagnosis.survey import Survey, survey, survey_odd_part
 from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Errors, Estimate
@@ -49,8 +55,15 @@ class Given(Method):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         if self.model is not self.model.attention:
             return survey_odd_part(view, rng)
+        if self.model.norm:
+            return natural_survey(view, rng)
         measured = survey(view, rng)
         return measured if view.box.digits is not None else in_natural_units(measured, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        if self.model.norm or self.model.positions:
+            return causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+        return super().admit(problem, traits)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         problem = problem.through(problem.view.checks("measuring errors").but(odd=False))
@@ -64,7 +77,7 @@ class Given(Method):
             return
         # Errors differ from part to part, so their smallest common size needs some room.
         error = max(BULK * evidence.least_error, held)
-        if model is model.attention and model.heads and error < problem.tolerance * SLACK:
+        if model.kind == Attention.kind and model.heads and error < problem.tolerance * SLACK:
             moved = _distance_to_fit(problem, model)
             error = held if moved is None else max(error, moved)
         yield _claiming(model, min(error, problem.tolerance * SLACK), noise)

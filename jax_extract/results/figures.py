@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jax_extract.model.positions import Positions
 from jax_extract.results.outcome import Outcome
 
 _HEADS_A_ROW = 6
@@ -36,6 +37,24 @@ def singular_values(found: np.ndarray) -> Figure:
         axes.plot(np.arange(1, len(shown) + 1), shown, marker="." if len(shown) < 33 else "", lw=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
     return figure
+
+
+def position_charts(positions: Positions, length: int) -> dict[str, Figure]:
+    """A line for each head: of its rotary angles, and of its bias by distance, if it has them."""
+    charts, distances = {}, np.arange(int(min(length, positions.window)))
+    if positions.angles.any():
+        figure = charts["Rotary angles"] = Figure(figsize=(3.6, 3), layout="constrained")
+        axes = figure.add_subplot(
+            title="Rotary angles", xlabel="pair", ylabel="radians a token", yscale="log"
+        )
+        for angles in abs(positions.angles):
+            axes.plot(np.sort(angles[angles > 0])[::-1], marker=".", lw=1)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+    if (biases := positions.bias(distances)).any():
+        figure = charts["Bias by distance"] = Figure(figsize=(3.6, 3), layout="constrained")
+        axes = figure.add_subplot(title="Bias by distance", xlabel="distance", ylabel="score")
+        axes.plot(distances, biases.T, lw=1)
+    return charts
 
 
 def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:

@@ -36,7 +36,10 @@ def render(result: Outcome, truth: Any = None) -> str:
     if result.model is not None and result.model.heads:
         found, wanted = _matched(result.model, truth)
         charts.append(_image(figures.singular_values(found), "Singular values of each head"))
-        heads = "<h2>Each head's W</h2>" + _image(
+        if positions := result.model.positions:
+            drawn = figures.position_charts(positions, summary.judged_length(result))
+            charts += [_image(figure, name) for name, figure in drawn.items()]
+        heads = f"<h2>Each head's W{' at distance 0' if positions else ''}</h2>" + _image(
             figures.heat_maps(found, wanted), "Heat maps of W"
         )
     title = html.escape(summary.headline(result))

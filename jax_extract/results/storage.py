@@ -15,16 +15,21 @@ from jax_extract.arithmetic import is_exact, pack, to_float, unpack
 from jax_extract.destination import Destination
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
+from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.validation import require_valid
 from jax_extract.status import Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A result is written in the oldest version that can hold its model."""
+
 RECORD, ARRAYS, REPORT = "result.json", "arrays.safetensors", "report.html"
 
 _PLAIN_FIELDS = [f.name for f in dataclasses.fields(Outcome) if f.name not in ("model", "arrays")]
-_KINDS: dict[str, type[Model]] = {kind.kind: kind for kind in (Attention, Transformer)}
+_KINDS: dict[str, type[Model]] = {
+    kind.kind: kind for kind in (Attention, ExtendedAttention, Transformer)
+}
 _OTHER_ARRAYS = ("readout", "predicted", "observed")
 _REPORT_START = re.compile(rb'<!doctype html>\s+<html lang="en"><head>[^\n]*?<title>jax-extract: ')
 _FIGURES = ("residual", "error_estimate", "detection_floor", "resolution", "noise")
@@ -34,11 +39,11 @@ def record(result: Outcome) -> dict[str, Any]:
     """Everything but the arrays."""
     model = result.model
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": model.format_version if model else 1,
         "ok": result.ok,
         "heads": None if model is None else model.heads,
         "queries": result.queries,
-        "model": model and {"kind": model.kind, "digits": model.digits},
+        "model": model and {"kind": model.kind, "digits": model.digits, **model.settings()},
     } | {name: getattr(result, name) for name in _PLAIN_FIELDS}
 
 
@@ -67,7 +72,7 @@ def _recognise(folder: Path) -> list[str]:
     own, unreadable = [], (KeyError, TypeError, ValueError, OSError, safetensors.SafetensorError)
     with contextlib.suppress(*unreadable):
         saved = files.read_json(folder / RECORD)
-        if saved["format_version"] == FORMAT_VERSION and saved["environment"]["jax-extract"]:
+        if 1 <= saved["format_version"] <= FORMAT_VERSION and saved["environment"]["jax-extract"]:
             own.append(RECORD)
     if not own:
         return []
@@ -101,7 +106,7 @@ def load(folder: files.PathLike) -> Outcome:
         raise ValueError(f"{folder / RECORD} is not a result of jax-extract: no format_version")
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{folder} has format version {version}, and this release reads version "
+            f"{folder} has format version {version}, and this release reads up to version "
             f"{FORMAT_VERSION}; upgrade jax-extract"
         )
     try:
@@ -122,7 +127,9 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Outcome:
-    saved = {"resolution": None, "checked_length": _length_checked_by_0_1(saved)} | saved
+    if "checked_length" not in saved:
+        saved = saved | {"checked_length": _length_checked_by_0_1(saved)}
+    saved = {"resolution": None, "tokens": 0} | saved
     fields = {name: saved[name] for name in _PLAIN_FIELDS}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}
     fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}
@@ -131,7 +138,7 @@ def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Outcome:
         raise ValueError(f"{ARRAYS} lacks {', '.join(sorted(missing))}")
     if saved["ok"] and not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError("it is called recovered, and holds NaN or infinity")
-    model = saved["model"] and _take_model(arrays, saved["model"]["kind"], saved["model"]["digits"])
+    model = saved["model"] and _take_model(arrays, saved["model"])
     if saved.get("heads") != (model and model.heads):
         raise ValueError("heads does not agree with the arrays")
     return Outcome(**fields, model=model, arrays=arrays)
@@ -145,7 +152,9 @@ def _length_checked_by_0_1(saved: dict[str, Any]) -> int:
     return max(saved["longest"] + 1, least[saved["model"]["kind"]]) if checked else 0
 
 
-def _take_model(arrays: dict[str, np.ndarray], kind: str, digits: int | None) -> Model:
+def _take_model(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> Model:
+    kind, digits = _KINDS[record["kind"]], record["digits"]
+
     def take(name: str) -> np.ndarray:
         rough = arrays.pop(name)
         if max(rough.shape, default=0) > limits.LONGEST_AXIS:
@@ -154,11 +163,12 @@ def _take_model(arrays: dict[str, np.ndarray], kind: str, digits: int | None) ->
             unpack(arrays.pop(f"{name}.exact").tobytes()).reshape(rough.shape) if digits else rough
         )
 
-    parts = {name: take(name) for name in _KINDS[kind].array_names}
-    if parts["W"].ndim == 3:
-        limits.whole_number("heads", len(parts["W"]), least=0, most=limits.MAX_HEADS)
-        limits.whole_number("width", parts["W"].shape[1], most=limits.MAX_WIDTH)
-    return _KINDS[kind](**parts, digits=digits)  # type: ignore[call-arg]
+    parts = {name: take(name) for name in kind.array_names}
+    if (first := parts[kind.array_names[0]]).ndim == 3:
+        limits.whole_number("heads", len(first), least=0, most=limits.MAX_HEADS)
+        limits.whole_number("width", first.shape[1], most=limits.MAX_WIDTH)
+    settings = {name: record[name] for name in kind.setting_names}
+    return kind(**parts, **settings, digits=digits)  # type: ignore[call-arg]
 
 
 def _figure(value: float | None) -> float:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from jax_extract.model.canonical import as_attention, compare
+from jax_extract.model.positions import LONG
 from jax_extract.results.outcome import Outcome
 
 _QUERIES_FOR_ONE = {"attention": 1, "transformer": 2}
@@ -20,12 +21,17 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def judged_length(result: Outcome) -> int:
+    """A model with positions says nothing of sequences that the black box would not take."""
+    return min(result.checked_length or LONG, LONG)
+
+
 def error_against(result: Outcome, truth: Any) -> float | None:
     """None with no truth or no model, or if a failed run got no further than one readout."""
     if truth is None or result.model is None:
         return None
     partial = not result.ok and result.model.attention.outputs != as_attention(truth).outputs
-    return None if partial else compare(result.model, truth)
+    return None if partial else compare(result.model, truth, length=judged_length(result))
 
 
 def headline(result: Outcome) -> str:
@@ -43,10 +49,12 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     queries = f"{result.queries:,}, and {result.check_queries:,} for checks"
     if model is not None:
         rows.append(("Heads" if result.ok else "Best attempt", model.describe()))
-        if model.heads:
+        if model.heads and model.kind in _QUERIES_FOR_ONE:
             paper = paper_queries(model.width, model.heads) * _QUERIES_FOR_ONE[model.kind]
             queries += f" (the paper's count for these heads: {paper:,})"
     rows.append(("Queries", queries))
+    if result.tokens:
+        rows.append(("Tokens", f"{result.tokens:,}, of norm up to {result.largest_token:.3g}"))
     if math.isfinite(result.residual):
         off = f"off by {result.residual:.1e} of the answers' spread"
         rows.append(("Fresh queries", f"{off}, on up to {result.checked_length} tokens"))

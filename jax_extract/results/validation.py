@@ -35,8 +35,15 @@ def _table_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
+_EXTENDED = "extended attention"
+_SETTINGS: Rule = {
+    "norm": lambda norm: norm in (None, "rms", "layer"),
+    "epsilon": _size,
+    "window": _or_null(lambda window: _count(window) and 0 < window <= limits.LONGEST_AXIS),
+    "scalar": lambda scalar: type(scalar) is bool,
+}
 _MODEL: Rule = {
-    "kind": lambda kind: kind in ("attention", "transformer"),
+    "kind": lambda kind: kind in ("attention", "transformer", _EXTENDED),
     "digits": _or_null(lambda digits: _count(digits) and 0 < digits <= limits.MAX_DIGITS),
 }
 _RECORD: Rule = {
@@ -46,6 +53,7 @@ _RECORD: Rule = {
     **dict.fromkeys(("largest_token", "seconds"), _size),
     **dict.fromkeys(("residual", "error_estimate", "detection_floor", "noise"), _or_null(_size)),
     "checked_length?": _count,
+    "tokens?": _count,
     "resolution?": _or_null(_size),
     "queries_by_stage": _table_of(_count),
     "diagnostics": _table_of(_or_null(_number)),
@@ -55,6 +63,7 @@ _RECORD: Rule = {
         "path?": _text,
         "layer?": _text,
         "python?": _text,
+        "scope?": _text,
         "step?": _or_null(_count),
         "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
     },
@@ -67,6 +76,9 @@ def require_valid(saved: dict[str, Any]) -> None:
     _require(_RECORD, saved, "")
     if saved["model"] is not None:
         _require(_MODEL, saved["model"], "model")
+    if saved["model"] and saved["model"]["kind"] == _EXTENDED:
+        _require(_SETTINGS, saved["model"], "model")
+        _require({"checked_length": _count}, saved, "")
     if ("path" in saved["source"]) != ("layer" in saved["source"]):
         raise ValueError("source lacks its path or its layer")
     recovered = saved["status"] == Status.RECOVERED

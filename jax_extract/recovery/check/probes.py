@@ -102,7 +102,9 @@ class Prober:
             heads, q = np.arange(count) % model.heads, model.normalised(X[:, -1])
             steps = np.minimum(_TELLING * telling_sizes(model, 1.0)[heads, 0], _TELLING)
             b = formula.score_vectors(model.parameters.scoring, q)[np.arange(count), heads]
-            turns = _ALIGNED / (np.vecdot(b, b) + _ALIGNED * np.sqrt(np.vecdot(b, b) / width) + TINY)
+            turns = _ALIGNED / (
+                np.vecdot(b, b) + _ALIGNED * np.sqrt(np.vecdot(b, b) / width) + TINY
+            )
             centres = q + (turns * (rng.random(count) < 1 / 3))[:, None] * b
             X[:, :-1] = centres[:, None] + steps[:, None, None] * X[:, :-1]
         X += np.std(X, axis=2, keepdims=True) * rng.normal(0, 0.3, (count, length, 1))

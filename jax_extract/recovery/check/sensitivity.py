@@ -69,7 +69,9 @@ def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitiv
         terms = terms + np.where(np.isfinite(scores), scores, 0) ** 2
     if positions:
         # Each distance has its own error, which is relative to its bias where that is larger.
-        biases = positions.bias(np.arange(X.shape[1])[::-1]) / (norms(model.scoring)[:, None] + TINY)
+        biases = positions.bias(np.arange(X.shape[1])[::-1]) / (
+            norms(model.scoring)[:, None] + TINY
+        )
         scoring = (pulls**2 * np.clip(biases**2, 1, 1 / np.finfo(float).eps)) @ X**2
     rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
     return Sensitivity(scoring, (weights @ moves) ** 2, X[:, -1] ** 2, rounding)

@@ -17,7 +17,7 @@ from scipy.special import logsumexp
 from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
-from jax_extract.recovery.significance import BULK, PEAK, TINY
+from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
 from jax_extract.recovery.unmixing.effort import goal_for
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
@@ -65,14 +65,20 @@ def read_biases(
     sphere, (heads, rank, _) = packing.reader.sphere, scoring.right.shape
     found = Biases(Positions.none(heads, rank)._replace(angles=angles), np.zeros((heads, reach)))
     count, samples = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1)), None
+    # The other errors would hide whatever was gained beyond this.
+    goal = max(goal_for(sphere.problem), np.max(sizes[1] / sizes[0]) / 2)
     for done in range(_ROUNDS):
         fresh = _ask(packing, scoring, found, sizes[1], count, lift=done > 0)
-        samples = _Samples(*map(np.concatenate, zip(samples or fresh, fresh, strict=True))) if done else fresh
+        samples = (
+            _Samples(*map(np.concatenate, zip(samples or fresh, fresh, strict=True)))
+            if done
+            else fresh
+        )
         found = _fit(samples, scoring, angles, reach, sphere)
         yardsticks = np.maximum(sizes[0][:, None], abs(found.positions.bias(np.arange(reach))))
         errors = np.max(found.errors / yardsticks, axis=1)
         count = len(samples.z)
-        if errors.max() <= goal_for(sphere.problem, 0) or count > sphere.view.remaining / 2:
+        if errors.max() <= goal or count > sphere.view.remaining / 2:
             break
     return found.positions, errors
 
@@ -86,7 +92,9 @@ def _ask(
     lengths, parts = sorted({slots + 1, max(math.isqrt(reach * slots), slots + 1), reach}), []
     for length in lengths:
         share = count if length == reach else -(-count // 4)
-        turns = sphere.rng.permuted(np.tile(np.arange(1, length), (share * slots // (length - 1) + 1, 1)), axis=1)
+        turns = sphere.rng.permuted(
+            np.tile(np.arange(1, length), (share * slots // (length - 1) + 1, 1)), axis=1
+        )
         scattered = _without_repeats(turns.ravel()[: share * slots].reshape(share, slots), length)
         for part in blocks(share, length * scoring.right[..., 0].size):
             distances = scattered[part]
@@ -95,6 +103,8 @@ def _ask(
             x = tilted(q[:, None], sphere.draw(*distances.shape), packing.sine)
             x = _lifted(scoring, known, x, q, distances, length) if lift else x
             value, variance = packing.reader.logs(x, q, distances, length)
+            # Most far weights are nothing but noise, and one that passed for more would be a gross error.
+            variance[variance > SLACK**-2] = np.inf
             variance[..., -1] += 0 if length == slots + 1 else np.inf
             x, distances = np.append(x, q[:, None], axis=1), np.pad(distances, ((0, 0), (0, 1)))
             value -= formula.scores_at(scoring, unbiased, x, q, distances)
@@ -110,14 +120,21 @@ def _without_repeats(distances: np.ndarray, length: int) -> np.ndarray:
 
 
 def _lifted(
-    scoring: Factored, known: Biases, x: np.ndarray, q: np.ndarray, distances: np.ndarray, length: int
+    scoring: Factored,
+    known: Biases,
+    x: np.ndarray,
+    q: np.ndarray,
+    distances: np.ndarray,
+    length: int,
 ) -> np.ndarray:
     """Each query serves one head, whose scores are moved to the level of the copies of q."""
     lifted, heads = x.copy(), len(scoring.right)
     for h in range(min(heads, len(q))):
         at, positions = np.s_[h::heads], known.positions.of_heads([h])
         head = Factored(scoring.left[h : h + 1], scoring.right[h : h + 1])
-        rivals = formula.scores_at(head, positions, q[at, None], q[at], np.arange(length)[None])[:, 0]
+        rivals = formula.scores_at(head, positions, q[at, None], q[at], np.arange(length)[None])[
+            :, 0
+        ]
         np.put_along_axis(rivals, distances[at], -np.inf, axis=1)
         level = logsumexp(rivals, axis=1, keepdims=True) - math.log(x.shape[1])
         scores = formula.scores_at(head, positions, x[at], q[at], distances[at])[:, 0]
@@ -125,7 +142,9 @@ def _lifted(
         vectors = turned(z, distances[at, :, None] * positions.angles) @ head.left[0].T
         sizes = np.linalg.norm(vectors, axis=2) + TINY
         lacking = level - scores + known.errors[h, distances[at]]
-        push = np.clip(lacking, -_MOST_PUSH * sizes, _MOST_PUSH * sizes)[..., None] / sizes[..., None]
+        push = (
+            np.clip(lacking, -_MOST_PUSH * sizes, _MOST_PUSH * sizes)[..., None] / sizes[..., None]
+        )
         lifted[at] = unit(np.sqrt(1 - push**2) * x[at] + push * vectors / sizes[..., None])
     return lifted
 
@@ -187,7 +206,9 @@ def _features(samples: _Samples, angles: np.ndarray, h: int) -> np.ndarray:
 
 
 def _centred(array: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    mean = np.sum(weights * array, axis=1, keepdims=True) / (weights.sum(axis=1, keepdims=True) + TINY)
+    mean = np.sum(weights * array, axis=1, keepdims=True) / (
+        weights.sum(axis=1, keepdims=True) + TINY
+    )
     return np.sqrt(weights) * (array - mean)
 
 

@@ -7,7 +7,7 @@ The factor √s gives all of its entries the same noise.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
@@ -21,12 +21,12 @@ from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
 from jax_extract.recovery.unmixing.weights import Logs
 from jax_extract.status import Failure, Status
 
-_SPARE_COLUMNS = 0.1
-"""As a share of the fewest. They stand in for the odd q at which a head is saturated."""
-
 _ANGLES = (0.5, 1.25)
 """The range of sines, relative to the packing's. At a single angle, the part of b(q) along q would
 pass for a constant."""
+
+Centres: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, float]]
+"""For some q, the tokens [q, slots, size] that each slot's x are turned from, and by what sine."""
 
 
 class Core(NamedTuple):
@@ -74,19 +74,18 @@ def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.
     return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
 
 
-def read_alike(packing: Packing, size: int, effort: float) -> Reading:
+def read_alike(packing: Packing, size: int, effort: float, centres: Centres) -> Reading:
     """S [heads, 1, size, size+1], for scores whose matrix is the same in every slot."""
 
     def fit(x: np.ndarray, logs: Logs) -> Fit:
         by_head = (each.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for each in logs)
         return regress(with_slots(x), *by_head, np.eye(size)[None])
 
-    packs = -(-samples(size, effort) // packing.slots) + 1
-    reading = read_columns(packing, size, packs, fit, strict=True)
+    reading = read_columns(packing, size, size / packing.slots + 1, fit, True, effort, centres)
     return Reading(*(each[:, None] for each in reading))
 
 
-def read_apart(packing: Packing, size: int, effort: float) -> Reading:
+def read_apart(packing: Packing, size: int, effort: float, centres: Centres) -> Reading:
     """S [heads, slots, size, size+1], with a matrix for each slot."""
     heads, slots = packing.reader.heads, packing.slots
 
@@ -96,34 +95,37 @@ def read_apart(packing: Packing, size: int, effort: float) -> Reading:
         found = regress(features, *by_slot, np.eye(size)[None])
         return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
 
-    reading = read_columns(packing, size, samples(size + 1, effort), fit, strict=True)
+    reading = read_columns(packing, size, size + 1, fit, True, effort, centres)
     return Reading(*(a.reshape(slots, heads, *a.shape[1:]).swapaxes(0, 1) for a in reading))
 
 
 def read_columns(
     packing: Packing,
     size: int,
-    packs: int,
+    fewest: float,
     fit: Callable[[np.ndarray, Logs], Fit],
-    centres: Callable[[np.ndarray], np.ndarray] = lambda q: q[:, None],
-    strict: bool = False,
+    strict: bool,
+    effort: float,
+    centres: Centres,
 ) -> Reading:
     """Matrices [targets, rows, size+1] from the columns that `fit` makes of the scores of each q.
 
-    `centres` gives the tokens that the slots' x are turned from. If `strict`, the scores must fit
-    to within their noise.
+    A column needs the `fewest` packs. The effort goes equally to more packs and to more columns,
+    which stand in for those at which a head is saturated. If `strict`, the scores must fit to within their noise.
     """
     sphere = packing.reader.sphere
     rng, basis = sphere.rng, sphere.basis[:size]
-    spare = spread_out(rng, size, math.ceil(_SPARE_COLUMNS * size) + 2)
+    packs = math.ceil(fewest * samples(size, effort**0.5) / size)
+    spare = spread_out(rng, size, samples(size, effort**0.5) - size)
     every = np.concatenate([unit(geometry.simplex(rng, size)), spare])
     sphere.view.require(len(every) * packs)
     fits = []
     for part in blocks(len(every), packs * packing.slots * sphere.view.width):
         q = every[part]
         directions = spread_out(rng, size, packs, packing.slots)
-        sines = np.minimum(packing.sine * rng.uniform(*_ANGLES, (len(q), packs, packing.slots)), 1)
-        x = tilted(centres(q)[:, None], directions, sines)
+        centre, sine = centres(q)
+        sines = np.minimum(sine * rng.uniform(*_ANGLES, (len(q), packs, packing.slots)), 1)
+        x = tilted(centre[:, None], directions, sines)
         tokens = (x.reshape(-1, size) @ basis).reshape(*x.shape[:-1], -1)
         fits.append(fit(x, packing.scores(tokens, (q @ basis)[:, None])))
     columns = Fit(*map(np.concatenate, zip(*fits, strict=True)))

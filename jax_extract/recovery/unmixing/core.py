@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import logsumexp
 
 from jax_extract.model.positions import turned
 from jax_extract.recovery.unmixing import columns, rotation
-from jax_extract.recovery.unmixing.columns import Core
-from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined, samples
+from jax_extract.recovery.unmixing.carriers import carriers
+from jax_extract.recovery.unmixing.columns import Centres, Core
+from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined
 from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.regression import Fit, regress
 from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
-from jax_extract.recovery.unmixing.sphere import unit
 from jax_extract.recovery.unmixing.weights import Logs
 
 _ROOM, _LEAST_ROOM = 1.5, 1.2
@@ -27,22 +27,22 @@ _NEAR_SLOTS = 8
 _STRIDE = 6
 """From one distance to the next. R's error grows by this, and must stay small beside a turn."""
 
-_MOST_PUSH, _PUSHES = 0.25, 3
-"""The length of a step that lifts far tokens' scores, and their number. Together they leave the
-tokens free to vary."""
-
 
 def read_core(packing: Packing, rotary: bool, reach: int) -> Core:
     """Start from the rank of the values, which is nearly always that of the scores too."""
-    dimensions, rank = len(packing.reader.sphere.basis), packing.reader.values.right.shape[1]
+    dimensions, rank = len(packing.reader.sphere.basis), packing.reader.ranks.max()
     while True:
-        size = math.ceil(_ROOM * rank) + 4
+        size = core_size(rank)
         # What is left over must fill a pack, and be worth a stage of its own.
         size = size if size + max(packing.slots, rank // 2) <= dimensions else dimensions
         core = _read_turning(packing, size, reach) if rotary else _read_still(packing, size)
         if size == dimensions or _LEAST_ROOM * core.ranks.max() + 2 <= size:
             return core
         rank = size
+
+
+def core_size(rank: int) -> int:
+    return math.ceil(_ROOM * rank) + 4
 
 
 def growth(core: Core, dimensions: int) -> np.ndarray:
@@ -59,17 +59,21 @@ def _read_still(packing: Packing, size: int) -> Core:
     def factored(reading: Reading) -> Core:
         noise = reading.variance.ravel() ** 0.5
         left, strengths, right = np.linalg.svd(reading.value[:, 0], full_matrices=False)
-        # Twice the top singular value of white noise of that size.
-        kept = strengths > 4 * noise[:, None] / size**0.5
+        ranks = [rank_of(*each, (size, size)) for each in zip(strengths, noise, strict=True)]
+        kept = np.arange(size) < np.array(ranks)[:, None]
         errors = np.maximum(noise, np.linalg.norm(strengths * ~kept, axis=1))
-        rank = max(kept.sum(axis=1).max(), 1)
+        rank = max(*ranks, 1)
         keys, queries = left * kept[:, None], (strengths * kept)[..., None] * right
         whole, spare = (0, 0), (0, rank % 2)
-        keys, queries = np.pad(keys[..., :rank], (whole, whole, spare)), np.pad(queries[:, :rank], (whole, spare, whole))
+        keys, queries = (
+            np.pad(keys[..., :rank], (whole, whole, spare)),
+            np.pad(queries[:, :rank], (whole, spare, whole)),
+        )
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
-    read = functools.partial(columns.read_alike, packing, size)
-    return factored(_refined(packing, read, factored))
+    return factored(
+        _refined(packing, functools.partial(columns.read_alike, packing, size), factored)
+    )
 
 
 def _read_turning(packing: Packing, size: int, reach: int) -> Core:
@@ -84,7 +88,7 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         heads = [rotation.realised(of_head(reading, h)) for h in range(len(reading.value))]
         return _stacked(heads, np.sum(1 / reading.variance, axis=(1, 2, 3)) ** -0.5)
 
-    reading = _refined(packing, functools.partial(columns.read_apart, near, size), started)
+    reading = _refined(near, functools.partial(columns.read_apart, near, size), started)
     core = started(reading)
     while True:
         found = [of_head(reading, h) for h in range(len(core.keys))]
@@ -92,26 +96,37 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         core = _stacked(heads, [_error(*each, reach) for each in zip(heads, found, strict=True)])
         last = min(_STRIDE * distances[-1], reach - 1)
         slots = np.arange(max(last - packing.slots, packing.distances[0] - 1), last) + 1
-        enough = relative_errors(core, len(sphere.basis)).max() <= goal_for(sphere.problem, 0)
+        enough = relative_errors(core, len(sphere.basis)).max() <= goal_for(sphere.problem)
         if enough or slots.mean() <= distances[-1] + 1:
             return core
-        read = functools.partial(_read_far, packing._replace(distances=slots), core)
-        # One of these decides the error at its own distance, and needs no more than the near ones.
-        far = _refined(packing, read, lambda far: core._replace(errors=far.variance.ravel() ** 0.5))  # noqa: B023
-        reading = Reading(*(np.append(a, b[:, None], axis=1) for a, b in zip(reading, far, strict=True)))
+        far = _read_far(packing._replace(distances=slots), core)
+        reading = Reading(
+            *(np.append(a, b[:, None], axis=1) for a, b in zip(reading, far, strict=True))
+        )
         distances = np.append(distances, slots[len(slots) // 2])
 
 
 def _refined(
-    packing: Packing, read: Callable[[float], Reading], as_core: Callable[[Reading], Core]
+    packing: Packing,
+    read: Callable[[float, Centres], Reading],
+    as_core: Callable[[Reading], Core],
+    known: Core | None = None,
 ) -> Reading:
+    """Once anything is known of the heads, tokens ride on carriers."""
     sphere = packing.reader.sphere
-    return refined(
-        sphere.problem, read, lambda found: relative_errors(as_core(found), len(sphere.basis)).max()
-    )
+
+    def carried(effort: float, so_far: Reading | None) -> Reading:
+        if (core := as_core(so_far) if so_far else known) is None:
+            return read(effort, lambda q: (q[:, None], packing.sine))
+        return read(effort, lambda q: carriers(packing, core, q)[:2])
+
+    def error(reading: Reading) -> float:
+        return relative_errors(as_core(reading), len(sphere.basis)).max()
+
+    return refined(sphere.problem, carried, error)
 
 
-def _read_far(packing: Packing, core: Core, effort: float) -> Reading:
+def _read_far(packing: Packing, core: Core) -> Reading:
     """S at the middle slot's distance. R is known well enough to bridge the few steps to the rest."""
     (heads, size, rank), slots = core.keys.shape, packing.slots
     offsets = (packing.distances - packing.distances[slots // 2])[:, None]
@@ -124,29 +139,11 @@ def _read_far(packing: Packing, core: Core, effort: float) -> Reading:
         found = regress(np.concatenate(features), *by_head, np.tile(gram, (len(x), 1, 1)))
         return Fit(*(each.reshape(len(x), heads, *each.shape[2:]) for each in found))
 
-    packs = -(-samples(rank, effort) // slots) + 1
-    lifted = functools.partial(_lifted, core, packing.distances)
-    found = columns.read_columns(packing, size, packs, fit, lifted)
+    read = functools.partial(columns.read_columns, packing, size, rank / slots + 1, fit, False)
+    found = _refined(
+        packing, read, lambda far: core._replace(errors=far.variance.ravel() ** 0.5), core
+    )
     return found._replace(value=core.keys @ found.value)
-
-
-def _lifted(core: Core, distances: np.ndarray, q: np.ndarray) -> np.ndarray:
-    """For each q and slot, a token that holds its own in every head against the copies of q."""
-    z = (columns.affine(q) @ core.queries.swapaxes(1, 2))[:, :, None]
-    copies, angles = np.arange(distances[0])[:, None], core.angles[:, None, None]
-    rivals = np.vecdot((q @ core.keys)[:, :, None], turned(z, copies * angles))
-    level = logsumexp(rivals, axis=2).T[:, None] - math.log(len(distances))
-    vectors = turned(z, distances[:, None] * angles) @ core.keys.swapaxes(1, 2)[:, None]
-    vectors = np.moveaxis(vectors, 0, 2)
-    # A head that needs a long step is given a damped one, so that it does not use up the others'.
-    damping = np.eye(len(core.keys)) * (level[..., None] - np.vecdot(vectors, q[:, None, None])[..., None]) ** 2
-    inverse = np.linalg.pinv(vectors @ vectors.swapaxes(2, 3) + damping / _MOST_PUSH, hermitian=True)
-    x = np.repeat(q[:, None], len(distances), axis=1)
-    for _ in range(_PUSHES):
-        lacking = level - np.vecdot(vectors, x[:, :, None])
-        step = (lacking[:, :, None] @ inverse @ vectors)[:, :, 0]
-        x = unit(x + step / np.maximum(np.linalg.norm(step, axis=2, keepdims=True) / _MOST_PUSH, 1))
-    return x
 
 
 def _error(head: Rotation, found: Matrices, reach: int) -> float:
@@ -156,7 +153,9 @@ def _error(head: Rotation, found: Matrices, reach: int) -> float:
     lever = (reach - 1 - centre) ** 2 / (weights @ (found.distances - centre) ** 2)
     rank, size = 2 * len(head.angles), len(head.keys)
     missed = np.sum(head.residuals(found) ** 2, axis=(1, 2)) - found.variances
-    return float(np.sqrt(1 / weights.sum() + lever * min(rank / size, 1) ** 2 + max(missed.max(), 0)))
+    return float(
+        np.sqrt(1 / weights.sum() + lever * min(rank / size, 1) ** 2 + max(missed.max(), 0))
+    )
 
 
 def _stacked(heads: list[Rotation], errors: object) -> Core:
@@ -171,4 +170,6 @@ def _stacked(heads: list[Rotation], errors: object) -> Core:
 
 def _head(core: Core, h: int) -> Rotation:
     pairs = -(-core.ranks[h] // 2)
-    return Rotation(core.keys[h, :, : 2 * pairs], core.queries[h, : 2 * pairs], core.angles[h, :pairs])
+    return Rotation(
+        core.keys[h, :, : 2 * pairs], core.queries[h, : 2 * pairs], core.angles[h, :pairs]
+    )

@@ -16,6 +16,9 @@ fit goes as 1/(samples − unknowns), so fewer would save little and cost much."
 MOST_EFFORT = 32
 """Times a first reading. A stage that needs more is left at the tolerance, or given up."""
 
+NEAR_ENOUGH = 1.15
+"""The margin under the aim has room for this much, and a further reading would cost a third more."""
+
 _RETRIES = 2
 """One reading sized from the first nearly always meets the goal. Another mends a misjudgement."""
 
@@ -35,29 +38,33 @@ def samples(unknowns: int, effort: float) -> int:
     return math.ceil(OVERSAMPLING * effort * unknowns) + _SPARE
 
 
-def goal_for(problem: Problem, best: float) -> float:
+def goal_for(problem: Problem, best: float = 0.0, stages: int = 3) -> float:
     """The error to work towards in a stage that can get to `best`, or infinity if none is of use.
 
-    Three stages add their errors, so each must stay under the aim by √3 and the margin.
+    So many `stages` add their errors, and together must stay under the aim by a margin.
     """
-    goals = (each / (SAFETY * 3**0.5) for each in (problem.aim, problem.tolerance))
-    return next((goal for goal in goals if best <= goal), best if best < problem.tolerance else math.inf)
+    goals = (each / (SAFETY * stages**0.5) for each in (problem.aim, problem.tolerance))
+    return next(
+        (goal for goal in goals if best <= goal), best if best < problem.tolerance else math.inf
+    )
 
 
 def refined(
-    problem: Problem, read: Callable[[float], Reading], error: Callable[[Reading], float]
+    problem: Problem,
+    read: Callable[[float, Reading | None], Reading],
+    error: Callable[[Reading], float],
 ) -> Reading:
-    """`read(effort)` as often as the goal needs, within half of what is left of the budget."""
+    """`read(effort, so_far)` as often as the goal needs, within half of what is left of the budget."""
     before = problem.view.meter.spent
-    reading, done = read(1), OVERSAMPLING - 1
+    reading, done = read(1, None), OVERSAMPLING - 1
     cost = problem.view.meter.spent - before
     goal = goal_for(problem, error(reading) * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
     for _ in range(_RETRIES):
         lacking = done * ((error(reading) / goal) ** 2 - 1)
         affordable = problem.view.remaining / 2 / max(cost, 1)
-        if not lacking > 0 or affordable < 1:
+        if not error(reading) > NEAR_ENOUGH * goal or affordable < 1:
             break
         # A first reading overstates the error, so the next is sized with care.
         effort = min(max((lacking + 1) / OVERSAMPLING, 1), affordable, MOST_EFFORT, 16 * done)
-        reading, done = reading.merged(read(effort)), done + OVERSAMPLING * effort - 1
+        reading, done = reading.merged(read(effort, reading)), done + OVERSAMPLING * effort - 1
     return reading

@@ -4,7 +4,7 @@ With q in the core's subspace, z = Q·(q, 1) is known, and the scores of tokens 
 e give e·K. With tokens in the subspace their keys are known, and their scores give z for a new q.
 """
 
-import functools
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
@@ -12,23 +12,30 @@ from jaxtyping import Float
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import turned
 from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.unmixing.carriers import carriers
 from jax_extract.recovery.unmixing.columns import Core, affine, spread_out, with_slots
 from jax_extract.recovery.unmixing.core import relative_errors
-from jax_extract.recovery.unmixing.effort import Reading, refined, samples
+from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined, samples
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
-from jax_extract.recovery.unmixing.sphere import blocks
+from jax_extract.recovery.unmixing.sphere import blocks, tilted
 from jax_extract.recovery.unmixing.weights import Logs
 
 _MIRRORED = 3
 """Packs that are asked again with their steps reversed, for each q. The mean of a pair is the
 constant of its scores, and three pairs add only a sixth to the variance of a score."""
 
+_SPREAD = 0.6
+"""Of the scores that carriers keep for q₀. With none they would show nothing of z along z(q₀), and
+with more their weights would be uneven."""
+
 _DISTANCES_AVERAGED = 8
 """An error that near distances hide can show at others, so errors are averaged over this many."""
 
 
-def extend(packing: Packing, core: Core, reach: int) -> tuple[Factored, Float[np.ndarray, " heads"]]:
+def extend(
+    packing: Packing, core: Core, reach: int
+) -> tuple[Factored, Float[np.ndarray, " heads"]]:
     """The scoring of unit tokens, and each head's error relative to its yardstick."""
     sphere, size = packing.reader.sphere, core.size
     basis, dimensions = sphere.basis, len(sphere.basis)
@@ -41,17 +48,24 @@ def extend(packing: Packing, core: Core, reach: int) -> tuple[Factored, Float[np
         def error(reading: Reading) -> np.ndarray:
             return np.sqrt(scale * reading.variance.sum(axis=(1, 2)))
 
-        new_keys, new_queries = (
-            refined(
+        def side(
+            stage: str,
+            read: Callable[[Packing, Core, int, float], Reading],
+        ) -> Reading:
+            # What the core left of its share of the error is this stage's to use.
+            goal = goal_for(sphere.problem)
+            room = np.sqrt(np.maximum(2 - (errors / goal) ** 2, 1))
+            return refined(
                 sphere.problem,
-                functools.partial(read, packing.during(stage), core, reach),
-                lambda reading: error(reading).max(),
+                lambda effort, _: read(packing.during(stage), core, reach, effort),
+                lambda reading: np.max(error(reading) / room),
             )
-            for stage, read in (("keys", _read_keys), ("queries", _read_queries))
-        )
+
+        new_keys = side("keys", _read_keys)
+        new_queries = side("queries", _read_queries)
+        errors = np.linalg.norm([errors, error(new_keys), error(new_queries)], axis=0)
         keys = np.append(keys, new_keys.value, axis=1)
         linear = np.append(linear, new_queries.value.swapaxes(1, 2), axis=2)
-        errors = np.linalg.norm([errors, error(new_keys), error(new_queries)], axis=0)
     return Factored(basis.T @ keys, np.append(linear @ basis, bias, axis=2)), errors
 
 
@@ -65,23 +79,28 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
     q, signs = spread_out(rng, size, count), rng.choice([-1.0, 1.0], (count, groups, slots))
     members = np.arange(groups * slots).reshape(groups, slots) % len(outside)
     occupants = (np.arange(slots) + np.arange(count)[:, None]) % slots
-    parts = []
+    centres, sine, _ = carriers(packing, core, q)
+    centres, parts = (1 - sine**2) ** 0.5 * centres, []
     for part in blocks(count, (groups + mirrored) * slots * sphere.view.width):
-        steps = packing.sine * signs[part, ..., None] * outside[members[:, occupants[part]].swapaxes(0, 1)]
+        steps = sine * signs[part, ..., None] * outside[members[:, occupants[part]].swapaxes(0, 1)]
         steps, last = np.append(steps, -steps[:, :mirrored], axis=1), (q[part] @ inside)[:, None]
-        parts.append(packing.scores(steps + (1 - packing.sine**2) ** 0.5 * last[:, None], last))
-    value, variance = _less_constants(Logs(*map(np.concatenate, zip(*parts, strict=True))), mirrored)
+        parts.append(packing.scores(steps + (centres[part] @ inside)[:, None], last))
+    value, variance = _less_constants(
+        Logs(*map(np.concatenate, zip(*parts, strict=True))), mirrored
+    )
 
     # One set of features for each head and each member of a group, whose slot varies with q.
     places = np.argsort(occupants, axis=1)
     z = (affine(q) @ core.queries.swapaxes(1, 2))[:, None]
-    features = packing.sine * turned(z, packing.distances[places.T, None] * core.angles[:, None, None])
+    features = sine * turned(z, packing.distances[places.T, None] * core.angles[:, None, None])
     by_member = (
         np.take_along_axis(each, places[:, None, None], axis=3).transpose(2, 3, 1, 0)
         for each in (value * signs[:, :, None], variance)
     )
     metric = _averaged(core.queries.swapaxes(1, 2), core.angles, reach).repeat(slots, axis=0)
-    found = regress(*(a.reshape(heads * slots, *a.shape[2:]) for a in (features, *by_member)), metric)
+    found = regress(
+        *(a.reshape(heads * slots, *a.shape[2:]) for a in (features, *by_member)), metric
+    )
 
     def by_direction(array: np.ndarray) -> np.ndarray:
         array = array.reshape(heads, slots, groups, *array.shape[2:]).swapaxes(1, 2)
@@ -95,29 +114,48 @@ def _less_constants(logs: Logs, mirrored: int) -> Logs:
     (value, variance), first, last = logs, np.s_[:, :mirrored], np.s_[:, -mirrored:]
     weights = 4 / (variance[first] + variance[last])
     total = weights.sum(axis=1, keepdims=True)
-    constants = np.sum(weights * (value[first] + value[last]) / 2, 1, keepdims=True) / (total + TINY)
+    constants = np.sum(weights * (value[first] + value[last]) / 2, 1, keepdims=True) / (
+        total + TINY
+    )
     unknown = np.where(total > 0, 1 / (total + TINY), np.inf)
     return Logs(value[:, :-mirrored] - constants, variance[:, :-mirrored] + unknown)
 
 
 def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Reading:
-    """Q·q for each direction q beyond the core."""
+    """Q·f for each direction f beyond the core, from q = cos·q₀ ± sin·f and x = a·q + step.
+
+    Where heads are sharp, the steps are carriers for q₀ and only f's part of q moves the scores.
+    """
     sphere, slots, (heads, size, rank) = packing.reader.sphere, packing.slots, core.keys.shape
     rng, inside, outside = sphere.rng, sphere.basis[:size], sphere.basis[size:]
     packs = -(-samples(rank, effort) // slots) + 1
-    sphere.view.require(packs * len(outside))
-    steps = packing.sine * spread_out(rng, size, packs, slots)
-    signs, sent, parts = rng.choice([-1.0, 1.0], (len(outside), 1)), steps @ inside, []
-    for part in blocks(len(outside), packs * slots * sphere.view.width):
-        last = (signs[part] * outside[part])[:, None]
-        parts.append(packing.scores(sent + (1 - packing.sine**2) ** 0.5 * last[:, None], last))
-    logs = (np.concatenate(each).transpose(2, 0, 1, 3) for each in zip(*parts, strict=True))
+    sphere.view.require(packs * (len(outside) + 1))
+    origin, steps = spread_out(rng, size, 1), spread_out(rng, size, packs, slots)
+    carried = carriers(packing, core, origin.repeat(packs, axis=0), _SPREAD)
+    length = max(carried.sine, carried.step)
+    sine = carried.step / length
+    if sine < 1:
+        steps = tilted(origin, carried.tokens, 1.0)
+    signs = rng.choice([-1.0, 1.0], (len(outside), 1))
+    cosine = (1 - sine**2) ** 0.5
+    every = np.append(origin @ inside, cosine * origin @ inside + sine * signs * outside, axis=0)
+    sent, parts = length * steps @ inside, []
+    for part in blocks(len(every), packs * slots * sphere.view.width):
+        last = every[part, None]
+        parts.append(packing.scores(sent + (1 - length**2) ** 0.5 * last[:, None], last))
+    value, variance = (
+        np.concatenate(each).transpose(2, 0, 1, 3).reshape(heads, len(every), -1)
+        for each in zip(*parts, strict=True)
+    )
+    if cosine:  # The scores of q₀ are taken from the answers, which know them better than the core.
+        value, variance = value - cosine * value[:, :1], variance + cosine**2 * variance[:, :1]
 
     phases = -packing.distances[:, None] * core.angles[:, None, None]
-    features = with_slots(turned(steps @ core.keys[:, None], phases))
+    features = with_slots(carried.step * turned(steps @ core.keys[:, None], phases))
     metric = _averaged(core.keys, -core.angles, reach) / size
-    found = regress(features, *(each.reshape(heads, len(outside), -1) for each in logs), metric)
-    return _as_reading(found._replace(solution=signs * (found.solution - core.queries[:, None, :, -1])))
+    found = regress(features, value[:, 1:], variance[:, 1:], metric)
+    of_bias = (1 - cosine) / sine * core.queries[:, None, :, -1]
+    return _as_reading(found._replace(solution=signs * (found.solution - of_bias)))
 
 
 def _averaged(factor: np.ndarray, angles: np.ndarray, reach: int) -> np.ndarray:

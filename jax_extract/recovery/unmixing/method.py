@@ -21,17 +21,21 @@ from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import NOISE_FREEDOM
 from jax_extract.recovery.unmixing.biases import read_biases
 from jax_extract.recovery.unmixing.columns import yardsticks
-from jax_extract.recovery.unmixing.core import read_core
+from jax_extract.recovery.unmixing.core import core_size, read_core
+from jax_extract.recovery.unmixing.effort import samples
 from jax_extract.recovery.unmixing.extension import extend
-from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
+from jax_extract.recovery.unmixing.packing import choose_packing, most_slots, turns_with_distance
 from jax_extract.recovery.unmixing.reach import find_reach
-from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD
+from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD, first_count
 from jax_extract.recovery.unmixing.sphere import Sphere
 from jax_extract.recovery.unmixing.values import Values, read_values
 from jax_extract.recovery.unmixing.weights import Reader
 
 _NARROWEST = 4
 """Under LayerNorm, narrower tokens lie on a circle, where a step leaves q no freedom."""
+
+_OVERHEAD = 2_000
+"""The queries of the survey, the trials and the checks, which hardly grow with the layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,24 +79,44 @@ class Unmixing(Method):
         problem = problem.through(problem.view.but(readout=None)).during("one token")
         sphere = Sphere.measure(problem)
         values = read_values(sphere)
-        reader = Reader(sphere, values.maps, np.zeros(1)).during("probes")
+        reader = Reader.of(sphere.during("probes"), values.maps)
         reach = find_reach(reader)
         packing = choose_packing(reader, reach.length)
-        core = read_core(packing.during("core"), turns_with_distance(packing, reach.length), reach.length)
+        core = read_core(
+            packing.during("core"), turns_with_distance(packing, reach.length), reach.length
+        )
         scoring, errors = extend(packing, core, reach.length)
         sizes = yardsticks(_score_sizes(scoring, len(sphere.basis)))
         positions, in_biases = read_biases(
-            packing.during("distances"), scoring, core.angles, np.stack([sizes, sizes * errors]), reach.length
+            packing.during("distances"),
+            scoring,
+            core.angles,
+            np.stack([sizes, sizes * errors]),
+            reach.length,
         )
         positions = positions._replace(window=reach.window)
         yield _estimate(sphere, values, scoring, positions, sizes * np.hypot(errors, in_biases))
+
+
+def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
+    """About what a layer costs in float32, checks included. None if it cannot be unmixed."""
+    if OUTPUTS_A_HEAD * heads > outputs or width < _NARROWEST or rank < 2:
+        return None
+    rank, slots = min(rank, width), most_slots(heads, rank, outputs)
+    size = min(core_size(rank), width)
+    core = samples(size, 1) ** 2 / (1 if rotary else slots)
+    beyond = 2 * (width - size) * (samples(rank, 1) / slots + 1)
+    return round(_OVERHEAD + width * (first_count(heads) + 4) + core + beyond)
 
 
 def _score_sizes(scoring: Factored, dimensions: int) -> np.ndarray:
     """The RMS of each head's score, for random unit tokens."""
     keys, queries = scoring
     scaled = np.linalg.qr(keys, mode="r") @ queries / dimensions**0.5
-    return np.hypot(np.linalg.norm(scaled[..., :-1], axis=(1, 2)) / dimensions**0.5, np.linalg.norm(scaled[..., -1], axis=1))
+    return np.hypot(
+        np.linalg.norm(scaled[..., :-1], axis=(1, 2)) / dimensions**0.5,
+        np.linalg.norm(scaled[..., -1], axis=1),
+    )
 
 
 def _estimate(
@@ -113,7 +137,14 @@ def _estimate(
         linear = math.hypot(*v, linear * sphere.problem.survey.residual)
     size = radius / width**0.5
     share = _share_of_w(scoring, size)
-    claimed = Errors.even(width, errors / size**2, errors / size * share, v, linear, noise / min(width, NOISE_FREEDOM) ** 0.5)
+    claimed = Errors.even(
+        width,
+        errors / size**2,
+        errors / size * share,
+        v,
+        linear,
+        noise / min(width, NOISE_FREEDOM) ** 0.5,
+    )
     model = assembled(Parameters(scoring, maps, skip, offset), norm, positions)
     return Estimate(model, claimed)
 
@@ -122,5 +153,8 @@ def _share_of_w(scoring: Factored, size: float) -> np.ndarray:
     """w errs as one column of W does, and in proportion to itself through the keys."""
     keys, queries = scoring
     small = np.linalg.qr(keys, mode="r") @ queries
-    W, w = np.linalg.norm(small[..., :-1], axis=(1, 2)) * size, np.linalg.norm(small[..., -1], axis=1)
+    W, w = (
+        np.linalg.norm(small[..., :-1], axis=(1, 2)) * size,
+        np.linalg.norm(small[..., -1], axis=1),
+    )
     return np.hypot(keys.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))

@@ -12,16 +12,17 @@ basis. That product is found by regression, and its eigenvectors are the basis.
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float
 
 from jax_extract import limits
-from jax_extract.recovery.significance import NOISE_FREEDOM, SLACK, TINY
+from jax_extract.recovery.significance import BULK, NOISE_FREEDOM
 from jax_extract.recovery.unmixing.spaces import Contexts
-from jax_extract.recovery.unmixing.sphere import blocks, tilted
-from jax_extract.recovery.unmixing.weights import Reader
+from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
+from jax_extract.recovery.unmixing.weights import WITNESSES, Reader
 from jax_extract.status import Failure, Status
 
-_STARTS = 8
+_STARTS = 12
 """Random elements whose eigenvectors are tried. One in a few has eigenvalues that are well apart."""
 
 _STEPS = 6
@@ -33,15 +34,20 @@ the noise of one weight."""
 
 
 class Triples(NamedTuple):
-    """Mixed weights, and how large the noise of each sample is."""
+    """Mixed weights, the size of each sample's noise, and the shape of its covariance."""
 
     alpha: Float[np.ndarray, "samples heads"]
     beta: Float[np.ndarray, "samples heads"]
     gamma: Float[np.ndarray, "samples heads"]
     noise: Float[np.ndarray, "samples 1"]
+    covariance: Float[np.ndarray, "heads heads"]
 
     def unmixed(self, basis: np.ndarray) -> "Triples":
-        return Triples(*(each @ basis for each in self[:3]), self.noise)
+        alpha, beta, gamma = (each @ basis for each in self[:3])
+        return Triples(alpha, beta, gamma, self.noise, basis.T @ self.covariance @ basis)
+
+    def spread(self) -> np.ndarray:
+        return np.concatenate([self.gamma / self.noise, self.alpha / self.noise])
 
     def defect(self) -> np.ndarray:
         return (self.gamma * (1 - self.alpha) - self.beta) / self.noise
@@ -63,19 +69,22 @@ def find_mixture(reader: Reader, contexts: Contexts, effort: int) -> Mixture:
     triples = _ask(reader, contexts, count)
 
     table = _multiplication_table(triples)
-    starts = (_idempotents(table, rng.standard_normal(heads)) for _ in range(_STARTS))
-    basis = min(starts, key=lambda basis: _roughness(triples, basis))
-    for _ in range(_STEPS):
-        step, leaks = _newton_step(triples.unmixed(basis))
-        basis = basis + basis @ step
-    if not _roughness(triples, basis) < 1 / SLACK:
-        raise Failure(
-            Status.UNEXPLAINED_RESIDUAL,
-            f"The answers vary as {heads} heads would make them, but no mixture of those has "
-            "softmax weights. The noise hides a head, or two attend alike, or the black box is not "
-            "softmax attention over at least 3 tokens (as with top-k).",
-        )
-    return Mixture(np.linalg.inv(basis), leaks)
+    spread, pool = np.linalg.qr(triples.spread(), mode="r"), np.zeros((heads, 0))
+    for _ in range(_STARTS):
+        # Under noise, some of a start's columns end at the same head, or at none.
+        found = _polished(triples, _idempotents(table, rng.standard_normal(heads)))
+        defects = np.linalg.norm(triples.unmixed(found).defect(), axis=0)
+        pool = np.append(pool, found[:, BULK * defects < np.linalg.norm(spread @ found, axis=0)], 1)
+        if pool.shape[1] >= heads:
+            _, order = scipy.linalg.qr(unit((spread @ pool).T).T, mode="r", pivoting=True)
+            if _are_apart(own := triples.unmixed(basis := pool[:, order[:heads]])):
+                return Mixture(np.linalg.inv(basis), _newton_step(own, np.eye(heads))[1])
+    raise Failure(
+        Status.UNEXPLAINED_RESIDUAL,
+        f"The answers vary as {heads} heads would make them, but no mixture of those has softmax "
+        "weights. The noise hides a head, or two attend alike, or the black box is not softmax "
+        "attention over at least 3 tokens (as with top-k).",
+    )
 
 
 def _ask(reader: Reader, contexts: Contexts, count: int) -> Triples:
@@ -93,13 +102,14 @@ def _ask(reader: Reader, contexts: Contexts, count: int) -> Triples:
             behind, more = reader.weights(x, q, whole[None])
             noise = np.linalg.norm(np.append(errors, more, axis=2), axis=(1, 2))[:, None]
             found.append((behind[..., 1], behind[..., 0], alone[..., 0], noise))
-    return Triples(*map(np.concatenate, zip(*found, strict=True)))
+    alpha, beta, gamma, noise = map(np.concatenate, zip(*found, strict=True))
+    covariance = reader.covariances(sphere.draw(WITNESSES, 1)).mean(axis=0)
+    return Triples(alpha, beta, gamma, noise, covariance)
 
 
 def _multiplication_table(triples: Triples) -> Float[np.ndarray, "heads heads heads"]:
     """The symmetric bilinear map that takes (γ, α) to γ − β."""
-    spread = np.concatenate([triples.gamma / triples.noise, triples.alpha / triples.noise])
-    white = np.linalg.inv(np.linalg.qr(spread, mode="r"))
+    white = np.linalg.inv(np.linalg.qr(triples.spread(), mode="r"))
     gamma, alpha = triples.gamma @ white, triples.alpha @ white
     heads = len(white)
     i, j = np.triu_indices(heads)
@@ -118,23 +128,35 @@ def _idempotents(table: np.ndarray, element: np.ndarray) -> Float[np.ndarray, "h
     return vectors * sizes / np.sum(vectors**2, axis=0) ** 2
 
 
-def _roughness(triples: Triples, basis: np.ndarray) -> float:
-    """The worst head's defect, as a share of how far its weight varies apart from the others'."""
-    own = triples.unmixed(basis)
-    change = np.concatenate([own.gamma / own.noise, own.alpha / own.noise])
-    apart = 1 / (np.linalg.norm(np.linalg.pinv(change), axis=1) + TINY)
-    found = np.linalg.norm(own.defect(), axis=0) / np.minimum(apart, np.linalg.norm(change, axis=0))
-    return float(np.nan_to_num(found, nan=np.inf).max())
+def _polished(triples: Triples, columns: np.ndarray) -> np.ndarray:
+    for _ in range(_STEPS):
+        columns = columns + _newton_step(triples, columns)[0]
+    return columns
 
 
-def _newton_step(own: Triples) -> tuple[np.ndarray, np.ndarray]:
-    """How much of each head's weight to add to each other's, and the variance of that."""
+def _newton_step(mixed: Triples, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What to add to each column, and the variance of that.
+
+    A defect is measured against the noise that its column lets in. Otherwise the fit would shrink
+    the columns of heads with similar values, whose weights are noisy.
+    """
+    own = mixed.unmixed(columns)
     (count, heads), defect = own.alpha.shape, own.defect()
+    growth = mixed.covariance @ columns / np.diag(own.covariance)
     step, variances = np.empty((2, heads, heads))
-    for h in range(heads):
-        slopes = own.gamma * (1 - own.alpha[:, h, None]) - own.beta - own.gamma[:, h, None] * own.alpha
-        inverse = np.linalg.pinv(slopes / own.noise)
+    for h, (alpha, gamma) in enumerate(
+        zip(own.alpha.T[..., None], own.gamma.T[..., None], strict=True)
+    ):
+        slopes = mixed.gamma * (1 - alpha) - mixed.beta - gamma * mixed.alpha
+        inverse = np.linalg.pinv(slopes / own.noise - np.outer(defect[:, h], growth[:, h]))
         step[:, h] = -inverse @ defect[:, h]
         # Each sample's own defect stands for its noise, which differs widely.
         variances[:, h] = inverse**2 @ defect[:, h] ** 2 * count / (count - heads)
     return step, variances
+
+
+def _are_apart(own: Triples) -> bool:
+    """Whether each head's weight varies apart from the others' by well over its defect."""
+    _, strengths, vectors = np.linalg.svd(own.spread(), full_matrices=False)
+    apart = np.sum((vectors.T / strengths) ** 2, axis=1) ** -0.5
+    return bool(np.all(BULK * np.linalg.norm(own.defect(), axis=0) < apart))

@@ -29,16 +29,29 @@ _SCORES_A_TRIAL = 48
 _NEEDED = 0.75
 """A fit has a third more samples than unknowns, so it rests on this share of them."""
 
-_FIT_GROWTH = 4
+_FIT_GROWTH = 3
 """A first fit errs by about this many times the error of one of its scores."""
+
+_UNEVEN = 2.4
+"""Scores of deviation s multiply the variance of a first fit by about exp(this·s²), as measured on
+GPT-2's sharpest head for s from 0.6 to 1.6."""
+
+CARRIER_SINE = 0.65
+"""How far from q tokens lie once the heads are roughly known. Beyond this, a head that favours q
+itself could no longer be made to look at them."""
 
 
 class Packing(NamedTuple):
-    """`reader` knows the rounding of the scores, and `distances` are those of the slots."""
+    """Attributes:
+    reader: With the rounding of the scores.
+    distances: Those of the slots.
+    sine, riding: The length of the step that shows the scores: alone, and on a carrier.
+    """
 
     reader: Reader
     distances: Int[np.ndarray, " slots"]
-    sine: float
+    sine: float = 1.0
+    riding: float = 1.0
 
     @property
     def slots(self) -> int:
@@ -51,8 +64,15 @@ class Packing(NamedTuple):
         """Each x's score, less a constant that depends only on q and on its slot."""
         batch, width = x.shape[:-2], x.shape[-1]
         q = np.broadcast_to(q, (*batch, width)).reshape(-1, width)
-        logs = self.reader.logs(x.reshape(len(q), -1, width), q, self.distances[None], self.distances.max() + 1)
+        logs = self.reader.logs(
+            x.reshape(len(q), -1, width), q, self.distances[None], self.distances.max() + 1
+        )
         return Logs(*(each.reshape(*batch, -1, self.slots) for each in logs.against_rest()))
+
+
+def most_slots(heads: int, rank: int, outputs: int) -> int:
+    """The tokens' vectors may fill half of a head's values, and half of the outputs."""
+    return max(min(_MOST_SLOTS, outputs // (2 * heads), rank // 2), 2)
 
 
 def choose_packing(reader: Reader, reach: int) -> Packing:
@@ -60,18 +80,18 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
     sphere, heads = reader.sphere, reader.heads
     # A second copy of q gives a reference to heads that shun the last token.
     first = 2 if reach > 3 else 1
-    ranks = np.count_nonzero(reader.values.right.any(axis=2), axis=1)
-    slots = int(max(min(_MOST_SLOTS, sphere.outputs // (2 * heads), ranks.min() // 2, reach - first), 2))
+    slots = max(min(most_slots(heads, int(reader.ranks.min()), sphere.outputs), reach - first), 2)
     while slots > 2 and reader.overlap(sphere.draw(3, slots)).max() > _MOST_OVERLAP:
         slots = max(slots * 3 // 4, 2)
     best, least = None, np.inf
     while True:
-        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots), 1.0))
-        repeats = max(_FIT_GROWTH * error / min(goal_for(sphere.problem, 0), 1), 1) ** 2
+        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots)))
+        repeats = max(_FIT_GROWTH * error / goal_for(sphere.problem), 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
         best, least = packing, repeats / slots
-        if repeats == 1 or slots == 2:
+        # Half the slots halve the error, and twice the samples nearly do too after a first reading.
+        if repeats < 2**2 or slots == 2:
             return best
         slots = max(slots // 2, 2)
 
@@ -93,7 +113,7 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
 
 
 def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
-    """And the error of the worst head's scores at that angle, as a share of their size."""
+    """And the error of the worst head's scores on carriers, as a share of their size."""
     reader, count = packing.reader, -(-_SCORES_A_TRIAL // packing.slots)
     sphere, sines = reader.sphere, _SINES[:, None]
     q = sphere.draw(len(sines), count, 1)
@@ -113,12 +133,20 @@ def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
     sizes = np.where(flat, sharpness.max() + TINY, sharpness)
 
     needed = np.quantile(single, _NEEDED, axis=2, method="lower")
-    errors = np.sqrt(needed + rounding**2) / (sines * sizes)
-    # If some head is short of scores at every angle, the angle with the most in sight is best.
-    worst = errors.max(axis=1)
-    best = np.argmin(worst) if worst.min() < np.inf else np.argmax(shares.min(axis=1))
-    chosen = Packing(reader._replace(rounding=rounding), packing.distances, float(_SINES[best]))
-    return chosen, float(worst[best])
+
+    def best(noise: np.ndarray) -> tuple[float, float]:
+        worst = (np.sqrt(noise + rounding**2) / (sines * sizes)).max(axis=1)
+        # If some head is short of scores at every angle, the angle with the most in sight is best.
+        at = np.argmin(worst) if worst.min() < np.inf else np.argmax(shares.min(axis=1))
+        return float(_SINES[at]), float(worst[at])
+
+    # On carriers the noise is that of even weights, and grows as a step's scores spread them.
+    even = np.min(needed * sines**2, axis=0) / (sines**2 + CARRIER_SINE**2)
+    (sine, _), (riding, error) = (
+        best(needed),
+        best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2)),
+    )
+    return Packing(reader._replace(rounding=rounding), packing.distances, sine, riding), error
 
 
 def _differences(logs: Logs) -> Logs:

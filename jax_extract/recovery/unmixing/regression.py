@@ -66,7 +66,11 @@ def _by_index(shared: Any, targets: Any, weights: Any, index: Any) -> tuple[Any,
 
 
 def _given(_: Any, targets: Any, weights: Any, features: Any, metric: Any) -> tuple[Any, ...]:
-    xp, (sets, size, unknowns), wanted = features.__array_namespace__(), features.shape, metric.shape[1]
+    xp, (sets, size, unknowns), wanted = (
+        features.__array_namespace__(),
+        features.shape,
+        metric.shape[1],
+    )
     weighted = features.swapaxes(1, 2)[:, None] * weights[:, :, None]
     normal = (weighted.reshape(sets, -1, size) @ features).reshape(sets, -1, unknowns, unknowns)
     diagonal = xp.linalg.diagonal(normal)

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from jax_extract.model.positions import turned
 from jax_extract.recovery.significance import PEAK, TINY
+from jax_extract.recovery.unmixing.rank import rank_of
 
 _STEPS, _SWEEPS = 3, 8
 """Gauss–Newton steps on R, which double the digits, and alternating sweeps after each."""
@@ -44,11 +45,12 @@ def realised(near: Matrices) -> Rotation:
     """From consecutive distances, by the shift of their block Hankel matrix (Ho and Kalman)."""
     count, size, _ = near.values.shape
     down, along = range(count // 2), range(count - count // 2)
-    hankel, shifted = (np.block([[near.values[i + j + k] for j in along] for i in down]) for k in (0, 1))
+    hankel, shifted = (
+        np.block([[near.values[i + j + k] for j in along] for i in down]) for k in (0, 1)
+    )
     left, strengths, right = np.linalg.svd(hankel, full_matrices=False)
-    # Twice the top singular value of white noise of that size.
-    edge = 2 * near.variances.max() ** 0.5 / size * sum(np.sqrt(hankel.shape))
-    rank = int(np.sum(strengths > edge))
+    noise = sum(near.variances[i + j] for j in along for i in down) ** 0.5
+    rank = rank_of(strengths, noise, hankel.shape)
     roots, left, right = strengths[:rank] ** 0.5, left[:, :rank], right[:rank]
     step = (left / roots).T @ shifted @ (right.T / roots)
     found = _in_pairs(left[:size] * roots, step, roots[:, None] * right[:, : size + 1])
@@ -76,12 +78,17 @@ def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotati
     """The nearest rotation to keys·step^Δ·queries. Real eigenvalues make pairs that do not turn."""
     eigenvalues, vectors = np.linalg.eig(step)
     turning, real = np.flatnonzero(eigenvalues.imag > 0), np.flatnonzero(eigenvalues.imag == 0)
-    turning, real = turning[np.argsort(-np.angle(eigenvalues[turning]))], real[np.argsort(eigenvalues[real].real)]
+    turning, real = (
+        turning[np.argsort(-np.angle(eigenvalues[turning]))],
+        real[np.argsort(eigenvalues[real].real)],
+    )
     pairs = np.stack([vectors[:, turning].real, -vectors[:, turning].imag], axis=2)
     basis = np.append(pairs.reshape(len(step), 2 * len(turning)), vectors[:, real].real, axis=1)
     keys, queries, spare = keys @ basis, np.linalg.solve(basis, queries), len(step) % 2
     angles = np.angle(eigenvalues[np.append(turning, real[::2])])
-    return Rotation(np.pad(keys, ((0, 0), (0, spare))), np.pad(queries, ((0, spare), (0, 0))), angles)
+    return Rotation(
+        np.pad(keys, ((0, 0), (0, spare))), np.pad(queries, ((0, spare), (0, 0))), angles
+    )
 
 
 def _stepped(now: Rotation, found: Matrices) -> Rotation:
@@ -92,7 +99,10 @@ def _stepped(now: Rotation, found: Matrices) -> Rotation:
     """
     eigenbasis = np.kron(np.eye(len(now.angles)), [[1, 1], [-1j, 1j]]) / 2**0.5
     noise = found.variances.min() ** 0.5 / len(now.keys) ** 0.5
-    left, right = _damped_inverse(now.keys, now.queries, noise), _damped_inverse(now.queries.T, now.keys.T, noise).T
+    left, right = (
+        _damped_inverse(now.keys, now.queries, noise),
+        _damped_inverse(now.queries.T, now.keys.T, noise).T,
+    )
     residuals = eigenbasis.conj().T @ left @ now.residuals(found) @ right @ eigenbasis
     speeds, distances = np.kron(now.angles, [1, -1]), found.distances[:, None, None]
     weights = (1 / found.variances / np.sum(1 / found.variances))[:, None, None]
@@ -103,7 +113,12 @@ def _stepped(now: Rotation, found: Matrices) -> Rotation:
     change = np.sum(weights * centred.conj() * residuals, axis=0)
     change /= np.sum(weights * abs(centred) ** 2, axis=0) + TINY
     shift = np.sum(weights * (residuals - change * slopes), axis=0)
-    generator, shift = ((eigenbasis @ a @ eigenbasis.conj().T).real for a in (np.diag(1j * speeds) + change, shift))
+    # First order says nothing of a change that is as large as the entry itself.
+    small = (abs(change) * abs(slopes).max(axis=0) < 1) & (abs(shift) < 1)
+    change, shift = change * small, shift * small
+    generator, shift = (
+        (eigenbasis @ a @ eigenbasis.conj().T).real for a in (np.diag(1j * speeds) + change, shift)
+    )
     return _in_pairs(now.keys, scipy.linalg.expm(generator), now.queries + shift @ now.queries)
 
 

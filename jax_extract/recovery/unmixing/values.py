@@ -1,5 +1,6 @@
 """The heads' value maps: count the heads, read their values mixed, and unmix them."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,10 @@ from jaxtyping import Float
 from jax_extract import limits
 from jax_extract.engine.kernels import mapped
 from jax_extract.model.formula import Factored
-from jax_extract.recovery.significance import BULK
 from jax_extract.recovery.unmixing import bridge, spaces
-from jax_extract.recovery.unmixing.effort import goal_for
+from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.mixture import Mixture, find_mixture
+from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.sphere import Sphere
 from jax_extract.recovery.unmixing.weights import Reader
 
@@ -20,6 +21,11 @@ _PASSES = 3
 
 _ROUGHEST = 0.2
 """A space with more doubt than this may have noise in place of its weakest head."""
+
+_SMOOTH = 0.025
+"""The doubt up to which the fewest samples find the mixture. Rougher spaces need more in proportion:
+SmolLM2's two most alike heads, at a doubt of 0.13, were lost with the fewest and found with five times
+as many."""
 
 _ARRAYS = 6
 """Of the size of all value maps, at the peak: the spaces, the mixed and unmixed maps, and the
@@ -52,14 +58,16 @@ def read_values(sphere: Sphere) -> Values:
         # Every group leans on the first direction, so it is asked as often as a whole group.
         first = spaces.read_spaces(sphere, basis[:1], contexts, heads, size * found.contexts.max())
         mixed = bridge.carry(first, found, heads, size, len(basis))
-        reader = Reader(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values), np.zeros(1))
-        values, leaked = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
+        reader = Reader.of(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values))
         typical = float(np.median(found.doubt(heads)))
-        goal = goal_for(sphere.problem, values.error * spaces.best_doubt(found, heads) / typical)
-        if values.error <= goal:
+        effort = max(effort, math.ceil(min(typical, _ROUGHEST) / _SMOOTH))
+        values, leaked = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
+        goal = goal_for(sphere.problem, values.error * spaces.best_doubt(found, heads) / typical, 1)
+        if values.error <= NEAR_ENOUGH * goal:
             break
-        doubt = min(typical * goal / values.error, _ROUGHEST)
-        effort *= int(min((BULK * leaked / goal) ** 2 + 1, BULK**2))
+        doubt = min(NEAR_ENOUGH * typical * goal / values.error, _ROUGHEST)
+        # The leaks shrink with the doubt too, and should end under half of the goal.
+        effort = min(math.ceil(effort * (2 * leaked / values.error) ** 2), MOST_EFFORT)
     return values
 
 
@@ -68,19 +76,24 @@ def _unmixed(sphere: Sphere, mixed: bridge.Mixed, mixture: Mixture) -> tuple[Val
     maps = np.tensordot(mixture.matrix, mixed.values, axes=1)
     _, rows, columns = maps.shape
     left, strengths, right = mapped(
-        _factored, (), [maps], flops=20 * rows * columns * min(rows, columns), entries=4 * maps[0].size
+        _factored,
+        (),
+        [maps],
+        flops=20 * rows * columns * min(rows, columns),
+        entries=4 * maps[0].size,
     )
     noise = np.sqrt(np.vecdot(mixture.matrix @ mixed.covariance, mixture.matrix))
     sizes = np.linalg.norm(strengths, axis=1)
     leaks = np.sqrt(mixture.leaks @ sizes**2)
-    # The top singular value of white noise, and twice that for noise that is not quite white.
-    edges = 2 * sphere.colour * noise * (rows**-0.5 + columns**-0.5)
-    kept = strengths > np.minimum(np.maximum(edges, leaks), strengths[:, 1] / 2)[:, None]
-    ranks, rank = kept.sum(axis=1), kept.sum(axis=1).max()
+    doubts = zip(strengths, sphere.colour * np.hypot(noise, leaks), strict=True)
+    ranks = np.maximum([rank_of(*each, (rows, columns)) for each in doubts], 2)
+    kept, rank = np.arange(strengths.shape[1]) < ranks[:, None], ranks.max()
     share = ranks * (rows + columns - ranks) / (rows * columns)
     # What is dropped is noise, or else signal. Either way it bounds the error.
     dropped = np.linalg.norm(np.where(kept, 0, strengths), axis=1)
-    errors = np.sqrt(share * noise**2 + np.maximum(dropped**2 - (1 - share) * noise**2, 0) + leaks**2)
+    errors = np.sqrt(
+        share * noise**2 + np.maximum(dropped**2 - (1 - share) * noise**2, 0) + leaks**2
+    )
     right = (strengths * kept)[:, :rank, None] * right[:, :rank]
     return Values(Factored(sphere.basis.T @ left[..., :rank], right), errors), max(leaks / sizes)
 

@@ -4,17 +4,18 @@ A shift is Σ_h Σ_i g_hi (x_i − q)·M_h. With few enough tokens those vectors
 least squares gives every head's weight on every token from one answer.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.engine.kernels import mapped
+from jax_extract.engine.kernels import mapped, solver
 from jax_extract.model.formula import Factored
-from jax_extract.recovery.significance import BULK
+from jax_extract.recovery.significance import PEAK
 from jax_extract.recovery.unmixing.sphere import Sphere
 
-_WITNESSES = 8
+WITNESSES = 8
 """Queries of a batch on which the overlap of those vectors is measured. It varies little."""
 
 
@@ -30,74 +31,128 @@ class Logs(NamedTuple):
         return Logs(value[..., :-1] - value[..., -1:], variance[..., :-1] + variance[..., -1:])
 
 
-class Reader(NamedTuple):
-    """Attributes:
-    values: The M_h, in units of the noise.
-    rounding: The error of a score within the black box, for each head.
+class _Maps(NamedTuple):
+    """The M_h = V_h·O_h as the kernel wants them. Without V, O is the whole map.
+
+    Attributes:
+        into: All V_h side by side.
+        products: O_h·O_gᵀ, where that is smaller than the vectors whose products it gives.
     """
 
+    into: Float[np.ndarray, "width heads*rank"] | None
+    out: Float[np.ndarray, "heads rank outputs"]
+    products: Float[np.ndarray, "heads rank heads*rank"] | None
+
+
+class Reader(NamedTuple):
+    """`rounding` is the error of a score within the black box, for each head."""
+
     sphere: Sphere
-    values: Factored
-    rounding: Float[np.ndarray, " heads"]
+    maps: _Maps
+    rounding: Float[np.ndarray, " #heads"]
+
+    @classmethod
+    def of(cls, sphere: Sphere, values: Factored) -> Self:
+        """For value maps in units of the noise."""
+        (left, out), (heads, rank, outputs) = values, values.right.shape
+        products = (
+            out @ np.vstack(out).T if left is not None and heads * rank <= 2 * outputs else None
+        )
+        maps = _Maps(None if left is None else np.hstack(left), out, products)
+        # A shift is a small part of an answer, so float32 reads it as well as float32 gave it.
+        # Mixed maps may be too ill-conditioned for that.
+        dtype = np.float64 if left is None or sphere.view.box.dtype == "float64" else np.float32
+        return cls(sphere, jax.tree.map(lambda array: array.astype(dtype), maps), np.zeros(1))
 
     @property
     def heads(self) -> int:
-        return len(self.values.right)
+        return len(self.maps.out)
 
-    def during(self, stage: str) -> "Reader":
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.count_nonzero(self.maps.out.any(axis=2), axis=1)
+
+    def during(self, stage: str) -> Self:
         return self._replace(sphere=self.sphere.during(stage))
 
     def weights(
         self, x: np.ndarray, q: np.ndarray, places: np.ndarray
     ) -> tuple[Float[np.ndarray, "batch heads tokens"], Float[np.ndarray, "batch heads tokens"]]:
         """The total weight on each x, and its error. In `places`, 0 is q and i + 1 is x_i."""
-        shifts = self.sphere.shifts(np.concatenate([q[:, None], x], axis=1), places)
-        steps = x - q[:, None]
-        (heads, rank, outputs), (_, tokens, width) = self.values.right.shape, x.shape
-        size = heads * tokens
+        dtype, (heads, rank, outputs) = self.maps.out.dtype, self.maps.out.shape
+        shifts = self.sphere.shifts(np.concatenate([q[:, None], x], axis=1), places).astype(dtype)
+        steps, size = (x - q[:, None]).astype(dtype), heads * x.shape[1]
         weights, lengths, misfit = mapped(
             _solve,
-            self.values,
+            self.maps,
             [steps, shifts],
-            flops=2 * size * (rank * (width + outputs) + size * outputs),
+            flops=2 * size * (rank * (x.shape[2] + outputs) + size * (rank + size)),
             entries=2 * size * outputs,
         )
         noise = np.sqrt(np.maximum(misfit / (outputs - size), np.median(misfit) / outputs))
-        return weights, noise[:, None, None] * self.overlap(steps[:_WITNESSES])[:, None] / lengths
+        errors = noise[:, None, None] * self.overlap(steps[:WITNESSES])[:, None] / lengths
+        return weights.astype(np.float64), errors
 
-    def logs(self, x: np.ndarray, q: np.ndarray, distances: Int[np.ndarray, "#batch tokens"], length: int) -> Logs:
+    def logs(
+        self, x: np.ndarray, q: np.ndarray, distances: Int[np.ndarray, "#batch tokens"], length: int
+    ) -> Logs:
         """For x at these distances among copies of q. A last column is for all the copies."""
         places = np.zeros((len(distances), length), dtype=int)
         np.put_along_axis(places, length - 1 - distances, 1 + np.arange(x.shape[1]), axis=1)
         weights, errors = self.weights(x, q, places)
         weights = np.append(weights, 1 - weights.sum(axis=2, keepdims=True), axis=2)
         errors = np.append(errors, np.linalg.norm(errors, axis=2, keepdims=True), axis=2)
-        seen = weights > BULK * errors
+        seen = weights > PEAK * errors
         weights = np.where(seen, weights, 1)
         variance = (errors / weights) ** 2 + self.rounding[:, None] ** 2
         return Logs(np.log(weights), np.where(seen, variance, np.inf))
 
-    def overlap(self, steps: Float[np.ndarray, "batch tokens width"]) -> Float[np.ndarray, " heads"]:
+    def covariances(self, steps: Float[np.ndarray, "batch tokens width"]) -> np.ndarray:
+        """Of the weights of each query, head by head, for noise of size 1."""
+        return np.linalg.inv(_gram(self.maps, _inner(self.maps, steps)))
+
+    def overlap(
+        self, steps: Float[np.ndarray, "batch tokens width"]
+    ) -> Float[np.ndarray, " heads"]:
         """How many times its overlap with the others multiplies the error of a head's weights."""
-        vectors = _vectors(self.values, steps)
-        gram = vectors @ vectors.swapaxes(1, 2)
+        gram = _gram(self.maps, _inner(self.maps, steps))
         growth = abs(np.linalg.diagonal(np.linalg.inv(gram)) * np.linalg.diagonal(gram))
         return np.sqrt(np.median(growth.reshape(len(steps), self.heads, -1), axis=(0, 2)))
 
 
-def _vectors(values: Factored, steps: Any) -> Any:
-    """(x_i − q)·M_h, as [batch, heads·tokens, outputs]."""
-    (left, right), (batch, tokens, width) = values, steps.shape
-    flat = steps.reshape(batch * tokens, width)
-    vectors = (flat if left is None else flat @ left) @ right
-    return vectors.reshape(len(right), batch, -1).swapaxes(0, 1).reshape(batch, -1, right.shape[2])
+def _inner(maps: _Maps, steps: Any) -> Any:
+    """(x_i − q)·V_h, as [#heads, batch, tokens, rank]."""
+    if maps.into is None:
+        return steps[None]
+    inner = steps.reshape(-1, steps.shape[2]) @ maps.into
+    return inner.reshape(*steps.shape[:2], len(maps.out), -1).transpose(2, 0, 1, 3)
 
 
-def _solve(values: Factored, steps: Any, shifts: Any) -> tuple[Any, Any, Any]:
-    xp, vectors = steps.__array_namespace__(), _vectors(values, steps)
-    gram = vectors @ vectors.swapaxes(1, 2)
-    weights = xp.linalg.solve(gram, vectors @ shifts[..., None])
-    residual = shifts - (weights.swapaxes(1, 2) @ vectors)[:, 0]
-    shape = len(steps), -1, steps.shape[1]
-    lengths = xp.sqrt(xp.linalg.diagonal(gram))
-    return weights.reshape(shape), lengths.reshape(shape), (residual**2).sum(axis=1)
+def _gram(maps: _Maps, inner: Any) -> Any:
+    """The products of the vectors (x_i − q)·M_h, as [batch, heads·tokens, heads·tokens]."""
+    heads, (_, batch, tokens, rank) = len(maps.out), inner.shape
+    flat, size = inner.reshape(-1, batch * tokens, rank), heads * tokens
+    if maps.products is None:
+        vectors = (
+            (flat @ maps.out).reshape(heads, batch, -1).swapaxes(0, 1).reshape(batch, size, -1)
+        )
+        return vectors @ vectors.swapaxes(1, 2)
+    halfway = (flat @ maps.products).reshape(heads, batch, tokens, heads, rank)
+    halfway = halfway.transpose(1, 3, 0, 2, 4).reshape(batch, heads, size, rank)
+    return (inner.swapaxes(0, 1) @ halfway.swapaxes(2, 3)).reshape(batch, size, size)
+
+
+def _solve(maps: _Maps, steps: Any, shifts: Any) -> tuple[Any, Any, Any]:
+    """The weights, the lengths of their vectors, and the squared residual."""
+    xp, inner = steps.__array_namespace__(), _inner(maps, steps)
+    gram, out, shape = (
+        _gram(maps, inner),
+        maps.out.reshape(-1, shifts.shape[1]),
+        (len(steps), len(maps.out), -1),
+    )
+    solve, inner, weights, residual = solver(gram), inner.swapaxes(0, 1), 0, shifts
+    for _ in range(2):  # The second pass mends the rounding of the normal equations.
+        pull = inner @ (residual @ out.T).reshape(shape)[..., None]
+        weights += solve(pull.reshape(len(steps), -1, 1)).reshape(shape)
+        residual = shifts - (weights[:, :, None] @ inner).reshape(len(steps), -1) @ out
+    return weights, xp.sqrt(xp.linalg.diagonal(gram)).reshape(shape), (residual**2).sum(axis=1)

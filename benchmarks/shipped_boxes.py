@@ -1,0 +1,159 @@
+"""Random small sub-layers in NumPy, with norms, positions and vector answers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from benchmarks.boxes import Case, between
+from benchmarks.sublayers import NORMS, random_layer
+from jax_extract.checkpoints.folding import folded
+from jax_extract_models import Buckets, Rotary, SubLayer
+from jax_extract_models.positions import alibi_slopes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShippedCase(Case):
+    layer: SubLayer
+    params: dict[str, Any]
+
+    def function(self, X: np.ndarray) -> np.ndarray:
+        return sublayer(self.layer, self.params, X, **self.changes)
+
+    def typical_answer(self) -> float:
+        X = self.sizes * np.random.default_rng(0).normal(size=(64, 3, self.truth.width))
+        return float(np.std(self.function(X)))
+
+
+def sublayer(
+    layer: SubLayer,
+    params: dict[str, Any],
+    X: np.ndarray,
+    tokens: Callable[[np.ndarray], np.ndarray] = lambda X: X,
+    vectors: Callable[[np.ndarray], np.ndarray] = lambda vectors: vectors,
+    scores: Callable[[np.ndarray], np.ndarray] = lambda scores: scores,
+    sink: float = -np.inf,
+    answers: Callable[[np.ndarray], np.ndarray] = lambda answers: answers,
+) -> np.ndarray:
+    """The layer's definition in at least float32, with a hook at each stage."""
+    dtype = np.promote_types(X.dtype, np.float32)
+    raw = X = tokens(X.astype(dtype))
+    if layer.norm:
+        X = X - X.mean(axis=2, keepdims=True) * (layer.norm == "layer")
+        X = X / np.sqrt(np.mean(X**2, axis=2, keepdims=True) + layer.epsilon)
+        X = (X * params["norm"]["scale"] + params["norm"].get("bias", 0)).astype(dtype)
+
+    def project(name: str, x: np.ndarray, axes: int = 1) -> np.ndarray:
+        kernel, bias = (params[name][part].astype(dtype) for part in ("kernel", "bias"))
+        return np.tensordot(x, kernel, axes) + bias
+
+    distances = np.arange(X.shape[1])[::-1]
+    Q, K, V = vectors(project("query", X[:, -1:])), vectors(project("key", X)), project("value", X)
+    if layer.rotary:
+        (a, b), turns = layer.rotary.pairs, np.outer(distances, layer.rotary.angles)[:, None]
+        pairs = (K[..., a] + 1j * K[..., b]) * np.exp(-1j * turns)
+        K[..., a], K[..., b] = pairs.real, pairs.imag
+    K, V = (each.repeat(layer.heads // K.shape[2], axis=2) for each in (K, V))
+    found = scores(np.vecdot(Q, K).swapaxes(1, 2) / layer.head_size**0.5)
+    if layer.alibi:
+        found -= np.outer(alibi_slopes(layer.heads), distances)
+    if layer.buckets:
+        found += params["relative_bias"][layer.buckets.of(distances)].T
+    found[..., distances >= (layer.window or np.inf)] = -np.inf
+    top = np.maximum(found.max(axis=2, keepdims=True), sink)
+    weights = np.exp(found - top)
+    weights /= weights.sum(axis=2, keepdims=True) + np.exp(sink - top)
+    output = project("out", (weights[:, :, None] @ V.swapaxes(1, 2))[:, :, 0], 2)
+    return answers(output + raw[:, -1] if layer.residual else output)
+
+
+def shipped(rng: np.random.Generator, edit: Callable[[dict[str, Any]], Any] = dict) -> ShippedCase:
+    """Width 12 to 32, up to 4 heads of size 3 to 12, any norm, and any mixture of positions."""
+    width, heads = int(rng.integers(12, 33)), int(rng.integers(1, 5))
+    size, residual = int(rng.integers(3, 13)), bool(rng.random() < 0.3)
+    options: dict[str, Any] = {
+        "head_size": size,
+        "key_heads": int(rng.choice([n for n in (1, 2, heads, heads) if heads % n == 0])),
+        "out_features": width if residual else int(rng.integers(12, 41)),
+        "epsilon": float(rng.choice([0, 1e-12, 1e-6, 1e-5, 1e-2])),
+        "residual": residual,
+        "alibi": bool(rng.random() < 0.15),
+    }
+    if rng.random() < 0.5:
+        angles = between(rng, 1e-4, 3, rng.integers(1, size // 2 + 1))
+        options["rotary"] = Rotary(tuple(angles.tolist()), bool(rng.random() < 0.5))
+    if rng.random() < 0.15:
+        options["buckets"] = Buckets(int(rng.choice([8, 32])), int(rng.choice([32, 128])))
+    if rng.random() < 0.2 and not options["alibi"]:  # ALiBi would fade a window out of sight.
+        options["window"] = int(between(rng, 4, 200))
+    norm = NORMS[rng.integers(3)]
+    layer, params = random_layer(width, heads, int(rng.integers(2**31)), norm, **options)
+    edit(params)
+    dtype = str(rng.choice(["float32", "float64"]))
+    return ShippedCase(folded(layer, params), np.ones(width), dtype, layer=layer, params=params)
+
+
+def uneven_heads(rng: np.random.Generator) -> Case:
+    """One head up to 5 times sharper or 30 times softer, or with values up to 100 times weaker."""
+    sharper, weaker = between(rng, 0.03, 5), between(rng, 0.01, 1)
+
+    def edit(params: dict[str, Any]) -> None:
+        for array in params["query"].values():
+            array[..., 0, :] *= sharper
+        params["out"]["kernel"][-1] *= weaker
+
+    return shipped(rng, edit).but(faintest=weaker * min(sharper, 1 / sharper) ** 2 / 30)
+
+
+def limited(rng: np.random.Generator) -> Case:
+    case = shipped(rng)
+    options = {"max_length": int(between(rng, 3, 300)), "max_batch": int(rng.integers(64, 400))}
+    return case.but(options=options | {"max_token_norm": 2.5 * case.truth.width**0.5})
+
+
+def noisy(rng: np.random.Generator) -> Case:
+    case, level = shipped(rng), between(rng, 1e-8, 1e-2)
+    size, freedom = case.typical_answer(), rng.choice([1.5, 100])
+    return case.but(spoil=lambda y: y + level * size * rng.standard_t(freedom, y.shape))
+
+
+def half_precision(rng: np.random.Generator) -> Case:
+    dtype = np.dtype(rng.choice([np.float16, ml_dtypes.bfloat16]))
+    return shipped(rng).but(dtype=dtype.name, spoil=lambda y: y.astype(dtype))
+
+
+def odd_scores(rng: np.random.Generator) -> Case:
+    """Capped scores, top-k, a sink, or normalised queries and keys."""
+    cap, k = float(between(rng, 5, 100)), int(between(rng, 2, 256))
+    changes: list[dict[str, Any]] = [
+        {"scores": lambda s: cap * np.tanh(s / cap)},
+        {"scores": lambda s: np.where(s >= np.sort(s, axis=2)[..., -k:][..., :1], s, -1e30)},
+        {"sink": float(rng.uniform(-12, 2))},
+        {"vectors": lambda z: z / np.sqrt(np.mean(z**2, axis=-1, keepdims=True))},
+    ]
+    return shipped(rng).but(changes=changes[rng.integers(len(changes))])
+
+
+def odd_surroundings(rng: np.random.Generator) -> Case:
+    """A nonlinearity or a norm after the layer, or absolute positions before it."""
+    case, share = shipped(rng), between(rng, 1e-4, 1)
+    table = share * rng.normal(size=(512, case.truth.width))
+    changes: list[dict[str, Any]] = [
+        {"answers": lambda y: y + share * np.maximum(y, 0)},
+        {"answers": lambda y: y / np.sqrt(np.mean(y**2, axis=1, keepdims=True))},
+        {"tokens": lambda X: X + table[: X.shape[1]].astype(X.dtype)},
+    ]
+    return case.but(changes=changes[rng.integers(len(changes))])
+
+
+KINDS: dict[str, dict[str, Callable[[np.random.Generator], Case]]] = {
+    "inside": {
+        "any norm and positions": shipped,
+        "the same, with uneven heads": uneven_heads,
+        "the same, with limits": limited,
+    },
+    "rough": {"vectors with noise": noisy, "vectors in 16 bits": half_precision},
+    "outside": {"vectors, odd scores": odd_scores, "vectors, odd surroundings": odd_surroundings},
+}
