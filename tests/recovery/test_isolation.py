@@ -79,14 +79,17 @@ def test_stock_nnx_layers_with_their_float32_softmax(groups):
     recovers(*stock_nnx(16, 4, 4, 0, groups), 1e-3)
 
 
-def test_a_softmax_that_overflows_on_large_tokens():
-    truth = gaussian(4, 2, 0)
+@pytest.mark.parametrize("gain", [1, 10])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_softmax_that_overflows_on_large_tokens(seed, gain):
+    truth = gaussian(4, 2, seed)
+    truth = replace(truth, W=gain * truth.W)
 
     def naive(X):
         weights = np.exp(np.einsum("bnd,hde,be->bhn", X, truth.W, X[:, -1]))
         return np.einsum("bhn,bnd,hd->b", weights / weights.sum(axis=2, keepdims=True), X, truth.v)
 
-    recovers(jx.Oracle.from_batched(naive, width=4), truth, 1e-9)
+    recovers(jx.Oracle.from_batched(naive, width=4), truth, 1e-9, seed=seed)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from jax_extract.engine.view import View
 from jax_extract.recovery import check
 from jax_extract.recovery.check import frames
 from jax_extract.recovery.diagnosis.cap import find_cap
+from jax_extract.recovery.diagnosis.scale import find_scale
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Estimate
@@ -46,6 +47,10 @@ _CEILINGS = (1e7, 1e4, 6)
 """Caps on tokens to fall back on, in units of their natural size: scores then stay exact in
 float32, then finite in float16, and then small enough for a softmax that skips the maximum."""
 
+_RETREAT, _RETREATS = 4, 2
+"""Scores overflow at some 25 times the natural size, so a quarter of that still shows the size.
+Two retreats end under tokens of unit entries, which the final check needs answered anyway."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Isolation(Method):
@@ -64,7 +69,7 @@ class Isolation(Method):
         return 0
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
-        measured = in_natural_units(survey(view, rng), rng)
+        measured = in_natural_units(survey(view, rng, _finite_scale(view, rng)), rng)
         return dataclasses.replace(measured, cap=find_cap(measured, rng))
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
@@ -105,6 +110,19 @@ class Isolation(Method):
                 "isolated. Run the black box in float32 or better.",
             )
         return failure
+
+
+def _finite_scale(view: View, rng: np.random.Generator) -> float:
+    """The natural token size. The search looks far above it, so it backs off from an overflow."""
+    domain = view.domain
+    for _ in range(_RETREATS):
+        try:
+            return find_scale(view.ask, domain, view.box.epsilon, rng)
+        except Failure as failure:
+            if failure.status is not Status.NON_FINITE_ANSWER:
+                raise
+        domain = domain.capped(min(domain.radius, view.meter.largest_token) / _RETREAT)
+    return find_scale(view.ask, domain, view.box.epsilon, rng)
 
 
 def _recover(problem: Problem) -> Iterator[Estimate]:
