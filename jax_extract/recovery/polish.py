@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from jax_extract.engine import queries
+from jax_extract.model.attention import Attention
 from jax_extract.recovery import fitting, solver
 from jax_extract.recovery.check import frames
 from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.recovery.estimate import Estimate
-from jax_extract.recovery.fitting import Samples
+from jax_extract.recovery.fitting import Fit, Samples
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import SAFETY
 
@@ -21,6 +23,9 @@ _SPARE_SAMPLES = 128
 _STEPS, _COSTLY_STEPS = 16, 5
 """From a good start the digits double at each step. A matrix-free step gains two or three."""
 
+_REWEIGHTINGS = 2
+"""The second is for the samples that the start missed by far and the first descent has met."""
+
 _DEPTHS = (1, 2, 3, 10)
 """Of scores. Soft attention shows W, and saturated attention shows v."""
 
@@ -28,7 +33,8 @@ _MOST_UNKNOWNS = 8000
 """A step costs the square of this in work, which is then half a minute of a CPU."""
 
 _LOST = 0.3
-"""An estimate with a larger error is no start for a descent."""
+"""An estimate with a larger error is no start for a descent. This is in the working units: what
+is lost only in another frame shows in that frame's samples, and they can mend it."""
 
 
 def is_cheap(heads: int, width: int) -> bool:
@@ -49,7 +55,8 @@ def polish(problem: Problem, estimate: Estimate) -> Estimate:
     model, error = estimate.model, frames.worst_error(problem, estimate)
     cheap, unknowns = is_cheap(model.heads, model.width), fitting.unknowns(model.heads, model.width)
     aim = problem.aim if cheap else problem.tolerance
-    if error * SAFETY < aim or not (error < _LOST and model.heads and unknowns < _MOST_UNKNOWNS):
+    feasible = estimate.error < _LOST and model.heads and unknowns < _MOST_UNKNOWNS
+    if error * SAFETY < aim or not feasible:
         return estimate
     problem, best = problem.during("polish"), estimate
     count, samples = first_cost(model.heads, model.width), None
@@ -58,7 +65,10 @@ def polish(problem: Problem, estimate: Estimate) -> Estimate:
             break
         fresh = sample(problem, best, count)
         samples = fresh if samples is None else samples.joined(fresh)
-        fitted = fitting.fit(best.model, samples, steps=_STEPS if cheap else _COSTLY_STEPS).estimate
+        fit = fitting.fit(best.model, samples, steps=_STEPS if cheap else _COSTLY_STEPS)
+        if cheap and not fit.estimate.with_uniform_heads().error * SAFETY < _WORTH_DOUBLING * aim:
+            fit = min(fit, _robust_fit(best.model, samples), key=lambda each: each.misfit)
+        fitted = fit.estimate
         fitted = best.but(model=fitted.model, errors=fitted.errors).with_uniform_heads()
         if (reached := frames.worst_error(problem, fitted)) < error:
             best, error = fitted, reached
@@ -66,6 +76,22 @@ def polish(problem: Problem, estimate: Estimate) -> Estimate:
             break
         count = len(samples.answers)
     return best
+
+
+def _robust_fit(start: Attention, samples: Samples) -> Fit:
+    """A descent that at first discounts the samples which it misses by far.
+
+    A strong head is saturated in the samples of a far weaker one, and a rough start has some of
+    them on the wrong side of its step. They have no slope to follow, and lead to a false minimum.
+    """
+    batches = fitting.by_length(samples.u, samples.q, samples.copies)
+    for _ in range(_REWEIGHTINGS):
+        predicted = [start(queries.written_out(batch))[:, None] for batch in batches]
+        misses = abs(fitting.in_order(predicted, samples.copies) - samples.answers) / samples.noise
+        usual = max(np.median(misses), 1)
+        doubted = samples._replace(noise=samples.noise * np.hypot(usual, misses))
+        start = fitting.fit(start, doubted, steps=_STEPS).estimate.model
+    return fitting.fit(start, samples, steps=_STEPS)
 
 
 def sample(problem: Problem, estimate: Estimate, count: int) -> Samples:
