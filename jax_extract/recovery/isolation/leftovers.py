@@ -12,7 +12,7 @@ import numpy as np
 from jax_extract.arithmetic import norm, norms, rms
 from jax_extract.engine import together
 from jax_extract.engine.domain import Domain
-from jax_extract.model import canonical
+from jax_extract.model import canonical, formula
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
 from jax_extract.recovery import fitting, geometry
@@ -36,6 +36,10 @@ _SPANS = ((-1.0, -0.7), (2.5, 1.0))
 
 _STARTS, _GROWN, _STEPS = 6, 4, 80
 """Starts for each number of heads; those that keep the best fit so far; and steps from each."""
+
+_MIRRORED_STARTS, _SOFT = 4, 0.25
+"""More starts for a pair (W, −W), after which one fit in forty still misses it; and the share of
+the samples that lead them, which is four for each of the pair's unknowns."""
 
 _RANDOM_START = 1e-2
 """The damping of a first step from far away."""
@@ -65,7 +69,11 @@ async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | Non
     size = min(survey.scale * growth, problem.view.domain.room / BULK)
 
     async def slopes(u: np.ndarray) -> np.ndarray:
-        q = min(survey.scale, size) * geometry.basis(rng, width)[np.arange(len(u)) % width]
+        """Each u goes with whichever of a few q keeps it furthest from the known heads' steps."""
+        pool = min(survey.scale, size) * geometry.basis(rng, width)[:PILOT]
+        scores = formula.score_vectors(known.model.parameters.scoring, pool) @ u.T
+        nearest = abs(scores).min(axis=1, initial=np.inf)
+        q = pool[nearest.argmax(axis=0) if known.model.heads else np.arange(len(u)) % len(pool)]
         return 2 * await residual.ask(size * u, q) / size
 
     pilot = np.resize(geometry.basis(rng, width), (PILOT, width))
@@ -174,6 +182,12 @@ def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> list[
             if sum(each.misfit < _SAME * min(f.misfit for f in fits) for each in fits) > 2:
                 break
         fit = min(fits, key=lambda each: each.misfit)
+        for _ in range(_MIRRORED_STARTS):
+            redrawn = _with_mirror_redrawn(fit.estimate.model, random_heads(1))
+            if fit.misfit < PEAK or redrawn is None:
+                break
+            again = _soft_first(redrawn, samples)
+            fit = min(fit, again, key=lambda each: each.misfit)
         series.append(_pruned(fit, samples) if fit.misfit < PEAK else fit)
         best, misfits = fit.estimate.model, [*misfits, fit.misfit]
         idle = idle + 1 if fit.estimate.error > 1 else 0  # Heads that mean nothing only fit more.
@@ -191,6 +205,28 @@ def _grown(heads: Attention, fresh: Attention, copied: bool, rng: np.random.Gene
     return canonical.joined(
         heads, Attention(scoring[:, :, :-1], fresh.v / SLACK, w=scoring[:, :, -1])
     )
+
+
+def _with_mirror_redrawn(heads: Attention, fresh: Attention) -> Attention | None:
+    """With ± a faint `fresh` scoring in place of that of a pair (W, −W). None if there is none."""
+    sizes, scoring = norms(heads.scoring), heads.scoring.copy()
+    for g, h in itertools.combinations(range(heads.heads), 2):
+        if BULK * norm(scoring[g] + scoring[h]) < sizes[g]:
+            scoring[[g, h]] = np.multiply.outer([1, -1], fresh.scoring[0] / SLACK)
+            return canonical.replace(heads, W=scoring[:, :, :-1], w=scoring[:, :, -1])
+    return None
+
+
+def _soft_first(start: Attention, samples: Samples) -> Fit:
+    """Descend on the samples with small scores, and then on all.
+
+    A pair (W, v) and (−W, v) shows only the size of each score. A large score is then a wall that
+    no descent crosses to change its sign, while a small one enters smoothly, by its square.
+    """
+    squares = (norms(samples.u) * norms(samples.q)) ** 2
+    soft = samples._replace(noise=samples.noise * (1 + squares / np.quantile(squares, _SOFT)))
+    start = fitting.fit(start, soft, steps=_STEPS, damping=_RANDOM_START).estimate.model
+    return fitting.fit(start, samples, steps=_STEPS, damping=_RANDOM_START)
 
 
 def _pruned(fit: Fit, samples: Samples) -> Fit:
