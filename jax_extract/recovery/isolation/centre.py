@@ -38,8 +38,10 @@ class Centre(NamedTuple):
     clearance: float
 
 
-def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> Centre:
-    """The best of several points.
+def find_centre(
+    own: Map, others: list[Map], rng: np.random.Generator, blind: np.ndarray | None = None
+) -> Centre:
+    """The best of several points. One that is to mend a head keeps off the plane `blind` too.
 
     With independent maps, least squares gives points at equal distances from all of them. With
     more heads than dimensions that fails, and the best of many random points serves.
@@ -66,6 +68,10 @@ def find_centre(own: Map, others: list[Map], rng: np.random.Generator) -> Centre
     lengths = np.linalg.norm(moves, axis=1, keepdims=True)
     points = foot + (width > 1) * moves * radius / np.maximum(lengths, np.finfo(float).eps)
     distances = abs(np.array([other.distance(points) for other in others])).reshape(-1, len(points))
-    best = np.argmax((distances / (sines * needs)[:, None]).min(axis=0, initial=np.inf))
+    merits = (distances / (sines * needs)[:, None]).min(axis=0, initial=np.inf)
+    if blind is not None:
+        levers = abs(points @ blind[:-1] + blind[-1])
+        merits[levers < np.median(levers)] = 0
+    best = np.argmax(merits)
     margin, clearance = (np.min(distances[:, best] / each, initial=radius) for each in (1, sines))
     return Centre(points[best], margin, clearance)

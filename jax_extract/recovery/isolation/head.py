@@ -59,11 +59,11 @@ class Head:
         sharp = self.estimate(blind=False)
         return bool(sharp.scoring_errors[0] / sharp.yardsticks[0][0] * SAFETY**0.5 > aim)
 
-    def needs_a_visit(self, aim: float) -> bool:
+    def needs_mending(self, aim: float) -> bool:
         """Whether the head is short of the aim in a way that another mask would help."""
         blind = self.blind_error > 2 * self.sharp_error  # Mending leaves about as much as that.
         short = blind and self.estimate().error * SAFETY > aim
-        return short or self.v_error * SAFETY > aim * norm(self.v) or self.needs_a_table(aim)
+        return short or self.v_error * SAFETY > aim * norm(self.v)
 
     def row(self, z: np.ndarray) -> Float[np.ndarray, " width+1"]:
         """z·[W | w]."""

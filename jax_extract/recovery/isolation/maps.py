@@ -22,6 +22,9 @@ from jax_extract.recovery.significance import BULK, PEAK, SAFETY, SLACK
 ASTRAY = BULK * SAFETY
 """How many times its measured error a map may be off: that error is a rough figure itself."""
 
+MASKABLE = 3e-3
+"""The error of a map beyond which its doubt, with slack, fills a typical margin of 0.03 to 1."""
+
 _SWEEPS = 5
 """A line misses a head only if its step is very far out or on another's, so a few lines suffice."""
 
@@ -32,6 +35,12 @@ at least this much narrower than the gap to its neighbour, so that the neighbour
 _WEAKEST_NEIGHBOUR = 1e-4
 """Where the blur allows, it is so much narrower that even a far weaker neighbour stays
 saturated."""
+
+_SMOOTH = 1e-5
+"""The rounding of a score from which a softer step gains nothing that a mask could use."""
+
+_AWAKE = 1e-2
+"""A neighbour that adds this to a score adds its cube at three times the K, far under `_SMOOTH`."""
 
 _SPAN, _WIDEST_SPAN = 2, 6
 """The rise of the score across a softened step: as wanted, and as can still be read."""
@@ -115,18 +124,28 @@ async def find_maps(
     new: list[Map] = []
     for attempt in range(_SWEEPS):
         steps = lines.pop(0) if lines else await sweep(problem, residual, z, fine)
-        surprises = unexplained(steps, known + new)
+        # A line that runs nearly along a step maps it roughly. The second is there to be used.
+        kept = [each for each in new if attempt > 1 or each.error < MASKABLE]
+        surprises = unexplained(steps, known + kept)
         measured = await gather(_measure(problem, residual, z, step) for step in surprises)
-        before = len(new)
+        # A far weaker head that was not saturated adds its own slope, which no misfit shows. The
+        # map then misses its step on the next line, and must not pass for a close second head.
+        before, refuted = len(new), [m for m in new if all(m.miss(step) > 1 for step in steps)]
         for found in filter(None, measured):
+            new = [m for m in new if not (m in refuted and m.gap(found) < _ROUGHEST_MAP)]
             same = [found, *filter(found.repeats, new)]
             if not any(map(found.repeats, known)):
                 new = [each for each in new if each not in same] + [min(same, key=Map.doubt)]
         # Steps that no line can map are those of a group of heads, which more lines will not part.
         if attempt and len(new) == before and (all(measured) or attempt > 1):
             break
-    gap = min([gap, *(a.gap(b) for a, b in itertools.combinations(new, 2) if len(z) > 1)])
-    return Found(new, measured.count(None), gap)
+    return Found(new, measured.count(None), min(gap, closest(new)))
+
+
+def closest(maps: list[Map]) -> float:
+    """The least gap between two maps. At width 1 the sweeps have measured it already."""
+    pairs = itertools.combinations(maps, 2)
+    return min((a.gap(b) for a, b in pairs if len(a.normal) > 1), default=1.0)
 
 
 def unexplained(steps: list[Step], maps: list[Map]) -> list[Step]:
@@ -149,24 +168,33 @@ async def _measure(problem: Problem, residual: Residual, z: np.ndarray, step: St
 
     sides = step.q + np.outer([1, -1], half_width * step.along)
     ladder = hard_size(problem, sides).min() / SHRINK ** np.arange(_RUNGS)
-    spans = np.subtract(*await gather(scores(ladder, side) for side in sides))
+    upper, lower = await gather(scores(ladder, side) for side in sides)
+    spans = upper - lower
     rung = int(np.argmax(spans < _WIDEST_SPAN))
     if not _SPAN / SHRINK**2.5 < spans[rung] < _WIDEST_SPAN:  # Less is no step, even under a cap.
         return None
     K = ladder[rung] * min(1, _SPAN / spans[rung])
 
-    # A group of proportional heads bends its scores by their square, so probes are kept as small
-    # as the noise allows: then its map comes out affine too. Close steps need every digit.
-    noise = survey.relative_noise * (1 / half_width + survey.spread / survey.scale / abs(height))
-    target = min(_SPAN / BULK, BULK * SLACK * noise**0.5 if step.gap > SLACK * CLOSE else np.inf)
+    # A score carries the rounding of q times K, so K is lowered as far as the neighbours allow.
+    quiet = _quiet_rungs((upper + lower)[rung:] / 2)
+    wanted = min(survey.relative_noise / _SMOOTH, step.gap / _UNDER_GAP) / half_width
+    widening = max(1, min(K / (BULK * ladder[rung + quiet]), wanted))
+    K, usual = K / widening, half_width * widening * rms(step.along)
+
     pilot = problem.rng.standard_normal((PILOT, width))
 
     async def changes(size: float) -> np.ndarray:
         moved = await scores(K, step.q + size * np.concatenate([pilot, 0 * pilot[:1]]))
         return moved[:-1] - moved[-1]
 
-    size = half_width * rms(step.along)
-    size = await fit_size(changes, size / PEAK, target, PEAK * size)
+    unit = await fit_size(changes, usual / PEAK, 1, np.inf)
+    # A group of proportional heads bends its scores by their square, so probes are kept as small
+    # as the noise allows: then its map comes out affine too. Close steps need every digit.
+    noise = survey.relative_noise * (
+        rms(step.q) / unit + survey.spread / survey.scale / abs(height)
+    )
+    target = min(_SPAN / BULK, BULK * SLACK * noise**0.5 if step.gap > SLACK * CLOSE else np.inf)
+    size = min(target * unit, PEAK * usual)
 
     corners = geometry.simplex(problem.rng, width)
     around = await scores(K, step.q + size * np.concatenate([corners, pilot]))
@@ -177,3 +205,9 @@ async def _measure(problem: Problem, residual: Residual, z: np.ndarray, step: St
         return None
     normal, error = slopes / (size * K), misfit / np.linalg.norm(slopes)
     return Map(normal, measured.mean() / K - normal @ step.q, error, rms(step.q))
+
+
+def _quiet_rungs(middles: np.ndarray) -> int:
+    """For how many rungs the score at a step falls with K, as it does until a neighbour wakes."""
+    awake = abs(middles[1:] - middles[:-1] / SHRINK) > _AWAKE
+    return int(np.argmax(np.append(awake, True)))

@@ -22,7 +22,13 @@ from jax_extract.immutable import Immutable
 from jax_extract.recovery import geometry
 from jax_extract.recovery.isolation.centre import Centre
 from jax_extract.recovery.isolation.head import Anchor
-from jax_extract.recovery.isolation.logits import SHRINK, as_at_zero, fit_size, scores_from
+from jax_extract.recovery.isolation.logits import (
+    READABLE,
+    SHRINK,
+    as_at_zero,
+    fit_size,
+    scores_from,
+)
 from jax_extract.recovery.isolation.maps import Map
 from jax_extract.recovery.isolation.residual import PILOT, Residual
 from jax_extract.recovery.isolation.values import Values
@@ -35,8 +41,8 @@ _BILINEAR_RMS, _LINEAR_RMS = 0.65, 0.35
 _DEEPENINGS, _DEEPER = 5, 3
 """A mask that still leaks at 81 times the predicted depth is missing a head."""
 
-_CENTRED, _RECENTRINGS = 1.0, 12
-"""From this score one move is exact. A saturated score moves the centre by only 12 at a time."""
+_CENTRED, _RECENTRINGS = 1.0, 8
+"""From this score one move is exact. Each move before that gains a digit, and float32 has seven."""
 
 _PROFILE = 2.5
 """A step is tested between these scores either side, where the logit multiplies noise by 4."""
@@ -137,9 +143,12 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
         if K + BULK * (x_size + rms(centre.q)) > problem.view.domain.room:
             return None
         u, q = Side(K * site.z, x_size, np.zeros(width)), Side(centre.q, y_size, K * own.normal)
-        mask = await _recentred(Mask(residual, site.values, u, q))
-        if K * own.gain * own.error * y_size > _LINEAR_RMS / BULK:  # The map is too rough for K.
-            mask = await _recentred(mask.but(q=await _with_steep_y(mask, own.error, rng)))
+        mask = await _recentred(Mask(residual, site.values, u, q), centre.margin)
+        if mask and K * own.gain * own.error * y_size > _LINEAR_RMS / BULK:  # Too rough for K.
+            q = await _with_steep_y(mask, own.error, rng)
+            mask = await _recentred(mask.but(q=q), centre.margin)
+        if mask is None:
+            continue
         tested, u = await gather([_test_profile(problem, mask), _with_steep_x(mask, rng)])
         if isinstance(tested, float):
             # A leak fades with depth. A misfit that stays as it was is that of a group of heads.
@@ -174,14 +183,23 @@ def _depth(problem: Problem, site: Site, x_size: float, y_size: float) -> float:
     return max([*needs, steady, crossing, rms(centre.q)])
 
 
-async def _recentred(mask: Mask) -> Mask:
-    """Move q onto the step, which a rough map only places roughly."""
+async def _recentred(mask: Mask, margin: float) -> Mask | None:
+    """Move q onto the step, which a rough map only places roughly. None if no step is there."""
+    # The values were read on either side of the step, half the margin away.
+    reach = margin / 2 * norm(mask.q.steep)
     for _ in range(_RECENTRINGS):
         (score,) = await mask.scores(mask.u.centre, mask.q.centre)
-        mask = mask.but(q=mask.q.but(centre=mask.q.at_scores(-score)))
+        move = -score
+        if abs(score) > READABLE:  # It then tells only on which side the step is.
+            moves = np.copysign(reach, move) * np.arange(1, PILOT + 1) / PILOT
+            past = await mask.scores(mask.u.centre, mask.q.at_scores(moves)) * score < 0
+            if not past.any():
+                return None
+            move, reach = moves[np.argmax(past)] - moves[0] / 2, abs(moves[0])
+        mask = mask.but(q=mask.q.but(centre=mask.q.at_scores(move)))
         if abs(score) < _CENTRED:
-            break
-    return mask
+            return mask
+    return None
 
 
 async def _test_profile(problem: Problem, mask: Mask) -> Mask | float:

@@ -18,7 +18,7 @@ from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head, values_cancel
-from jax_extract.recovery.isolation.maps import CLOSE
+from jax_extract.recovery.isolation.maps import CLOSE, MASKABLE
 from jax_extract.recovery.isolation.residual import read_linear_part
 from jax_extract.recovery.isolation.rounds import Findings, require_room, run_round
 from jax_extract.recovery.method import Method, Problem
@@ -158,10 +158,16 @@ def _isolate(
         ):
             for findings in run_round(problem, findings, search):  # noqa: B020
                 yield findings.estimate
+        # An unread head gains from the mending of others only if that lets them be masked.
+        hindering = MASKABLE if findings.unread and not findings.close else 0
         mended = any(
-            2 * b.W_error < a.W_error for a, b in zip(before, findings.heads, strict=False)
+            2 * b.W_error < a.W_error and a.estimate().error > hindering
+            for a, b in zip(before, findings.heads, strict=False)
         )
-        idle, search = 0 if mended or len(findings.heads) > len(before) else idle + 1, True
+        grown = len(findings.heads) > len(before)
+        idle, search = 0 if mended or grown else idle + 1, True
+        if grown:  # That may be all that was hiding.
+            findings = findings.but(hiding=False)
         if findings.unread:
             findings = findings.but(hiding=findings.hiding or idle > 0)
             # Many unread steps are not a group that a fit could take, but bad luck with z.
@@ -176,8 +182,11 @@ def _isolate(
             search = False
         elif whole := _completed(problem, findings.estimate):
             return findings, whole
-        elif idle and findings.hiding:
+        elif findings.hiding:
             return findings, None
+        elif findings.estimate.error > MASKABLE and not findings.doubted:
+            # A rough head may understate its error. Mending it alone costs least, so comes first.
+            findings = findings.but(doubted=True)
         else:
             findings = findings.but(hiding=True)
     return findings, _completed(problem, findings.estimate)

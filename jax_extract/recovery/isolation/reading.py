@@ -8,10 +8,10 @@ from jax_extract.arithmetic import norm, rms
 from jax_extract.recovery import polish
 from jax_extract.recovery.isolation.centre import find_centre
 from jax_extract.recovery.isolation.head import Head
-from jax_extract.recovery.isolation.maps import Map
+from jax_extract.recovery.isolation.maps import MASKABLE, Map
 from jax_extract.recovery.isolation.mask import Mask, Site, open_mask
 from jax_extract.recovery.isolation.residual import Residual
-from jax_extract.recovery.isolation.table import amplification, read_head
+from jax_extract.recovery.isolation.table import amplification, blind_error, read_head
 from jax_extract.recovery.isolation.values import read_values
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, SAFETY, SLACK
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
 
 async def read(problem: Problem, residual: Residual, visit: Visit) -> Reading:
     z, own, others, earlier, number = visit
-    centre = find_centre(own, others, problem.rng)
+    centre = find_centre(own, others, problem.rng, earlier.distance if earlier else None)
     distances = [
         (own, centre.margin),
         *((other, abs(other.distance(centre.q))) for other in others),
@@ -86,6 +86,12 @@ def _deserves_a_better_z(problem: Problem, mask: Mask, site: Site, number: int) 
     height = abs(site.z @ v) / norm(v)
     if expected > (_USELESS if height < 1 else 1):
         return True  # Beyond 1 the reading would be noise, and could not even judge itself.
-    if number > 0 or polish.is_cheap(len(site.others) + 1, len(v)):
+    if number > 0 or height > 1:
         return False
-    return bool(expected * SAFETY / problem.aim > 1 > height)
+    shortfall = expected * SAFETY / problem.aim
+    if not polish.is_cheap(len(site.others) + 1, len(v)):
+        return bool(shortfall > 1)
+    if BULK * shortfall * height > 1:
+        return False  # One head in four has a height under a third, so a polish will come anyway.
+    # A head that is too blind to mask by must be sought again anyway, so waiting costs nothing.
+    return bool(shortfall > 1 or blind_error(mask, expected, len(v)) > MASKABLE)

@@ -12,7 +12,16 @@ from jax_extract.immutable import Immutable
 from jax_extract.recovery import polish
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.head import Head
-from jax_extract.recovery.isolation.maps import ASTRAY, CLOSE, Found, Map, find_maps, known_map
+from jax_extract.recovery.isolation.maps import (
+    ASTRAY,
+    CLOSE,
+    MASKABLE,
+    Found,
+    Map,
+    closest,
+    find_maps,
+    known_map,
+)
 from jax_extract.recovery.isolation.reading import Visit, read
 from jax_extract.recovery.isolation.residual import Residual
 from jax_extract.recovery.method import Problem
@@ -25,11 +34,11 @@ _WEAK = 10
 _TABLES, _TABLE_BYTES = 6, 2**28
 """A head that is being read holds six arrays of width², and those read together share 256 MB."""
 
-_MASKABLE = 3e-3
-"""The error of a map beyond which its doubt, with slack, fills a typical margin of 0.03 to 1."""
-
 _POLISHABLE = 0.1
 """The error from which a descent is still sure to find its way."""
+
+_MENDED = 2**0.5
+"""What mending leaves, over what an anchor at the best distance would. A real one lies nearer."""
 
 _FOR_LEFTOVERS = 1e-6
 """An error that no longer hinders a fit of other heads. A mask reaches some 1,000 times
@@ -52,8 +61,9 @@ class Findings(Immutable):
         rounds: How many rounds have ended.
         unread: How many steps the last round found and did not read.
         favoured: Value vectors along which the next z should lie, for a larger z·v.
+        doubted: Whether these heads failed to explain the black box while some were rough.
         hiding: Whether the black box is known to hold more than these heads.
-        gap: The closest gap between steps that any round's sweeps agreed on.
+        gap: The closest gap between steps that a round's sweeps agreed on, and no maps disproved.
     """
 
     linear: Estimate
@@ -61,6 +71,7 @@ class Findings(Immutable):
     rounds: int = 0
     unread: int = 0
     favoured: tuple[np.ndarray, ...] = ()
+    doubted: bool = False
     hiding: bool = False
     gap: float = 1.0
 
@@ -68,28 +79,39 @@ class Findings(Immutable):
     def estimate(self) -> Estimate:
         return self.linear.with_heads(*(head.estimate() for head in self.heads))
 
+    @property
+    def close(self) -> bool:
+        """Whether two heads seem to be close."""
+        return self.gap < SLACK * CLOSE
+
     def rough(self, problem: Problem) -> list[int]:
         """The heads to visit again: those short of the aim, unless a polish would serve better."""
         # Close heads must also be known to well within their gap, which no polish achieves.
-        close = self.gap < SLACK * CLOSE
-        aim = min(problem.aim, self.gap / SLACK) if close else problem.aim
+        aim = min(problem.aim, self.gap / SLACK) if self.close else problem.aim
         if self.hiding:  # What is hidden will be sought in the residual, where errors are noise.
             aim = min(aim, max(_FOR_LEFTOVERS, SLACK**3 * problem.survey.relative_noise))
-        short = [h for h, head in enumerate(self.heads) if head.needs_a_visit(aim)]
-        if not (close or self.hiding) and self._prefers_polish(problem, short):
-            return []
+        # A model that can be polished reads no table twice, so only mending is worth a visit.
+        cheap = polish.is_cheap(len(self.heads) + self.unread, problem.width)
+        short = [
+            h
+            for h, head in enumerate(self.heads)
+            if head.needs_mending(aim) or (not cheap and head.needs_a_table(aim))
+        ]
+        if cheap and not (self.close or self.hiding) and self._prefers_polish(problem, short):
+            passable = MASKABLE if self.doubted else _POLISHABLE
+            short = [h for h in short if self.heads[h].estimate().error > passable]
         # A budget goes first to the heads that are unread.
         each = _RETRIED * problem.view.meter.by_stage.total() / max(len(self.heads), 1)
         return short if (len(short) + self.unread) * each < problem.view.remaining else []
 
     def _prefers_polish(self, problem: Problem, short: list[int]) -> bool:
+        """Whether mending these heads would cost more than a polish, or not spare one."""
         heads, width = len(self.heads) + self.unread, problem.width
-        worst = max((head.estimate().error for head in self.heads), default=0)
-        if not polish.is_cheap(heads, width) or worst > _POLISHABLE:
-            return False
-        # Mending leaves about twice the sharp error, and needs maps that can be trusted.
-        sharp = max((self.heads[h].estimate(blind=False).error for h in short), default=0)
-        if worst > _MASKABLE or 2 * sharp * SAFETY > problem.aim:
+        left = (
+            _MENDED * head.estimate(blind=False).error if h in short else head.estimate().error
+            for h, head in enumerate(self.heads)
+        )
+        if max(left, default=0) * SAFETY > problem.aim:
             return True
         # A polish also takes seconds to compile, which is worth as many queries again.
         return len(short) * (_VISIT + 3 * width) > 2 * polish.first_cost(heads, width)
@@ -99,7 +121,7 @@ def run_round(problem: Problem, findings: Findings, search: bool) -> Iterator[Fi
     """Yield the findings after each group of heads. Without `search`, no new head is sought."""
     rough, number, heads = findings.rough(problem), findings.rounds, findings.heads
     z = _choose_z(problem, [*findings.favoured, *(heads[h].v for h in rough)])
-    slots, found = _trusted_maps(findings, z), Found([])
+    slots, found = _trusted_maps(findings, z), Found([], gap=findings.gap)
     if search or len(slots) < len(heads):
         residual = Residual(problem.view.during("finding heads"), findings.linear.model)
         # Heads that gave no clean step in two rounds may be hiding a close neighbour.
@@ -107,20 +129,24 @@ def run_round(problem: Problem, findings: Findings, search: bool) -> Iterator[Fi
         found = together.run(problem.view.meter, find_maps(problem, residual, z, list(slots), fine))
     slots, new = _matched(found.maps, slots, heads, z)
     require_room(len(heads) + len(new), len(z))
-    unread, gap = found.unmapped + len(new), min(found.gap, findings.gap)
+    every, unread = [*slots, *new], found.unmapped + len(new)
+    # Among many heads, two steps are close by chance. Maps of them all show whether they are.
+    mapped = not found.unmapped and len(every) >= len(heads) + findings.unread
+    gap = min(found.gap, closest(every) if mapped and findings.gap > CLOSE else findings.gap)
     yield (findings := findings.but(rounds=number + 1, unread=unread, favoured=(), gap=gap))
     if found.unmapped and number == 0:
         return  # A head that cannot be masked would spoil the others; another z may map it.
 
-    every = [*slots, *new]
     for group in _groups(new + [own for own, h in slots.items() if h in rough], len(z)):
+        if number == 0 and any(m.gain * _WEAK < group[0].gain for m in new if m not in slots):
+            return  # These are read far better once the weak head that was left is subtracted.
         jobs = []
         for own in group:
             known = {other: findings.heads[h] for other, h in slots.items()}
             weak = [
                 m
                 for m, head in known.items()
-                if m.gain * _WEAK < own.gain and head.W_error < _MASKABLE * m.gain
+                if m.gain * _WEAK < own.gain and head.W_error < MASKABLE * m.gain
             ]
             rest = findings.linear.with_heads(*(known[each].estimate() for each in weak))
             others = [other for other in every if other is not own and other not in weak]
@@ -146,7 +172,7 @@ def _trusted_maps(findings: Findings, z: np.ndarray) -> dict[Map, int]:
     sines = np.sqrt(abs(1 - (normals @ normals.T) ** 2)) + np.eye(len(maps)) + (len(z) == 1)
     # Close heads leave less margin. Steps on a line are some hundred times closer by chance.
     room = np.minimum(SAFETY * sines.min(axis=1, initial=1), min(1, SLACK**2 * findings.gap))
-    return {own: h for h, own in enumerate(maps) if own.error < _MASKABLE * room[h]}
+    return {own: h for h, own in enumerate(maps) if own.error < MASKABLE * room[h]}
 
 
 def _matched(

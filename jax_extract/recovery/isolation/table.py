@@ -75,8 +75,7 @@ async def read_head(mask: Mask, rng: np.random.Generator) -> Head | None:
         mask.values.error,
         mask.anchor(),
         distance=np.append(normal, -normal @ mask.q.centre),
-        # The error lies in the row space, and q's squeezed direction is one of its `rank`.
-        blind_error=sharp / mask.q.squeeze / max(rank, 1) ** 0.5,
+        blind_error=blind_error(mask, sharp, rank),
         sharp_error=sharp,
         reach=rms(mask.q.centre) + mask.q.size,
     )
@@ -88,6 +87,11 @@ def amplification(mask: Mask, rank: int) -> float:
     The squeezed direction of u is read less well, and is one of `rank`.
     """
     return (1 + mask.u.squeeze**-2 / max(rank, 1)) ** 0.5 / (mask.u.size * mask.q.size)
+
+
+def blind_error(mask: Mask, sharp: float, rank: int) -> float:
+    """The error lies in the row space, and q's squeezed direction is one of its `rank`."""
+    return sharp / mask.q.squeeze / max(rank, 1) ** 0.5
 
 
 async def _row_is_affine(
