@@ -129,6 +129,30 @@ def test_a_head_missed_by_the_first_sweeps_spoils_nothing_and_is_found_later(mon
     assert rounds.find_maps is find
 
 
+@pytest.mark.parametrize("false_alarm", [Found([], unmapped=1), Found([], unmapped=1, gap=4e-4)])
+def test_a_first_round_that_is_lost_costs_no_more_readings(false_alarm, monkeypatch):
+    async def unlucky(*arguments):
+        monkeypatch.undo()
+        return false_alarm
+
+    truth = gaussian(12, 4, 0)
+    usual = recovers(oracle_of(truth, "float32"), truth, 1e-3)
+    monkeypatch.setattr(rounds, "find_maps", unlucky)
+    late = recovers(oracle_of(truth, "float32"), truth, 1e-3)
+    assert late.queries_by_stage["masks"] < 2 * usual.queries_by_stage["masks"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_twelve_heads_in_float32_take_few_calls(seed):
+    truth, calls = gaussian(16, 12, seed), []
+    layer = oracle_of(truth, "float32")
+    oracle = jx.Oracle.from_batched(
+        lambda X: calls.append(1) or layer(X), width=16, dtype="float32"
+    )
+    recovers(oracle, truth, 1e-3, seed=seed)
+    assert len(calls) <= 150
+
+
 def test_a_rough_map_cannot_claim_two_steps():
     steps = [Step(np.array([x, 1.0]), np.array([1.0, 0]), 1e-7, 1e-3, 0, 1) for x in (0, 1e-3)]
     assert [step.q[0] for step in unexplained(steps, [Map(np.array([1.0, 0]), 0, 1e-2)])] == [1e-3]

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import jax_extract as jx
-from benchmarks.targets import gaussian
+from benchmarks.targets import HARD, gaussian
 from jax_extract.engine import together
+from jax_extract.model.canonical import replace
 from jax_extract.recovery import solver
 from jax_extract.recovery.diagnosis.survey import survey
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.centre import find_centre
-from jax_extract.recovery.isolation.maps import Map, find_maps
+from jax_extract.recovery.isolation.leftovers import fit_leftovers
+from jax_extract.recovery.isolation.maps import ASTRAY, Map, find_maps
 from jax_extract.recovery.isolation.mask import Site, open_mask
 from jax_extract.recovery.isolation.residual import Residual, read_linear_part
 from jax_extract.recovery.isolation.steps import sweep
@@ -61,6 +63,25 @@ def test_maps_are_the_rows_of_z_times_w_up_to_sign():
     np.testing.assert_allclose(sorted(abs(rows).tolist()), sorted(abs(wanted).tolist()), rtol=1e-5)
 
 
+def test_float32_maps_are_fine_and_know_their_errors():
+    truth = gaussian(12, 4, 0)
+    problem, residual = pose(truth, "float32")
+    claims = []
+    for z in problem.rng.standard_normal((30, 12)):
+        normals = z @ truth.W / np.linalg.norm(z @ truth.W, axis=1, keepdims=True)
+        for found in run(problem, find_maps(problem, residual, z, [], fine=False)).maps:
+            misses = np.concatenate([normals, -normals]) - found.normal / found.gain
+            assert np.linalg.norm(misses, axis=1).min() < ASTRAY * found.error
+            claims.append(found.error)
+    assert np.median(claims) < 5e-4
+
+
+def test_a_map_that_a_weak_neighbour_tilted_is_not_a_second_head():
+    problem, residual = pose(HARD["one W ÷ 100"](gaussian(12, 4, 0)))
+    for z in problem.rng.standard_normal((100, 12)):
+        assert len(run(problem, find_maps(problem, residual, z, [], fine=False)).maps) == 4
+
+
 def test_a_mask_gives_one_heads_values_and_scores():
     problem, residual = pose(TRUTH)
     mask = mask_of_the_first_head(problem, residual)
@@ -80,6 +101,27 @@ def test_a_readings_error_is_blind_along_one_direction_and_a_second_mask_mends_i
     mended = head.anchored(mask_of_the_first_head(problem, residual).anchor())
     left = np.linalg.norm(mended.scoring.dense()[0] - TRUTH.scoring[0])
     assert left < min(3 * mended.W_error, np.linalg.norm(error) / 2)
+
+
+def test_a_mirrored_pair_is_nearly_always_found_by_one_fit():
+    found = 0
+    for seed in range(12):
+        head = gaussian(3, 1, seed)
+        truth = jx.Attention(np.concatenate([head.W, -head.W]), head.v.repeat(2, axis=0))
+        problem, _ = pose(truth)
+        fitted, _ = fit_leftovers(problem, read_linear_part(problem))
+        found += fitted is not None and fitted.model.heads == 2
+    assert found >= 11
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rough_strong_head_is_polished_beside_far_weaker_ones(seed):
+    truth, rng = HARD["one W × 100"](gaussian(12, 4, seed)), np.random.default_rng(seed)
+    problem, _ = pose(truth)
+    sizes = np.array([5, 1e-4, 1e-4, 1e-4])
+    rough = replace(truth, W=truth.W + sizes[:, None, None] * rng.normal(size=truth.W.shape))
+    errors = read_linear_part(problem).errors.even(12, 12 * sizes, sizes, 1e-6 * sizes)
+    assert jx.compare(polish(problem, Estimate(rough, errors)).model, truth) < 1e-9
 
 
 def line(point, sample):
