@@ -79,14 +79,17 @@ def test_stock_nnx_layers_with_their_float32_softmax(groups):
     recovers(*stock_nnx(16, 4, 4, 0, groups), 1e-3)
 
 
-def test_a_softmax_that_overflows_on_large_tokens():
-    truth = gaussian(4, 2, 0)
+@pytest.mark.parametrize("gain", [1, 10])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_softmax_that_overflows_on_large_tokens(seed, gain):
+    truth = gaussian(4, 2, seed)
+    truth = replace(truth, W=gain * truth.W)
 
     def naive(X):
         weights = np.exp(np.einsum("bnd,hde,be->bhn", X, truth.W, X[:, -1]))
         return np.einsum("bhn,bnd,hd->b", weights / weights.sum(axis=2, keepdims=True), X, truth.v)
 
-    recovers(jx.Oracle.from_batched(naive, width=4), truth, 1e-9)
+    recovers(jx.Oracle.from_batched(naive, width=4), truth, 1e-9, seed=seed)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +127,30 @@ def test_a_head_missed_by_the_first_sweeps_spoils_nothing_and_is_found_later(mon
     truth = gaussian(50, 4, 0)
     recovers(oracle_of(truth), truth, 1e-9)
     assert rounds.find_maps is find
+
+
+@pytest.mark.parametrize("false_alarm", [Found([], unmapped=1), Found([], unmapped=1, gap=4e-4)])
+def test_a_first_round_that_is_lost_costs_no_more_readings(false_alarm, monkeypatch):
+    async def unlucky(*arguments):
+        monkeypatch.undo()
+        return false_alarm
+
+    truth = gaussian(12, 4, 0)
+    usual = recovers(oracle_of(truth, "float32"), truth, 1e-3)
+    monkeypatch.setattr(rounds, "find_maps", unlucky)
+    late = recovers(oracle_of(truth, "float32"), truth, 1e-3)
+    assert late.queries_by_stage["masks"] < 2 * usual.queries_by_stage["masks"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_twelve_heads_in_float32_take_few_calls(seed):
+    truth, calls = gaussian(16, 12, seed), []
+    layer = oracle_of(truth, "float32")
+    oracle = jx.Oracle.from_batched(
+        lambda X: calls.append(1) or layer(X), width=16, dtype="float32"
+    )
+    recovers(oracle, truth, 1e-3, seed=seed)
+    assert len(calls) <= 150
 
 
 def test_a_rough_map_cannot_claim_two_steps():

@@ -13,11 +13,12 @@ from jax_extract.engine.view import View
 from jax_extract.recovery import check
 from jax_extract.recovery.check import frames
 from jax_extract.recovery.diagnosis.cap import find_cap
+from jax_extract.recovery.diagnosis.scale import find_scale
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.leftovers import fit_leftovers, read_uniform_head, values_cancel
-from jax_extract.recovery.isolation.maps import CLOSE
+from jax_extract.recovery.isolation.maps import CLOSE, MASKABLE
 from jax_extract.recovery.isolation.residual import read_linear_part
 from jax_extract.recovery.isolation.rounds import Findings, require_room, run_round
 from jax_extract.recovery.method import Method, Problem
@@ -46,6 +47,10 @@ _CEILINGS = (1e7, 1e4, 6)
 """Caps on tokens to fall back on, in units of their natural size: scores then stay exact in
 float32, then finite in float16, and then small enough for a softmax that skips the maximum."""
 
+_RETREAT, _RETREATS = 4, 2
+"""Scores overflow at some 25 times the natural size, so a quarter of that still shows the size.
+Two retreats end under tokens of unit entries, which the final check needs answered anyway."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Isolation(Method):
@@ -64,7 +69,7 @@ class Isolation(Method):
         return 0
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
-        measured = in_natural_units(survey(view, rng), rng)
+        measured = in_natural_units(survey(view, rng, _finite_scale(view, rng)), rng)
         return dataclasses.replace(measured, cap=find_cap(measured, rng))
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
@@ -107,6 +112,19 @@ class Isolation(Method):
         return failure
 
 
+def _finite_scale(view: View, rng: np.random.Generator) -> float:
+    """The natural token size. The search looks far above it, so it backs off from an overflow."""
+    domain = view.domain
+    for _ in range(_RETREATS):
+        try:
+            return find_scale(view.ask, domain, view.box.epsilon, rng)
+        except Failure as failure:
+            if failure.status is not Status.NON_FINITE_ANSWER:
+                raise
+        domain = domain.capped(min(domain.radius, view.meter.largest_token) / _RETREAT)
+    return find_scale(view.ask, domain, view.box.epsilon, rng)
+
+
 def _recover(problem: Problem) -> Iterator[Estimate]:
     linear = read_linear_part(problem.during("one-token answers"))
     yield linear
@@ -140,10 +158,16 @@ def _isolate(
         ):
             for findings in run_round(problem, findings, search):  # noqa: B020
                 yield findings.estimate
+        # An unread head gains from the mending of others only if that lets them be masked.
+        hindering = MASKABLE if findings.unread and not findings.close else 0
         mended = any(
-            2 * b.W_error < a.W_error for a, b in zip(before, findings.heads, strict=False)
+            2 * b.W_error < a.W_error and a.estimate().error > hindering
+            for a, b in zip(before, findings.heads, strict=False)
         )
-        idle, search = 0 if mended or len(findings.heads) > len(before) else idle + 1, True
+        grown = len(findings.heads) > len(before)
+        idle, search = 0 if mended or grown else idle + 1, True
+        if grown:  # That may be all that was hiding.
+            findings = findings.but(hiding=False)
         if findings.unread:
             findings = findings.but(hiding=findings.hiding or idle > 0)
             # Many unread steps are not a group that a fit could take, but bad luck with z.
@@ -158,8 +182,11 @@ def _isolate(
             search = False
         elif whole := _completed(problem, findings.estimate):
             return findings, whole
-        elif idle and findings.hiding:
+        elif findings.hiding:
             return findings, None
+        elif findings.estimate.error > MASKABLE and not findings.doubted:
+            # A rough head may understate its error. Mending it alone costs least, so comes first.
+            findings = findings.but(doubted=True)
         else:
             findings = findings.but(hiding=True)
     return findings, _completed(problem, findings.estimate)
