@@ -21,6 +21,8 @@ SECTIONS = (
     "hard",
     "trust",
     "real",
+    "unmixing",
+    "shipped",
     "noise",
     "transformer",
     "baseline",

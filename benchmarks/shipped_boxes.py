@@ -92,7 +92,12 @@ def shipped(rng: np.random.Generator, edit: Callable[[dict[str, Any]], Any] = di
     layer, params = random_layer(width, heads, int(rng.integers(2**31)), norm, **options)
     edit(params)
     dtype = str(rng.choice(["float32", "float64"]))
-    return ShippedCase(folded(layer, params), np.ones(width), dtype, layer=layer, params=params)
+    # ALiBi hides far tokens. That leaves itself in plain sight, and not what else those would show.
+    hidden = layer.alibi and (layer.rotary or layer.buckets)
+    faintest = float(np.exp(-128 * alibi_slopes(heads).max())) if hidden else 1.0
+    return ShippedCase(
+        folded(layer, params), np.ones(width), dtype, faintest=faintest, layer=layer, params=params
+    )
 
 
 def uneven_heads(rng: np.random.Generator) -> Case:
@@ -104,7 +109,8 @@ def uneven_heads(rng: np.random.Generator) -> Case:
             array[..., 0, :] *= sharper
         params["out"]["kernel"][-1] *= weaker
 
-    return shipped(rng, edit).but(faintest=weaker * min(sharper, 1 / sharper) ** 2 / 30)
+    case = shipped(rng, edit)
+    return case.but(faintest=case.faintest * weaker * min(sharper, 1 / sharper))
 
 
 def limited(rng: np.random.Generator) -> Case:

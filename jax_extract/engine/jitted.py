@@ -98,7 +98,7 @@ def jitted_backend(
 
     def tokens(batch: Batch) -> Iterator[jax.Array]:
         if not isinstance(batch, Pairs):
-            return chunks(batch.astype(dtype), *batch.shape[1:])
+            return chunks(batch.astype(dtype, copy=False), *batch.shape[1:])
         (copies,) = batch.copies
         if len(batch) < 2 * (len(batch.u) + len(batch.q)):  # Tables pay only if rows are reused.
             return tokens(batch.sequences(copies))

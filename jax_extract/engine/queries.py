@@ -116,7 +116,7 @@ def paired_dot(
 def largest_token(batch: Batch) -> float:
     """The greatest Euclidean norm of any token in the batch."""
     if not isinstance(batch, Pairs):
-        tokens = to_float(batch)
+        tokens = batch if batch.dtype == np.float32 else to_float(batch)
         return float(np.vecdot(tokens, tokens).max(initial=0)) ** 0.5
     u, q = to_float(batch.u), to_float(batch.q)
     last = np.vecdot(q, q)[batch.columns]

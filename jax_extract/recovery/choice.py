@@ -29,8 +29,10 @@ def best_ending(
     for method in methods[1:]:
         if _is_settled(best[1]):
             break
-        # Of two failures the later one stands, since it has had larger tokens to find the cause.
-        if _error(ending := run(method)) <= _error(best[1]):
+        ending, failure = run(method), best[1].failure
+        # A later failure replaces an earlier one, unless that found what the black box is.
+        unnamed = failure and failure.status is not Status.NOT_ATTENTION
+        if unnamed or _error(ending) < _error(best[1]):
             best = method, ending
     return best
 

@@ -62,13 +62,15 @@ def rotate(
     vectors: Float[Array, "*batch length heads size"],
     positions: Int[np.ndarray, " length"],
     angles: Float[Array, "#heads pairs"],
-    pairs: Int[np.ndarray, "2 pairs"],
+    interleaved: bool,
 ) -> Array:
     """Phases are computed in at least float32, as shipped models compute them."""
     precise = jnp.promote_types(vectors.dtype, jnp.float32)
     phases = jnp.asarray(positions, precise)[:, None, None] * jnp.asarray(angles, precise)
     cos, sin = jnp.cos(phases).astype(vectors.dtype), jnp.sin(phases).astype(vectors.dtype)
-    first, second = vectors[..., pairs[0]], vectors[..., pairs[1]]
-    rest = np.setdiff1d(np.arange(vectors.shape[-1]), pairs)
-    parts = [cos * first - sin * second, sin * first + cos * second, vectors[..., rest]]
-    return jnp.concatenate(parts, axis=-1)[..., np.argsort(np.append(pairs, rest))]
+    pairs = phases.shape[-1]
+    axis, turning = (-1 if interleaved else -2), vectors[..., : 2 * pairs]
+    shape = (*turning.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
+    first, second = jnp.unstack(turning.reshape(shape), axis=axis)
+    turned = jnp.stack([cos * first - sin * second, sin * first + cos * second], axis=axis)
+    return jnp.concatenate([turned.reshape(turning.shape), vectors[..., 2 * pairs :]], axis=-1)

@@ -57,15 +57,17 @@ class _CausalAttention(nn.Module):
         query = dense("query", (self.heads, self.head_size))(X[..., asking[0] :, :])
         key, value = (dense(name, (shared, self.head_size))(X) for name in ("key", "value"))
         query, key = self._turn(query, asking), self._turn(key, everywhere)
-        key, value = (jnp.repeat(each, self.heads // shared, axis=-2) for each in (key, value))
+        grouped = query.reshape(*query.shape[:-2], shared, -1, self.head_size)
 
         distances = asking[:, None] - everywhere
-        scores = jnp.einsum("...qhk,...nhk->...hqn", query, key) * self.head_size**-0.5
+        scores = jnp.einsum("...qsgk,...nsk->...sgqn", grouped, key) * self.head_size**-0.5
+        by_group, scores = scores.shape, scores.reshape(*X.shape[:-2], self.heads, *distances.shape)
         scores += jnp.asarray(self._bias(np.maximum(distances, 0)), scores.dtype)
         visible = (distances >= 0) & (distances < (self.window or length))
         precise = jnp.promote_types(scores.dtype, jnp.float32)
         weights = nn.softmax(jnp.where(visible, scores, -jnp.inf).astype(precise))
-        mixed = jnp.einsum("...hqn,...nhk->...qhk", weights.astype(value.dtype), value)
+        weights = weights.astype(value.dtype).reshape(by_group)
+        mixed = jnp.einsum("...sgqn,...nsk->...qsgk", weights, value).reshape(query.shape)
         return dense("out", self.out_features or X.shape[-1], (-2, -1))(mixed)
 
 
@@ -97,7 +99,7 @@ class SubLayer(_CausalAttention):
     def _turn(self, vectors: Array, positions: np.ndarray) -> Array:
         if self.rotary is None:
             return vectors
-        return rotate(vectors, positions, jnp.array([self.rotary.angles]), self.rotary.pairs)
+        return rotate(vectors, positions, jnp.array([self.rotary.angles]), self.rotary.interleaved)
 
     def _bias(self, distances: np.ndarray) -> Any:
         bias: Any = -alibi_slopes(self.heads)[:, None, None] * distances if self.alibi else 0.0
@@ -136,8 +138,7 @@ class RecoveredAttention(_CausalAttention):
         return output[..., 0, :] if self.last_only else output
 
     def _turn(self, vectors: Array, positions: np.ndarray) -> Array:
-        neighbours = np.arange(self.head_size // 2 * 2).reshape(-1, 2).T
-        return rotate(vectors, positions, self.angles, neighbours)
+        return rotate(vectors, positions, self.angles, interleaved=True)
 
     def _bias(self, distances: np.ndarray) -> Any:
         listed = np.minimum(distances, self.distances - 1)

@@ -9,6 +9,7 @@ from jax_extract.arithmetic import matmul, norm, to_float
 from jax_extract.model import canonical
 from jax_extract.model.positions import LONG
 from jax_extract.recovery.check import frames, probes
+from jax_extract.recovery.check.closer import mean_residual
 from jax_extract.recovery.check.frames import Frame
 from jax_extract.recovery.check.probes import Prober, Probes
 from jax_extract.recovery.check.sensitivity import sensitivity
@@ -72,6 +73,15 @@ class Examiner:
         answers = self._view.ask_each(*(batch.X for batch in batches))
         return joined([self._compare(*each) for each in zip(batches, answers, strict=True)])
 
+    def averaged(self, counts: dict[int, int], repeats: int) -> Comparison:
+        """As `short`, with the noise of so many answers averaged."""
+        model, found = self._working, []
+        for length, count in counts.items():
+            X, _ = batch = self._draw(count, length)
+            residual = mean_residual(self._view, model, X, repeats, self._problem.rng)
+            found.append(self._compare(batch, model(X) + residual, repeats))
+        return joined(found)
+
     def long(self, share: float) -> list[Comparison]:
         """On ever longer sequences, as far as the black box accepts them."""
         view = self._view
@@ -108,7 +118,7 @@ class Examiner:
         X[extreme] = self._view.domain.capped(self._problem.survey.cap).shrink(X[extreme])
         return Probes(X, extreme)
 
-    def _compare(self, batch: Probes, observed: np.ndarray) -> Comparison:
+    def _compare(self, batch: Probes, observed: np.ndarray, repeats: int = 1) -> Comparison:
         problem, estimate, X = self._problem, self.estimate, batch.X
         predicted = self._working(X)
         framed = X if self._frame is None else X / self._frame
@@ -123,6 +133,7 @@ class Examiner:
         felt = sensitivity(self._heads, slopes @ readout, self._heads.normalised(framed))
         size = frames.size_of(problem, self._working, X)
         noise = problem.survey.noise_at(size) + felt.rounding * problem.survey.relative_noise
+        noise = noise / repeats**0.5
         allowed = (felt.of_errors(estimate.errors, self._heads) + noise**2) ** 0.5
         shift = frames.shift_of(problem, self._working, X)
         parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_extract.arithmetic import Real, norm, rms, to_float
-from jax_extract.recovery.check import frames, probes
+from jax_extract.recovery.check import closer, frames, probes
 from jax_extract.recovery.check.comparison import Comparison, Examiner, joined
 from jax_extract.recovery.diagnosis.causes import length_effect
 from jax_extract.recovery.estimate import Estimate
@@ -29,6 +29,9 @@ from jax_extract.status import Failure, Status
 
 _GLANCE = {2: 32, 3: 32}
 """Enough to see a missed head, which is all that a method needs to know."""
+
+_MOST_REPEATS = 36
+"""They cut the noise to a sixth, at a tenth of what recovery from such rough answers costs."""
 
 _BLIND = 0.3
 """With a higher detection floor, a head as strong as the others could have gone unseen."""
@@ -81,8 +84,30 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     share = min(more, spare / len(examiners) / probes.FULL_COUNT)
     counts = {length: max(int(share * count), 1) for length, count in probes.SHORT_COUNTS.items()}
     found = [each.short(counts) for each in examiners]
-    found[0] = joined([found[0], *examiners[0].long(min(share, 1))])
-    return _weigh(problem, examiners, found, [examiners[0].given(X) for X in inputs])
+    long = examiners[0].long(min(share, 1))
+    given = [examiners[0].given(X) for X in inputs]
+    evidence = _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given)
+    cost = len(examiners) * sum(counts.values()) + closer.QUERIES_A_HEAD * estimate.model.heads
+    if not (
+        _deserves_a_closer_look(problem, estimate, evidence) and cost <= problem.view.remaining
+    ):
+        return evidence
+    wanted = min((evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
+    repeats = int(min(wanted, problem.view.remaining / cost))
+    found = [each.averaged(counts, repeats) for each in examiners]
+    by_head = closer.head_bounds(problem, estimate, repeats)
+    return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
+
+
+def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evidence) -> bool:
+    """Whether a model is refused only because its residual does not show how good it is.
+
+    One from vector answers can be far better than the answers that it came from.
+    """
+    refused = evidence.claim <= problem.tolerance and _shortfall(evidence, problem.tolerance)
+    model = estimate.model.attention
+    vectors = model.outputs and model.heads and not (model.digits or problem.view.box.digits)
+    return bool(refused and vectors and max(evidence.excess.values()) <= BULK)
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:
@@ -141,7 +166,11 @@ def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
 
 
 def _weigh(
-    problem: Problem, examiners: list[Examiner], found: list[Comparison], given: list[Comparison]
+    problem: Problem,
+    examiners: list[Examiner],
+    found: list[Comparison],
+    given: list[Comparison],
+    by_head: np.ndarray | None = None,
 ) -> Evidence:
     excess: dict[int, float] = {}
     for each in found:
@@ -151,9 +180,13 @@ def _weigh(
     for each in given:
         excess.setdefault(int(each.length[0]), 0)
     bounds = [_bounds(each) for each in found]
+    if by_head is not None:
+        bounds[0][:-1] = np.minimum(bounds[0][:-1], by_head)
     claim = max(each.estimate.error for each in examiners)
     error = max([claim, *itertools.chain(*bounds)])
 
+    # A missed head is within what is allowed; after a closer look, within what was found.
+    unseen = SLACK if by_head is None else min(SLACK, NOISE_DOUBT * max(1, *excess.values()))
     main, survey = found[0], problem.survey
     # Sequences differ hugely in size, so each counts in proportion to its own.
     sizes = np.maximum(main.size, survey.scale)
@@ -168,7 +201,7 @@ def _weigh(
         error=error,
         least_error=min(bounds[0]),
         function_error=max((_off(each, centre, BULK) for each in ordinary), default=0.0),
-        floor=SLACK / rms(main.shift / main.allowed) / spread,
+        floor=unseen / rms(main.shift / main.allowed) / spread,
         distinct=_distinct(examiners[0].estimate, error),
         predicted=to_float((main.predicted - centre) / sizes),
         observed=to_float((main.observed - centre) / sizes),

@@ -80,7 +80,8 @@ def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Gener
 
 
 def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure | None:
-    if (window := find_window(measured, length, rng)) is None:
+    # Behind a norm no token is large enough to tell a window from top-k. Unmixing reads windows.
+    if measured.norm or (window := find_window(measured, length, rng)) is None:
         return None
     return _outside(
         f"The black box attends only to its last {window} tokens: it has a sliding window. Give "

@@ -9,8 +9,8 @@ from jax_extract.engine.view import View
 from jax_extract.recovery.diagnosis.norm import find_norm
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 
-LARGEST = 2
-"""No token is more than this many times the natural size."""
+_LARGEST = 1.998
+"""No token is more than twice the natural size, even once it is rounded."""
 
 _SOFT = 0.02
 """If attention weights change by less than this share between tokens of size 1/2 and of size 1,
@@ -23,7 +23,7 @@ _PAIRS = 8
 def natural_survey(view: View, rng: np.random.Generator) -> Survey:
     """Entries of size 1 are taken to be natural, unless the layer is nearly linear there."""
     root = view.width**0.5
-    modest = view.capped(LARGEST * root)
+    modest = view.capped(_LARGEST * root)
     if front := find_norm(modest, rng):
         measured = survey(view, rng, front.size)
         return dataclasses.replace(measured, norm=front.norm, residual=front.residual)
@@ -31,7 +31,7 @@ def natural_survey(view: View, rng: np.random.Generator) -> Survey:
     if max(_bend(modest, size, rng) for size in (1.0, measured.scale)) > _SOFT:
         return measured
     measured = survey(view, rng)
-    return dataclasses.replace(measured, view=view.capped(LARGEST * root * max(measured.scale, 1)))
+    return dataclasses.replace(measured, view=view.capped(_LARGEST * root * max(measured.scale, 1)))
 
 
 def _bend(view: View, size: float, rng: np.random.Generator) -> float:

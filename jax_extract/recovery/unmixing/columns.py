@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.recovery import geometry
-from jax_extract.recovery.significance import BULK, SLACK, TINY
+from jax_extract.recovery.significance import GROSS, TINY
 from jax_extract.recovery.unmixing.effort import Reading, samples
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
@@ -71,6 +71,9 @@ def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.
     """One sample a row, with a free constant for each slot."""
     *sets, packs, slots, _ = features.shape
     constants = np.broadcast_to(np.eye(slots), (*sets, packs, slots, slots))
+    features = features - features.mean(
+        axis=-3, keepdims=True
+    )  # Tokens near q are nearly constant.
     return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
 
 
@@ -81,7 +84,7 @@ def read_alike(packing: Packing, size: int, effort: float, centres: Centres) -> 
         by_head = (each.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for each in logs)
         return regress(with_slots(x), *by_head, np.eye(size)[None])
 
-    reading = read_columns(packing, size, size / packing.slots + 1, fit, True, effort, centres)
+    reading = read_columns(packing, size, size / packing.slots + 1, fit, effort, centres)
     return Reading(*(each[:, None] for each in reading))
 
 
@@ -95,7 +98,7 @@ def read_apart(packing: Packing, size: int, effort: float, centres: Centres) -> 
         found = regress(features, *by_slot, np.eye(size)[None])
         return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
 
-    reading = read_columns(packing, size, size + 1, fit, True, effort, centres)
+    reading = read_columns(packing, size, size + 1, fit, effort, centres)
     return Reading(*(a.reshape(slots, heads, *a.shape[1:]).swapaxes(0, 1) for a in reading))
 
 
@@ -104,14 +107,13 @@ def read_columns(
     size: int,
     fewest: float,
     fit: Callable[[np.ndarray, Logs], Fit],
-    strict: bool,
     effort: float,
     centres: Centres,
 ) -> Reading:
     """Matrices [targets, rows, size+1] from the columns that `fit` makes of the scores of each q.
 
     A column needs the `fewest` packs. The effort goes equally to more packs and to more columns,
-    which stand in for those at which a head is saturated. If `strict`, the scores must fit to within their noise.
+    which stand in for those at which a head is saturated.
     """
     sphere = packing.reader.sphere
     rng, basis = sphere.rng, sphere.basis[:size]
@@ -129,15 +131,12 @@ def read_columns(
         tokens = (x.reshape(-1, size) @ basis).reshape(*x.shape[:-1], -1)
         fits.append(fit(x, packing.scores(tokens, (q @ basis)[:, None])))
     columns = Fit(*map(np.concatenate, zip(*fits, strict=True)))
-    growth = excess(columns.misfit, columns.freedom, axis=0)
-    if strict and growth.max() > (BULK * SLACK) ** 2:
-        raise _not_bilinear(growth.max() ** 0.5)
-    return _across(affine(every), columns.solution, columns.variance * growth + TINY, strict)
+    growth = excess(columns, axis=0)
+    _require_bilinear(np.median(growth, axis=0))
+    return _across(affine(every), columns.solution, columns.variance * growth + TINY)
 
 
-def _across(
-    features: np.ndarray, columns: np.ndarray, variances: np.ndarray, strict: bool
-) -> Reading:
+def _across(features: np.ndarray, columns: np.ndarray, variances: np.ndarray) -> Reading:
     """Regress columns [count, targets, rows] on the features of their q."""
     weights = variances.T[:, :, None] ** -0.5
     inverse = np.linalg.pinv(weights * features)
@@ -145,17 +144,18 @@ def _across(
     matrices = inverse @ weighted
     misfit = np.sum((weighted - weights * features @ matrices) ** 2, axis=(1, 2))
     growth = misfit / (len(features) - features.shape[1])
-    if strict and growth.max() > (BULK * SLACK) ** 2:
-        raise _not_bilinear(growth.max() ** 0.5)
+    _require_bilinear(growth)
     # What is the same for all of a column, such as the rounding of its q, shows only here.
     variance = np.sum(inverse**2, axis=(1, 2)) * np.maximum(growth, 1)
     return Reading(matrices.swapaxes(1, 2), variance[:, None, None])
 
 
-def _not_bilinear(times: float) -> Failure:
-    return Failure(
-        Status.NOT_ATTENTION,
-        "The heads and their values were found, but their scores are not bilinear in the tokens: "
-        f"they miss by {times:.2g} times their noise. Capped scores, and normalised queries and "
-        "keys, are outside the model.",
-    )
+def _require_bilinear(growth: np.ndarray) -> None:
+    """Given how many times their variance the scores of each head and slot miss by."""
+    if growth.max() > GROSS**2:
+        raise Failure(
+            Status.NOT_ATTENTION,
+            "The heads and their values were found, but their scores are not bilinear in the "
+            f"tokens: they miss by {growth.max() ** 0.5:.2g} times their noise. Capped scores, "
+            "top-k, and normalised queries and keys are outside the model.",
+        )

@@ -1,21 +1,18 @@
 """The heads on a subspace just large enough to show their ranks, and their rotary positions."""
 
-import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from jax_extract.model.positions import turned
+from jax_extract.recovery.significance import NOISE_DOUBT, SLACK
 from jax_extract.recovery.unmixing import columns, rotation
 from jax_extract.recovery.unmixing.carriers import carriers
 from jax_extract.recovery.unmixing.columns import Centres, Core
 from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.rank import rank_of
-from jax_extract.recovery.unmixing.regression import Fit, regress
 from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
-from jax_extract.recovery.unmixing.weights import Logs
 
 _ROOM, _LEAST_ROOM = 1.5, 1.2
 """The subspace's size as a multiple of the rank: what is sought, and what will do. The core's error
@@ -24,8 +21,9 @@ reaches the whole matrix multiplied by rank/(size − rank)."""
 _NEAR_SLOTS = 8
 """With rotary positions each slot has a matrix of its own. More would cost time and save nothing."""
 
-_STRIDE = 6
-"""From one distance to the next. R's error grows by this, and must stay small beside a turn."""
+_STRIDES = 15
+"""Far distances that are read. On SmolLM2's heads, 8 left pairs mixed up, 12 served, and 15 still
+fit in one pack."""
 
 
 def read_core(packing: Packing, rotary: bool, reach: int) -> Core:
@@ -71,79 +69,78 @@ def _read_still(packing: Packing, size: int) -> Core:
         )
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
-    return factored(
-        _refined(packing, functools.partial(columns.read_alike, packing, size), factored)
-    )
+    def read(effort: float, centres: Callable[[Packing], Centres]) -> Reading:
+        return columns.read_alike(packing, size, effort, centres(packing))
+
+    return _refined(packing, read, factored)
 
 
 def _read_turning(packing: Packing, size: int, reach: int) -> Core:
-    """Near distances, and then ever farther ones until the rest can be inferred."""
+    """Near distances, and then strided ones if those do not settle the far ones."""
+    sphere, first = packing.reader.sphere, packing.distances[0]
     near = packing._replace(distances=packing.distances[:_NEAR_SLOTS])
-    sphere, distances = packing.reader.sphere, near.distances
+    reading = columns.read_apart(near, size, 1, lambda q: (q[:, None], packing.sine))
+    close = _by_head(near.distances, reading)
+    starts = [rotation.fitted(rotation.realised(each), each) for each in close]
+    core = _stacked(starts, close, reach)
+    if relative_errors(core, len(sphere.basis)).max() <= goal_for(sphere.problem):
+        return core
 
-    def of_head(reading: Reading, h: int) -> Matrices:
-        return Matrices(distances, reading.value[h], reading.variance[h].ravel())
+    stride = rotation.best_stride(starts, max((reach - 1 - first) // (_STRIDES - 1), 1))
+    distances = np.arange(first, reach, stride)[:_STRIDES]
 
-    def started(reading: Reading) -> Core:
-        heads = [rotation.realised(of_head(reading, h)) for h in range(len(reading.value))]
-        return _stacked(heads, np.sum(1 / reading.variance, axis=(1, 2, 3)) ** -0.5)
+    def read(effort: float, centres: Callable[[Packing], Centres]) -> Reading:
+        sets = np.array_split(distances, -(-len(distances) // packing.slots))
+        packings = [packing._replace(distances=each) for each in sets]
+        parts = [columns.read_apart(each, size, effort, centres(each)) for each in packings]
+        return Reading(*(np.concatenate(each, axis=1) for each in zip(*parts, strict=True)))
 
-    reading = _refined(near, functools.partial(columns.read_apart, near, size), started)
-    core = started(reading)
-    while True:
-        found = [of_head(reading, h) for h in range(len(core.keys))]
-        heads = [rotation.fitted(_head(core, h), each) for h, each in enumerate(found)]
-        core = _stacked(heads, [_error(*each, reach) for each in zip(heads, found, strict=True)])
-        last = min(_STRIDE * distances[-1], reach - 1)
-        slots = np.arange(max(last - packing.slots, packing.distances[0] - 1), last) + 1
-        enough = relative_errors(core, len(sphere.basis)).max() <= goal_for(sphere.problem)
-        if enough or slots.mean() <= distances[-1] + 1:
-            return core
-        far = _read_far(packing._replace(distances=slots), core)
-        reading = Reading(
-            *(np.append(a, b[:, None], axis=1) for a, b in zip(reading, far, strict=True))
-        )
-        distances = np.append(distances, slots[len(slots) // 2])
+    def as_core(reading: Reading) -> Core:
+        far = list(map(_in_sight, _by_head(distances, reading)))
+        heads = [_from_both(*each) for each in zip(starts, close, far, strict=True)]
+        return _stacked(heads, list(map(Matrices.joined, close, far)), reach)
+
+    return _refined(packing, read, as_core, core)
+
+
+def _from_both(start: Rotation, near: Matrices, far: Matrices) -> Rotation:
+    both = near.joined(far)
+    starts = [start, *([rotation.realised_far(far, near)] if len(far.values) > 1 else [])]
+    return min((rotation.fitted(each, both) for each in starts), key=lambda head: head.misfit(both))
+
+
+def _in_sight(far: Matrices) -> Matrices:
+    """Those before a bias that falls with distance has made them ten times noisier than the first."""
+    faded = np.append(far.variances > SLACK**2 * far.variances[:2].max(), True).argmax()
+    return Matrices(*(each[:faded] for each in far))
+
+
+def _by_head(distances: np.ndarray, reading: Reading) -> list[Matrices]:
+    return [Matrices(distances, value, each.ravel()) for value, each in zip(*reading, strict=True)]
 
 
 def _refined(
     packing: Packing,
-    read: Callable[[float, Centres], Reading],
+    read: Callable[[float, Callable[[Packing], Centres]], Reading],
     as_core: Callable[[Reading], Core],
-    known: Core | None = None,
-) -> Reading:
+    core: Core | None = None,
+) -> Core:
     """Once anything is known of the heads, tokens ride on carriers."""
     sphere = packing.reader.sphere
 
-    def carried(effort: float, so_far: Reading | None) -> Reading:
-        if (core := as_core(so_far) if so_far else known) is None:
-            return read(effort, lambda q: (q[:, None], packing.sine))
-        return read(effort, lambda q: carriers(packing, core, q)[:2])
+    def centres(packing: Packing) -> Centres:
+        if (known := core) is None:
+            return lambda q: (q[:, None], packing.sine)
+        return lambda q: carriers(packing, known, q)[:2]
 
     def error(reading: Reading) -> float:
-        return relative_errors(as_core(reading), len(sphere.basis)).max()
+        nonlocal core
+        core = as_core(reading)
+        return relative_errors(core, len(sphere.basis)).max()
 
-    return refined(sphere.problem, carried, error)
-
-
-def _read_far(packing: Packing, core: Core) -> Reading:
-    """S at the middle slot's distance. R is known well enough to bridge the few steps to the rest."""
-    (heads, size, rank), slots = core.keys.shape, packing.slots
-    offsets = (packing.distances - packing.distances[slots // 2])[:, None]
-    gram = core.keys.swapaxes(1, 2) @ core.keys
-
-    def fit(x: np.ndarray, logs: Logs) -> Fit:
-        keys = (x.reshape(len(x), 1, -1, size) @ core.keys).reshape(len(x), heads, -1, slots, rank)
-        features = columns.with_slots(turned(keys, -offsets * core.angles[:, None, None]))
-        by_head = (each.swapaxes(1, 2).reshape(len(x) * heads, 1, -1) for each in logs)
-        found = regress(np.concatenate(features), *by_head, np.tile(gram, (len(x), 1, 1)))
-        return Fit(*(each.reshape(len(x), heads, *each.shape[2:]) for each in found))
-
-    read = functools.partial(columns.read_columns, packing, size, rank / slots + 1, fit, False)
-    found = _refined(
-        packing, read, lambda far: core._replace(errors=far.variance.ravel() ** 0.5), core
-    )
-    return found._replace(value=core.keys @ found.value)
+    refined(sphere.problem, lambda effort: read(effort, centres), error)
+    assert core
+    return core
 
 
 def _error(head: Rotation, found: Matrices, reach: int) -> float:
@@ -152,13 +149,14 @@ def _error(head: Rotation, found: Matrices, reach: int) -> float:
     centre = np.average(found.distances, weights=weights)
     lever = (reach - 1 - centre) ** 2 / (weights @ (found.distances - centre) ** 2)
     rank, size = 2 * len(head.angles), len(head.keys)
-    missed = np.sum(head.residuals(found) ** 2, axis=(1, 2)) - found.variances
+    missed = np.sum(head.residuals(found) ** 2, axis=(1, 2)) - NOISE_DOUBT * found.variances
     return float(
         np.sqrt(1 / weights.sum() + lever * min(rank / size, 1) ** 2 + max(missed.max(), 0))
     )
 
 
-def _stacked(heads: list[Rotation], errors: object) -> Core:
+def _stacked(heads: list[Rotation], found: list[Matrices], reach: int) -> Core:
+    errors = [_error(*each, reach) for each in zip(heads, found, strict=True)]
     rank, size = 2 * max(1, *(len(head.angles) for head in heads)), len(heads[0].keys)
     shapes = (size, rank), (rank, size + 1), (rank // 2,)
     core = Core(*(np.zeros((len(heads), *shape)) for shape in shapes), errors=np.array(errors))
@@ -166,10 +164,3 @@ def _stacked(heads: list[Rotation], errors: object) -> Core:
         core.keys[h, :, : len(queries)], core.queries[h, : len(queries)] = keys, queries
         core.angles[h, : len(angles)] = angles
     return core
-
-
-def _head(core: Core, h: int) -> Rotation:
-    pairs = -(-core.ranks[h] // 2)
-    return Rotation(
-        core.keys[h, :, : 2 * pairs], core.queries[h, : 2 * pairs], core.angles[h, :pairs]
-    )

@@ -19,8 +19,8 @@ MOST_EFFORT = 32
 NEAR_ENOUGH = 1.15
 """The margin under the aim has room for this much, and a further reading would cost a third more."""
 
-_RETRIES = 2
-"""One reading sized from the first nearly always meets the goal. Another mends a misjudgement."""
+_RETRIES = 3
+"""Each is sized from those before, and may be some eight times as large as they were together."""
 
 
 class Reading(NamedTuple):
@@ -50,21 +50,20 @@ def goal_for(problem: Problem, best: float = 0.0, stages: int = 3) -> float:
 
 
 def refined(
-    problem: Problem,
-    read: Callable[[float, Reading | None], Reading],
-    error: Callable[[Reading], float],
+    problem: Problem, read: Callable[[float], Reading], error: Callable[[Reading], float]
 ) -> Reading:
-    """`read(effort, so_far)` as often as the goal needs, within half of what is left of the budget."""
+    """`read(effort)` as often as the goal needs, within half of what is left of the budget."""
     before = problem.view.meter.spent
-    reading, done = read(1, None), OVERSAMPLING - 1
-    cost = problem.view.meter.spent - before
-    goal = goal_for(problem, error(reading) * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
+    reading, done = read(1), OVERSAMPLING - 1
+    cost, found = problem.view.meter.spent - before, error(reading)
+    goal = goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
     for _ in range(_RETRIES):
-        lacking = done * ((error(reading) / goal) ** 2 - 1)
         affordable = problem.view.remaining / 2 / max(cost, 1)
-        if not error(reading) > NEAR_ENOUGH * goal or affordable < 1:
+        if not found > NEAR_ENOUGH * goal or affordable < 1:
             break
-        # A first reading overstates the error, so the next is sized with care.
-        effort = min(max((lacking + 1) / OVERSAMPLING, 1), affordable, MOST_EFFORT, 16 * done)
-        reading, done = reading.merged(read(effort, reading)), done + OVERSAMPLING * effort - 1
+        wanted = (done * ((found / goal) ** 2 - 1) + 1) / OVERSAMPLING
+        # A first reading's error is mostly that of its worst fits, which a little more mends.
+        effort = min(max(wanted, 1), affordable, MOST_EFFORT, 8 * done)
+        reading, done = reading.merged(read(effort)), done + OVERSAMPLING * effort - 1
+        found = error(reading)
     return reading

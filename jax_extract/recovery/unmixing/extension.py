@@ -57,7 +57,7 @@ def extend(
             room = np.sqrt(np.maximum(2 - (errors / goal) ** 2, 1))
             return refined(
                 sphere.problem,
-                lambda effort, _: read(packing.during(stage), core, reach, effort),
+                lambda effort: read(packing.during(stage), core, reach, effort),
                 lambda reading: np.max(error(reading) / room),
             )
 
@@ -166,5 +166,5 @@ def _averaged(factor: np.ndarray, angles: np.ndarray, reach: int) -> np.ndarray:
 
 
 def _as_reading(found: Fit) -> Reading:
-    variance = found.variance * excess(found.misfit, found.freedom, axis=1)[:, None]
+    variance = found.variance * excess(found, axis=1)
     return Reading(found.solution, variance[..., None])

@@ -79,7 +79,7 @@ class Unmixing(Method):
         problem = problem.through(problem.view.but(readout=None)).during("one token")
         sphere = Sphere.measure(problem)
         values = read_values(sphere)
-        reader = Reader.of(sphere.during("probes"), values.maps)
+        reader = Reader.of(sphere.during("probes"), values.maps, values.leak)
         reach = find_reach(reader)
         packing = choose_packing(reader, reach.length)
         core = read_core(
@@ -87,7 +87,7 @@ class Unmixing(Method):
         )
         scoring, errors = extend(packing, core, reach.length)
         sizes = yardsticks(_score_sizes(scoring, len(sphere.basis)))
-        positions, in_biases = read_biases(
+        positions, errors = read_biases(
             packing.during("distances"),
             scoring,
             core.angles,
@@ -95,7 +95,7 @@ class Unmixing(Method):
             reach.length,
         )
         positions = positions._replace(window=reach.window)
-        yield _estimate(sphere, values, scoring, positions, sizes * np.hypot(errors, in_biases))
+        yield _estimate(sphere, values, scoring, positions, sizes * errors)
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jax_extract.recovery.significance import BULK, TINY
 from jax_extract.recovery.unmixing.effort import goal_for
 from jax_extract.recovery.unmixing.sphere import tilted
-from jax_extract.recovery.unmixing.weights import Logs, Reader
+from jax_extract.recovery.unmixing.weights import WITNESSES, Logs, Reader
 
 _MOST_SLOTS = 16
 """The work of reading a query goes as the square of this. More would save few queries."""
@@ -81,7 +81,11 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
     # A second copy of q gives a reference to heads that shun the last token.
     first = 2 if reach > 3 else 1
     slots = max(min(most_slots(heads, int(reader.ranks.min()), sphere.outputs), reach - first), 2)
-    while slots > 2 and reader.overlap(sphere.draw(3, slots)).max() > _MOST_OVERLAP:
+    while (
+        slots > 2
+        and np.median(reader.overlap(sphere.draw(WITNESSES, slots)), axis=(0, 2)).max()
+        > _MOST_OVERLAP
+    ):
         slots = max(slots * 3 // 4, 2)
     best, least = None, np.inf
     while True:

@@ -16,7 +16,7 @@ among 256 even in bfloat16."""
 
 
 class Reach(NamedTuple):
-    """`length` is that of the longest sequence whose first token can be read."""
+    """`length` is that of the longest sequence that is accepted, and within the window."""
 
     length: int
     window: float = math.inf
@@ -31,20 +31,24 @@ def find_reach(reader: Reader) -> Reach:
     if checking.ask_unless_refused(trial, expected=False) is None:
         longest = checking.longest_accepted(trial, sphere.short)
 
+    # Long sums round more than the short ones that the noise was measured on.
+    faint = min(float(sphere.problem.survey.relative_noise) ** (2 / 3), 1 / (4 * LONG))
+
     def clearance(distance: int) -> float:
-        """How far the weight on all tokens from this distance back stands out of the noise."""
+        """How many times the weight from this distance back is what noise could pass for."""
         q, places = sphere.draw(_SAMPLES), np.arange(longest)[None, ::-1] >= distance
         x = tilted(q, sphere.draw(_SAMPLES), _SINES)[:, None]
         weights, errors = reader.weights(x, q, places.astype(int))
         deviations = (weights / errors).sum(axis=0) / _SAMPLES**0.5
-        return float(max(deviations.max(), deviations.sum() / len(deviations) ** 0.5))
+        together = max(deviations.max(), deviations.sum() / len(deviations) ** 0.5)
+        return float(min(together / (PEAK * sphere.colour), weights.mean(axis=0).max() / faint))
 
-    seen, unseen, margin = 1, longest, math.inf
-    distance = longest - 1
+    found, distance = {1: math.inf, longest: 0.0}, longest - 1
+    seen, unseen = found
     while unseen - seen > 1:
-        if (found := clearance(distance) / (PEAK * sphere.colour)) > 1:
-            seen, margin = distance, found
-        else:
-            unseen = distance
+        found[distance] = clearance(distance)
+        seen, unseen = (distance, unseen) if found[distance] > 1 else (seen, distance)
         distance = (seen + unseen) // 2
-    return Reach(unseen, unseen if unseen < longest and margin > BULK else math.inf)
+    if unseen < longest and found[seen] > BULK * max(BULK * found[unseen], 1):
+        return Reach(unseen, unseen)
+    return Reach(longest)

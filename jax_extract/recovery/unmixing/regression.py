@@ -6,10 +6,15 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.engine.kernels import mapped
+from jax_extract.recovery.significance import BULK, TINY
 
 _RIDGE = 1e-13
 """Just over the rounding of normal equations with a unit diagonal. It keeps a problem with too few
 samples finite, with a huge variance, and one refinement takes it out of the others."""
+
+_RANGE = 1e6
+"""A fit is no better than the worst sample that it needs. Samples with over this many times that
+one's weight would add nothing, and would swamp it in the normal equations."""
 
 _TARGETS_AT_ONCE = 16
 """For one set of features. More would take the weighted copies of them out of a CPU's cache."""
@@ -37,6 +42,9 @@ def regress(
     (sets, count, size), wanted = targets.shape, metric.shape[-1]
     unknowns, pieces = features.shape[2], -(-count // _TARGETS_AT_ONCE)
     each = -(-count // pieces)
+    ranked = np.sort(np.where(np.isfinite(variances), variances, 0), axis=2)
+    needed = np.minimum(size - np.isfinite(variances).sum(axis=2) + unknowns, size) - 1
+    variances = np.maximum(variances, np.take_along_axis(ranked, needed[..., None], 2) / _RANGE)
     cut = np.minimum(np.arange(pieces * each), count - 1)
     rows = [a[:, cut].reshape(sets * pieces, each, size) for a in (targets, 1 / variances)]
     metric = np.broadcast_to(metric, (sets, wanted, wanted))
@@ -56,9 +64,13 @@ def regress(
     return Fit(solution, variance, misfit, np.maximum(freedom, 0))
 
 
-def excess(misfit: np.ndarray, freedom: np.ndarray, axis: Any) -> np.ndarray:
-    """The factor by which variances were understated, pooled along an axis. 1 if nothing tells."""
-    return (misfit.sum(axis=axis) + 1) / (freedom.sum(axis=axis) + 1)
+def excess(found: Fit, axis: int) -> Float[np.ndarray, "sets targets"]:
+    """The factor by which variances were understated: the median along an axis, or a fit's own
+    where that is far higher."""
+    own = found.misfit / np.maximum(found.freedom, 1)
+    typical = np.ma.median(np.ma.masked_where(found.freedom == 0, own), axis, keepdims=True)
+    typical = np.maximum(np.ma.filled(typical, 1.0), TINY)
+    return np.where(own > BULK**2 * typical, own, typical)
 
 
 def _by_index(shared: Any, targets: Any, weights: Any, index: Any) -> tuple[Any, ...]:

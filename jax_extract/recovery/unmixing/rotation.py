@@ -1,21 +1,27 @@
 """Rotary positions from the score matrices S(Δ) = K·R^Δ·Q of one head, at several distances.
 
-Neighbouring distances give R up to a change of basis, and its eigenvectors are the pairs. Slow
-pairs part only at far distances, so those refine it.
+Evenly spaced distances give a power of R up to a change of basis, and its eigenvectors are the
+pairs. Neighbouring distances do for precise answers. Otherwise slow pairs part only at far ones.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float, Int
 
 from jax_extract.model.positions import turned
 from jax_extract.recovery.significance import PEAK, TINY
 from jax_extract.recovery.unmixing.rank import rank_of
 
-_STEPS, _SWEEPS = 3, 8
-"""Gauss–Newton steps on R, which double the digits, and alternating sweeps after each."""
+_PROJECTIONS = 30
+"""Newton steps onto the unit circle. Eigenvalues that must first pair up take ten or twenty."""
+
+_SWEEPS = 8
+"""Of alternating least squares, from a start that is already near the noise."""
+
+_WHITER = 0.65
+"""A Hankel matrix repeats its blocks, which evens out their noise. At this share of it, `rank_of`
+keeps what is a third over white noise; a weak pair that is dropped spoils its neighbours too."""
 
 
 class Matrices(NamedTuple):
@@ -24,6 +30,9 @@ class Matrices(NamedTuple):
     distances: Int[np.ndarray, " count"]
     values: Float[np.ndarray, "count size size+1"]
     variances: Float[np.ndarray, " count"]
+
+    def joined(self, other: "Matrices") -> "Matrices":
+        return Matrices(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Rotation(NamedTuple):
@@ -42,7 +51,57 @@ class Rotation(NamedTuple):
 
 
 def realised(near: Matrices) -> Rotation:
-    """From consecutive distances, by the shift of their block Hankel matrix (Ho and Kalman)."""
+    """From consecutive distances."""
+    return _from_zero(_shifting(near), near.distances[0])
+
+
+def realised_far(far: Matrices, near: Matrices) -> Rotation:
+    """From evenly spaced distances, which leave each angle open by whole turns a stride.
+
+    Distances that follow the first of them one by one settle that.
+    """
+    found, stride = _shifting(far), far.distances[1] - far.distances[0]
+    pairs, steps = len(found.angles), near.distances - far.distances[0]
+    # Each near matrix is Σ a_j K_j·Q_j + b_j K_j·J·Q_j, where (a_j, b_j) is pair j's turn.
+    queries = np.stack([found.queries, turned(found.queries.T, np.full(pairs, np.pi / 2)).T])
+    products = (found.keys.T @ found.keys) * (queries[:, None] @ queries.swapaxes(1, 2))
+    gram = (
+        products.reshape(2, 2, pairs, 2, pairs, 2)
+        .sum(axis=(3, 5))
+        .swapaxes(1, 2)
+        .reshape(2 * pairs, 2 * pairs)
+    )
+    changes = found.keys.T @ (near.values - found.keys @ found.queries)
+    pull = np.vecdot(changes[:, None], queries).reshape(len(steps), 2 * pairs, 2).sum(axis=2)
+    # The ridge leaves a pair that the noise hides at its slowest choice.
+    noise = near.variances.max() / near.values[0].size
+    a, b = np.split(np.linalg.solve(gram + PEAK**2 * noise * np.eye(2 * pairs), pull.T), 2)
+    choices = np.angle(
+        np.exp(1j * (found.angles[:, None] + 2 * np.pi * np.arange(stride)) / stride)
+    )
+    agreement = np.exp(-1j * choices[..., None] * steps) @ (1 + a + 1j * b)[..., None]
+    angles = choices[np.arange(pairs), agreement[..., 0].real.argmax(axis=1)]
+    return _from_zero(found._replace(angles=angles), far.distances[0])
+
+
+def best_stride(heads: list[Rotation], longest: int) -> int:
+    """A stride near the longest at which fast pairs, once aliased, stay clear of all the others."""
+
+    def clearance(angles: np.ndarray, stride: int) -> float:
+        turns = np.exp(1j * stride * np.concatenate([angles, -angles]))
+        gaps = abs(turns[:, None] - turns) + 2 * np.eye(len(turns))
+        return gaps[np.tile(abs(angles) * stride > np.pi / 2, 2)].min(initial=2)
+
+    strides = range(longest, longest * 3 // 4, -1)
+    return max(strides, key=lambda stride: np.median([clearance(h.angles, stride) for h in heads]))
+
+
+def _from_zero(found: Rotation, first: int) -> Rotation:
+    return found._replace(queries=found.turned_queries(np.array([-first]))[0])
+
+
+def _shifting(near: Matrices) -> Rotation:
+    """The turn from each matrix to the next: the shift of their block Hankel matrix (Ho–Kalman)."""
     count, size, _ = near.values.shape
     down, along = range(count // 2), range(count - count // 2)
     hankel, shifted = (
@@ -50,28 +109,70 @@ def realised(near: Matrices) -> Rotation:
     )
     left, strengths, right = np.linalg.svd(hankel, full_matrices=False)
     noise = sum(near.variances[i + j] for j in along for i in down) ** 0.5
-    rank = rank_of(strengths, noise, hankel.shape)
+    rank = rank_of(strengths, _WHITER * noise, hankel.shape)
     roots, left, right = strengths[:rank] ** 0.5, left[:, :rank], right[:rank]
     step = (left / roots).T @ shifted @ (right.T / roots)
-    found = _in_pairs(left[:size] * roots, step, roots[:, None] * right[:, : size + 1])
-    return found._replace(queries=found.turned_queries(-near.distances[:1])[0])
+    return _in_pairs(
+        left[:size] * roots, _onto_circle(step, roots), roots[:, None] * right[:, : size + 1]
+    )
 
 
 def fitted(start: Rotation, found: Matrices) -> Rotation:
     """The best rotation near `start`, in which pairs that do not measurably turn stand still."""
+    keys, queries = np.sum(start.keys**2, axis=0), np.sum(start.queries**2, axis=1)
+    # A pair that is weaker than half the noise of one matrix was made of that noise.
+    real = (keys * queries).reshape(-1, 2).sum(axis=1) > found.variances.min() / 2**2
+    start = Rotation(
+        start.keys[:, real.repeat(2)], start.queries[real.repeat(2)], start.angles[real]
+    )
     if not len(start.angles):
         return start
     best = _swept(start, found)
-    for _ in range(_STEPS):
-        better = _swept(_stepped(best, found), found)
-        if not better.misfit(found) < best.misfit(found):
-            break
-        best = better
     _, errors = _angle_step(best, found)
-    stilled = _swept(best._replace(angles=best.angles * (abs(best.angles) > PEAK * errors)), found)
-    # Errors of single angles overlook that ill-conditioned pairs can cancel, so the fit decides.
     allowed = (1 + PEAK**2 * len(errors) / found.values.size) * best.misfit(found)
-    return stilled if stilled.misfit(found) < allowed else best
+    # Those errors overlook that pairs can mix, so larger angles are tried too, and the fit decides.
+    for deviations in (PEAK**4, PEAK**2, PEAK):
+        turning = abs(best.angles) > deviations * errors
+        if turning.all():
+            break
+        if (stilled := _swept(best._replace(angles=best.angles * turning), found)).misfit(
+            found
+        ) < allowed:
+            return stilled
+    return best
+
+
+def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A matrix with eigenvalues of modulus 1, near `step` when both sides are weighted.
+
+    Slow pairs have close, sensitive eigenvalues. Moving those with their eigenvectors fixed would
+    change the matrix by far more than its noise, so Newton's method moves the matrix instead.
+    """
+    scales, best, least = np.outer(weights, weights), step, np.inf
+    for _ in range(_PROJECTIONS if len(step) else 0):
+        values, right = np.linalg.eig(step)
+        left, logs = np.linalg.inv(right), np.log(values + 0j)
+        harm = np.linalg.norm(scales * ((right * (values - values / abs(values))) @ left))
+        if harm < least:
+            best, least = step, harm
+        slopes = left[:, :, None] * right.T[:, None] / (values[:, None, None] * scales)
+        turning, real = np.flatnonzero(values.imag > 0), np.flatnonzero(values.imag == 0)
+        real = real[np.argsort(values[real].real)]
+        # Two real eigenvalues 1 ± δ must meet before they can leave the axis, as 1 ± iδ.
+        a, b, odd = (
+            real[: len(real) // 2],
+            real[::-1][: len(real) // 2],
+            real[len(real) // 2 :][: len(real) % 2],
+        )
+        gaps = (logs[a] - logs[b]).real
+        rows = [slopes[turning], slopes[odd], slopes[a] + slopes[b], slopes[a] - slopes[b]]
+        wanted = np.concatenate([logs[turning], logs[odd], logs[a] + logs[b], gaps]).real
+        rows = np.concatenate(rows).real.reshape(len(wanted), -1)
+        change = np.linalg.lstsq(rows, -wanted)[0].reshape(step.shape)
+        if np.linalg.norm(change) > harm:
+            break
+        step = step + change / scales
+    return best
 
 
 def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotation:
@@ -89,44 +190,6 @@ def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotati
     return Rotation(
         np.pad(keys, ((0, 0), (0, spare))), np.pad(queries, ((0, spare), (0, 0))), angles
     )
-
-
-def _stepped(now: Rotation, found: Matrices) -> Rotation:
-    """A Gauss–Newton step on all entries of log R, which lets pairs mix.
-
-    In R's eigenbasis the entries part: a change δ of entry (i, j) adds δ·(λ_i^Δ − λ_j^Δ)/(log λ_i −
-    log λ_j) to that entry of R^Δ, and a change of Q adds a multiple of λ_i^Δ.
-    """
-    eigenbasis = np.kron(np.eye(len(now.angles)), [[1, 1], [-1j, 1j]]) / 2**0.5
-    noise = found.variances.min() ** 0.5 / len(now.keys) ** 0.5
-    left, right = (
-        _damped_inverse(now.keys, now.queries, noise),
-        _damped_inverse(now.queries.T, now.keys.T, noise).T,
-    )
-    residuals = eigenbasis.conj().T @ left @ now.residuals(found) @ right @ eigenbasis
-    speeds, distances = np.kron(now.angles, [1, -1]), found.distances[:, None, None]
-    weights = (1 / found.variances / np.sum(1 / found.variances))[:, None, None]
-    gaps = distances * (speeds - speeds[:, None]) / 2
-    residuals = residuals * np.exp(-1j * distances * speeds[:, None])
-    slopes = distances * np.exp(1j * gaps) * np.sinc(gaps / np.pi)
-    centred = slopes - np.sum(weights * slopes, axis=0)
-    change = np.sum(weights * centred.conj() * residuals, axis=0)
-    change /= np.sum(weights * abs(centred) ** 2, axis=0) + TINY
-    shift = np.sum(weights * (residuals - change * slopes), axis=0)
-    # First order says nothing of a change that is as large as the entry itself.
-    small = (abs(change) * abs(slopes).max(axis=0) < 1) & (abs(shift) < 1)
-    change, shift = change * small, shift * small
-    generator, shift = (
-        (eigenbasis @ a @ eigenbasis.conj().T).real for a in (np.diag(1j * speeds) + change, shift)
-    )
-    return _in_pairs(now.keys, scipy.linalg.expm(generator), now.queries + shift @ now.queries)
-
-
-def _damped_inverse(factor: np.ndarray, other: np.ndarray, noise: float) -> np.ndarray:
-    """The inverse of a tall factor, less the directions in which the product is mostly noise."""
-    left, strengths, right = np.linalg.svd(factor, full_matrices=False)
-    felt = (strengths * np.linalg.norm(right @ other, axis=1)) ** 2
-    return (right.T * (felt / (felt + noise**2) / (strengths + TINY))) @ left.T
 
 
 def _swept(now: Rotation, found: Matrices) -> Rotation:

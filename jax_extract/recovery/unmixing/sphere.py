@@ -15,11 +15,13 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jax_extract.arithmetic import rms
 from jax_extract.engine.view import View
 from jax_extract.immutable import Immutable
 from jax_extract.recovery import geometry
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.significance import BULK, NOISE_FREEDOM, SLACK, TINY
+from jax_extract.recovery.significance import BULK, GROSS, NOISE_FREEDOM, SLACK, TINY
+from jax_extract.status import Failure, Status
 
 SHORT = 4
 """The length of the sequences that show the values. Three earlier places give heads that attend by
@@ -109,7 +111,7 @@ class Sphere(Immutable):
         places = np.broadcast_to(places, (len(tokens), places.shape[1]))
         answers = np.empty((len(tokens), self.outputs))
         for part in blocks(len(tokens), places.shape[1] * self.view.width):
-            sent = self.radius * tokens[part]
+            sent = (self.radius * tokens[part]).astype(np.promote_types(self.view.box.dtype, "f"))
             answers[part] = self.view.ask(sent[np.arange(len(sent))[:, None], places[part]])
         answers -= self.one_token.offset + tokens[:, 0] @ self.one_token.slope
         return answers / self.noise
@@ -123,6 +125,15 @@ class Sphere(Immutable):
         count = 2 * NOISE_FREEDOM
         found = self.shifts(self.draw(count, 1), np.zeros((1, self.short), dtype=int))
         noise = np.sqrt(np.mean(found**2, axis=0))
+        survey = self.problem.survey
+        expected = survey.noise_at(self.radius / self.view.width**0.5)
+        if rms(noise) > GROSS * expected:
+            raise Failure(
+                Status.NOT_ATTENTION,
+                "The answer to one token is not linear in it, or in its norm's output: it misses by "
+                f"{rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
+                "attention, such as an MLP, clipping or another norm.",
+            )
         # An output that is exact for one token, by luck or as a constant, need not be for more.
         rounding = self.view.box.epsilon * np.sqrt(np.mean(self.one_token.slope**2))
         noise = np.maximum(noise, max(np.median(noise) / SLACK, rounding, TINY))

@@ -33,10 +33,14 @@ dense model of the final check with its squares."""
 
 
 class Values(NamedTuple):
-    """The M_h for unit tokens, in units of the noise, and the norm of each one's error."""
+    """The M_h for unit tokens, in units of the noise, and the norm of each one's error.
+
+    `leak` is the largest share of a map that is really some other head's.
+    """
 
     maps: Factored
     errors: Float[np.ndarray, " heads"]
+    leak: float
 
     @property
     def error(self) -> float:
@@ -56,23 +60,25 @@ def read_values(sphere: Sphere) -> Values:
     for _ in range(_PASSES):
         spaces.top_up(sphere, found, directions, contexts, heads, doubt)
         # Every group leans on the first direction, so it is asked as often as a whole group.
-        first = spaces.read_spaces(sphere, basis[:1], contexts, heads, size * found.contexts.max())
+        first = spaces.read_spaces(
+            sphere, basis[:1], contexts, heads, size * int(np.median(found.contexts))
+        )
         mixed = bridge.carry(first, found, heads, size, len(basis))
         reader = Reader.of(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values))
         typical = float(np.median(found.doubt(heads)))
         effort = max(effort, math.ceil(min(typical, _ROUGHEST) / _SMOOTH))
-        values, leaked = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
+        values = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
         goal = goal_for(sphere.problem, values.error * spaces.best_doubt(found, heads) / typical, 1)
         if values.error <= NEAR_ENOUGH * goal:
             break
         doubt = min(NEAR_ENOUGH * typical * goal / values.error, _ROUGHEST)
         # The leaks shrink with the doubt too, and should end under half of the goal.
-        effort = min(math.ceil(effort * (2 * leaked / values.error) ** 2), MOST_EFFORT)
+        effort = min(math.ceil(effort * (2 * values.leak / values.error) ** 2), MOST_EFFORT)
     return values
 
 
-def _unmixed(sphere: Sphere, mixed: bridge.Mixed, mixture: Mixture) -> tuple[Values, float]:
-    """Each map at the rank that stands out of its noise, and the worst share left of others."""
+def _unmixed(sphere: Sphere, mixed: bridge.Mixed, mixture: Mixture) -> Values:
+    """Each map at the rank that stands out of its noise."""
     maps = np.tensordot(mixture.matrix, mixed.values, axes=1)
     _, rows, columns = maps.shape
     left, strengths, right = mapped(
@@ -95,7 +101,7 @@ def _unmixed(sphere: Sphere, mixed: bridge.Mixed, mixture: Mixture) -> tuple[Val
         share * noise**2 + np.maximum(dropped**2 - (1 - share) * noise**2, 0) + leaks**2
     )
     right = (strengths * kept)[:, :rank, None] * right[:, :rank]
-    return Values(Factored(sphere.basis.T @ left[..., :rank], right), errors), max(leaks / sizes)
+    return Values(Factored(sphere.basis.T @ left[..., :rank], right), errors, max(leaks / sizes))
 
 
 def _factored(_: Any, maps: Any) -> tuple[Any, ...]:

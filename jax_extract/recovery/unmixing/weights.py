@@ -15,8 +15,13 @@ from jax_extract.model.formula import Factored
 from jax_extract.recovery.significance import PEAK
 from jax_extract.recovery.unmixing.sphere import Sphere
 
-WITNESSES = 8
-"""Queries of a batch on which the overlap of those vectors is measured. It varies little."""
+WITNESSES, _FEW = 8, 16
+"""Queries of a batch on which the overlap of those vectors is measured. It varies little, unless
+they are few, and then it is cheap to measure for every query."""
+
+_CLEAR = 0.8
+"""A weight must exceed its error to this power: 25 times it in float32, and 1,600 times in float64.
+Rounding has heavy tails, and noise that passed for a weight would give a grossly wrong score."""
 
 
 class Logs(NamedTuple):
@@ -45,14 +50,18 @@ class _Maps(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """`rounding` is the error of a score within the black box, for each head."""
+    """Attributes:
+    leak: The share of one head's value map that may be left in another's.
+    rounding: The error of a score within the black box, for each head.
+    """
 
     sphere: Sphere
     maps: _Maps
+    leak: float
     rounding: Float[np.ndarray, " #heads"]
 
     @classmethod
-    def of(cls, sphere: Sphere, values: Factored) -> Self:
+    def of(cls, sphere: Sphere, values: Factored, leak: float = 0.0) -> Self:
         """For value maps in units of the noise."""
         (left, out), (heads, rank, outputs) = values, values.right.shape
         products = (
@@ -62,7 +71,7 @@ class Reader(NamedTuple):
         # A shift is a small part of an answer, so float32 reads it as well as float32 gave it.
         # Mixed maps may be too ill-conditioned for that.
         dtype = np.float64 if left is None or sphere.view.box.dtype == "float64" else np.float32
-        return cls(sphere, jax.tree.map(lambda array: array.astype(dtype), maps), np.zeros(1))
+        return cls(sphere, jax.tree.map(lambda array: array.astype(dtype), maps), leak, np.zeros(1))
 
     @property
     def heads(self) -> int:
@@ -90,8 +99,9 @@ class Reader(NamedTuple):
             entries=2 * size * outputs,
         )
         noise = np.sqrt(np.maximum(misfit / (outputs - size), np.median(misfit) / outputs))
-        errors = noise[:, None, None] * self.overlap(steps[:WITNESSES])[:, None] / lengths
-        return weights.astype(np.float64), errors
+        errors = noise[:, None, None] * self.overlap(steps) / lengths
+        leaked = self.leak * np.sqrt(np.mean((weights * lengths) ** 2, axis=1, keepdims=True))
+        return weights.astype(np.float64), np.hypot(errors, leaked / lengths).astype(np.float64)
 
     def logs(
         self, x: np.ndarray, q: np.ndarray, distances: Int[np.ndarray, "#batch tokens"], length: int
@@ -102,7 +112,7 @@ class Reader(NamedTuple):
         weights, errors = self.weights(x, q, places)
         weights = np.append(weights, 1 - weights.sum(axis=2, keepdims=True), axis=2)
         errors = np.append(errors, np.linalg.norm(errors, axis=2, keepdims=True), axis=2)
-        seen = weights > PEAK * errors
+        seen = weights > np.maximum(PEAK * errors, errors**_CLEAR)
         weights = np.where(seen, weights, 1)
         variance = (errors / weights) ** 2 + self.rounding[:, None] ** 2
         return Logs(np.log(weights), np.where(seen, variance, np.inf))
@@ -113,11 +123,13 @@ class Reader(NamedTuple):
 
     def overlap(
         self, steps: Float[np.ndarray, "batch tokens width"]
-    ) -> Float[np.ndarray, " heads"]:
-        """How many times its overlap with the others multiplies the error of a head's weights."""
-        gram = _gram(self.maps, _inner(self.maps, steps))
+    ) -> Float[np.ndarray, "#batch heads #tokens"]:
+        """How many times its overlap with the others multiplies the error of each weight."""
+        each = self.heads * steps.shape[1] <= _FEW
+        gram = _gram(self.maps, _inner(self.maps, steps if each else steps[:WITNESSES]))
         growth = abs(np.linalg.diagonal(np.linalg.inv(gram)) * np.linalg.diagonal(gram))
-        return np.sqrt(np.median(growth.reshape(len(steps), self.heads, -1), axis=(0, 2)))
+        growth = np.sqrt(growth.reshape(len(gram), self.heads, -1))
+        return growth if each else np.median(growth, axis=(0, 2), keepdims=True)
 
 
 def _inner(maps: _Maps, steps: Any) -> Any:

@@ -1,0 +1,125 @@
+"""Biases from log weights. Within one query, those less the known part of the scores are
+
+    key_bias·(R^Δ − 1)·z + bias(Δ) + a constant
+
+which is linear in the unknowns. A key bias, a slope or a table is kept only if they call for it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jax_extract.model.formula import Factored
+from jax_extract.model.positions import Positions, turned
+from jax_extract.recovery.significance import BULK, PEAK, TINY
+from jax_extract.recovery.unmixing.sphere import Sphere
+
+_JUMP = 30.0
+"""A bias that no answer has shown is taken to be that of its neighbours, give or take this. A
+larger jump would leave its weight under float64's rounding."""
+
+_DRAWS = 16
+"""From the covariance of the fit. They give the error at each distance to 20%."""
+
+
+class Samples(NamedTuple):
+    """Log weights less the known scores. The last column is for q, where it has no copies."""
+
+    z: Float[np.ndarray, "queries heads rank"]
+    distances: Int[np.ndarray, "queries tokens"]
+    value: Float[np.ndarray, "queries heads tokens"]
+    variance: Float[np.ndarray, "queries heads tokens"]
+
+
+class Biases(NamedTuple):
+    """Attributes:
+    errors: The RMS error that the biases leave in a score at each distance.
+    excess: How many times their expected error the samples miss by.
+    """
+
+    positions: Positions
+    errors: Float[np.ndarray, "heads distances"]
+    excess: Float[np.ndarray, " #heads"] = np.ones(1)
+
+
+class _Solution(NamedTuple):
+    """The key bias and then the table, a root of their covariance, and the squared residual."""
+
+    value: Float[np.ndarray, "heads rank+distances"]
+    root: Float[np.ndarray, "heads rank+distances unknowns"]
+    misfit: Float[np.ndarray, " heads"]
+
+    @property
+    def unknowns(self) -> int:
+        return self.root.shape[2]
+
+
+def fit_biases(
+    samples: Samples, scoring: Factored, angles: np.ndarray, reach: int, sphere: Sphere
+) -> Biases:
+    """The simplest form that explains the samples as well as the fullest does."""
+    heads, rank, _ = scoring.right.shape
+    triangles = np.stack([_triangle(samples, angles[h], h, reach) for h in range(heads)])
+    every = np.eye(rank + reach)
+    key, table = every[:, : rank if angles.any() else 0], every[:, rank + 1 :]
+    line = table @ np.arange(1, reach)[:, None]
+    fullest, linear = _solve(triangles, key, table), _solve(triangles, key, line)
+    freedom = np.maximum(np.isfinite(samples.variance).sum(axis=2) - 1, 0).sum(axis=0)
+    scale = np.maximum(fullest.misfit / np.maximum(freedom - fullest.unknowns, 1), 1 / BULK)
+
+    def improves(fuller: _Solution, simpler: _Solution) -> bool:
+        gain = (simpler.misfit - fuller.misfit) / scale
+        return bool(gain.max() > BULK * (fuller.unknowns - simpler.unknowns + PEAK**2))
+
+    positions = Positions.none(heads, rank)._replace(angles=angles)
+    if improves(fullest, linear):
+        found = fullest if improves(fullest, keyless := _solve(triangles, table)) else keyless
+        positions = positions._replace(table=found.value[:, rank:])
+        root = BULK * fullest.root  # Of a table's many entries, some err by this much.
+    else:
+        form = line if improves(linear, _solve(triangles, key)) else line[:, :0]
+        keyed, keyless = _solve(triangles, key, form), _solve(triangles, form)
+        found = keyed if improves(keyed, keyless) else keyless
+        positions = positions._replace(slope=found.value[:, rank + 1])
+        root = linear.root  # A part that is dropped may still be there, up to its error.
+    errors = _errors(root, scoring, angles, sphere) * scale[:, None] ** 0.5
+    return Biases(positions._replace(key_bias=found.value[:, :rank]), errors, scale**0.5)
+
+
+def _triangle(samples: Samples, angles: np.ndarray, h: int, reach: int) -> np.ndarray:
+    """The R factor of one head's weighted [features | targets], with the prior on jumps.
+
+    Normal equations would lose that prior in their rounding, and call an unseen bias well known.
+    """
+    z, weights = samples.z[:, None, h], 1 / samples.variance[:, h, :, None]
+    key = turned(z, samples.distances[..., None] * angles) - z
+    rows = np.concatenate([key, np.eye(reach)[samples.distances], samples.value[:, h, :, None]], 2)
+    # Each query has a constant of its own, which taking out its mean does away with.
+    rows -= np.sum(weights * rows, axis=1, keepdims=True) / (
+        weights.sum(axis=1, keepdims=True) + TINY
+    )
+    rows = (np.sqrt(weights) * rows)[weights[..., 0] > 0]
+    every, rank = np.eye(rows.shape[1])[:-1], z.shape[2]
+    prior = np.concatenate([every[:rank], np.diff(every[rank:], axis=0)]) / _JUMP
+    return np.linalg.qr(np.concatenate([rows, prior, np.zeros((2, rows.shape[1]))]), mode="r")
+
+
+def _solve(triangles: np.ndarray, *forms: np.ndarray) -> _Solution:
+    """Within the span of these columns."""
+    basis = np.concatenate(forms, axis=1)
+    reduced = np.linalg.qr(np.append(triangles[..., :-1] @ basis, triangles[..., -1:], 2), mode="r")
+    root = basis @ np.linalg.inv(reduced[:, :-1, :-1])
+    return _Solution((root @ reduced[:, :-1, -1:])[..., 0], root, reduced[:, -1, -1] ** 2)
+
+
+def _errors(root: np.ndarray, scoring: Factored, angles: np.ndarray, sphere: Sphere) -> np.ndarray:
+    """The RMS error of c(Δ, q) over random q, for each head and distance."""
+    rank = scoring.right.shape[1]
+    draws = (root @ sphere.rng.standard_normal((root.shape[2], _DRAWS))).swapaxes(1, 2)
+    key, table = draws[:, None, :, :rank], draws[..., rank:].swapaxes(1, 2)
+    moved = turned(key, -np.arange(table.shape[1])[:, None, None] * angles[:, None, None]) - key
+    linear, bias = scoring.right[..., :-1], scoring.right[:, None, None, :, -1]
+    gram = linear @ linear.swapaxes(1, 2) / len(sphere.basis)
+    squares = np.vecdot(moved @ gram[:, None], moved) + (np.vecdot(moved, bias) + table) ** 2
+    return np.sqrt(squares.mean(axis=2))
