@@ -23,9 +23,7 @@ def recover(width: int, heads: int, runs: int) -> Row:
         if result.ok:
             errors.append(jx.compare(result.model, truth))
             with mpmath.workdps(DIGITS):
-                found = canonical.select(
-                    result.model, canonical.match_heads(result.model, truth)[0]
-                )
+                found = result.model.of_heads(canonical.match_heads(result.model, truth)[0])
                 entries.append(
                     float(max(abs(found.W - truth.W).max(), abs(found.v - truth.v).max()))
                 )

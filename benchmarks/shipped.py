@@ -36,6 +36,7 @@ LAYERS = [
     (GPT2, 4, "bfloat16"),
     (SMOL, 15, "bfloat16"),
 ]
+TOLERANCES = {(GPT2, "bfloat16"): 5e-2, (SMOL, "bfloat16"): 5e-2, (PYTHIA, "float64"): 1e-6}
 
 
 def target_of(name: str, index: int) -> Target:
@@ -46,7 +47,7 @@ def target_of(name: str, index: int) -> Target:
 
 def recover(name: str, index: int, dtype: str, out: Path | None = None) -> Row:
     """With `out`, GPT-2's float32 layers are exported there."""
-    target, tolerance = target_of(name, index), 5e-2 if dtype == "bfloat16" else None
+    target, tolerance = target_of(name, index), TOLERANCES.get((name, dtype))
     result = jx.extract(
         target.black_box(dtype), seed=FIRST_SEED + index, tolerance=tolerance, throw=False
     )

@@ -1,14 +1,16 @@
-"""Array operations that work alike on float64 arrays and on object arrays of `mpmath.mpf`."""
+"""Array operations. Most work alike on float64 arrays and on object arrays of `mpmath.mpf`."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import mpmath
 import numpy as np
 
 Real: TypeAlias = Any
 """A float or an `mpf`. Errors of an mpmath run can be too small for a float."""
+
+_Arrays = TypeVar("_Arrays", bound=tuple[Any, ...])
 
 GUARD_DIGITS = 15
 """Extra digits for our own arithmetic, so that only the black box's rounding matters."""
@@ -63,6 +65,16 @@ def norms(array: np.ndarray) -> np.ndarray:
 
 def rms(array: Any) -> Real:
     return norm(array) / max(np.size(array), 1) ** 0.5
+
+
+def joined(parts: Sequence[_Arrays], axis: int = 0) -> _Arrays:
+    """Concatenate named tuples of arrays, field by field."""
+    return type(parts[0])(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
+
+
+def triangle(matrices: np.ndarray) -> np.ndarray:
+    """The R factor of float matrices: no taller than it is wide, with the same column products."""
+    return np.asarray(np.linalg.qr(matrices, mode="r"))
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ def test_imports_run_one_way_between_modules_and_between_packages():
 
 def test_no_private_name_crosses_a_package():
     private = re.compile(r"_[^_]")
-    own_library_names = {"_replace", "_mpf_", "_exit"}
+    own_library_names = {"_replace", "_make", "_fields", "_mpf_", "_exit"}
     defined = {}
     for module, tree in TREES.items():
         names = (
@@ -109,7 +109,7 @@ def test_nothing_public_that_a_method_is_given_leads_to_the_black_box():
 
 
 def test_softmax_is_taken_once_in_jax_and_once_in_mpmath():
-    pattern = re.compile(r"weights\.sum\(axis|nn\.softmax|special import .*softmax")
+    pattern = re.compile(r"/ weights\.sum\(axis|nn\.softmax|special import .*softmax")
     found = [name for name, path in SOURCES.items() if pattern.search(path.read_text("utf-8"))]
     assert sorted(found) == ["jax_extract.model.exact", "jax_extract.model.formula"]
 

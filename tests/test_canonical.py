@@ -8,7 +8,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
 from jax_extract import arithmetic
-from jax_extract.model.canonical import canonicalise, replace, select
+from jax_extract.model.canonical import canonicalise, replace
 from jax_extract.model.formula import Factored, Parameters
 from support import mpmath_box, numpy_box
 
@@ -43,9 +43,9 @@ def test_canonical_form_keeps_the_function(name, heads):
 
 def test_error_ignores_order_and_judges_each_head_by_its_own_size():
     truth = HARD["one v ÷ 100"](gaussian(3, 3, 0))
-    assert jx.compare(select(truth, [2, 0, 1]), truth) == 0
+    assert jx.compare(truth.of_heads([2, 0, 1]), truth) == 0
     assert jx.compare(replace(truth, v=truth.v * [[1.5], [1], [1]]), truth) == pytest.approx(0.5)
-    assert jx.compare(select(truth, [1, 2]), truth) == math.inf
+    assert jx.compare(truth.of_heads([1, 2]), truth) == math.inf
     assert jx.compare(replace(truth, W=truth.W * np.nan), truth) == math.inf
 
 

@@ -76,7 +76,7 @@ class Config(NamedTuple):
             f"{self.path} does not give the number of heads (num_attention_heads)"
         )
 
-    def count(self, name: str | None, default: int) -> int:
+    def whole(self, name: str | None, default: int) -> int:
         value = self.options.get(name or "")
         return default if value is None else self._whole(name, value)
 
@@ -122,9 +122,8 @@ class Config(NamedTuple):
         if (kind := _rope_type(self.options)) == "default":
             return tuple(angles.tolist())
         kept: Any = 0.0
-        if (
-            kind == "llama3"
-        ):  # Pairs that turn many times within the first context keep their speed.
+        if kind == "llama3":
+            # Pairs that turn many times within the first context keep their speed.
             names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
             context, low, high = (self.number(math.nan, name) for name in names)
             turns = context * angles / (2 * math.pi)

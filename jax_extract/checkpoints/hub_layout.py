@@ -96,7 +96,7 @@ def _layer(tree: Tree, prefix: Key, projections: list[_Projection], config: Conf
             f"{config.path} gives {heads} heads, which does not divide the width {width}"
         )
     # Pruning removes heads and keeps their size.
-    size = max(1, inner // heads if refusal else config.count(family.size_option, width // heads))
+    size = max(1, inner // heads if refusal else config.whole(family.size_option, width // heads))
     grouped = family.rotary and shared and not (inner % shared or shared % size)
     expected = [(width, inner), *[(width, shared if grouped else inner)] * 2, (inner, outputs)]
     if inner % size or shapes != expected:
@@ -164,7 +164,7 @@ def _relative_bias(tree: Tree, prefix: Key, config: Config) -> RelativeBias | No
     table = own.get(("weight",)) or own.get(("embedding",))
     stack = prefix[at - 1 : at]
     two_sided = stack != ("decoder",) if stack else not config.switch("is_decoder", False)
-    farthest = config.count("relative_attention_max_distance", 128)
+    farthest = config.whole("relative_attention_max_distance", 128)
     # A table needs a bucket for one distance and a bucket for many, on each side that it serves.
     if (
         table is None

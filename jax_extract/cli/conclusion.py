@@ -18,7 +18,7 @@ from jax_extract.engine.journal import NAME as JOURNAL
 from jax_extract.results import storage, summary
 
 _SCOPES = {
-    "attention": "The black box is the attention sub-layer alone. LayerNorm around it is not included.",
+    "attention": "The black box is the attention sub-layer alone, without any norm around it.",
     "normed": "The black box is the attention sub-layer behind its norm, whose gain and shift are "
     "folded into the weights.",
 }

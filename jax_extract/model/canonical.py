@@ -28,10 +28,6 @@ def in_floats(model: Attention) -> Attention:
     return model if model.digits is None else replace(model, digits=None)
 
 
-def select(model: Attention, heads: Any) -> Attention:
-    return model.of_heads(heads)
-
-
 def bare(model: Attention) -> Attention:
     """The same W, w, v, skip and offset, with no norm and no positions."""
     if model.kind == Attention.kind:
@@ -89,7 +85,7 @@ def canonicalise(model: Attention) -> Attention:
             v[first] = model.v[members].sum(axis=0)
             if not norm(v[first]) <= rounding * norm(model.v[members]):
                 kept.append(first)
-        return select(replace(model, v=v), kept)
+        return replace(model, v=v).of_heads(kept)
 
 
 def yardsticks(model: Attention) -> tuple[np.ndarray, np.ndarray, Real]:

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from jax_extract.arithmetic import triangle
 from jax_extract.model.attention import Attention
+from jax_extract.model.formula import in_pairs
 from jax_extract.model.positions import Positions, turned
 
 
@@ -21,8 +23,8 @@ def worst_over_distances(
     if reach != other:
         return math.inf
     # The triangular factors keep every norm, and are small. Squares would lose half the digits.
-    keys = np.linalg.qr(np.hstack([heads[0].keys, -heads[1].keys]), mode="r")
-    queries = np.linalg.qr(np.vstack([head.queries for head in heads]).T, mode="r")
+    keys = triangle(np.hstack([heads[0].keys, -heads[1].keys]))
+    queries = triangle(np.vstack([head.queries for head in heads]).T)
     angles = np.concatenate([head.positions.angles[0] for head in heads])
     distances = np.arange(int(reach))
     apart = max(
@@ -38,10 +40,7 @@ class _Head:
     """One head's factors, of an even rank."""
 
     def __init__(self, model: Attention, index: int) -> None:
-        left, right = model.of_heads([index]).parameters.scoring
-        keys, spare = np.eye(model.width) if left is None else left[0], right.shape[1] % 2
-        self.keys = np.pad(keys, ((0, 0), (0, spare)))
-        self.queries = np.pad(right[0], ((0, spare), (0, 0)))
+        (self.keys,), (self.queries,) = in_pairs(model.of_heads([index]).parameters.scoring)
         idle = Positions.none(1, len(self.queries))
         self.positions = model.positions.of_heads([index]) if model.positions else idle
 

@@ -66,7 +66,7 @@ class ExtendedAttention(Attention):
         a = {name: np.array(to_float(arrays[name])) for name in _AXES}
         _require_shapes(a, scalar)
         scoring, values = Factored(a["keys"], a["queries"]), Factored(a["values"], a["out"])
-        positions = Positions(*(a[name] for name in Positions._fields[:-1]), window or math.inf)
+        positions = Positions._make([*map(a.get, Positions._fields[:-1]), window or math.inf])
         vars(self).update(
             _leaves=(Parameters(scoring, values, a["skip"], a["offset"]), positions),
             _static=_Static(scalar, None if norm is None else Norm(norm, epsilon)),
@@ -137,9 +137,7 @@ def assembled(
     """The plainest kind of model that holds these parts, whose matrices must be factored."""
     if norm is None and not (positions and positions.kinds()):
         return Attention.from_parameters(parameters, scalar)
-    keys, queries = parameters.scoring
-    whole, spare = (0, 0), (0, keys.shape[2] % 2)  # Coordinates turn in pairs.
-    scoring = Factored(np.pad(keys, (whole, whole, spare)), np.pad(queries, (whole, spare, whole)))
+    scoring = formula.in_pairs(parameters.scoring)
     idle = Positions.none(*scoring.right.shape[:2])
     positions = positions or idle
     if not positions.angles.any():

@@ -28,6 +28,15 @@ class Factored(NamedTuple):
         return self.right if self.left is None else self.left @ self.right
 
 
+def in_pairs(matrices: Factored) -> Factored:
+    """With a left factor and an even rank, since rotary positions turn coordinates in pairs."""
+    left, right = matrices
+    heads, rank, _ = right.shape
+    left = np.broadcast_to(np.eye(rank), (heads, rank, rank)) if left is None else left
+    whole, spare = (0, 0), (0, rank % 2)
+    return Factored(np.pad(left, (whole, whole, spare)), np.pad(right, (whole, spare, whole)))
+
+
 class Parameters(NamedTuple):
     """`scoring` is [W_h | w_h], which turns (q, 1) into b_h(q), and `values` is v_h.
 

@@ -32,11 +32,11 @@ class Positions(NamedTuple):
     @classmethod
     def none(cls, heads: int, rank: int) -> Self:
         """Positions that change nothing, for factors of an even rank."""
-        shapes = (heads, rank // 2), (heads, rank), (heads, 1), heads
-        return cls(*map(np.zeros, shapes))
+        angles, key_bias, table = (np.zeros((heads, size)) for size in (rank // 2, rank, 1))
+        return cls(angles, key_bias, table, np.zeros(heads))
 
     def of_heads(self, heads: Any) -> Self:
-        return type(self)(*(array[heads] for array in self[:-1]), window=self.window)
+        return self._replace(**{name: getattr(self, name)[heads] for name in self._fields[:-1]})
 
     def bias(self, distances: np.ndarray) -> Any:
         """[heads, *distances], without the window."""

@@ -21,8 +21,8 @@ SLACK = PEAK * NOISE_DOUBT
 """About 10: how far a residual can exceed the measured noise and still be noise."""
 
 GROSS = BULK * SLACK
-"""About 30: a misfit of this many times a noise that was inferred, and not measured on the same kind
-of query, shows that the form of the model is wrong."""
+"""About 30: a misfit of this many times a noise that was inferred, and not measured on the same
+kind of query, shows that the form of the model is wrong."""
 
 SAFETY = 2.5
 """An aim counts as met when the expected error is this many times under it. Expected errors come

@@ -9,11 +9,13 @@ import pytest
 from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
 from jax_extract.checkpoints.target import _forward
 from jax_extract.engine import devices, jitted
+from jax_extract.engine.kernels import _compiled
 from jax_extract.experiments.trials import run_trials
 from jax_extract.recovery import fitting, solver
 from jax_extract.recovery.check.sensitivity import mixture_derivatives
 from jax_extract.recovery.interpolation import float_path
 from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract.recovery.unmixing import bridge, regression, spaces, values, weights
 from jax_extract_models import FlaxAttention
 from support import finish, start_python, view_of
 
@@ -118,6 +120,19 @@ def samples(width):
     return fitting.Samples(*np.ones((2, 1, 8, width)), *np.ones((3, 1, 8)))
 
 
+def unmixing_kernels():
+    """These share one call of `jax.jit`."""
+    ones, maps = np.ones, weights._Maps(np.ones((6, 4)), np.ones((2, 2, 8)), np.ones((2, 2, 4)))
+    every = [
+        (spaces._singular, (), ones((3, 4, 8))),
+        (values._factored, (), ones((2, 6, 8))),
+        (bridge._split, (ones((2, 8)), ones((3, 3))), ones((5, 3, 2)), ones((5, 3, 2, 8))),
+        (weights._solve, maps, ones((5, 2, 6)), ones((5, 8))),
+        (regression._given, (), ones((3, 2, 9)), ones((3, 2, 9)), ones((3, 9, 4)), ones((3, 4, 4))),
+    ]
+    return {kernel.__name__: (_compiled(kernel), *rest) for kernel, *rest in every}
+
+
 def kernels():
     ones, schedule = np.ones, Schedule(3, 3, affine=True)
     params = ones((2, 3, 3)), ones((2, 3)), ones((2, 3)), ones(3), ones(())
@@ -128,7 +143,7 @@ def kernels():
             jitted.answer_chunk,
             _forward(FlaxAttention(2, 2)),
             (),
-            layer,
+            (layer,),
             ones((8, 2, 4), "float32"),
         ),
         "build": (
@@ -149,6 +164,7 @@ def kernels():
             ones(7),
         ),
         "sensitivity": (mixture_derivatives, ones((4, 16)), ones((4, 16))),
+        **unmixing_kernels(),
         **{
             name: (
                 solver.step,
@@ -186,5 +202,6 @@ def test_every_kernel_lowers_for_cuda_at_full_precision_with_no_host_callback(na
 
 def test_the_list_of_kernels_is_complete():
     sources = Path(jitted.__file__).parents[1].rglob("*.py")
-    count = sum(path.read_text("utf-8").count("jax.jit") for path in sources)
+    text = "".join(path.read_text("utf-8") for path in sources)
+    count = text.count("jax.jit") - 1 + text.count("= mapped(")
     assert count == len({entry[0] for entry in kernels().values()})

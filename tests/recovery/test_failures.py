@@ -7,7 +7,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, OUTSIDE, gaussian
-from jax_extract.model.canonical import replace, select
+from jax_extract.model.canonical import replace
 from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.method import Method
 from support import Counted, batched, numpy_box
@@ -145,11 +145,11 @@ def test_our_own_breakdown_is_a_failure_and_the_black_boxs_is_its_exception():
 
 
 def spoiled(truth):
-    weak, rest = np.array([1.1, 1, 1]), select(truth, [0, 1, 2, 2])
+    weak, rest = np.array([1.1, 1, 1]), truth.of_heads([0, 1, 2, 2])
     return {
         "weak head's W off": replace(truth, W=truth.W * weak[:, None, None]),
         "weak head's v off": replace(truth, v=truth.v * weak[:, None]),
-        "weak head missing": select(truth, [1, 2]),
+        "weak head missing": truth.of_heads([1, 2]),
         "weak head's sign flipped": replace(truth, W=truth.W * np.array([-1, 1, 1])[:, None, None]),
         "a head split in two": replace(
             rest,
@@ -172,7 +172,7 @@ def test_the_final_check_catches_a_wrong_model_whatever_the_method_claims(fault,
 @pytest.mark.parametrize("claim", [1e-15, 1e-6])
 def test_a_missed_head_above_the_stated_floor_is_seen(claim):
     whole = gaussian(4, 3, 0)
-    found = select(whole, [1, 2])
+    found = whole.of_heads([1, 2])
     floor = jx.extract(batched(found), Claims(found, claim)).detection_floor
     truth = replace(whole, v=whole.v * [[5 * floor], [1], [1]])
     # A one-token answer cannot tell a head from a skip, so a method would absorb that much.

@@ -9,7 +9,7 @@ import jax_extract as jx
 from benchmarks import trust
 from benchmarks.boxes import KINDS, layer
 from benchmarks.targets import HARD, gaussian
-from jax_extract.model.canonical import replace, select
+from jax_extract.model.canonical import replace
 from support import Counted, batched, exact, numpy_box
 
 RNG = np.random.default_rng(0)
@@ -83,7 +83,7 @@ def test_w_cannot_hide_an_error_in_a_far_smaller_matrix(size):
 
 def test_interpolation_is_judged_in_balanced_units_too():
     s = np.append(1e3, np.ones(7))
-    truth = select(BOX, [0]).rescaled(s)
+    truth = BOX.of_heads([0]).rescaled(s)
     oracle = jx.Oracle.from_batched(in_its_dtype(truth), width=8, dtype="float32")
     result = jx.extract(oracle, jx.Interpolation(heads=1), throw=False)
     assert (
@@ -212,9 +212,9 @@ def test_check_accepts_a_good_model_and_estimates_its_error(size):
     [
         nudged(TRUTH, 3e-2),
         replace(TRUTH, W=TRUTH.W * np.array([1.1, 1, 1])[:, None, None]),
-        replace(select(TRUTH, [1, 2]), skip=TRUTH.skip + TRUTH.v[0]),
+        replace(TRUTH.of_heads([1, 2]), skip=TRUTH.skip + TRUTH.v[0]),
         replace(
-            select(TRUTH, [0, 1, 2, 2]),
+            TRUTH.of_heads([0, 1, 2, 2]),
             v=TRUTH.v[[0, 1, 2, 2]] * [[1], [1], [0.5], [0.5]],
             W=TRUTH.W[[0, 1, 2, 2]] + 1e-9 * np.arange(4)[:, None, None],
         ),
@@ -229,7 +229,7 @@ def test_check_refuses_a_wrong_model(model):
 
 def test_check_sees_a_missing_head_far_under_the_tolerance():
     faint = replace(TRUTH, v=TRUTH.v * [[1e-3], [1], [1]])
-    without = replace(select(faint, [1, 2]), skip=faint.skip + faint.v[0])
+    without = replace(faint.of_heads([1, 2]), skip=faint.skip + faint.v[0])
     assert jx.check(without, batched(faint)).status is jx.Status.UNEXPLAINED_RESIDUAL
 
 

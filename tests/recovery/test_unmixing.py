@@ -82,7 +82,7 @@ def test_a_head_that_is_sharp_soft_uniform_or_weak(part, factor, positions):
 
 
 def test_a_bias_that_hides_the_last_token_and_the_far_ones():
-    """As in T5, where one head gives the last token e⁻¹¹ of the weight, and another the far ones."""
+    """As in T5, where one head all but ignores the last token, and another the far ones."""
     layer, params = random_layer(32, 2, 0, "rms", "T5's bias")
     params["relative_bias"][0, 0] = -13
     params["relative_bias"][:, 1] = np.linspace(5, -10, 32)

@@ -3,12 +3,18 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jax_extract as jx
+from benchmarks.shipped_boxes import sublayer
+from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
+from jax_extract.checkpoints.folding import folded
 from jax_extract.results import storage
+from jax_extract_models import Buckets, Rotary, SubLayer
 from support import batched, exact
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -19,6 +25,26 @@ FIXTURE_TRUTH = jx.Attention(
     skip=[1.0, 0.5],
     offset=-0.125,
 )
+
+FIXTURE_LAYER = SubLayer(
+    2, 2, norm="layer", epsilon=1e-5, window=9, rotary=Rotary((0.7,)), buckets=Buckets(4, 8)
+).clone(residual=True, last_only=True)
+
+
+def fixture_params():
+    """Made by a formula, since a library's random numbers may change."""
+    shapes = jax.eval_shape(FIXTURE_LAYER.init, jax.random.key(0), np.ones((3, 6)))["params"]
+    return jax.tree_util.tree_map_with_path(
+        lambda path, leaf: np.sin(
+            (np.arange(leaf.size) + sum(map(ord, path[0].key))) ** 2 / 7
+        ).reshape(leaf.shape),
+        shapes,
+    )
+
+
+def shipped(*arguments):
+    truth = folded(*random_layer(8, 2, 0, *arguments))
+    return jx.extract(jx.Oracle.from_batched(truth, width=8, outputs=8))
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +59,9 @@ def result():
         lambda: jx.extract(exact(FIXTURE_TRUTH, 400)),
         lambda: jx.extract(exact(gaussian(2, 0, 0))),
         lambda: jx.extract(batched(FIXTURE_TRUTH), max_queries=5, throw=False),
+        lambda: shipped(),
+        lambda: shipped("layer", "window"),
+        lambda: shipped(None, "rotary"),
     ],
 )
 def test_a_result_comes_back_whole(run, tmp_path):
@@ -41,7 +70,7 @@ def test_a_result_comes_back_whole(run, tmp_path):
     loaded = jx.load(tmp_path / "R")
     assert storage.record(loaded) == storage.record(saved)
     for name, array in saved.model.arrays().items() if saved.model else ():
-        assert np.array_equal(getattr(loaded.model, name), array)
+        assert np.array_equal(loaded.model.arrays()[name], array)
     json.loads((tmp_path / "R" / "result.json").read_text(), parse_constant=pytest.fail)
 
 
@@ -61,6 +90,49 @@ def test_a_transformer_of_format_1_still_opens():
     )
 
 
+def test_a_result_of_format_2_still_opens():
+    loaded, X = jx.load(FIXTURES / "format2"), np.random.default_rng(0).normal(size=(20, 14, 6))
+    assert (loaded.ok, loaded.model.norm, loaded.method) == (True, "layer", "unmixing")
+    assert loaded.tokens > loaded.queries > 0
+    wanted = sublayer(FIXTURE_LAYER, fixture_params(), X)
+    np.testing.assert_allclose(loaded.model(X), wanted, atol=1e-8)
+
+
+def test_a_bare_model_is_saved_in_the_format_that_every_release_opens(tmp_path):
+    shipped().save(tmp_path / "R")
+    assert json.loads((tmp_path / "R" / "result.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"norm": "batch"},
+        {"norm": 3},
+        {"epsilon": -1},
+        {"epsilon": "small"},
+        {"epsilon": None},
+        {"window": 0},
+        {"window": 2.5},
+        {"scalar": True},
+        {"scalar": "no"},
+        {"digits": 30},
+        {"angles": np.zeros((2, 3))},
+        {"table": np.zeros((2, 0))},
+        {"slope": np.zeros(())},
+        {"queries": np.zeros((2, 2, 6))},
+    ],
+    ids=str,
+)
+def test_a_damaged_result_of_format_2_is_named(damage, tmp_path):
+    record = json.loads((FIXTURES / "format2" / "result.json").read_text())
+    arrays = safetensors.numpy.load_file(FIXTURES / "format2" / "arrays.safetensors")
+    (arrays if damage.keys() <= arrays.keys() else record["model"]).update(damage)
+    (tmp_path / "result.json").write_text(json.dumps(record))
+    safetensors.numpy.save_file(arrays, tmp_path / "arrays.safetensors")
+    with pytest.raises(ValueError, match="is damaged"):
+        jx.load(tmp_path)
+
+
 def test_nothing_is_replaced_without_force_and_nothing_else_with_it(result, tmp_path):
     result.save(tmp_path / "R")
     (tmp_path / "R" / "notes.txt").write_text("mine")
@@ -78,7 +150,7 @@ def test_damaged_and_newer_results_are_named(result, tmp_path):
     (tmp_path / "R" / "arrays.safetensors").write_bytes(b"\0")
     with pytest.raises(ValueError, match="is damaged"):
         jx.load(tmp_path / "R")
-    (tmp_path / "R" / "result.json").write_text('{"format_version": 2}')
+    (tmp_path / "R" / "result.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="upgrade jax-extract"):
         jx.load(tmp_path / "R")
 

@@ -87,7 +87,7 @@ def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
 def _pairs(
     model: Attention, wanted: np.ndarray, size: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Random [x, q] with entries of this size, moved until x scores about as wanted in each head."""
+    """Random [x, q] with entries of this size, moved until each head scores x about as wanted."""
     X, natural = rng.standard_normal((len(wanted), 2, model.width)), Norm("rms", 0.0)
     (keys, queries), positions = model.parameters.scoring, model.positions
     for _ in range(_PUSHES):
@@ -99,7 +99,6 @@ def _pairs(
         lacking = wanted - formula.scores(model.parameters.scoring, seen, positions)[..., 0]
         # A head that needs a step longer than a token must not use up the others'.
         damping = np.eye(model.heads) * (1 + lacking[..., None] ** 2) / (size**2 * model.width)
-        X[:, 0] += (np.linalg.solve(b @ b.swapaxes(1, 2) + damping, lacking[..., None]) * b).sum(
-            axis=1
-        )
+        pull = np.linalg.solve(b @ b.swapaxes(1, 2) + damping, lacking[..., None])
+        X[:, 0] += (pull * b).sum(axis=1)
     return size * natural(X)

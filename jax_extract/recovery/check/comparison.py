@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from jax_extract.arithmetic import matmul, norm, to_float
+from jax_extract.arithmetic import joined, matmul, norm, to_float
 from jax_extract.model import canonical
 from jax_extract.model.positions import LONG
 from jax_extract.recovery.check import frames, probes
@@ -47,10 +47,6 @@ class Comparison(NamedTuple):
 
     def where(self, chosen: np.ndarray) -> "Comparison":
         return Comparison(*(column[chosen] for column in self))
-
-
-def joined(comparisons: list[Comparison]) -> Comparison:
-    return Comparison(*map(np.concatenate, zip(*comparisons, strict=True)))
 
 
 class Examiner:

@@ -18,9 +18,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_extract.arithmetic import Real, norm, rms, to_float
+from jax_extract.arithmetic import Real, joined, norm, rms, to_float
 from jax_extract.recovery.check import closer, frames, probes
-from jax_extract.recovery.check.comparison import Comparison, Examiner, joined
+from jax_extract.recovery.check.comparison import Comparison, Examiner
 from jax_extract.recovery.diagnosis.causes import length_effect
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem

@@ -95,7 +95,7 @@ class Prober:
         return Probes(X, extreme)
 
     def _behind_norm(self, X: np.ndarray) -> np.ndarray:
-        """Directions that suit each head in turn, at sizes and with means that the norm must undo."""
+        """Directions that suit each head in turn, with sizes and means that the norm must undo."""
         model, rng, (count, length, width) = self._model, self._rng, X.shape
         assert model.normalisation
         if length > 1 and model.heads:

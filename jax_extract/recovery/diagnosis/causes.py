@@ -28,8 +28,8 @@ def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator
     """Stop, and say why, if the black box is plainly not a bare attention layer."""
     if traits.averages and traits.norm:
         raise _outside(
-            f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a token "
-            f"does not reach it. {_UNMIXING} Or query the attention sub-layer alone."
+            f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a "
+            f"token does not reach it. {_UNMIXING} Or query the attention sub-layer alone."
         )
     require_softmax(traits, behind_norm=False)
     if traits.ordered:

@@ -234,7 +234,7 @@ def _pruned(fit: Fit, samples: Samples) -> Fit:
     model = fit.estimate.model
     # Only a head whose own error is large can be spare.
     for h in np.flatnonzero(~(fit.estimate.head_errors < 1 / SLACK**2)) if model.heads > 1 else ():
-        rest = canonical.select(model, np.arange(model.heads) != h)
+        rest = model.of_heads(np.arange(model.heads) != h)
         start = canonical.replace(rest, skip=model.skip + model.v[h])
         smaller = fitting.fit(start, samples, steps=_STEPS // 2, damping=_RANDOM_START)
         if smaller.misfit < _NO_WORSE * fit.misfit:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jax_extract.arithmetic import triangle
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
-from jax_extract.recovery.significance import BULK, PEAK, TINY
+from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
 from jax_extract.recovery.unmixing.sphere import Sphere
 
 _JUMP = 30.0
@@ -42,6 +43,10 @@ class Biases(NamedTuple):
     errors: Float[np.ndarray, "heads distances"]
     excess: Float[np.ndarray, " #heads"] = np.ones(1)
 
+    @property
+    def reach(self) -> int:
+        return self.errors.shape[1]
+
 
 class _Solution(NamedTuple):
     """The key bias and then the table, a root of their covariance, and the squared residual."""
@@ -56,10 +61,14 @@ class _Solution(NamedTuple):
 
 
 def fit_biases(
-    samples: Samples, scoring: Factored, angles: np.ndarray, reach: int, sphere: Sphere
+    samples: Samples, scoring: Factored, known: Biases, doubts: np.ndarray, sphere: Sphere
 ) -> Biases:
-    """The simplest form that explains the samples as well as the fullest does."""
-    heads, rank, _ = scoring.right.shape
+    """The simplest form that explains the samples as well as the fullest does.
+
+    `doubts` are the errors of each head's scores so far. They are the same in every query, so they
+    can pass for a bias of their own size however many samples there are.
+    """
+    (heads, rank, _), angles, reach = scoring.right.shape, known.positions.angles, known.reach
     triangles = np.stack([_triangle(samples, angles[h], h, reach) for h in range(heads)])
     every = np.eye(rank + reach)
     key, table = every[:, : rank if angles.any() else 0], every[:, rank + 1 :]
@@ -69,8 +78,10 @@ def fit_biases(
     scale = np.maximum(fullest.misfit / np.maximum(freedom - fullest.unknowns, 1), 1 / BULK)
 
     def improves(fuller: _Solution, simpler: _Solution) -> bool:
-        gain = (simpler.misfit - fuller.misfit) / scale
-        return bool(gain.max() > BULK * (fuller.unknowns - simpler.unknowns + PEAK**2))
+        # The noise of a long sequence is only inferred, from the few outputs that are to spare.
+        by_chance = SLACK * scale * (fuller.unknowns - simpler.unknowns + PEAK**2)
+        change = _sizes((fuller.value - simpler.value)[..., None], scoring, angles, sphere)
+        return any((simpler.misfit - fuller.misfit > by_chance) & (change.max(axis=1) > doubts))
 
     positions = Positions.none(heads, rank)._replace(angles=angles)
     if improves(fullest, linear):
@@ -83,7 +94,8 @@ def fit_biases(
         found = keyed if improves(keyed, keyless) else keyless
         positions = positions._replace(slope=found.value[:, rank + 1])
         root = linear.root  # A part that is dropped may still be there, up to its error.
-    errors = _errors(root, scoring, angles, sphere) * scale[:, None] ** 0.5
+    draws = root @ sphere.rng.standard_normal((root.shape[2], _DRAWS))
+    errors = _sizes(draws, scoring, angles, sphere) * scale[:, None] ** 0.5
     return Biases(positions._replace(key_bias=found.value[:, :rank]), errors, scale**0.5)
 
 
@@ -96,27 +108,27 @@ def _triangle(samples: Samples, angles: np.ndarray, h: int, reach: int) -> np.nd
     key = turned(z, samples.distances[..., None] * angles) - z
     rows = np.concatenate([key, np.eye(reach)[samples.distances], samples.value[:, h, :, None]], 2)
     # Each query has a constant of its own, which taking out its mean does away with.
-    rows -= np.sum(weights * rows, axis=1, keepdims=True) / (
-        weights.sum(axis=1, keepdims=True) + TINY
-    )
+    shares = weights / (weights.sum(axis=1, keepdims=True) + TINY)
+    rows -= np.sum(shares * rows, axis=1, keepdims=True)
     rows = (np.sqrt(weights) * rows)[weights[..., 0] > 0]
     every, rank = np.eye(rows.shape[1])[:-1], z.shape[2]
     prior = np.concatenate([every[:rank], np.diff(every[rank:], axis=0)]) / _JUMP
-    return np.linalg.qr(np.concatenate([rows, prior, np.zeros((2, rows.shape[1]))]), mode="r")
+    return triangle(np.concatenate([rows, prior, np.zeros((2, rows.shape[1]))]))
 
 
 def _solve(triangles: np.ndarray, *forms: np.ndarray) -> _Solution:
     """Within the span of these columns."""
     basis = np.concatenate(forms, axis=1)
-    reduced = np.linalg.qr(np.append(triangles[..., :-1] @ basis, triangles[..., -1:], 2), mode="r")
+    reduced = triangle(np.append(triangles[..., :-1] @ basis, triangles[..., -1:], axis=2))
     root = basis @ np.linalg.inv(reduced[:, :-1, :-1])
     return _Solution((root @ reduced[:, :-1, -1:])[..., 0], root, reduced[:, -1, -1] ** 2)
 
 
-def _errors(root: np.ndarray, scoring: Factored, angles: np.ndarray, sphere: Sphere) -> np.ndarray:
-    """The RMS error of c(Δ, q) over random q, for each head and distance."""
-    rank = scoring.right.shape[1]
-    draws = (root @ sphere.rng.standard_normal((root.shape[2], _DRAWS))).swapaxes(1, 2)
+def _sizes(
+    columns: np.ndarray, scoring: Factored, angles: np.ndarray, sphere: Sphere
+) -> np.ndarray:
+    """The RMS of c(Δ, q) over random q and over these solutions, for each head and distance."""
+    rank, draws = scoring.right.shape[1], columns.swapaxes(1, 2)
     key, table = draws[:, None, :, :rank], draws[..., rank:].swapaxes(1, 2)
     moved = turned(key, -np.arange(table.shape[1])[:, None, None] * angles[:, None, None]) - key
     linear, bias = scoring.right[..., :-1], scoring.right[:, None, None, :, -1]

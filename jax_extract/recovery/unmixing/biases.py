@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
 
+from jax_extract.arithmetic import joined
 from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
@@ -40,20 +41,17 @@ def read_biases(
     sizes: Float[np.ndarray, "2 heads"],
     reach: int,
 ) -> tuple[Positions, Float[np.ndarray, " heads"]]:
-    """And each head's whole relative error. `sizes` are the RMS of a score, and that of its error."""
+    """And each head's whole relative error. `sizes` are the RMS of a score and of its error."""
     sphere, (heads, rank, _) = packing.reader.sphere, scoring.right.shape
     found = Biases(Positions.none(heads, rank)._replace(angles=angles), np.zeros((heads, reach)))
-    count, samples = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1)), None
+    count = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1))
+    samples: Samples | None = None
     # The other errors would hide whatever was gained beyond this.
     goal = max(goal_for(sphere.problem), np.max(sizes[1] / sizes[0]) / 2)
     for done in range(_ROUNDS):
         fresh = _ask(packing, scoring, found, sizes[1], count, lift=done > 0)
-        samples = (
-            Samples(*map(np.concatenate, zip(samples or fresh, fresh, strict=True)))
-            if done
-            else fresh
-        )
-        found = fit_biases(samples, scoring, angles, reach, sphere)
+        samples = joined([samples, fresh]) if samples else fresh
+        found = fit_biases(samples, scoring, found, sizes[1], sphere)
         yardsticks = np.maximum(sizes[0][:, None], abs(found.positions.bias(np.arange(reach))))
         errors = np.max(found.errors / yardsticks, axis=1)
         count = len(samples.z) if done < 3 else count
@@ -76,14 +74,13 @@ def _ask(
     packing: Packing, scoring: Factored, known: Biases, errors: np.ndarray, count: int, lift: bool
 ) -> Samples:
     """Mostly long sequences, with their slots scattered. Short ones tie in the distance 0."""
-    sphere, slots, reach = packing.reader.sphere, packing.slots, known.errors.shape[1]
+    sphere, slots, reach = packing.reader.sphere, packing.slots, known.reach
     unbiased = Positions.none(*scoring.right.shape[:2])._replace(angles=known.positions.angles)
     lengths, parts = sorted({slots + 1, max(math.isqrt(reach * slots), slots + 1), reach}), []
     for length in lengths:
         share = count if length == reach else -(-count // 4)
-        turns = sphere.rng.permuted(
-            np.tile(np.arange(1, length), (share * slots // (length - 1) + 1, 1)), axis=1
-        )
+        every = np.tile(np.arange(1, length), (share * slots // (length - 1) + 1, 1))
+        turns = sphere.rng.permuted(every, axis=1)
         scattered = _without_repeats(turns.ravel()[: share * slots].reshape(share, slots), length)
         for part in blocks(share, length * scoring.right[..., 0].size):
             distances = scattered[part]
@@ -96,8 +93,8 @@ def _ask(
             variance[..., -1] += 0 if length == slots + 1 else np.inf
             x, distances = np.append(x, q[:, None], axis=1), np.pad(distances, ((0, 0), (0, 1)))
             value -= formula.scores_at(scoring, unbiased, x, q, distances)
-            parts.append((z, distances, value, variance + errors[:, None] ** 2))
-    return Samples(*map(np.concatenate, zip(*parts, strict=True)))
+            parts.append(Samples(z, distances, value, variance + errors[:, None] ** 2))
+    return joined(parts)
 
 
 def _without_repeats(distances: np.ndarray, length: int) -> np.ndarray:
@@ -116,13 +113,11 @@ def _lifted(
     length: int,
 ) -> np.ndarray:
     """Each query serves one head, whose scores are moved to the level of the copies of q."""
-    lifted, heads = x.copy(), len(scoring.right)
+    lifted, heads, every = x.copy(), len(scoring.right), np.arange(length)[None]
     for h in range(min(heads, len(q))):
         at, positions = np.s_[h::heads], known.positions.of_heads([h])
         head = Factored(scoring.left[h : h + 1], scoring.right[h : h + 1])
-        rivals = formula.scores_at(head, positions, q[at, None], q[at], np.arange(length)[None])[
-            :, 0
-        ]
+        rivals = formula.scores_at(head, positions, q[at, None], q[at], every)[:, 0]
         np.put_along_axis(rivals, distances[at], -np.inf, axis=1)
         level = logsumexp(rivals, axis=1, keepdims=True) - math.log(x.shape[1])
         scores = formula.scores_at(head, positions, x[at], q[at], distances[at])[:, 0]
@@ -132,8 +127,6 @@ def _lifted(
         # With no copies it is q itself that may be out of sight, so the others go down.
         guess = np.minimum(known.errors[h, distances[at]], _MOST_GUESS)
         lacking = level - scores + (guess if length > x.shape[1] + 1 else -guess)
-        push = (
-            np.clip(lacking, -_MOST_PUSH * sizes, _MOST_PUSH * sizes)[..., None] / sizes[..., None]
-        )
+        push = (np.clip(lacking, -_MOST_PUSH * sizes, _MOST_PUSH * sizes) / sizes)[..., None]
         lifted[at] = unit(np.sqrt(1 - push**2) * x[at] + push * vectors / sizes[..., None])
     return lifted

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
+from jax_extract.arithmetic import joined
 from jax_extract.recovery import geometry
 from jax_extract.recovery.significance import GROSS, TINY
 from jax_extract.recovery.unmixing.effort import Reading, samples
@@ -71,9 +72,8 @@ def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.
     """One sample a row, with a free constant for each slot."""
     *sets, packs, slots, _ = features.shape
     constants = np.broadcast_to(np.eye(slots), (*sets, packs, slots, slots))
-    features = features - features.mean(
-        axis=-3, keepdims=True
-    )  # Tokens near q are nearly constant.
+    # Tokens near q are nearly constant.
+    features = features - features.mean(axis=-3, keepdims=True)
     return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
 
 
@@ -81,8 +81,8 @@ def read_alike(packing: Packing, size: int, effort: float, centres: Centres) -> 
     """S [heads, 1, size, size+1], for scores whose matrix is the same in every slot."""
 
     def fit(x: np.ndarray, logs: Logs) -> Fit:
-        by_head = (each.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for each in logs)
-        return regress(with_slots(x), *by_head, np.eye(size)[None])
+        value, variance = (a.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for a in logs)
+        return regress(with_slots(x), value, variance, np.eye(size)[None])
 
     reading = read_columns(packing, size, size / packing.slots + 1, fit, effort, centres)
     return Reading(*(each[:, None] for each in reading))
@@ -94,8 +94,8 @@ def read_apart(packing: Packing, size: int, effort: float, centres: Centres) -> 
 
     def fit(x: np.ndarray, logs: Logs) -> Fit:
         features = with_slots(x.swapaxes(1, 2).reshape(len(x) * slots, -1, 1, size))
-        by_slot = (each.transpose(0, 3, 2, 1).reshape(len(features), heads, -1) for each in logs)
-        found = regress(features, *by_slot, np.eye(size)[None])
+        value, variance = (a.transpose(0, 3, 2, 1).reshape(len(features), heads, -1) for a in logs)
+        found = regress(features, value, variance, np.eye(size)[None])
         return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
 
     reading = read_columns(packing, size, size + 1, fit, effort, centres)
@@ -130,7 +130,7 @@ def read_columns(
         x = tilted(centre[:, None], directions, sines)
         tokens = (x.reshape(-1, size) @ basis).reshape(*x.shape[:-1], -1)
         fits.append(fit(x, packing.scores(tokens, (q @ basis)[:, None])))
-    columns = Fit(*map(np.concatenate, zip(*fits, strict=True)))
+    columns = joined(fits)
     growth = excess(columns, axis=0)
     _require_bilinear(np.median(growth, axis=0))
     return _across(affine(every), columns.solution, columns.variance * growth + TINY)

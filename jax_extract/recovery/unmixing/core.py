@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jax_extract.arithmetic import joined
+from jax_extract.model.formula import Factored, in_pairs
 from jax_extract.recovery.significance import NOISE_DOUBT, SLACK
 from jax_extract.recovery.unmixing import columns, rotation
 from jax_extract.recovery.unmixing.carriers import carriers
@@ -19,7 +21,7 @@ _ROOM, _LEAST_ROOM = 1.5, 1.2
 reaches the whole matrix multiplied by rank/(size − rank)."""
 
 _NEAR_SLOTS = 8
-"""With rotary positions each slot has a matrix of its own. More would cost time and save nothing."""
+"""With rotary positions each slot has a matrix of its own. More would only cost time."""
 
 _STRIDES = 15
 """Far distances that are read. On SmolLM2's heads, 8 left pairs mixed up, 12 served, and 15 still
@@ -62,11 +64,7 @@ def _read_still(packing: Packing, size: int) -> Core:
         errors = np.maximum(noise, np.linalg.norm(strengths * ~kept, axis=1))
         rank = max(*ranks, 1)
         keys, queries = left * kept[:, None], (strengths * kept)[..., None] * right
-        whole, spare = (0, 0), (0, rank % 2)
-        keys, queries = (
-            np.pad(keys[..., :rank], (whole, whole, spare)),
-            np.pad(queries[:, :rank], (whole, spare, whole)),
-        )
+        keys, queries = in_pairs(Factored(keys[..., :rank], queries[:, :rank]))
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
     def read(effort: float, centres: Callable[[Packing], Centres]) -> Reading:
@@ -93,24 +91,24 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         sets = np.array_split(distances, -(-len(distances) // packing.slots))
         packings = [packing._replace(distances=each) for each in sets]
         parts = [columns.read_apart(each, size, effort, centres(each)) for each in packings]
-        return Reading(*(np.concatenate(each, axis=1) for each in zip(*parts, strict=True)))
+        return joined(parts, axis=1)
 
     def as_core(reading: Reading) -> Core:
         far = list(map(_in_sight, _by_head(distances, reading)))
         heads = [_from_both(*each) for each in zip(starts, close, far, strict=True)]
-        return _stacked(heads, list(map(Matrices.joined, close, far)), reach)
+        return _stacked(heads, list(map(joined, zip(close, far, strict=True))), reach)
 
     return _refined(packing, read, as_core, core)
 
 
 def _from_both(start: Rotation, near: Matrices, far: Matrices) -> Rotation:
-    both = near.joined(far)
+    both = joined([near, far])
     starts = [start, *([rotation.realised_far(far, near)] if len(far.values) > 1 else [])]
     return min((rotation.fitted(each, both) for each in starts), key=lambda head: head.misfit(both))
 
 
 def _in_sight(far: Matrices) -> Matrices:
-    """Those before a bias that falls with distance has made them ten times noisier than the first."""
+    """Those before a bias that falls with distance has raised their noise tenfold."""
     faded = np.append(far.variances > SLACK**2 * far.variances[:2].max(), True).argmax()
     return Matrices(*(each[:faded] for each in far))
 
@@ -144,7 +142,7 @@ def _refined(
 
 
 def _error(head: Rotation, found: Matrices, reach: int) -> float:
-    """At the worst distance, at which slow pairs err as a straight line through the matrices does."""
+    """At the worst distance, where slow pairs err as a straight line through the matrices does."""
     weights = 1 / found.variances
     centre = np.average(found.distances, weights=weights)
     lever = (reach - 1 - centre) ** 2 / (weights @ (found.distances - centre) ** 2)
@@ -159,7 +157,7 @@ def _stacked(heads: list[Rotation], found: list[Matrices], reach: int) -> Core:
     errors = [_error(*each, reach) for each in zip(heads, found, strict=True)]
     rank, size = 2 * max(1, *(len(head.angles) for head in heads)), len(heads[0].keys)
     shapes = (size, rank), (rank, size + 1), (rank // 2,)
-    core = Core(*(np.zeros((len(heads), *shape)) for shape in shapes), errors=np.array(errors))
+    core = Core._make([*(np.zeros((len(heads), *shape)) for shape in shapes), np.array(errors)])
     for h, (keys, queries, angles) in enumerate(heads):
         core.keys[h, :, : len(queries)], core.queries[h, : len(queries)] = keys, queries
         core.angles[h, : len(angles)] = angles

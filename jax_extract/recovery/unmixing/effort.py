@@ -17,7 +17,7 @@ MOST_EFFORT = 32
 """Times a first reading. A stage that needs more is left at the tolerance, or given up."""
 
 NEAR_ENOUGH = 1.15
-"""The margin under the aim has room for this much, and a further reading would cost a third more."""
+"""The margin under the aim has room for this much, and a further reading costs a third more."""
 
 _RETRIES = 3
 """Each is sized from those before, and may be some eight times as large as they were together."""

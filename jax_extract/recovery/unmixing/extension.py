@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
+from jax_extract.arithmetic import joined
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import turned
 from jax_extract.recovery.significance import TINY
@@ -85,9 +86,7 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
         steps = sine * signs[part, ..., None] * outside[members[:, occupants[part]].swapaxes(0, 1)]
         steps, last = np.append(steps, -steps[:, :mirrored], axis=1), (q[part] @ inside)[:, None]
         parts.append(packing.scores(steps + (centres[part] @ inside)[:, None], last))
-    value, variance = _less_constants(
-        Logs(*map(np.concatenate, zip(*parts, strict=True))), mirrored
-    )
+    value, variance = _less_constants(joined(parts), mirrored)
 
     # One set of features for each head and each member of a group, whose slot varies with q.
     places = np.argsort(occupants, axis=1)
@@ -98,9 +97,8 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
         for each in (value * signs[:, :, None], variance)
     )
     metric = _averaged(core.queries.swapaxes(1, 2), core.angles, reach).repeat(slots, axis=0)
-    found = regress(
-        *(a.reshape(heads * slots, *a.shape[2:]) for a in (features, *by_member)), metric
-    )
+    features, value, variance = (a.reshape(-1, *a.shape[2:]) for a in (features, *by_member))
+    found = regress(features, value, variance, metric)
 
     def by_direction(array: np.ndarray) -> np.ndarray:
         array = array.reshape(heads, slots, groups, *array.shape[2:]).swapaxes(1, 2)
@@ -114,9 +112,8 @@ def _less_constants(logs: Logs, mirrored: int) -> Logs:
     (value, variance), first, last = logs, np.s_[:, :mirrored], np.s_[:, -mirrored:]
     weights = 4 / (variance[first] + variance[last])
     total = weights.sum(axis=1, keepdims=True)
-    constants = np.sum(weights * (value[first] + value[last]) / 2, 1, keepdims=True) / (
-        total + TINY
-    )
+    means = (value[first] + value[last]) / 2
+    constants = np.sum(weights * means, axis=1, keepdims=True) / (total + TINY)
     unknown = np.where(total > 0, 1 / (total + TINY), np.inf)
     return Logs(value[:, :-mirrored] - constants, variance[:, :-mirrored] + unknown)
 
@@ -143,10 +140,7 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     for part in blocks(len(every), packs * slots * sphere.view.width):
         last = every[part, None]
         parts.append(packing.scores(sent + (1 - length**2) ** 0.5 * last[:, None], last))
-    value, variance = (
-        np.concatenate(each).transpose(2, 0, 1, 3).reshape(heads, len(every), -1)
-        for each in zip(*parts, strict=True)
-    )
+    value, variance = (np.moveaxis(a, 2, 0).reshape(heads, len(every), -1) for a in joined(parts))
     if cosine:  # The scores of q₀ are taken from the answers, which know them better than the core.
         value, variance = value - cosine * value[:, :1], variance + cosine**2 * variance[:, :1]
 

@@ -1,4 +1,4 @@
-"""The `Unmixing` method: the values, then the scores on a core, then everywhere, then the biases."""
+"""The `Unmixing` method: the values, the scores on a core and then everywhere, and the biases."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from jax_extract.arithmetic import norms, triangle
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
 from jax_extract.model.extended import assembled
@@ -112,7 +113,7 @@ def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: boo
 def _score_sizes(scoring: Factored, dimensions: int) -> np.ndarray:
     """The RMS of each head's score, for random unit tokens."""
     keys, queries = scoring
-    scaled = np.linalg.qr(keys, mode="r") @ queries / dimensions**0.5
+    scaled = triangle(keys) @ queries / dimensions**0.5
     return np.hypot(
         np.linalg.norm(scaled[..., :-1], axis=(1, 2)) / dimensions**0.5,
         np.linalg.norm(scaled[..., -1], axis=1),
@@ -152,9 +153,6 @@ def _estimate(
 def _share_of_w(scoring: Factored, size: float) -> np.ndarray:
     """w errs as one column of W does, and in proportion to itself through the keys."""
     keys, queries = scoring
-    small = np.linalg.qr(keys, mode="r") @ queries
-    W, w = (
-        np.linalg.norm(small[..., :-1], axis=(1, 2)) * size,
-        np.linalg.norm(small[..., -1], axis=1),
-    )
+    small = triangle(keys) @ queries
+    W, w = norms(small[..., :-1]) * size, norms(small[..., -1])
     return np.hypot(keys.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))

@@ -16,6 +16,7 @@ import scipy.linalg
 from jaxtyping import Float
 
 from jax_extract import limits
+from jax_extract.arithmetic import triangle
 from jax_extract.recovery.significance import BULK, NOISE_FREEDOM
 from jax_extract.recovery.unmixing.spaces import Contexts
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
@@ -23,7 +24,7 @@ from jax_extract.recovery.unmixing.weights import WITNESSES, Reader
 from jax_extract.status import Failure, Status
 
 _STARTS = 12
-"""Random elements whose eigenvectors are tried. One in a few has eigenvalues that are well apart."""
+"""Random elements whose eigenvectors are tried. One in a few has its eigenvalues well apart."""
 
 _STEPS = 6
 """Of Gauss–Newton, which doubles the digits each time."""
@@ -69,7 +70,7 @@ def find_mixture(reader: Reader, contexts: Contexts, effort: int) -> Mixture:
     triples = _ask(reader, contexts, count)
 
     table = _multiplication_table(triples)
-    spread, pool = np.linalg.qr(triples.spread(), mode="r"), np.zeros((heads, 0))
+    spread, pool = triangle(triples.spread()), np.zeros((heads, 0))
     for _ in range(_STARTS):
         # Under noise, some of a start's columns end at the same head, or at none.
         found = _polished(triples, _idempotents(table, rng.standard_normal(heads)))
@@ -109,7 +110,7 @@ def _ask(reader: Reader, contexts: Contexts, count: int) -> Triples:
 
 def _multiplication_table(triples: Triples) -> Float[np.ndarray, "heads heads heads"]:
     """The symmetric bilinear map that takes (γ, α) to γ − β."""
-    white = np.linalg.inv(np.linalg.qr(triples.spread(), mode="r"))
+    white = np.linalg.inv(triangle(triples.spread()))
     gamma, alpha = triples.gamma @ white, triples.alpha @ white
     heads = len(white)
     i, j = np.triu_indices(heads)
@@ -144,9 +145,8 @@ def _newton_step(mixed: Triples, columns: np.ndarray) -> tuple[np.ndarray, np.nd
     (count, heads), defect = own.alpha.shape, own.defect()
     growth = mixed.covariance @ columns / np.diag(own.covariance)
     step, variances = np.empty((2, heads, heads))
-    for h, (alpha, gamma) in enumerate(
-        zip(own.alpha.T[..., None], own.gamma.T[..., None], strict=True)
-    ):
+    for h in range(heads):
+        alpha, gamma = own.alpha[:, [h]], own.gamma[:, [h]]
         slopes = mixed.gamma * (1 - alpha) - mixed.beta - gamma * mixed.alpha
         inverse = np.linalg.pinv(slopes / own.noise - np.outer(defect[:, h], growth[:, h]))
         step[:, h] = -inverse @ defect[:, h]

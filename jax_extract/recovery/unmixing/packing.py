@@ -81,11 +81,10 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
     # A second copy of q gives a reference to heads that shun the last token.
     first = 2 if reach > 3 else 1
     slots = max(min(most_slots(heads, int(reader.ranks.min()), sphere.outputs), reach - first), 2)
-    while (
-        slots > 2
-        and np.median(reader.overlap(sphere.draw(WITNESSES, slots)), axis=(0, 2)).max()
-        > _MOST_OVERLAP
-    ):
+    while slots > 2:
+        overlap = np.median(reader.overlap(sphere.draw(WITNESSES, slots)), axis=(0, 2))
+        if overlap.max() <= _MOST_OVERLAP:
+            break
         slots = max(slots * 3 // 4, 2)
     best, least = None, np.inf
     while True:
@@ -146,10 +145,8 @@ def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
 
     # On carriers the noise is that of even weights, and grows as a step's scores spread them.
     even = np.min(needed * sines**2, axis=0) / (sines**2 + CARRIER_SINE**2)
-    (sine, _), (riding, error) = (
-        best(needed),
-        best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2)),
-    )
+    sine, _ = best(needed)
+    riding, error = best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2))
     return Packing(reader._replace(rounding=rounding), packing.distances, sine, riding), error
 
 

@@ -10,9 +10,11 @@ from jax_extract.recovery.significance import BULK, PEAK
 from jax_extract.recovery.unmixing.sphere import tilted
 from jax_extract.recovery.unmixing.weights import Reader
 
-_SINES = np.geomspace(1, 0.3, _SAMPLES := 8)
-"""Of the angles between x and q, at each distance. The sum of so many weights shows one token
-among 256 even in bfloat16."""
+_SAMPLES = 8
+"""At each distance. The sum of so many weights shows one token among 256 even in bfloat16."""
+
+_SINES = np.geomspace(1, 0.3, _SAMPLES)
+"""Of the angles between x and q. Wide ones stand out of the noise; narrow ones suit sharp heads."""
 
 
 class Reach(NamedTuple):

@@ -48,6 +48,7 @@ def regress(
     cut = np.minimum(np.arange(pieces * each), count - 1)
     rows = [a[:, cut].reshape(sets * pieces, each, size) for a in (targets, 1 / variances)]
     metric = np.broadcast_to(metric, (sets, wanted, wanted))
+    shared: tuple[np.ndarray, ...]
     if pieces > 1:
         shared, rows = (features, metric), [*rows, np.repeat(np.arange(sets), pieces)]
     else:
@@ -78,18 +79,15 @@ def _by_index(shared: Any, targets: Any, weights: Any, index: Any) -> tuple[Any,
 
 
 def _given(_: Any, targets: Any, weights: Any, features: Any, metric: Any) -> tuple[Any, ...]:
-    xp, (sets, size, unknowns), wanted = (
-        features.__array_namespace__(),
-        features.shape,
-        metric.shape[1],
-    )
+    xp, wanted = features.__array_namespace__(), metric.shape[1]
+    sets, size, unknowns = features.shape
     weighted = features.swapaxes(1, 2)[:, None] * weights[:, :, None]
     normal = (weighted.reshape(sets, -1, size) @ features).reshape(sets, -1, unknowns, unknowns)
     diagonal = xp.linalg.diagonal(normal)
     scales = xp.where(diagonal > 0, diagonal, 1) ** -0.5
     scales = scales[..., None] * scales[..., None, :]
     inverse = xp.linalg.inv(normal * scales + _RIDGE * xp.eye(unknowns)) * scales
-    solution, residual = 0, targets
+    solution, residual = 0 * diagonal, targets
     for _ in range(2):
         solution = solution + (inverse @ ((weights * residual) @ features)[..., None])[..., 0]
         residual = targets - solution @ features.swapaxes(1, 2)

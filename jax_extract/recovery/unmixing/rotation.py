@@ -31,9 +31,6 @@ class Matrices(NamedTuple):
     values: Float[np.ndarray, "count size size+1"]
     variances: Float[np.ndarray, " count"]
 
-    def joined(self, other: "Matrices") -> "Matrices":
-        return Matrices(*map(np.concatenate, zip(self, other, strict=True)))
-
 
 class Rotation(NamedTuple):
     keys: Float[np.ndarray, "size rank"]
@@ -65,20 +62,15 @@ def realised_far(far: Matrices, near: Matrices) -> Rotation:
     # Each near matrix is Σ a_j K_j·Q_j + b_j K_j·J·Q_j, where (a_j, b_j) is pair j's turn.
     queries = np.stack([found.queries, turned(found.queries.T, np.full(pairs, np.pi / 2)).T])
     products = (found.keys.T @ found.keys) * (queries[:, None] @ queries.swapaxes(1, 2))
-    gram = (
-        products.reshape(2, 2, pairs, 2, pairs, 2)
-        .sum(axis=(3, 5))
-        .swapaxes(1, 2)
-        .reshape(2 * pairs, 2 * pairs)
-    )
+    gram = products.reshape(2, 2, pairs, 2, pairs, 2).sum(axis=(3, 5))
+    gram = gram.swapaxes(1, 2).reshape(2 * pairs, 2 * pairs)
     changes = found.keys.T @ (near.values - found.keys @ found.queries)
     pull = np.vecdot(changes[:, None], queries).reshape(len(steps), 2 * pairs, 2).sum(axis=2)
     # The ridge leaves a pair that the noise hides at its slowest choice.
     noise = near.variances.max() / near.values[0].size
     a, b = np.split(np.linalg.solve(gram + PEAK**2 * noise * np.eye(2 * pairs), pull.T), 2)
-    choices = np.angle(
-        np.exp(1j * (found.angles[:, None] + 2 * np.pi * np.arange(stride)) / stride)
-    )
+    aliases = (found.angles[:, None] + 2 * np.pi * np.arange(stride)) / stride
+    choices = np.angle(np.exp(1j * aliases))
     agreement = np.exp(-1j * choices[..., None] * steps) @ (1 + a + 1j * b)[..., None]
     angles = choices[np.arange(pairs), agreement[..., 0].real.argmax(axis=1)]
     return _from_zero(found._replace(angles=angles), far.distances[0])
@@ -135,9 +127,8 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
         turning = abs(best.angles) > deviations * errors
         if turning.all():
             break
-        if (stilled := _swept(best._replace(angles=best.angles * turning), found)).misfit(
-            found
-        ) < allowed:
+        stilled = _swept(best._replace(angles=best.angles * turning), found)
+        if stilled.misfit(found) < allowed:
             return stilled
     return best
 
@@ -154,21 +145,18 @@ def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
         left, logs = np.linalg.inv(right), np.log(values + 0j)
         harm = np.linalg.norm(scales * ((right * (values - values / abs(values))) @ left))
         if harm < least:
-            best, least = step, harm
+            best, least = step, float(harm)
         slopes = left[:, :, None] * right.T[:, None] / (values[:, None, None] * scales)
         turning, real = np.flatnonzero(values.imag > 0), np.flatnonzero(values.imag == 0)
         real = real[np.argsort(values[real].real)]
         # Two real eigenvalues 1 ± δ must meet before they can leave the axis, as 1 ± iδ.
-        a, b, odd = (
-            real[: len(real) // 2],
-            real[::-1][: len(real) // 2],
-            real[len(real) // 2 :][: len(real) % 2],
-        )
+        half = len(real) // 2
+        a, b, odd = real[:half], real[::-1][:half], real[half : len(real) - half]
         gaps = (logs[a] - logs[b]).real
         rows = [slopes[turning], slopes[odd], slopes[a] + slopes[b], slopes[a] - slopes[b]]
         wanted = np.concatenate([logs[turning], logs[odd], logs[a] + logs[b], gaps]).real
-        rows = np.concatenate(rows).real.reshape(len(wanted), -1)
-        change = np.linalg.lstsq(rows, -wanted)[0].reshape(step.shape)
+        system = np.concatenate(rows).real.reshape(len(wanted), -1)
+        change = np.linalg.lstsq(system, -wanted)[0].reshape(step.shape)
         if np.linalg.norm(change) > harm:
             break
         step = step + change / scales
@@ -179,10 +167,8 @@ def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotati
     """The nearest rotation to keys·step^Δ·queries. Real eigenvalues make pairs that do not turn."""
     eigenvalues, vectors = np.linalg.eig(step)
     turning, real = np.flatnonzero(eigenvalues.imag > 0), np.flatnonzero(eigenvalues.imag == 0)
-    turning, real = (
-        turning[np.argsort(-np.angle(eigenvalues[turning]))],
-        real[np.argsort(eigenvalues[real].real)],
-    )
+    turning = turning[np.argsort(-np.angle(eigenvalues[turning]))]
+    real = real[np.argsort(eigenvalues[real].real)]
     pairs = np.stack([vectors[:, turning].real, -vectors[:, turning].imag], axis=2)
     basis = np.append(pairs.reshape(len(step), 2 * len(turning)), vectors[:, real].real, axis=1)
     keys, queries, spare = keys @ basis, np.linalg.solve(basis, queries), len(step) % 2

@@ -67,7 +67,7 @@ def count_heads(sphere: Sphere) -> tuple[int, Contexts]:
     shifts, wanted = np.zeros((_PILOTS, 0, sphere.outputs)), _FIRST_POOL
     while (more := wanted - len(chords)) > 0:
         # Half are long, since they stand furthest out of the noise.
-        sizes = np.exp(rng.uniform(*np.log(_CHORDS), more))
+        sizes = np.exp(rng.uniform(math.log(_CHORDS[0]), math.log(_CHORDS[1]), more))
         sizes[::2] = rng.uniform(_CHORDS[1] / 2, _CHORDS[1], len(sizes[::2]))
         patterns = rng.integers(1, 2 ** (sphere.short - 1), (more, 1))
         fresh = Contexts(sizes, 2 * patterns >> np.arange(sphere.short)[::-1] & 1, sizes)

@@ -49,11 +49,13 @@ class OneToken(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sphere(Immutable):
-    """Attributes:
-    basis: Random orthonormal rows that span the tokens.
-    radius, seen: The norm of a token as it is sent, and as the heads see it.
-    noise: The error of each output of a shift. Shifts are given in these units.
-    colour: How far that noise is from white: its top singular value over what white noise has.
+    """The tokens that are asked, and what is known of the black box on them.
+
+    Attributes:
+        basis: Random orthonormal rows that span the tokens.
+        radius, seen: The norm of a token as it is sent, and as the heads see it.
+        noise: The error of each output of a shift. Shifts are given in these units.
+        colour: How far that noise is from white: its top singular value over that of white noise.
     """
 
     problem: Problem
@@ -110,8 +112,9 @@ class Sphere(Immutable):
         """The shifts of the sequences tokens[k, places[k]], each of which ends in tokens[k, 0]."""
         places = np.broadcast_to(places, (len(tokens), places.shape[1]))
         answers = np.empty((len(tokens), self.outputs))
+        dtype = np.float64 if self.view.box.dtype == "float64" else np.float32
         for part in blocks(len(tokens), places.shape[1] * self.view.width):
-            sent = (self.radius * tokens[part]).astype(np.promote_types(self.view.box.dtype, "f"))
+            sent = (self.radius * tokens[part]).astype(dtype)
             answers[part] = self.view.ask(sent[np.arange(len(sent))[:, None], places[part]])
         answers -= self.one_token.offset + tokens[:, 0] @ self.one_token.slope
         return answers / self.noise
@@ -130,8 +133,8 @@ class Sphere(Immutable):
         if rms(noise) > GROSS * expected:
             raise Failure(
                 Status.NOT_ATTENTION,
-                "The answer to one token is not linear in it, or in its norm's output: it misses by "
-                f"{rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
+                "The answer to one token is not linear in it, or in its norm's output: it misses "
+                f"by {rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
                 "attention, such as an MLP, clipping or another norm.",
             )
         # An output that is exact for one token, by luck or as a constant, need not be for more.

@@ -23,9 +23,9 @@ _ROUGHEST = 0.2
 """A space with more doubt than this may have noise in place of its weakest head."""
 
 _SMOOTH = 0.025
-"""The doubt up to which the fewest samples find the mixture. Rougher spaces need more in proportion:
-SmolLM2's two most alike heads, at a doubt of 0.13, were lost with the fewest and found with five times
-as many."""
+"""The doubt up to which the fewest samples find the mixture. Rougher spaces need more in
+proportion: SmolLM2's two most alike heads, at a doubt of 0.13, were lost with the fewest and found
+with five times as many."""
 
 _ARRAYS = 6
 """Of the size of all value maps, at the peak: the spaces, the mixed and unmixed maps, and the

@@ -31,7 +31,7 @@ class Logs(NamedTuple):
     variance: Float[np.ndarray, "*batch heads tokens"]
 
     def against_rest(self) -> "Logs":
-        """Each token's score, less a constant that depends only on q and the places of its copies."""
+        """Each token's score, less a constant that depends only on q and on where it stands."""
         value, variance = self
         return Logs(value[..., :-1] - value[..., -1:], variance[..., :-1] + variance[..., -1:])
 
@@ -64,9 +64,8 @@ class Reader(NamedTuple):
     def of(cls, sphere: Sphere, values: Factored, leak: float = 0.0) -> Self:
         """For value maps in units of the noise."""
         (left, out), (heads, rank, outputs) = values, values.right.shape
-        products = (
-            out @ np.vstack(out).T if left is not None and heads * rank <= 2 * outputs else None
-        )
+        compact = left is not None and heads * rank <= 2 * outputs
+        products = out @ np.vstack(out).T if compact else None
         maps = _Maps(None if left is None else np.hstack(left), out, products)
         # A shift is a small part of an answer, so float32 reads it as well as float32 gave it.
         # Mixed maps may be too ill-conditioned for that.
@@ -145,9 +144,8 @@ def _gram(maps: _Maps, inner: Any) -> Any:
     heads, (_, batch, tokens, rank) = len(maps.out), inner.shape
     flat, size = inner.reshape(-1, batch * tokens, rank), heads * tokens
     if maps.products is None:
-        vectors = (
-            (flat @ maps.out).reshape(heads, batch, -1).swapaxes(0, 1).reshape(batch, size, -1)
-        )
+        vectors = (flat @ maps.out).reshape(heads, batch, -1)
+        vectors = vectors.swapaxes(0, 1).reshape(batch, size, -1)
         return vectors @ vectors.swapaxes(1, 2)
     halfway = (flat @ maps.products).reshape(heads, batch, tokens, heads, rank)
     halfway = halfway.transpose(1, 3, 0, 2, 4).reshape(batch, heads, size, rank)
@@ -157,11 +155,8 @@ def _gram(maps: _Maps, inner: Any) -> Any:
 def _solve(maps: _Maps, steps: Any, shifts: Any) -> tuple[Any, Any, Any]:
     """The weights, the lengths of their vectors, and the squared residual."""
     xp, inner = steps.__array_namespace__(), _inner(maps, steps)
-    gram, out, shape = (
-        _gram(maps, inner),
-        maps.out.reshape(-1, shifts.shape[1]),
-        (len(steps), len(maps.out), -1),
-    )
+    gram, out = _gram(maps, inner), maps.out.reshape(-1, shifts.shape[1])
+    shape = len(steps), len(maps.out), -1
     solve, inner, weights, residual = solver(gram), inner.swapaxes(0, 1), 0, shifts
     for _ in range(2):  # The second pass mends the rounding of the normal equations.
         pull = inner @ (residual @ out.T).reshape(shape)[..., None]
