@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,19 @@ def mapped(
             if len(parts) >= _BLOCKS_IN_FLIGHT:
                 parts[-_BLOCKS_IN_FLIGHT] = jax.device_get(parts[-_BLOCKS_IN_FLIGHT])
         return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
+
+
+def summed(
+    kernel: Callable[..., tuple[Any, ...]], shared: Any, blocks: Sequence[Any], *, flops: float
+) -> tuple[np.ndarray, ...]:
+    """The sum of `kernel(shared, *block)` over blocks of one shape, for so much work in all."""
+    with devices.full_precision():
+        if flops >= _WORTH_COMPILING:
+            kernel, shared = _compiled(kernel), jax.device_put(shared)
+        total = kernel(shared, *blocks[0])
+        for block in blocks[1:]:
+            total = tuple(map(operator.add, total, kernel(shared, *block)))
+        return tuple(np.asarray(each, np.float64) for each in total)
 
 
 def solver(matrices: Any) -> Callable[[Any], Any]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
+from jax_extract.arithmetic import triangle
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions, turned
 
@@ -26,6 +27,10 @@ class Factored(NamedTuple):
 
     def dense(self) -> Any:
         return self.right if self.left is None else self.left @ self.right
+
+    def compact(self) -> np.ndarray:
+        """NumPy matrices with only `rank` rows, whose columns have the same products."""
+        return self.right if self.left is None else triangle(self.left) @ self.right
 
 
 def in_pairs(matrices: Factored) -> Factored:

@@ -15,7 +15,7 @@ from jax_extract.recovery import fitting, solver
 from jax_extract.recovery.check.sensitivity import mixture_derivatives
 from jax_extract.recovery.interpolation import float_path
 from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.unmixing import bridge, regression, spaces, values, weights
+from jax_extract.recovery.unmixing import belief, bridge, regression, spaces, values, weights
 from jax_extract_models import FlaxAttention
 from support import finish, start_python, view_of
 
@@ -123,10 +123,12 @@ def samples(width):
 def unmixing_kernels():
     """These share one call of `jax.jit`."""
     ones, maps = np.ones, weights._Maps(np.ones((6, 4)), np.ones((2, 2, 8)), np.ones((2, 2, 4)))
+    scores = ones((2, 5, 3, 2))
     every = [
         (spaces._singular, (), ones((3, 4, 8))),
         (values._factored, (), ones((2, 6, 8))),
         (bridge._split, (ones((2, 8)), ones((3, 3))), ones((5, 3, 2)), ones((5, 3, 2, 8))),
+        (belief._misfit, ones((2, 7, 4)), ones((5, 3, 7)), ones((5, 7)), ones((3, 2, 1)), *scores),
         (weights._solve, maps, ones((5, 2, 6)), ones((5, 8))),
         (regression._given, (), ones((3, 2, 9)), ones((3, 2, 9)), ones((3, 9, 4)), ones((3, 4, 4))),
     ]
@@ -203,5 +205,5 @@ def test_every_kernel_lowers_for_cuda_at_full_precision_with_no_host_callback(na
 def test_the_list_of_kernels_is_complete():
     sources = Path(jitted.__file__).parents[1].rglob("*.py")
     text = "".join(path.read_text("utf-8") for path in sources)
-    count = text.count("jax.jit") - 1 + text.count("= mapped(")
+    count = text.count("jax.jit") - 1 + text.count("= mapped(") + text.count("= summed(")
     assert count == len({entry[0] for entry in kernels().values()})

@@ -7,7 +7,6 @@ fitted. Tokens that a bias hides are lifted into sight, and asked again.
 import math
 
 import numpy as np
-from jaxtyping import Float
 from scipy.special import logsumexp
 
 from jax_extract.arithmetic import joined
@@ -15,6 +14,7 @@ from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.recovery.significance import GROSS, SLACK, TINY
+from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.bias_fit import Biases, Samples, fit_biases
 from jax_extract.recovery.unmixing.effort import goal_for
 from jax_extract.recovery.unmixing.packing import Packing
@@ -34,31 +34,26 @@ _MOST_PUSH = 0.9
 """The share of a token that may go to lifting its score. The rest keeps the slots apart."""
 
 
-def read_biases(
-    packing: Packing,
-    scoring: Factored,
-    angles: np.ndarray,
-    sizes: Float[np.ndarray, "2 heads"],
-    reach: int,
-) -> tuple[Positions, Float[np.ndarray, " heads"]]:
-    """And each head's whole relative error. `sizes` are the RMS of a score and of its error."""
+def read_biases(packing: Packing, scores: Scores) -> Scores:
+    """With the biases that they lacked, or had only roughly, and with their errors."""
+    scoring, known, sizes, doubts, reach = scores
     sphere, (heads, rank, _) = packing.reader.sphere, scoring.right.shape
-    found = Biases(Positions.none(heads, rank)._replace(angles=angles), np.zeros((heads, reach)))
+    found, hiding = Biases(known, np.zeros((heads, reach))), known.table.any() or known.slope.any()
     count = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1))
     samples: Samples | None = None
     # The other errors would hide whatever was gained beyond this.
-    goal = max(goal_for(sphere.problem), np.max(sizes[1] / sizes[0]) / 2)
+    goal = max(goal_for(sphere.problem), np.max(doubts / sizes) / 2)
     for done in range(_ROUNDS):
-        fresh = _ask(packing, scoring, found, sizes[1], count, lift=done > 0)
+        fresh = _ask(packing, scoring, found, doubts, count, lift=hiding or done > 0)
         samples = joined([samples, fresh]) if samples else fresh
-        found = fit_biases(samples, scoring, found, sizes[1], sphere)
-        yardsticks = np.maximum(sizes[0][:, None], abs(found.positions.bias(np.arange(reach))))
+        found = fit_biases(samples, scoring, found, doubts, sphere)
+        yardsticks = np.maximum(sizes[:, None], abs(found.positions.bias(np.arange(reach))))
         errors = np.max(found.errors / yardsticks, axis=1)
         count = len(samples.z) if done < 3 else count
         if errors.max() <= goal or count > sphere.view.remaining / 2:
             break
     # These queries are fresh, and go everywhere, so they also test the errors claimed so far.
-    missed = np.maximum(found.excess, 1) * sizes[1] / sizes[0]
+    missed = np.maximum(found.excess, 1) * doubts / sizes
     if np.any((found.excess > GROSS) & (missed > sphere.problem.tolerance)):
         raise Failure(
             Status.NOT_ATTENTION,
@@ -67,7 +62,7 @@ def read_biases(
             "black box treats long sequences differently, as top-k or sparse attention does. Give "
             "the Oracle a small max_length to recover it for short ones.",
         )
-    return found.positions, np.hypot(errors, missed)
+    return scores._replace(positions=found.positions, errors=sizes * np.hypot(errors, missed))
 
 
 def _ask(

@@ -7,15 +7,18 @@ The factor √s gives all of its entries the same noise.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jax_extract.arithmetic import joined
+from jax_extract.model.formula import Factored
+from jax_extract.model.positions import Positions
 from jax_extract.recovery import geometry
 from jax_extract.recovery.significance import GROSS, TINY
 from jax_extract.recovery.unmixing.effort import Reading, samples
+from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
@@ -25,9 +28,6 @@ from jax_extract.status import Failure, Status
 _ANGLES = (0.5, 1.25)
 """The range of sines, relative to the packing's. At a single angle, the part of b(q) along q would
 pass for a constant."""
-
-Centres: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, float]]
-"""For some q, the tokens [q, slots, size] that each slot's x are turned from, and by what sine."""
 
 
 class Core(NamedTuple):
@@ -41,6 +41,15 @@ class Core(NamedTuple):
     @property
     def size(self) -> int:
         return self.keys.shape[1]
+
+    @property
+    def scoring(self) -> Factored:
+        """Of unit tokens."""
+        return Factored(self.keys, self.queries * np.append(np.full(self.size, self.size**0.5), 1))
+
+    @property
+    def positions(self) -> Positions:
+        return Positions.none(*self.queries.shape[:2])._replace(angles=self.angles)
 
     @property
     def ranks(self) -> np.ndarray:
@@ -77,18 +86,18 @@ def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.
     return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
 
 
-def read_alike(packing: Packing, size: int, effort: float, centres: Centres) -> Reading:
+def read_alike(packing: Packing, size: int, effort: float, known: Core | None) -> Reading:
     """S [heads, 1, size, size+1], for scores whose matrix is the same in every slot."""
 
     def fit(x: np.ndarray, logs: Logs) -> Fit:
         value, variance = (a.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for a in logs)
         return regress(with_slots(x), value, variance, np.eye(size)[None])
 
-    reading = read_columns(packing, size, size / packing.slots + 1, fit, effort, centres)
+    reading = read_columns(packing, size, size / packing.slots + 1, fit, effort, known)
     return Reading(*(each[:, None] for each in reading))
 
 
-def read_apart(packing: Packing, size: int, effort: float, centres: Centres) -> Reading:
+def read_apart(packing: Packing, size: int, effort: float, known: Core | None) -> Reading:
     """S [heads, slots, size, size+1], with a matrix for each slot."""
     heads, slots = packing.reader.heads, packing.slots
 
@@ -98,7 +107,7 @@ def read_apart(packing: Packing, size: int, effort: float, centres: Centres) -> 
         found = regress(features, value, variance, np.eye(size)[None])
         return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
 
-    reading = read_columns(packing, size, size + 1, fit, effort, centres)
+    reading = read_columns(packing, size, size + 1, fit, effort, known)
     return Reading(*(a.reshape(slots, heads, *a.shape[1:]).swapaxes(0, 1) for a in reading))
 
 
@@ -108,12 +117,13 @@ def read_columns(
     fewest: float,
     fit: Callable[[np.ndarray, Logs], Fit],
     effort: float,
-    centres: Centres,
+    known: Core | None,
 ) -> Reading:
     """Matrices [targets, rows, size+1] from the columns that `fit` makes of the scores of each q.
 
     A column needs the `fewest` packs. The effort goes equally to more packs and to more columns,
-    which stand in for those at which a head is saturated.
+    which stand in for those at which a head is saturated. Once anything is `known` of the heads,
+    the tokens are levelled.
     """
     sphere = packing.reader.sphere
     rng, basis = sphere.rng, sphere.basis[:size]
@@ -124,10 +134,13 @@ def read_columns(
     fits = []
     for part in blocks(len(every), packs * packing.slots * sphere.view.width):
         q = every[part]
-        directions = spread_out(rng, size, packs, packing.slots)
-        centre, sine = centres(q)
-        sines = np.minimum(sine * rng.uniform(*_ANGLES, (len(q), packs, packing.slots)), 1)
-        x = tilted(centre[:, None], directions, sines)
+        directions = spread_out(rng, size, 1, packing.slots, packs)
+        sines = np.minimum(packing.sine * rng.uniform(*_ANGLES, (len(q), packing.slots, packs)), 1)
+        if known is None:
+            x = tilted(q[:, None, None], directions, sines).swapaxes(1, 2)
+        else:
+            levels = Levels.of(known.scoring, known.positions, q, packing.distances)
+            x = levels.tokens(directions, sines).swapaxes(1, 2)
         tokens = (x.reshape(-1, size) @ basis).reshape(*x.shape[:-1], -1)
         fits.append(fit(x, packing.scores(tokens, (q @ basis)[:, None])))
     columns = joined(fits)

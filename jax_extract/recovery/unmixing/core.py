@@ -1,7 +1,9 @@
 """The heads on a subspace just large enough to show their ranks, and their rotary positions."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,8 +11,7 @@ from jax_extract.arithmetic import joined
 from jax_extract.model.formula import Factored, in_pairs
 from jax_extract.recovery.significance import NOISE_DOUBT, SLACK
 from jax_extract.recovery.unmixing import columns, rotation
-from jax_extract.recovery.unmixing.carriers import carriers
-from jax_extract.recovery.unmixing.columns import Centres, Core
+from jax_extract.recovery.unmixing.columns import Core
 from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.rank import rank_of
@@ -20,8 +21,8 @@ _ROOM, _LEAST_ROOM = 1.5, 1.2
 """The subspace's size as a multiple of the rank: what is sought, and what will do. The core's error
 reaches the whole matrix multiplied by rank/(size − rank)."""
 
-_NEAR_SLOTS = 8
-"""With rotary positions each slot has a matrix of its own. More would only cost time."""
+_NEAR = 8
+"""Consecutive distances that are read. They part the fast pairs, and more would only cost time."""
 
 _STRIDES = 15
 """Far distances that are read. On SmolLM2's heads, 8 left pairs mixed up, 12 served, and 15 still
@@ -67,44 +68,55 @@ def _read_still(packing: Packing, size: int) -> Core:
         keys, queries = in_pairs(Factored(keys[..., :rank], queries[:, :rank]))
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
-    def read(effort: float, centres: Callable[[Packing], Centres]) -> Reading:
-        return columns.read_alike(packing, size, effort, centres(packing))
-
-    return _refined(packing, read, factored)
+    return _refined(packing, functools.partial(columns.read_alike, packing, size), factored)
 
 
 def _read_turning(packing: Packing, size: int, reach: int) -> Core:
-    """Near distances, and then strided ones if those do not settle the far ones."""
-    sphere, first = packing.reader.sphere, packing.distances[0]
-    near = packing._replace(distances=packing.distances[:_NEAR_SLOTS])
-    reading = columns.read_apart(near, size, 1, lambda q: (q[:, None], packing.sine))
-    close = _by_head(near.distances, reading)
-    starts = [rotation.fitted(rotation.realised(each), each) for each in close]
-    core = _stacked(starts, close, reach)
-    if relative_errors(core, len(sphere.basis)).max() <= goal_for(sphere.problem):
-        return core
+    """Near distances, and then ever wider strides, until the farthest is settled."""
+    first, dimensions = packing.distances[0], len(packing.reader.sphere.basis)
+    heads: list[Rotation] = []
+    found: list[list[Matrices]] = []
 
-    stride = rotation.best_stride(starts, max((reach - 1 - first) // (_STRIDES - 1), 1))
-    distances = np.arange(first, reach, stride)[:_STRIDES]
+    def rung(distances: np.ndarray, known: Core | None, ahead: int | None) -> Core:
+        """Read until the goal is met, or until tokens can be levelled so far `ahead`."""
+        starts, before = heads[:], found[:]
 
-    def read(effort: float, centres: Callable[[Packing], Centres]) -> Reading:
-        sets = np.array_split(distances, -(-len(distances) // packing.slots))
-        packings = [packing._replace(distances=each) for each in sets]
-        parts = [columns.read_apart(each, size, effort, centres(each)) for each in packings]
-        return joined(parts, axis=1)
+        def read(effort: float, known: Core | None) -> Reading:
+            sets = np.array_split(distances, -(-len(distances) // packing.slots))
+            packings = (packing._replace(distances=each) for each in sets)
+            return joined([columns.read_apart(p, size, effort, known) for p in packings], axis=1)
 
-    def as_core(reading: Reading) -> Core:
-        far = list(map(_in_sight, _by_head(distances, reading)))
-        heads = [_from_both(*each) for each in zip(starts, close, far, strict=True)]
-        return _stacked(heads, list(map(joined, zip(close, far, strict=True))), reach)
+        def as_core(reading: Reading) -> Core:
+            found[:] = [*before, list(map(_in_sight, _by_head(distances, reading)))]
+            by_head = list(zip(*found, strict=True))
+            heads[:] = itertools.starmap(_best_fit, itertools.zip_longest(by_head, starts))
+            return _stacked(heads, list(map(joined, by_head)), ahead or reach)
 
-    return _refined(packing, read, as_core, core)
+        return _refined(packing, read, as_core, known, rough=bool(ahead))
+
+    def farthest() -> Core:
+        return _stacked(heads, list(map(joined, zip(*found, strict=True))), reach)
+
+    def strided(length: int) -> np.ndarray:
+        stride = rotation.best_stride(heads, max((length - 1 - first) // (_STRIDES - 1), 1))
+        return np.arange(first, length, stride)[:_STRIDES]
+
+    middle = min(_NEAR * _STRIDES // 2, reach)
+    rung(np.arange(first, min(first + _NEAR, reach)), None, middle)
+    if relative_errors(farthest(), dimensions).max() <= goal_for(packing.reader.sphere.problem):
+        return farthest()
+    if middle < reach and _roughness(farthest()) > 1:
+        rung(strided(middle), farthest(), reach)
+    return rung(strided(reach), farthest(), None)
 
 
-def _from_both(start: Rotation, near: Matrices, far: Matrices) -> Rotation:
-    both = joined([near, far])
-    starts = [start, *([rotation.realised_far(far, near)] if len(far.values) > 1 else [])]
-    return min((rotation.fitted(each, both) for each in starts), key=lambda head: head.misfit(both))
+def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
+    """To all of one head's readings, from the last fit or from the widest stride."""
+    (near, *_), far, every = readings, readings[-1], joined(readings)
+    starts = [start or rotation.realised(near)]
+    starts += [rotation.realised_far(far, near)] if start and len(far.values) > 1 else []
+    fits = (rotation.fitted(each, every) for each in starts)
+    return min(fits, key=lambda head: head.misfit(every))
 
 
 def _in_sight(far: Matrices) -> Matrices:
@@ -119,26 +131,27 @@ def _by_head(distances: np.ndarray, reading: Reading) -> list[Matrices]:
 
 def _refined(
     packing: Packing,
-    read: Callable[[float, Callable[[Packing], Centres]], Reading],
+    read: Callable[[float, Core | None], Reading],
     as_core: Callable[[Reading], Core],
     core: Core | None = None,
+    rough: bool = False,
 ) -> Core:
-    """Once anything is known of the heads, tokens ride on carriers."""
-    sphere = packing.reader.sphere
-
-    def centres(packing: Packing) -> Centres:
-        if (known := core) is None:
-            return lambda q: (q[:, None], packing.sine)
-        return lambda q: carriers(packing, known, q)[:2]
+    """Each reading starts from the core that those before it gave."""
 
     def error(reading: Reading) -> float:
         nonlocal core
         core = as_core(reading)
-        return relative_errors(core, len(sphere.basis)).max()
+        return _roughness(core) if rough else np.max(core.errors / core.yardsticks)
 
-    refined(sphere.problem, lambda effort: read(effort, centres), error)
+    problem = packing.reader.sphere.problem
+    refined(problem, lambda effort: read(effort, core), error, 1.0 if rough else None)
     assert core
     return core
+
+
+def _roughness(core: Core) -> float:
+    """The largest error of a score. Up to 1, levelled tokens stay level."""
+    return float(core.errors.max() / core.size**0.5)
 
 
 def _error(head: Rotation, found: Matrices, reach: int) -> float:

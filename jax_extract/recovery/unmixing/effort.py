@@ -19,6 +19,9 @@ MOST_EFFORT = 32
 NEAR_ENOUGH = 1.15
 """The margin under the aim has room for this much, and a further reading costs a third more."""
 
+ROUGHEST_START = 0.2
+"""The relative error of the scores from which the polish still converges."""
+
 _RETRIES = 3
 """Each is sized from those before, and may be some eight times as large as they were together."""
 
@@ -50,13 +53,16 @@ def goal_for(problem: Problem, best: float = 0.0, stages: int = 3) -> float:
 
 
 def refined(
-    problem: Problem, read: Callable[[float], Reading], error: Callable[[Reading], float]
+    problem: Problem,
+    read: Callable[[float], Reading],
+    error: Callable[[Reading], float],
+    goal: float | None = None,
 ) -> Reading:
     """`read(effort)` as often as the goal needs, within half of what is left of the budget."""
     before = problem.view.meter.spent
     reading, done = read(1), OVERSAMPLING - 1
     cost, found = problem.view.meter.spent - before, error(reading)
-    goal = goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
+    goal = goal or goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
     for _ in range(_RETRIES):
         affordable = problem.view.remaining / 2 / max(cost, 1)
         if not found > NEAR_ENOUGH * goal or affordable < 1:

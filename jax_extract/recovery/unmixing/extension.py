@@ -13,10 +13,12 @@ from jax_extract.arithmetic import joined
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import turned
 from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.unmixing.belief import spread_gram
 from jax_extract.recovery.unmixing.carriers import carriers
 from jax_extract.recovery.unmixing.columns import Core, affine, spread_out, with_slots
 from jax_extract.recovery.unmixing.core import relative_errors
-from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined, samples
+from jax_extract.recovery.unmixing.effort import ROUGHEST_START, Reading, refined, samples
+from jax_extract.recovery.unmixing.levelling import SPREAD
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
 from jax_extract.recovery.unmixing.sphere import blocks, tilted
@@ -25,13 +27,6 @@ from jax_extract.recovery.unmixing.weights import Logs
 _MIRRORED = 3
 """Packs that are asked again with their steps reversed, for each q. The mean of a pair is the
 constant of its scores, and three pairs add only a sixth to the variance of a score."""
-
-_SPREAD = 0.6
-"""Of the scores that carriers keep for q₀. With none they would show nothing of z along z(q₀), and
-with more their weights would be uneven."""
-
-_DISTANCES_AVERAGED = 8
-"""An error that near distances hide can show at others, so errors are averaged over this many."""
 
 
 def extend(
@@ -53,14 +48,13 @@ def extend(
             stage: str,
             read: Callable[[Packing, Core, int, float], Reading],
         ) -> Reading:
-            # What the core left of its share of the error is this stage's to use.
-            goal = goal_for(sphere.problem)
-            room = np.sqrt(np.maximum(2 - (errors / goal) ** 2, 1))
-            return refined(
-                sphere.problem,
-                lambda effort: read(packing.during(stage), core, reach, effort),
-                lambda reading: np.max(error(reading) / room),
-            )
+            def bounded(effort: float) -> Reading:
+                """A direction that was lost in the noise is better taken as zero."""
+                value, variance = read(packing.during(stage), core, reach, effort)
+                whole = 1 / (dimensions * scale[:, None, None])
+                return Reading(value * (variance < whole), np.minimum(variance, whole))
+
+            return refined(sphere.problem, bounded, lambda r: np.max(error(r)), ROUGHEST_START)
 
         new_keys = side("keys", _read_keys)
         new_queries = side("queries", _read_queries)
@@ -96,7 +90,7 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
         np.take_along_axis(each, places[:, None, None], axis=3).transpose(2, 3, 1, 0)
         for each in (value * signs[:, :, None], variance)
     )
-    metric = _averaged(core.queries.swapaxes(1, 2), core.angles, reach).repeat(slots, axis=0)
+    metric = spread_gram(core.queries.swapaxes(1, 2), core.angles, reach).repeat(slots, axis=0)
     features, value, variance = (a.reshape(-1, *a.shape[2:]) for a in (features, *by_member))
     found = regress(features, value, variance, metric)
 
@@ -128,7 +122,7 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     packs = -(-samples(rank, effort) // slots) + 1
     sphere.view.require(packs * (len(outside) + 1))
     origin, steps = spread_out(rng, size, 1), spread_out(rng, size, packs, slots)
-    carried = carriers(packing, core, origin.repeat(packs, axis=0), _SPREAD)
+    carried = carriers(packing, core, origin.repeat(packs, axis=0), SPREAD)
     length = max(carried.sine, carried.step)
     sine = carried.step / length
     if sine < 1:
@@ -146,17 +140,10 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
 
     phases = -packing.distances[:, None] * core.angles[:, None, None]
     features = with_slots(carried.step * turned(steps @ core.keys[:, None], phases))
-    metric = _averaged(core.keys, -core.angles, reach) / size
+    metric = spread_gram(core.keys, -core.angles, reach) / size
     found = regress(features, value[:, 1:], variance[:, 1:], metric)
     of_bias = (1 - cosine) / sine * core.queries[:, None, :, -1]
     return _as_reading(found._replace(solution=signs * (found.solution - of_bias)))
-
-
-def _averaged(factor: np.ndarray, angles: np.ndarray, reach: int) -> np.ndarray:
-    """The Gram matrix of each head's factor [rows, rank], as it turns over the distances."""
-    distances = np.geomspace(1, reach, _DISTANCES_AVERAGED)[:, None, None, None]
-    every = turned(factor, distances * angles[:, None])
-    return np.mean(every.swapaxes(2, 3) @ every, axis=0)
 
 
 def _as_reading(found: Fit) -> Reading:

@@ -7,12 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from jax_extract.arithmetic import norms, triangle
+from jax_extract.arithmetic import norms
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
 from jax_extract.model.extended import assembled
 from jax_extract.model.formula import Factored, Parameters
-from jax_extract.model.positions import Positions
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import natural_survey
@@ -20,13 +19,12 @@ from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import NOISE_FREEDOM
-from jax_extract.recovery.unmixing.biases import read_biases
+from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.columns import yardsticks
-from jax_extract.recovery.unmixing.core import core_size, read_core
+from jax_extract.recovery.unmixing.core import core_size
 from jax_extract.recovery.unmixing.effort import samples
-from jax_extract.recovery.unmixing.extension import extend
-from jax_extract.recovery.unmixing.packing import choose_packing, most_slots, turns_with_distance
-from jax_extract.recovery.unmixing.reach import find_reach
+from jax_extract.recovery.unmixing.packing import most_slots
+from jax_extract.recovery.unmixing.scores import read_scores
 from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD, first_count
 from jax_extract.recovery.unmixing.sphere import Sphere
 from jax_extract.recovery.unmixing.values import Values, read_values
@@ -80,23 +78,7 @@ class Unmixing(Method):
         problem = problem.through(problem.view.but(readout=None)).during("one token")
         sphere = Sphere.measure(problem)
         values = read_values(sphere)
-        reader = Reader.of(sphere.during("probes"), values.maps, values.leak)
-        reach = find_reach(reader)
-        packing = choose_packing(reader, reach.length)
-        core = read_core(
-            packing.during("core"), turns_with_distance(packing, reach.length), reach.length
-        )
-        scoring, errors = extend(packing, core, reach.length)
-        sizes = yardsticks(_score_sizes(scoring, len(sphere.basis)))
-        positions, errors = read_biases(
-            packing.during("distances"),
-            scoring,
-            core.angles,
-            np.stack([sizes, sizes * errors]),
-            reach.length,
-        )
-        positions = positions._replace(window=reach.window)
-        yield _estimate(sphere, values, scoring, positions, sizes * errors)
+        yield estimate_of(sphere, values, read_scores(Reader.of(sphere, values.maps, values.leak)))
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
@@ -110,22 +92,10 @@ def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: boo
     return round(_OVERHEAD + width * (first_count(heads) + 4) + core + beyond)
 
 
-def _score_sizes(scoring: Factored, dimensions: int) -> np.ndarray:
-    """The RMS of each head's score, for random unit tokens."""
-    keys, queries = scoring
-    scaled = triangle(keys) @ queries / dimensions**0.5
-    return np.hypot(
-        np.linalg.norm(scaled[..., :-1], axis=(1, 2)) / dimensions**0.5,
-        np.linalg.norm(scaled[..., -1], axis=1),
-    )
-
-
-def _estimate(
-    sphere: Sphere, values: Values, scoring: Factored, positions: Positions, errors: np.ndarray
-) -> Estimate:
-    """From unit tokens to real ones. `errors` are those of a score."""
+def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
+    """From unit tokens to real ones."""
     norm, radius, width = sphere.problem.survey.norm, sphere.seen, sphere.view.width
-    keys, queries = scoring
+    (keys, queries), positions, errors = scores.scoring, scores.positions, scores.errors
     scoring = Factored(keys / radius, queries / np.append(np.full(width, radius), 1))
     maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)
     offset, slope, skip = sphere.one_token
@@ -152,7 +122,6 @@ def _estimate(
 
 def _share_of_w(scoring: Factored, size: float) -> np.ndarray:
     """w errs as one column of W does, and in proportion to itself through the keys."""
-    keys, queries = scoring
-    small = triangle(keys) @ queries
+    small = scoring.compact()
     W, w = norms(small[..., :-1]) * size, norms(small[..., -1])
-    return np.hypot(keys.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))
+    return np.hypot(scoring.left.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))

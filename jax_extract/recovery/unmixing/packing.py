@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.recovery.significance import BULK, TINY
-from jax_extract.recovery.unmixing.effort import goal_for
+from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
+from jax_extract.recovery.unmixing.effort import ROUGHEST_START, goal_for
 from jax_extract.recovery.unmixing.sphere import tilted
 from jax_extract.recovery.unmixing.weights import WITNESSES, Logs, Reader
 
@@ -86,10 +86,10 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
         if overlap.max() <= _MOST_OVERLAP:
             break
         slots = max(slots * 3 // 4, 2)
-    best, least = None, np.inf
+    best, least, goal = None, np.inf, min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
     while True:
         packing, error = _with_best_angle(Packing(reader, first + np.arange(slots)))
-        repeats = max(_FIT_GROWTH * error / goal_for(sphere.problem), 1) ** 2
+        repeats = max(_FIT_GROWTH * error / goal, 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
         best, least = packing, repeats / slots
@@ -107,10 +107,10 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     near = _differences(packing.scores(x, q))
     for distances in (np.roll(packing.distances, 1), reach - 1 - np.arange(packing.slots)):
         moved = _differences(packing._replace(distances=distances).scores(x, q))
-        variance = near.variance + moved.variance
-        seen = np.isfinite(variance).sum(axis=(0, 2))
-        misfit = ((near.value - moved.value) ** 2 / variance).sum(axis=(0, 2)) / (seen + 1)
-        if misfit.max() > BULK**2:
+        # A turn moves nearly all of a head's scores. Noise that passes for a weight moves a few.
+        moves = abs(near.value - moved.value) > BULK * np.sqrt(near.variance + moved.variance)
+        seen = np.isfinite(near.variance + moved.variance).sum(axis=(0, 2))
+        if np.any(moves.sum(axis=(0, 2)) > seen / 4 + PEAK):
             return True
     return False
 

@@ -120,15 +120,18 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
     if not len(start.angles):
         return start
     best = _swept(start, found)
-    _, errors = _angle_step(best, found)
-    allowed = (1 + PEAK**2 * len(errors) / found.values.size) * best.misfit(found)
+    (_, errors), tried = _angle_step(best, found), None
     # Those errors overlook that pairs can mix, so larger angles are tried too, and the fit decides.
-    for deviations in (PEAK**4, PEAK**2, PEAK):
+    for deviations in (PEAK**6, PEAK**4, PEAK**2, PEAK):
         turning = abs(best.angles) > deviations * errors
         if turning.all():
             break
+        if tried == (tried := turning.sum()):
+            continue
         stilled = _swept(best._replace(angles=best.angles * turning), found)
-        if stilled.misfit(found) < allowed:
+        # Pairs that stand still lose their angles, and every way of mixing with one another.
+        fewer = PEAK * len(errors) + (2 * np.sum(~turning)) ** 2
+        if stilled.misfit(found) < (1 + PEAK * fewer / found.values.size) * best.misfit(found):
             return stilled
     return best
 

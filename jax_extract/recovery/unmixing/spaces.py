@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from jax_extract import limits
 from jax_extract.engine.kernels import mapped
-from jax_extract.recovery.significance import BULK
+from jax_extract.recovery.significance import BULK, TINY
 from jax_extract.recovery.unmixing.sphere import Sphere, blocks, tilted
 from jax_extract.status import Failure, Status
 
@@ -78,7 +78,15 @@ def count_heads(sphere: Sphere) -> tuple[int, Contexts]:
         heads = int(seen.sum(axis=1).max())
         _require_readable(heads, sphere.outputs)
         wanted = _POOL_A_HEAD * heads + _FIRST_POOL // 2
-    return heads, Contexts(chords, places, (left**2 * seen[:, None]).sum(axis=(0, 2)))
+    return heads, Contexts(chords, places, _leverage(left * seen[:, None], strengths))
+
+
+def _leverage(left: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """Half is each context's share in showing the heads, and half in showing the faintest."""
+    every, faintest = (
+        np.sum(a**2, axis=(0, 2)) for a in (left, left / (strengths[:, None] + TINY))
+    )
+    return every / every.sum() + faintest / faintest.sum()
 
 
 def first_count(heads: int) -> int:

@@ -1,0 +1,126 @@
+"""The polish: as many levelled tokens as the goal needs, and a fit of all the scores to them."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from jax_extract.model.formula import Factored
+from jax_extract.model.positions import Positions
+from jax_extract.recovery.unmixing.belief import Belief, Block, Scores
+from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
+from jax_extract.recovery.unmixing.levelling import Levels
+from jax_extract.recovery.unmixing.packing import Packing, most_slots
+from jax_extract.recovery.unmixing.sphere import blocks
+
+_ROUNDS, _MOST_GAIN = 8, 30
+"""A round divides the error by up to this much, so that the scores stay nearly linear in it."""
+
+_TRIAL = 512
+"""Scores that show the noise of a packing, or the error that a round left, to about 5%."""
+
+_TOKENS_A_BLOCK = 4096
+"""Enough for matrix products to run at full speed."""
+
+_MOST_BYTES = 2**30
+"""Of the tokens of one round. Smaller rounds forget more, and so need more queries in all."""
+
+_MARGIN = 1.15
+"""Times the queries that an exact fit would need. A descent that stops early needs this many."""
+
+
+class _Asker(NamedTuple):
+    packing: Packing
+    positions: Positions
+    reach: int
+    slots: int
+
+    @property
+    def lengths(self) -> list[int]:
+        """Short sequences show the most. Only long ones show slow pairs turned."""
+        shortest = min(self.slots + 2, self.reach)
+        if not self.positions.angles.any():
+            return [shortest]
+        return [shortest, math.isqrt(shortest * self.reach), self.reach]
+
+    def trial(self, belief: Belief) -> list[Block]:
+        return self.ask(belief, _TRIAL // self.slots)
+
+    def ask(self, belief: Belief, count: int) -> list[Block]:
+        """About so many queries, in blocks of one size, which take turns at the lengths."""
+        sphere, lengths, scoring = self.packing.reader.sphere, self.lengths, belief.scoring
+        sphere.view.require(count)
+        turns = math.ceil(count * self.slots / _TOKENS_A_BLOCK / len(lengths))
+        size = math.ceil(count / turns / len(lengths))
+        # Each slot takes a place in its own stretch of the sequence.
+        marks = (np.linspace(1, length, self.slots + 1).astype(int) for length in lengths * turns)
+        return [self._block(scoring, sphere.rng.integers(m[:-1], m[1:]), size) for m in marks]
+
+    def _block(self, scoring: Factored, distances: np.ndarray, count: int) -> Block:
+        reader, positions, length = self.packing.reader, self.positions, distances.max() + 1
+        q, x = reader.sphere.draw(count), reader.sphere.draw(count, self.slots)
+        for part in blocks(count, x[0].size * reader.heads):
+            levels = Levels.of(scoring, positions, q[part], distances)
+            x[part] = levels.tokens(x[part, :, None], self.packing.sine)[:, :, 0]
+        variety = 1 - np.mean(np.vecdot(x[:, 0], x[:, 1]))
+        value, variance = (a.swapaxes(1, 2) for a in reader.logs(x, q, distances[None], length))
+        value[:, :-1] -= positions.bias(distances).T
+        if positions.angles.any():
+            value, variance = value[:, :-1], variance[:, :-1]
+        else:
+            copies = np.setdiff1d(np.arange(length), distances)
+            value[:, -1] -= logsumexp(positions.bias(copies), axis=1)
+            x, distances = np.append(x, q[:, None], axis=1), np.append(distances, 0)
+        root, dtype = len(reader.sphere.basis) ** 0.5, reader.maps.out.dtype
+        x, q = (
+            np.concatenate([root * a, np.ones_like(a[..., :1])], -1, dtype=dtype) for a in (x, q)
+        )
+        return Block(x, q, distances, value.astype(dtype), variance, variety)
+
+
+def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
+    """`floors` are the errors that no polish removes."""
+    reader, problem = packing.reader, packing.reader.sphere.problem
+    _, positions, sizes, _, reach = scores
+    belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
+    most = min(most_slots(reader.heads, int(reader.ranks.min()), reader.sphere.outputs), reach - 1)
+    askers = [_Asker(packing, positions, reach, most >> k) for k in range(most.bit_length() - 1)]
+    trials = [each.trial(belief) for each in askers]
+    belief = belief.tested(trials[0])
+    spare = min(MOST_EFFORT * belief.unknowns.max() / 2, problem.view.remaining / 2)
+    reachable = (belief.after(spare * _a_query(belief, each, floors)).errors for each in trials)
+    goal = goal_for(problem, min(np.max(np.hypot(e, floors) / sizes) for e in reachable), stages=1)
+    wanted = np.sqrt(np.maximum((goal * sizes) ** 2 - floors**2, floors**2))
+    for _ in range(_ROUNDS):
+        if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < _TRIAL // most:
+            break
+        aims = np.clip(wanted, belief.errors / _MOST_GAIN, belief.errors)
+        counts = [_needed(belief, trial, aims) for trial in trials]
+        best = int(np.argmin(counts))
+        count = min(counts[best], spare)
+        count = math.ceil(count / math.ceil(count * trials[best][0].x[0].nbytes / _MOST_BYTES))
+        belief = _updated(belief, askers[best].ask(belief, count), aims)
+        trials[best] = askers[best].trial(belief)
+        belief, spare = belief.tested(trials[best]), spare - count
+    return scores._replace(scoring=belief.scoring, errors=np.hypot(belief.errors, floors))
+
+
+def _a_query(belief: Belief, trial: list[Block], left: np.ndarray) -> np.ndarray:
+    """The precision that a query gives. The error that is `left` at the end acts as noise."""
+    return belief.told(trial, left) / _MARGIN / sum(len(block.q) for block in trial)
+
+
+def _needed(belief: Belief, trial: list[Block], aims: np.ndarray) -> int:
+    """Queries like those of the trial that bring every head to its aim."""
+    gain, counts = _a_query(belief, trial, aims), range(2**31)
+    at = bisect.bisect(counts, False, key=lambda n: all(belief.after(n * gain).errors <= aims))
+    return max(at, sum(len(block.q) for block in trial))
+
+
+def _updated(belief: Belief, answers: list[Block], aims: np.ndarray) -> Belief:
+    after = belief.with_errors(aims)
+    for _ in range(_ROUNDS):  # What the answers tell depends on the error that they leave.
+        after = belief.after(belief.told(answers, after.errors) / _MARGIN)
+    return after._replace(factors=belief.fitted(answers, aims))

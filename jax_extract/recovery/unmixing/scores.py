@@ -1,0 +1,32 @@
+"""The heads' scores, once their values are known: on a core, everywhere, and then polished."""
+
+import numpy as np
+
+from jax_extract.arithmetic import norms
+from jax_extract.recovery.unmixing.belief import Scores
+from jax_extract.recovery.unmixing.biases import read_biases
+from jax_extract.recovery.unmixing.columns import yardsticks
+from jax_extract.recovery.unmixing.core import read_core
+from jax_extract.recovery.unmixing.effort import NEAR_ENOUGH, goal_for
+from jax_extract.recovery.unmixing.extension import extend
+from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
+from jax_extract.recovery.unmixing.polish import polish
+from jax_extract.recovery.unmixing.reach import find_reach
+from jax_extract.recovery.unmixing.weights import Reader
+
+
+def read_scores(reader: Reader) -> Scores:
+    reach, window = find_reach(reader := reader.during("probes"))
+    packing, dimensions = choose_packing(reader, reach), len(reader.sphere.basis)
+    core = read_core(packing.during("core"), turns_with_distance(packing, reach), reach)
+    scoring, errors = extend(packing, core, reach)
+    small = scoring.compact() / dimensions**0.5
+    sizes = yardsticks(np.hypot(norms(small[..., :-1]) / dimensions**0.5, norms(small[..., -1])))
+    rough = Scores(scoring, core.positions, sizes, sizes * errors, reach)
+    found = read_biases(packing.during("distances"), rough)
+    if errors.max() > NEAR_ENOUGH * goal_for(reader.sphere.problem, stages=1):
+        # The polish changes neither ranks nor angles, so what the core missed of those remains.
+        floors = sizes * core.errors / core.yardsticks
+        better = polish(packing.during("polish"), rough._replace(positions=found.positions), floors)
+        found = read_biases(packing.during("distances"), better)
+    return found._replace(positions=found.positions._replace(window=window))
