@@ -218,3 +218,31 @@ def test_random_black_boxes_are_recovered_or_refused(group, kind):
     verdicts = [trust.judge(group, kind, seed) for seed in range(3)]
     assert not any(each.wrong for each in verdicts)
     assert all(each.recovered for each in verdicts if each.due)
+
+
+@pytest.mark.parametrize("positions", ["none", "partial rotary", "T5's bias"])
+def test_the_polish_reaches_a_tolerance_that_a_first_reading_misses(positions):
+    layer, params = random_layer(32, 2, 0, "layer", positions, head_size=8)
+    oracle, truth, _ = of_params(layer, params, limits={"max_length": 24})
+    result = jx.extract(oracle.with_noise(3e-4), tolerance=2e-3)
+    assert result.queries_by_stage["polish"] > 0
+    assert jx.compare(result.model, truth, length=24) < min(2e-3, 2 * result.error_estimate)
+
+
+def test_rotary_positions_from_answers_in_bfloat16():
+    layer, params = random_layer(24, 2, 0, "rms", "rotary", head_size=6)
+    oracle, truth, _ = of_params(layer, params, "bfloat16")
+    assert jx.compare(jx.extract(oracle.rounded(bits=8), tolerance=5e-2).model, truth) < 3e-2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_on_long_sequences_is_not_taken_for_positions(seed):
+    oracle, truth = as_target(*random_layer(6, 2, seed), "float64")
+    assert jx.extract(oracle, seed=seed).model.describe() == truth.describe()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bare_layer_meets_the_aim_that_isolation_has(seed, dtype):
+    oracle, truth, _ = of_params(*random_layer(WIDTH, 4, seed), dtype)
+    assert jx.compare(jx.extract(oracle).model, truth) < {"float64": 1e-9, "float32": 1e-3}[dtype]

@@ -118,7 +118,7 @@ class Belief(NamedTuple):
         """The precision that these answers give, where the heads are left with these errors."""
         weights = (block.variety * block.weights(doubts) for block in blocks)
         # Each query's constant uses up one of its scores.
-        totals = [np.sum(w * (1 - _shares(w)), axis=0) for w in weights]
+        totals = [np.sum(w * (1 - _shares(w, 1)), axis=0) for w in weights]
         return self.learned(np.concatenate([b.distances for b in blocks]), np.concatenate(totals))
 
     def after(self, gain: np.ndarray) -> Self:
@@ -170,22 +170,27 @@ class Belief(NamedTuple):
         return misfit, slopes.reshape(2, rows, heads, rank).swapaxes(1, 2)
 
 
-def _shares(weights: Any) -> Any:
-    """Each token's, of the weight of its query's scores."""
-    total = weights.sum(axis=1, keepdims=True)
+def _shares(weights: Any, axis: int) -> Any:
+    total = weights.sum(axis=axis, keepdims=True)
     return weights / (total + (total == 0))
+
+
+def _centred(values: Any, weights: Any, axis: int) -> Any:
+    return values - (_shares(weights, axis) * values).sum(axis=axis, keepdims=True)
 
 
 def _misfit(factors: Any, x: Any, q: Any, phases: Any, scores: Any, weights: Any) -> Any:
     xp, x = x.__array_namespace__(), x.reshape(-1, x.shape[2])
     keys = (x @ factors[0]).reshape(*scores.shape, -1)
     z = turned((q @ factors[1]).reshape(len(q), 1, *keys.shape[2:]), phases)
-    residuals = (keys * z).sum(axis=3) - scores
-    residuals -= (_shares(weights) * residuals).sum(axis=1, keepdims=True)
-    pull = (weights * residuals)[..., None]
+    residuals = centred = _centred((keys * z).sum(axis=3) - scores, weights, 1)
+    # Each query has a free constant, and so has each distance, whose bias is known only roughly.
+    for axis in (0, 1, 0, 1):
+        centred = _centred(centred, weights, axis)
+    pull = (weights * centred)[..., None]
     of_keys = x.T @ (pull * z).reshape(len(x), -1)
     of_queries = q.T @ turned(pull * keys, -phases).sum(axis=1).reshape(len(q), -1)
-    return (weights * residuals**2).sum(axis=(0, 1)), xp.stack([of_keys, of_queries])
+    return (pull[..., 0] * residuals).sum(axis=(0, 1)), xp.stack([of_keys, of_queries])
 
 
 def _partners(factors: np.ndarray, angles: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

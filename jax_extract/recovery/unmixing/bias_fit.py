@@ -5,7 +5,7 @@
 which is linear in the unknowns. A key bias, a slope or a table is kept only if they call for it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -60,8 +60,40 @@ class _Solution(NamedTuple):
         return self.root.shape[2]
 
 
+class Reduced(NamedTuple):
+    """All samples so far, as the R factor of each head's weighted [features | targets].
+
+    Normal equations would lose the prior on jumps in their rounding, and call an unseen bias known.
+    """
+
+    triangles: Float[np.ndarray, "heads rows rank+distances+1"]
+    freedom: Int[np.ndarray, " heads"]
+
+    @classmethod
+    def prior(cls, heads: int, rank: int, reach: int) -> Self:
+        every = np.eye(rank + reach + 1)[:-1]
+        rows = np.concatenate([every[:rank], np.diff(every[rank:], axis=0), 0 * every[:2]]) / _JUMP
+        return cls(np.broadcast_to(rows, (heads, *rows.shape)), np.zeros(heads, dtype=int))
+
+    def plus(self, samples: Samples, angles: np.ndarray) -> Self:
+        reach = self.triangles.shape[2] - samples.z.shape[2] - 1
+        both = ([old, _rows(samples, angles[h], h, reach)] for h, old in enumerate(self.triangles))
+        freedom = np.maximum(np.isfinite(samples.variance).sum(axis=2) - 1, 0).sum(axis=0)
+        return type(self)(np.stack([triangle(np.vstack(a)) for a in both]), self.freedom + freedom)
+
+
+def _rows(samples: Samples, angles: np.ndarray, h: int, reach: int) -> np.ndarray:
+    z, weights = samples.z[:, None, h], 1 / samples.variance[:, h, :, None]
+    key = turned(z, samples.distances[..., None] * angles) - z
+    rows = np.concatenate([key, np.eye(reach)[samples.distances], samples.value[:, h, :, None]], 2)
+    # Each query has a constant of its own, which taking out its mean does away with.
+    shares = weights / (weights.sum(axis=1, keepdims=True) + TINY)
+    rows -= shares.swapaxes(1, 2) @ rows
+    return (np.sqrt(weights) * rows)[weights[..., 0] > 0]
+
+
 def fit_biases(
-    samples: Samples, scoring: Factored, known: Biases, doubts: np.ndarray, sphere: Sphere
+    samples: Reduced, scoring: Factored, known: Biases, doubts: np.ndarray, sphere: Sphere
 ) -> Biases:
     """The simplest form that explains the samples as well as the fullest does.
 
@@ -69,12 +101,10 @@ def fit_biases(
     can pass for a bias of their own size however many samples there are.
     """
     (heads, rank, _), angles, reach = scoring.right.shape, known.positions.angles, known.reach
-    triangles = np.stack([_triangle(samples, angles[h], h, reach) for h in range(heads)])
-    every = np.eye(rank + reach)
+    (triangles, freedom), every = samples, np.eye(rank + reach)
     key, table = every[:, : rank if angles.any() else 0], every[:, rank + 1 :]
     line = table @ np.arange(1, reach)[:, None]
     fullest, linear = _solve(triangles, key, table), _solve(triangles, key, line)
-    freedom = np.maximum(np.isfinite(samples.variance).sum(axis=2) - 1, 0).sum(axis=0)
     scale = np.maximum(fullest.misfit / np.maximum(freedom - fullest.unknowns, 1), 1 / BULK)
 
     def improves(fuller: _Solution, simpler: _Solution) -> bool:
@@ -97,23 +127,6 @@ def fit_biases(
     draws = root @ sphere.rng.standard_normal((root.shape[2], _DRAWS))
     errors = _sizes(draws, scoring, angles, sphere) * scale[:, None] ** 0.5
     return Biases(positions._replace(key_bias=found.value[:, :rank]), errors, scale**0.5)
-
-
-def _triangle(samples: Samples, angles: np.ndarray, h: int, reach: int) -> np.ndarray:
-    """The R factor of one head's weighted [features | targets], with the prior on jumps.
-
-    Normal equations would lose that prior in their rounding, and call an unseen bias well known.
-    """
-    z, weights = samples.z[:, None, h], 1 / samples.variance[:, h, :, None]
-    key = turned(z, samples.distances[..., None] * angles) - z
-    rows = np.concatenate([key, np.eye(reach)[samples.distances], samples.value[:, h, :, None]], 2)
-    # Each query has a constant of its own, which taking out its mean does away with.
-    shares = weights / (weights.sum(axis=1, keepdims=True) + TINY)
-    rows -= np.sum(shares * rows, axis=1, keepdims=True)
-    rows = (np.sqrt(weights) * rows)[weights[..., 0] > 0]
-    every, rank = np.eye(rows.shape[1])[:-1], z.shape[2]
-    prior = np.concatenate([every[:rank], np.diff(every[rank:], axis=0)]) / _JUMP
-    return triangle(np.concatenate([rows, prior, np.zeros((2, rows.shape[1]))]))
 
 
 def _solve(triangles: np.ndarray, *forms: np.ndarray) -> _Solution:

@@ -15,7 +15,7 @@ from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.recovery.significance import GROSS, SLACK, TINY
 from jax_extract.recovery.unmixing.belief import Scores
-from jax_extract.recovery.unmixing.bias_fit import Biases, Samples, fit_biases
+from jax_extract.recovery.unmixing.bias_fit import Biases, Reduced, Samples, fit_biases
 from jax_extract.recovery.unmixing.effort import goal_for
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
@@ -40,16 +40,16 @@ def read_biases(packing: Packing, scores: Scores) -> Scores:
     sphere, (heads, rank, _) = packing.reader.sphere, scoring.right.shape
     found, hiding = Biases(known, np.zeros((heads, reach))), known.table.any() or known.slope.any()
     count = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1))
-    samples: Samples | None = None
+    samples, asked = Reduced.prior(heads, rank, reach), 0
     # The other errors would hide whatever was gained beyond this.
     goal = max(goal_for(sphere.problem), np.max(doubts / sizes) / 2)
     for done in range(_ROUNDS):
         fresh = _ask(packing, scoring, found, doubts, count, lift=hiding or done > 0)
-        samples = joined([samples, fresh]) if samples else fresh
+        samples, asked = samples.plus(fresh, known.angles), asked + len(fresh.z)
         found = fit_biases(samples, scoring, found, doubts, sphere)
         yardsticks = np.maximum(sizes[:, None], abs(found.positions.bias(np.arange(reach))))
         errors = np.max(found.errors / yardsticks, axis=1)
-        count = len(samples.z) if done < 3 else count
+        count = asked if done < 3 else count
         if errors.max() <= goal or count > sphere.view.remaining / 2:
             break
     # These queries are fresh, and go everywhere, so they also test the errors claimed so far.

@@ -1,6 +1,5 @@
 """The heads on a subspace just large enough to show their ranks, and their rotary positions."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -56,6 +55,15 @@ def relative_errors(core: Core, dimensions: int) -> np.ndarray:
     return core.errors / core.yardsticks * growth(core, dimensions)
 
 
+def lasting_errors(core: Core, packing: Packing) -> np.ndarray:
+    """The relative errors that the polish cannot mend, since it changes no angle and no rank.
+
+    A head whose scores have the rank of its values is taken to have no more under the noise.
+    """
+    doubtful = core.angles.any() | (core.ranks < packing.reader.ranks)
+    return doubtful * core.errors / core.yardsticks
+
+
 def _read_still(packing: Packing, size: int) -> Core:
     def factored(reading: Reading) -> Core:
         noise = reading.variance.ravel() ** 0.5
@@ -68,7 +76,10 @@ def _read_still(packing: Packing, size: int) -> Core:
         keys, queries = in_pairs(Factored(keys[..., :rank], queries[:, :rank]))
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
-    return _refined(packing, functools.partial(columns.read_alike, packing, size), factored)
+    def read(effort: float, known: Core | None) -> Reading:
+        return columns.read_alike(packing.for_levelled() if known else packing, size, effort, known)
+
+    return _refined(packing, read, factored)
 
 
 def _read_turning(packing: Packing, size: int, reach: int) -> Core:
@@ -82,7 +93,8 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         starts, before = heads[:], found[:]
 
         def read(effort: float, known: Core | None) -> Reading:
-            sets = np.array_split(distances, -(-len(distances) // packing.slots))
+            slots = (packing.for_levelled() if known else packing).slots
+            sets = np.array_split(distances, -(-len(distances) // slots))
             packings = (packing._replace(distances=each) for each in sets)
             return joined([columns.read_apart(p, size, effort, known) for p in packings], axis=1)
 
@@ -94,20 +106,18 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
 
         return _refined(packing, read, as_core, known, rough=bool(ahead))
 
-    def farthest() -> Core:
-        return _stacked(heads, list(map(joined, zip(*found, strict=True))), reach)
-
     def strided(length: int) -> np.ndarray:
         stride = rotation.best_stride(heads, max((length - 1 - first) // (_STRIDES - 1), 1))
         return np.arange(first, length, stride)[:_STRIDES]
 
     middle = min(_NEAR * _STRIDES // 2, reach)
     rung(np.arange(first, min(first + _NEAR, reach)), None, middle)
-    if relative_errors(farthest(), dimensions).max() <= goal_for(packing.reader.sphere.problem):
-        return farthest()
-    if middle < reach and _roughness(farthest()) > 1:
-        rung(strided(middle), farthest(), reach)
-    return rung(strided(reach), farthest(), None)
+    core = _stacked(heads, found[0], reach)
+    if relative_errors(core, dimensions).max() <= goal_for(packing.reader.sphere.problem):
+        return core
+    if middle < reach and _roughness(core) > 1:
+        core = rung(strided(middle), core, reach)
+    return rung(strided(reach), core, None)
 
 
 def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
@@ -141,7 +151,7 @@ def _refined(
     def error(reading: Reading) -> float:
         nonlocal core
         core = as_core(reading)
-        return _roughness(core) if rough else np.max(core.errors / core.yardsticks)
+        return _roughness(core) if rough else lasting_errors(core, packing).max()
 
     problem = packing.reader.sphere.problem
     refined(problem, lambda effort: read(effort, core), error, 1.0 if rough else None)

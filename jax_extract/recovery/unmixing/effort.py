@@ -56,14 +56,14 @@ def refined(
     problem: Problem,
     read: Callable[[float], Reading],
     error: Callable[[Reading], float],
-    goal: float | None = None,
+    fixed: float | None = None,
 ) -> Reading:
-    """`read(effort)` as often as the goal needs, within half of what is left of the budget."""
+    """`read(effort)` as often as the goal, or a `fixed` one, needs: within half the budget left."""
     before = problem.view.meter.spent
     reading, done = read(1), OVERSAMPLING - 1
     cost, found = problem.view.meter.spent - before, error(reading)
-    goal = goal or goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
     for _ in range(_RETRIES):
+        goal = fixed or goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
         affordable = problem.view.remaining / 2 / max(cost, 1)
         if not found > NEAR_ENOUGH * goal or affordable < 1:
             break

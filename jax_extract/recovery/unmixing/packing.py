@@ -20,6 +20,9 @@ _MOST_SLOTS = 16
 _MOST_OVERLAP = 4.0
 """Beyond this the errors of the weights grow much faster than the slots."""
 
+_FURTHER = 4
+"""How many times further from q levelled tokens lie than others, on pretrained layers."""
+
 _SINES = 0.9 / 1.6 ** np.arange(14)
 """Down to what suits scores of ±1,000. The nearest rung costs under a third in accuracy."""
 
@@ -42,20 +45,29 @@ itself could no longer be made to look at them."""
 
 
 class Packing(NamedTuple):
-    """Attributes:
-    reader: With the rounding of the scores.
-    distances: Those of the slots.
-    sine, riding: The length of the step that shows the scores: alone, and on a carrier.
+    """A way to ask for scores.
+
+    Attributes:
+        reader: With the rounding of the scores.
+        distances: Those of the slots.
+        most: The slots that one answer could tell apart, if there were no noise.
+        sine, riding: The length of the step that shows the scores: alone, and on a carrier.
     """
 
     reader: Reader
     distances: Int[np.ndarray, " slots"]
+    most: int
     sine: float = 1.0
     riding: float = 1.0
 
     @property
     def slots(self) -> int:
         return len(self.distances)
+
+    def for_levelled(self) -> "Packing":
+        """Levelled tokens lie further from q, so that more of them stand out of the noise."""
+        slots = min(self.most, _FURTHER * self.slots)
+        return self._replace(distances=self.distances[0] + np.arange(slots))
 
     def during(self, stage: str) -> "Packing":
         return self._replace(reader=self.reader.during(stage))
@@ -86,9 +98,11 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
         if overlap.max() <= _MOST_OVERLAP:
             break
         slots = max(slots * 3 // 4, 2)
-    best, least, goal = None, np.inf, min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
+    most, best, least = slots, None, np.inf
+    # A first reading need only be good enough for the polish to start from.
+    goal = min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
     while True:
-        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots)))
+        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots), most))
         repeats = max(_FIT_GROWTH * error / goal, 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
@@ -147,7 +161,8 @@ def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
     even = np.min(needed * sines**2, axis=0) / (sines**2 + CARRIER_SINE**2)
     sine, _ = best(needed)
     riding, error = best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2))
-    return Packing(reader._replace(rounding=rounding), packing.distances, sine, riding), error
+    reader = reader._replace(rounding=rounding)
+    return packing._replace(reader=reader, sine=sine, riding=riding), error
 
 
 def _differences(logs: Logs) -> Logs:

@@ -12,7 +12,7 @@ from jax_extract.model.positions import Positions
 from jax_extract.recovery.unmixing.belief import Belief, Block, Scores
 from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.levelling import Levels
-from jax_extract.recovery.unmixing.packing import Packing, most_slots
+from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.sphere import blocks
 
 _ROUNDS, _MOST_GAIN = 8, 30
@@ -85,7 +85,7 @@ def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
     reader, problem = packing.reader, packing.reader.sphere.problem
     _, positions, sizes, _, reach = scores
     belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
-    most = min(most_slots(reader.heads, int(reader.ranks.min()), reader.sphere.outputs), reach - 1)
+    most = packing.most
     askers = [_Asker(packing, positions, reach, most >> k) for k in range(most.bit_length() - 1)]
     trials = [each.trial(belief) for each in askers]
     belief = belief.tested(trials[0])
@@ -101,9 +101,12 @@ def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
         best = int(np.argmin(counts))
         count = min(counts[best], spare)
         count = math.ceil(count / math.ceil(count * trials[best][0].x[0].nbytes / _MOST_BYTES))
-        belief = _updated(belief, askers[best].ask(belief, count), aims)
-        trials[best] = askers[best].trial(belief)
-        belief, spare = belief.tested(trials[best]), spare - count
+        hoped = _updated(belief, askers[best].ask(belief, count), aims)
+        trials[best], worst = askers[best].trial(hoped), np.argmax(belief.errors / wanted)
+        before, belief, spare = belief.errors, hoped.tested(trials[best]), spare - count
+        # A head that gets less than a third of the way has an error that no polish removes.
+        if belief.errors[worst] ** 3 > before[worst] ** 2 * hoped.errors[worst]:
+            break
     return scores._replace(scoring=belief.scoring, errors=np.hypot(belief.errors, floors))
 
 

@@ -6,7 +6,7 @@ from jax_extract.arithmetic import norms
 from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.biases import read_biases
 from jax_extract.recovery.unmixing.columns import yardsticks
-from jax_extract.recovery.unmixing.core import read_core
+from jax_extract.recovery.unmixing.core import lasting_errors, read_core
 from jax_extract.recovery.unmixing.effort import NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.extension import extend
 from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
@@ -22,11 +22,12 @@ def read_scores(reader: Reader) -> Scores:
     scoring, errors = extend(packing, core, reach)
     small = scoring.compact() / dimensions**0.5
     sizes = yardsticks(np.hypot(norms(small[..., :-1]) / dimensions**0.5, norms(small[..., -1])))
-    rough = Scores(scoring, core.positions, sizes, sizes * errors, reach)
-    found = read_biases(packing.during("distances"), rough)
+    found = Scores(scoring, core.positions, sizes, sizes * errors, reach)
+    far = packing.during("distances")
     if errors.max() > NEAR_ENOUGH * goal_for(reader.sphere.problem, stages=1):
-        # The polish changes neither ranks nor angles, so what the core missed of those remains.
-        floors = sizes * core.errors / core.yardsticks
-        better = polish(packing.during("polish"), rough._replace(positions=found.positions), floors)
-        found = read_biases(packing.during("distances"), better)
+        # Tokens can be levelled only where the biases are roughly known.
+        asked = reach if core.angles.any() else min(packing.most + 2, reach)
+        found = found._replace(positions=read_biases(far, found._replace(reach=asked)).positions)
+        found = polish(packing.during("polish"), found, sizes * lasting_errors(core, packing))
+    found = read_biases(far, found)
     return found._replace(positions=found.positions._replace(window=window))
