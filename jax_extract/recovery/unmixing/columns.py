@@ -17,7 +17,7 @@ from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions
 from jax_extract.recovery import geometry
 from jax_extract.recovery.significance import GROSS, TINY
-from jax_extract.recovery.unmixing.effort import Reading, samples
+from jax_extract.recovery.unmixing.effort import NEEDED, Reading, samples
 from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
@@ -28,6 +28,10 @@ from jax_extract.status import Failure, Status
 _ANGLES = (0.5, 1.25)
 """The range of sines, relative to the packing's. At a single angle, the part of b(q) along q would
 pass for a constant."""
+
+
+_TRIAL = 128
+"""Scores that show how noisy the needed ones are, to about a fifth."""
 
 
 class Core(NamedTuple):
@@ -84,6 +88,24 @@ def with_slots(features: Float[np.ndarray, "*sets packs slots unknowns"]) -> np.
     # Tokens near q are nearly constant.
     features = features - features.mean(axis=-3, keepdims=True)
     return np.append(features, constants, axis=-1).reshape(*sets, packs * slots, -1)
+
+
+def levelled_slots(packing: Packing, known: Core, distances: np.ndarray) -> int:
+    """How many levelled tokens should share a query. They show better than others do."""
+    sphere, most = packing.reader.sphere, min(packing.most, len(distances))
+    if most <= packing.slots:
+        return most
+
+    def cost(slots: int) -> float:
+        trial, count = packing._replace(distances=distances[-slots:]), _TRIAL // slots
+        q, basis = spread_out(sphere.rng, known.size, count), sphere.basis[: known.size]
+        levels = Levels.of(known.scoring, known.positions, q, trial.distances)
+        x = levels.tokens(spread_out(sphere.rng, known.size, count, slots, 1), packing.sine)
+        variance = trial.scores(x[:, :, 0] @ basis, q @ basis).variance
+        needed = np.quantile(variance, NEEDED, axis=(0, 2), method="higher")
+        return np.max(needed / known.yardsticks**2) / slots
+
+    return min(dict.fromkeys([packing.slots, math.isqrt(packing.slots * most), most]), key=cost)
 
 
 def read_alike(packing: Packing, size: int, effort: float, known: Core | None) -> Reading:

@@ -77,7 +77,10 @@ def _read_still(packing: Packing, size: int) -> Core:
         return Core(keys, queries, np.zeros((len(keys), keys.shape[2] // 2)), errors)
 
     def read(effort: float, known: Core | None) -> Reading:
-        return columns.read_alike(packing.for_levelled() if known else packing, size, effort, known)
+        distances = packing.distances[0] + np.arange(packing.most)
+        slots = columns.levelled_slots(packing, known, distances) if known else packing.slots
+        packed = packing._replace(distances=distances[:slots])
+        return columns.read_alike(packed, size, effort, known)
 
     return _refined(packing, read, factored)
 
@@ -93,7 +96,7 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         starts, before = heads[:], found[:]
 
         def read(effort: float, known: Core | None) -> Reading:
-            slots = (packing.for_levelled() if known else packing).slots
+            slots = columns.levelled_slots(packing, known, distances) if known else packing.slots
             sets = np.array_split(distances, -(-len(distances) // slots))
             packings = (packing._replace(distances=each) for each in sets)
             return joined([columns.read_apart(p, size, effort, known) for p in packings], axis=1)

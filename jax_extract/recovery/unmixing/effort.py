@@ -13,6 +13,9 @@ OVERSAMPLING, _SPARE = 1.3, 4
 """Samples for each unknown in a first reading, and some more for tiny problems. The variance of a
 fit goes as 1/(samples − unknowns), so fewer would save little and cost much."""
 
+NEEDED = 0.75
+"""A first fit has a third more samples than unknowns, so it rests on this share of them."""
+
 MOST_EFFORT = 32
 """Times a first reading. A stage that needs more is left at the tolerance, or given up."""
 

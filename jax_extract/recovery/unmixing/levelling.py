@@ -16,6 +16,7 @@ from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.unmixing.effort import NEEDED
 from jax_extract.recovery.unmixing.sphere import tilted, unit
 
 SPREAD = 0.6
@@ -27,9 +28,6 @@ _PUSHES = 3
 
 _MOST_PUSH = 0.8
 """The share of a token's length that may go to levelling it."""
-
-_NEEDED = 0.75
-"""A fit has a third more samples than unknowns, so it rests on this share of them."""
 
 
 class Levels(NamedTuple):
@@ -67,7 +65,7 @@ class Levels(NamedTuple):
         return far if self._unevenness(far) < self._unevenness(near) + penalty else near
 
     def _unevenness(self, x: np.ndarray) -> float:
-        return np.quantile(abs(self.wanted - self._scores(x)), _NEEDED, axis=(0, 1, 2)).max()
+        return np.quantile(abs(self.wanted - self._scores(x)), NEEDED, axis=(0, 1, 2)).max()
 
     def _scores(self, x: np.ndarray) -> np.ndarray:
         return _times(x, self.vectors.swapaxes(2, 3))

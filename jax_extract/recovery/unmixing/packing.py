@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
-from jax_extract.recovery.unmixing.effort import ROUGHEST_START, goal_for
+from jax_extract.recovery.unmixing.effort import NEEDED, ROUGHEST_START, goal_for
 from jax_extract.recovery.unmixing.sphere import tilted
 from jax_extract.recovery.unmixing.weights import WITNESSES, Logs, Reader
 
@@ -20,17 +20,11 @@ _MOST_SLOTS = 16
 _MOST_OVERLAP = 4.0
 """Beyond this the errors of the weights grow much faster than the slots."""
 
-_FURTHER = 4
-"""How many times further from q levelled tokens lie than others, on pretrained layers."""
-
 _SINES = 0.9 / 1.6 ** np.arange(14)
 """Down to what suits scores of ±1,000. The nearest rung costs under a third in accuracy."""
 
 _SCORES_A_TRIAL = 48
 """Enough to give a head's sharpness to 15%."""
-
-_NEEDED = 0.75
-"""A fit has a third more samples than unknowns, so it rests on this share of them."""
 
 _FIT_GROWTH = 3
 """A first fit errs by about this many times the error of one of its scores."""
@@ -63,11 +57,6 @@ class Packing(NamedTuple):
     @property
     def slots(self) -> int:
         return len(self.distances)
-
-    def for_levelled(self) -> "Packing":
-        """Levelled tokens lie further from q, so that more of them stand out of the noise."""
-        slots = min(self.most, _FURTHER * self.slots)
-        return self._replace(distances=self.distances[0] + np.arange(slots))
 
     def during(self, stage: str) -> "Packing":
         return self._replace(reader=self.reader.during(stage))
@@ -142,14 +131,14 @@ def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
     # A head's sharpness is taken at the widest angle that leaves most of its scores in sight.
     seen = np.isfinite(variance)
     shares = seen.mean(axis=2)
-    rung = np.argmax(shares >= _NEEDED * shares.max(axis=0), axis=0), np.arange(reader.heads)
+    rung = np.argmax(shares >= NEEDED * shares.max(axis=0), axis=0), np.arange(reader.heads)
     spread = np.sum(np.where(seen, value, 0) ** 2, axis=2) / (2 * seen.sum(axis=2) + TINY)
     sharpness = (np.sqrt(spread) / sines)[rung]
     rounding = sphere.view.box.epsilon + sphere.problem.survey.relative_noise * sharpness / 2
     flat = np.mean(value**2 / (variance + 2 * rounding[:, None] ** 2), axis=2)[rung] < BULK
     sizes = np.where(flat, sharpness.max() + TINY, sharpness)
 
-    needed = np.quantile(single, _NEEDED, axis=2, method="lower")
+    needed = np.quantile(single, NEEDED, axis=2, method="lower")
 
     def best(noise: np.ndarray) -> tuple[float, float]:
         worst = (np.sqrt(noise + rounding**2) / (sines * sizes)).max(axis=1)
