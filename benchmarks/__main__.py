@@ -23,6 +23,7 @@ SECTIONS = (
     "real",
     "unmixing",
     "shipped",
+    "whole",
     "noise",
     "transformer",
     "baseline",

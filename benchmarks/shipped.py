@@ -102,9 +102,8 @@ def logits_with_exports(out: Path) -> Row:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).double().eval()
     text = " ".join(topics["exceptions"].split())  # From Python's own manual.
-    tokens = transformers.AutoTokenizer.from_pretrained(GPT2)(text, return_tensors="pt").input_ids[
-        :, :256
-    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    tokens = tokenizer(text, return_tensors="pt").input_ids[:, :256]
     with torch.no_grad():
         wanted = model(tokens, use_cache=False).logits[0].numpy()
         for index, block in enumerate(model.transformer.h):
@@ -117,6 +116,7 @@ def logits_with_exports(out: Path) -> Row:
     centred = (each - each.mean(axis=1, keepdims=True) for each in (found, wanted))
     return {
         "tokens": len(wanted),
+        "all logits": float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted)),
         "worst position": float(errors(found, wanted).max()),
         "the same, less each position's mean": float(errors(*centred).max()),
         "same top token": f"{np.sum(found.argmax(axis=1) == wanted.argmax(axis=1))}/{len(wanted)}",
@@ -125,18 +125,13 @@ def logits_with_exports(out: Path) -> Row:
 
 def student(name: str, index: int, queries: int, steps: int = 2_000, batch: int = 64) -> Row:
     """Adam on a layer of the true shape, from a random start, on random four-token queries."""
-    target, rng, started = (
-        target_of(name, index),
-        np.random.default_rng(FIRST_SEED),
-        time.perf_counter(),
-    )
+    target, rng = target_of(name, index), np.random.default_rng(FIRST_SEED)
+    started = time.perf_counter()
     layer = target.sublayer(last_only=True)[0]
     X = rng.standard_normal((queries, 4, target.layer.width), dtype=np.float32) / 2
     y = jx.Oracle.of(target.black_box("float32"))(X).astype(np.float32)
-    adam, params = (
-        optax.adam(optax.cosine_decay_schedule(3e-3, steps)),
-        layer.init(jax.random.key(0), X[:1]),
-    )
+    adam = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
+    params = layer.init(jax.random.key(0), X[:1])
 
     @jax.jit
     def step(params: Any, state: Any, X: jax.Array, y: jax.Array) -> Any:

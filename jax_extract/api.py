@@ -2,7 +2,7 @@
 
 from jax_extract.checkpoints.export import export
 from jax_extract.experiments.trials import interpolation_trials
-from jax_extract.extraction import check, extract, extract_transformer
+from jax_extract.extraction import check, extract, extract_heads, extract_transformer
 from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import compare
 from jax_extract.model.transformer import Transformer
@@ -27,6 +27,7 @@ __all__ = [
     "compare",
     "export",
     "extract",
+    "extract_heads",
     "extract_transformer",
     "interpolation_trials",
     "load",

@@ -1,4 +1,4 @@
-"""The public ways to run the driver: `extract`, `extract_transformer` and `check`."""
+"""The public ways to run the driver: `extract`, its two variants, and `check`."""
 
 import dataclasses
 import math
@@ -20,9 +20,11 @@ from jax_extract.engine.recognition import require_same_black_box
 from jax_extract.files import PathLike
 from jax_extract.model import canonical
 from jax_extract.model.base import Model
+from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.recovery import choice
 from jax_extract.recovery.driver import Ending, drive
 from jax_extract.recovery.given import Given, as_batches
+from jax_extract.recovery.heads import SideBySide
 from jax_extract.recovery.method import Method
 from jax_extract.recovery.transformer import WithUnits
 from jax_extract.recovery.values import EveryOutput
@@ -71,6 +73,35 @@ def extract(
         for each in ([method] if method else choice.in_order(oracle))
     ]
     return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, methods)
+
+
+def extract_heads(
+    oracle: BlackBox,
+    method: Method | None = None,
+    *,
+    seed: int = 0,
+    throw: bool = True,
+    max_queries: int | None = None,
+    tolerance: float | None = None,
+    progress: bool = False,
+    journal: PathLike | None = None,
+) -> Result:
+    """Recover every attention head of a pre-norm block or model, from embeddings and outputs.
+
+    With very large tokens all the layers act side by side, and the MLPs drop out. The result's
+    model holds the heads alone, in no order. It is no replica: `ok` means that they explain the
+    black box on such tokens.
+
+    The arguments are those of `extract`. The only method is `Unmixing()`.
+    """
+    _require(oracle, method)
+    if method and not method.reads_vectors:
+        raise ValueError("extract_heads reads vectors; its only method is Unmixing()")
+    run = _Run(seed, False, max_queries, tolerance, progress, journal)
+    result = run.of(oracle, [SideBySide(run.tolerance)])
+    model = result.model and Heads.of(result.model, result.model.final_norm)
+    message = f"{result.message} {ONLY_HEADS}" if result.ok else result.message
+    return _delivered(dataclasses.replace(result, model=model, message=message), throw)
 
 
 def extract_transformer(
@@ -131,11 +162,16 @@ def check(
     shapes = (model.width, model.attention.outputs), (oracle.width, oracle.outputs)
     if shapes[0] != shapes[1]:
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
+    if model.kind == Heads.kind:
+        raise ValueError(f"these heads cannot be checked as a whole function. {ONLY_HEADS}")
     if model.norm and oracle.digits is not None:
         raise ValueError("a model with a norm is checked against a floating-point black box")
     batches = [] if inputs is None else as_batches(inputs, oracle)
     result = _Run(seed, False, max_queries, tolerance).of(oracle, [Given(model)], batches)
-    result = dataclasses.replace(result, model=model)
+    return _delivered(dataclasses.replace(result, model=model), throw)
+
+
+def _delivered(result: Result, throw: bool) -> Result:
     if throw and not result.ok:
         raise ExtractionError(result)
     return result
@@ -192,9 +228,7 @@ class _Run:
             extra = {"replayed": meter.replayed, "resuming": recognising, "retried": meter.retried}
             counts = {f"{name}_queries": float(count) for name, count in extra.items() if count}
             result = self._result(meter, method, ending, counts, time.perf_counter() - started)
-        if self.throw and not result.ok:
-            raise ExtractionError(result)
-        return result
+        return _delivered(result, self.throw)
 
     def _result(
         self, meter: Meter, method: Method, ending: Ending, counts: dict[str, float], seconds: float

@@ -7,7 +7,7 @@ from jax_extract import memory
 from jax_extract.status import Failure, Status
 
 MAX_WIDTH = 4096
-MAX_HEADS = 128
+MAX_HEADS = 1024
 MAX_DIGITS = 5000
 MAX_LAYERS = 4096
 MAX_TRIALS = 10**6

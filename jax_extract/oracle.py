@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import Real
+from jax_extract.checkpoints.torch_module import longest_sequence, torch_black_box
 from jax_extract.engine import noise
 from jax_extract.engine.blackbox import (
     BlackBox,
@@ -116,15 +117,18 @@ class Oracle(BlackBox):
         """Run one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
         `scope` is "attention" for the sub-layer with its positions, or "normed" to add the norm
-        in front. `readout` is a vector, the index of one output, or "all". Without it, a layer
-        with a norm or positions gives all its outputs, and a bare one is read through a random
-        unit vector drawn from `seed`.
-        """
-        from jax_extract.checkpoints.target import open_target  # Flax is slow to import.
+        in front. "block" adds the rest of the layer, and "model" is all the layers up to the last
+        hidden state; those two are for `extract_heads`.
 
-        target = open_target(path, layer=layer, step=step, readout=readout, seed=seed, scope=scope)
+        `readout` is a vector, the index of one output, or "all". Without it, a bare layer is read
+        through a random unit vector drawn from `seed`, and anything else gives all its outputs.
+        """
+        from jax_extract.checkpoints.scopes import open_scope  # Flax is slow to import.
+
+        target = open_scope(path, scope, layer=layer, step=step, readout=readout, seed=seed)
         box = target.black_box(dtype, digits)
-        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
+        longest = box.max_length if max_length is None else max_length
+        return cls.of(box, max_token_norm=max_token_norm, max_length=longest)
 
     @classmethod
     def from_flax(
@@ -149,6 +153,31 @@ class Oracle(BlackBox):
         limits.whole_number("width", width, most=limits.MAX_WIDTH)
         box = live_black_box(module, variables, width, readout, float_type(dtype), seed)
         return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
+
+    @classmethod
+    def from_torch(
+        cls,
+        module: Any,
+        *,
+        width: int | None = None,
+        readout: Any = "all",
+        dtype: Any = "float64",
+        seed: int = 0,
+        max_token_norm: float | None = None,
+        max_length: int | None = None,
+        max_batch: int | None = None,
+    ) -> "Oracle":
+        """Run a copy of a PyTorch module on its own device, in evaluation mode and in `dtype`.
+
+        The module gets [batch, length, width], and the last position of its first output is read.
+        A `transformers` model gets them as `inputs_embeds`, and its config gives `width` and
+        `max_length`. Two small calls are made now, to learn the shape of an answer.
+        """
+        if width is not None:
+            limits.whole_number("width", width, most=limits.MAX_WIDTH)
+        box = torch_black_box(module, width, readout, float_type(dtype), seed)
+        longest = longest_sequence(module) if max_length is None else max_length
+        return cls.of(box, max_token_norm=max_token_norm, max_length=longest, max_batch=max_batch)
 
     def with_noise(
         self,

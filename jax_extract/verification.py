@@ -8,9 +8,11 @@ from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import rms
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.stacks import StackTarget, stack_of
 from jax_extract.checkpoints.target import Target, target_of
 from jax_extract.files import PathLike
 from jax_extract.model import canonical
+from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.check.probes import telling_sizes
@@ -42,9 +44,11 @@ def verify_result(
     if digits is None:
         digits = min((model.digits or 16) + 20, limits.MAX_DIGITS)
     target = _reopen(result, path, layer, step)
-    if target.layer.width != model.width:
-        raise ValueError(f"the result has width {model.width} and the layer {target.layer.width}")
-    oracle, truth = Oracle.of(target.black_box(digits=digits)), target.truth(model.digits)
+    if (truth := target.truth(model.digits)).width != model.width:
+        raise ValueError(f"the result has width {model.width} and the layer {truth.width}")
+    # Heads from a whole model answer no query of it, so they are run beside its own heads.
+    whole = isinstance(target, StackTarget)
+    oracle, digits = (truth, 16) if whole else (Oracle.of(target.black_box(digits=digits)), digits)
 
     rng = np.random.default_rng([result.seed, 1])
     sizes = telling_sizes(canonical.in_floats(truth.attention), 1.0)
@@ -67,7 +71,9 @@ def verify_result(
     return Verification(ok, residual, error, allowed, len(observed), digits)
 
 
-def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None) -> Target:
+def _reopen(
+    result: Result, path: PathLike, layer: str | None, step: int | None
+) -> Target | StackTarget:
     """The same layer, step and readout as before. A path to the step itself needs no step."""
     checkpoint, saved_step = open_checkpoint(path, step), result.source.get("step")
     if step is None and checkpoint.step is not None and saved_step not in (None, checkpoint.step):
@@ -79,5 +85,8 @@ def _reopen(result: Result, path: PathLike, layer: str | None, step: int | None)
         names = [each.name for each in found.every]
         # The same weights can go by another name in another format.
         layer = result.source["layer"] if result.source["layer"] in names else None
+    if result.model.kind == Heads.kind:
+        whole = result.source.get("scope", "block" if layer else "model")
+        return stack_of(checkpoint, layer, "model" if whole == "model" else "block")
     scope = "normed" if result.model.norm or result.source.get("scope") == "normed" else "attention"
     return target_of(checkpoint, found.choose(layer), readout, result.seed, transformer, scope)

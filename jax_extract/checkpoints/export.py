@@ -15,6 +15,7 @@ from jax_extract.checkpoints.layer import Weights
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.extended import ExtendedAttention
+from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
 
@@ -49,6 +50,8 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
         raise ValueError(
             f"the result is not a recovered model ({result.status}), so it is not exported"
         )
+    if result.model.kind == Heads.kind:
+        raise ValueError(f"a result of extract_heads is not exported. {ONLY_HEADS}")
     if not result.error_estimate < 1:
         raise ValueError("the result has no usable error_estimate, so its rank is unknown")
     folder = files.absolute(folder)

@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_extract.arithmetic import to_float
 from jax_extract.model.attention import Attention
-from jax_extract.model.extended import assembled
+from jax_extract.model.extended import ExtendedAttention, assembled
 from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.heads import Heads
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
-from jax_extract_models import SubLayer
+from jax_extract_models import Stack, SubLayer
 from jax_extract_models.positions import alibi_slopes
 
 
@@ -58,3 +59,12 @@ def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[
     if layer.norm == "layer":
         kernel = kernel - kernel.mean(axis=1, keepdims=True)
     return tuple(each.repeat(layer.heads // len(kernel), axis=0) for each in (kernel, bias))
+
+
+def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
+    """The heads of all its layers, in order."""
+    layers = [folded(stack.attention, params[f"attention_{k}"]) for k in range(stack.layers)]
+    first, arrays = layers[0], [each.arrays() for each in layers]
+    every = {name: np.concatenate([each[name] for each in arrays]) for name in first.array_names}
+    rest = first.settings() | {"skip": first.skip, "offset": first.offset}
+    return Heads.of(ExtendedAttention(**every | rest), stack.final_norm)

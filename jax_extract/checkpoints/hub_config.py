@@ -62,8 +62,12 @@ class Config(NamedTuple):
         return cls(read_json(path), path)
 
     @property
+    def kind(self) -> str:
+        return _type(self.options)
+
+    @property
     def family(self) -> Family:
-        return FAMILIES.get(_type(self.options), Family())
+        return FAMILIES.get(self.kind, Family())
 
     @property
     def heads(self) -> int:

@@ -38,14 +38,14 @@ def hub_layers(tree: Tree, config_path: Path) -> Iterator[Layer]:
         names = [key_of(f"{name}.kernel")[:-1] for name in layout]
         size = len(names[0]) + 1
         for prefix in dict.fromkeys(key[:-size] for key in tree if key[-size:-1] == names[0]):
-            projections = [_Projection.find(children(tree, prefix + name), name) for name in names]
+            projections = [Projection.find(children(tree, prefix + name), name) for name in names]
             if all(projections):
                 config = config or Config.read(config_path)
                 yield _layer(tree, prefix, [each for each in projections if each], config)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Projection:
+class Projection:
     name: Key
     matrix: Leaf
     bias: Leaf | None
@@ -53,12 +53,12 @@ class _Projection:
     extras: bool
 
     @classmethod
-    def find(cls, own: Tree, name: Key) -> "_Projection | None":
+    def find(cls, own: Tree, name: Key) -> "Projection | None":
         """PyTorch's `weight` is [out, in] and Flax's `kernel` [in, out]. GPT-2 swaps the two."""
         kind = "weight" if ("weight",) in own else "kernel"
         if (kind,) not in own or len(own[kind,].shape) != 2:
             return None
-        transposed = (kind == "weight") != (name in (("c_attn",), ("c_proj",)))
+        transposed = (kind == "weight") != (name in (("c_attn",), ("c_proj",), ("c_fc",)))
         extras = bool(own.keys() - {(kind,), ("bias",)})
         return cls(name, own[kind,], own.get(("bias",)), transposed, extras)
 
@@ -77,7 +77,7 @@ class _Projection:
         fits = self.bias is None or self.bias.shape == (outputs,)
         return fits and not (self.fused and outputs % 3)
 
-    def read(self, third: int, head_size: int) -> dict[str, np.ndarray]:
+    def read(self, third: int = 0, head_size: int = 1) -> dict[str, np.ndarray]:
         arrays = {"kernel": self.matrix.read().T if self.transposed else self.matrix.read()}
         arrays |= {"bias": self.bias.read()} if self.bias else {}
         if self.fused:
@@ -87,7 +87,7 @@ class _Projection:
         return {name: array.astype(np.float64) for name, array in arrays.items()}
 
 
-def _layer(tree: Tree, prefix: Key, projections: list[_Projection], config: Config) -> Layer:
+def _layer(tree: Tree, prefix: Key, projections: list[Projection], config: Config) -> Layer:
     shapes = [projection.shape for projection in projections]
     (width, inner), shared, outputs = shapes[0], shapes[1][1], shapes[3][1]
     refusal, heads, family = config_refusal(config.options), config.heads, config.family

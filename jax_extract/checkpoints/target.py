@@ -43,6 +43,10 @@ class Target:
     norm: NormWeights | None = None
 
     @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
     def is_bare(self) -> bool:
         return self.norm is None and self.layer.positions is None
 
@@ -61,7 +65,7 @@ class Target:
             twin = module.twin({"params": params}, *after)
             return from_mpmath(twin, self.layer.width, digits, outputs)
         state = jax.tree.map(lambda array: array.astype(float_type(dtype)), (params, *after))
-        return from_jax(_forward(module), state, self.layer.width, dtype, outputs)
+        return from_jax(forward_of(module), state, self.layer.width, dtype, outputs)
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
         """The checkpoint's own canonical form. Recovery never sees it."""
@@ -126,7 +130,7 @@ def open_target(
     scope: str = "attention",
 ) -> Target:
     if scope not in SCOPES:
-        raise ValueError(f"scope must be one of {', '.join(SCOPES)}, not {scope!r}")
+        raise ValueError(f"scope must be attention, normed, block or model, not {scope!r}")
     checkpoint = open_checkpoint(path, step)
     chosen = catalogue(checkpoint).choose(layer)
     return target_of(checkpoint, chosen, readout, seed, transformer, scope)
@@ -177,7 +181,7 @@ def _find_network(checkpoint: Checkpoint, layer: Layer) -> tuple[np.ndarray, np.
 
 
 @functools.cache
-def _forward(module: nn.Module) -> Callable[[Any, jax.Array], Any]:
+def forward_of(module: nn.Module) -> Callable[[Any, jax.Array], Any]:
     """One function for each shape of layer, so that a model's layers share their compilations."""
 
     def forward(state: tuple[Any, ...], X: jax.Array) -> Any:

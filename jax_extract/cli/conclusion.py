@@ -4,23 +4,30 @@ import contextlib
 import dataclasses
 import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import typer
 
 import jax_extract as jx
 from jax_extract import files
+from jax_extract.checkpoints.stacks import StackTarget
 from jax_extract.checkpoints.target import Target
 from jax_extract.cli import terminal
 from jax_extract.destination import Destination
 from jax_extract.engine.journal import NAME as JOURNAL
+from jax_extract.model.canonical import errors_by_head
+from jax_extract.model.heads import Heads
 from jax_extract.results import storage, summary
 
 _SCOPES = {
     "attention": "The black box is the attention sub-layer alone, without any norm around it.",
     "normed": "The black box is the attention sub-layer behind its norm, whose gain and shift are "
     "folded into the weights.",
+    "block": "The black box is the whole block: both norms, attention, the MLP and the residuals.",
+    "model": "The black box is the whole model, from embeddings to the last hidden state.",
 }
 _TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 
@@ -34,25 +41,27 @@ def claim(out: str, force: bool, journal: str | None = None) -> Destination:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Where a black box came from: what to record of it, and its checkpoint if it has one."""
+    """Where a black box came from: what to record of it, and what its weights say.
+
+    `truth` is given the digits of the model. It holds the heads of so many `layers`, in order.
+    """
 
     source: dict[str, Any]
-    target: Target | None = None
+    truth: Callable[[Any], Any] | None = None
+    readout: np.ndarray | None = None
+    layers: int = 1
 
 
-def of_checkpoint(target: Target, path: str) -> Origin:
+def of_checkpoint(target: Target | StackTarget, path: str) -> Origin:
+    source: dict[str, Any] = {"path": path, "step": target.checkpoint.step, "layer": target.name}
+    if isinstance(target, StackTarget):
+        source |= {"scope": target.scope, "notes": [_SCOPES[target.scope]]}
+        return Origin(source, target.truth, layers=len(target.layers))
     scope = "normed" if target.norm else "attention"
     extent = _SCOPES[scope] if target.network is None else _TRANSFORMER_SCOPE
     notes = extent, target.layer.assumption, target.norm and target.norm.assumption
-    source = {
-        "path": path,
-        "step": target.checkpoint.step,
-        "layer": target.layer.name,
-        "transformer": target.network is not None,
-        "scope": scope,
-        "notes": [note for note in notes if note],
-    }
-    return Origin(source, target)
+    source |= {"transformer": target.network is not None, "scope": scope}
+    return Origin(source | {"notes": list(filter(None, notes))}, target.truth, target.readout)
 
 
 def conclude(
@@ -62,11 +71,16 @@ def conclude(
     as_json: bool = False,
     distortions: dict[str, Any] | None = None,
 ) -> None:
-    target = origin.target
-    truth = target.truth(result.model.digits) if target and result.model else None
+    truth = origin.truth(result.model.digits) if origin.truth and result.model else None
     error = summary.error_against(result, truth)
-    found = {"distortions": distortions or {}, "error": None if error == math.inf else error}
-    readout = {"readout": target.readout} if target and target.readout is not None else {}
+    found: dict[str, Any] = {
+        "distortions": distortions or {},
+        "error": None if error == math.inf else error,
+    }
+    if truth and result.model.kind == Heads.kind:
+        errors = errors_by_head(result.model, truth, summary.judged_length(result))
+        found["errors_by_layer"] = errors.reshape(origin.layers, -1).tolist()
+    readout = {} if origin.readout is None else {"readout": origin.readout}
     result = dataclasses.replace(
         result, source=origin.source | found, arrays=result.arrays | readout
     )

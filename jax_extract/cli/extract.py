@@ -8,7 +8,8 @@ import typer
 import jax_extract as jx
 from jax_extract import files
 from jax_extract.checkpoints.formats import open_npy
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.scopes import open_scope
+from jax_extract.checkpoints.stacks import WHOLE_SCOPES
 from jax_extract.cli import conclusion, options
 from jax_extract.cli.function import load_function
 from jax_extract.recovery.interpolation.method import too_many_for
@@ -27,6 +28,8 @@ class MethodName(enum.StrEnum):
 class Scope(enum.StrEnum):
     ATTENTION = "attention"
     NORMED = "normed"
+    BLOCK = "block"
+    MODEL = "model"
 
 
 class NoiseKind(enum.StrEnum):
@@ -53,7 +56,8 @@ def extract(
     ] = None,
     step: options.Step = None,
     scope: Annotated[
-        Scope | None, typer.Option(help="normed adds the norm in front; attention by default.")
+        Scope | None,
+        typer.Option(help="normed adds the norm in front; block and model give all their heads."),
     ] = None,
     readout: Annotated[
         str | None, typer.Option(help="FILE.npy, an output's index, or all.")
@@ -107,15 +111,20 @@ def extract(
         raise ValueError("--relative-noise and --noise-kind need --noise SIZE")
     if (path is None) == (python is None):
         raise ValueError("give either a checkpoint's PATH or --python MODULE:FUNCTION")
+    chosen = _choose_method(method, heads, max_heads, digits)
     for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
-    for_checkpoints["--scope"] = scope
+    # One's own function may be a whole block or model, but the other scopes would say nothing.
+    for_checkpoints["--scope"] = None if (whole := scope in WHOLE_SCOPES) else scope
+    if whole and (transformer or (chosen and not chosen.reads_vectors)):
+        raise ValueError(
+            f"--scope {scope} is read by unmixing, and takes no other method's options"
+        )
     for_functions = {"--width": width, "--outputs": outputs}
     for name, value in (for_checkpoints if path is None else for_functions).items():
         if value is not None:
             raise ValueError(
                 f"{name} does not go with {'--python' if path is None else 'a checkpoint'}"
             )
-    chosen = _choose_method(method, heads, max_heads, digits)
     computes_in = None if digits is not None else str(precision or "float64")
     if refusal := too_many_for(heads, computes_in):
         raise ValueError(refusal)
@@ -124,8 +133,8 @@ def extract(
         if path is not None:
             readout = "all" if readout is None and method is MethodName.UNMIXING else readout
             choice = {"layer": layer, "step": step, "readout": _parse_readout(readout)}
-            choice["scope"] = str(scope or Scope.ATTENTION)
-            target = open_target(path, **choice, seed=seed, transformer=transformer)
+            extent = str(scope or Scope.ATTENTION)
+            target = open_scope(path, extent, **choice, seed=seed, transformer=transformer)
             for folder in filter(None, (out, journal)):
                 if files.is_inside(files.absolute(folder), target.checkpoint.location):
                     raise ValueError(
@@ -145,7 +154,7 @@ def extract(
         place.rehearse()
         accepts = {
             "max_token_norm": max_token_norm,
-            "max_length": max_length,
+            "max_length": box.max_length if max_length is None else max_length,
             "max_batch": max_batch,
         }
         oracle = jx.Oracle.of(box, **accepts, retries=retries)
@@ -162,7 +171,7 @@ def extract(
         if round_digits is not None or round_bits is not None:
             oracle = oracle.rounded(digits=round_digits, bits=round_bits)
             distortions |= {"round_digits": round_digits, "round_bits": round_bits}
-        run = jx.extract_transformer if transformer else jx.extract
+        run = jx.extract_transformer if transformer else jx.extract_heads if whole else jx.extract
         result = run(
             oracle,
             chosen,

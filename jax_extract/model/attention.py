@@ -140,6 +140,10 @@ class Attention(Model):
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(getattr(self, name)) for name in self.array_names}
 
+    def comparable(self, truth: "Attention") -> "Attention":
+        """As much of the truth as a model of this kind claims to hold."""
+        return truth
+
     def rescaled(self, units: np.ndarray) -> Self:
         def rows(matrices: Factored) -> Factored:
             side = "right" if matrices.left is None else "left"

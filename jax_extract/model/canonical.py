@@ -97,15 +97,19 @@ def yardsticks(model: Attention) -> tuple[np.ndarray, np.ndarray, Real]:
 
 def match_heads(model: Attention, truth: Attention) -> tuple[np.ndarray, np.ndarray]:
     """For each true head, the index of the model's head that matches it, and its error."""
+    costs = _costs(model, truth)
+    rows, columns = linear_sum_assignment(np.minimum(costs, 1e6))
+    return columns, costs[rows, columns]
+
+
+def _costs(model: Attention, truth: Attention) -> np.ndarray:
     sizes, values, _ = yardsticks(truth)
     found, wanted = model.scoring, truth.scoring
     costs = np.empty((truth.heads, model.heads))
     for t, m in np.ndindex(costs.shape):
         scoring = norm(found[m] - wanted[t]) / sizes[t]
         costs[t, m] = np.max([float(scoring), float(norm(model.v[m] - truth.v[t]) / values[t])])
-    costs = np.where(np.isnan(costs), math.inf, costs)
-    rows, columns = linear_sum_assignment(np.minimum(costs, 1e6))
-    return columns, costs[rows, columns]
+    return np.where(np.isnan(costs), math.inf, costs)
 
 
 def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
@@ -114,7 +118,8 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     Both models are canonicalised and their heads matched by optimal assignment. The error is the
     worst relative error of any [W_h | w_h] or v_h. A zero W_h is measured against the largest
     head, and skip and offset against the largest v_h. Different head counts give infinity.
-    Transformers are compared by their attention parts.
+    Transformers are compared by their attention parts, and the heads of a whole model without the
+    truth's ε, skip and offset.
 
     With positions, the error is the worst over the distances within `length` tokens. Different
     norms or windows give infinity. A `truth` that is only a holder of arrays says nothing of
@@ -126,11 +131,11 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     length = limits.whole_number("length", length)
     only_arrays = not hasattr(truth, "normalisation")
     model, truth = as_attention(model), as_attention(truth)
-    model = bare(model) if only_arrays else model
-    if model.v.shape[1:] != truth.v.shape[1:]:
+    if model.skip.shape != truth.skip.shape:
         raise ValueError(
-            f"the models differ in width or outputs: {model.v.shape[1:]} and {truth.v.shape[1:]}"
+            f"the models differ in width or outputs: {model.skip.shape} and {truth.skip.shape}"
         )
+    model, truth = bare(model) if only_arrays else model, model.comparable(truth)
     errors = [_between_norms(model.normalisation, truth.normalisation)]
     positional = model.positions or truth.positions
     digits = None if positional else max(model.digits or 0, truth.digits or 0) or None
@@ -149,6 +154,18 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
         pairs = enumerate(matches)
         errors += [worst_over_distances(model, m, truth, t, sizes[t], length) for t, m in pairs]
     return math.inf if np.isnan(errors).any() else float(max(errors))
+
+
+def errors_by_head(model: Attention, truth: Attention, length: int) -> np.ndarray:
+    """For each true head, the error of the model's nearest, at the worst distance."""
+    truth = model.comparable(truth)
+    costs, (sizes, _, _) = _costs(model, truth), yardsticks(truth)
+    errors = np.full(truth.heads, math.inf)
+    for t, m in zip(*linear_sum_assignment(np.minimum(costs, 1e6)), strict=True):
+        positional = (model.positions or truth.positions) and costs[t, m] < math.inf
+        far = worst_over_distances(model, m, truth, t, sizes[t], length) if positional else 0
+        errors[t] = max(costs[t, m], far)
+    return errors
 
 
 def _between_norms(found: Norm | None, wanted: Norm | None) -> float:

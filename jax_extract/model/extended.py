@@ -1,7 +1,7 @@
 """Attention as it is shipped: behind a norm, and with scores that depend on position."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class _Static(NamedTuple):
     scalar: bool
     norm: Norm | None
     digits: None = None
+    final: str | None = None
 
 
 class ExtendedAttention(Attention):
@@ -45,7 +46,7 @@ class ExtendedAttention(Attention):
 
     kind = "extended attention"
     array_names = tuple(_AXES)
-    setting_names = ("norm", "epsilon", "window", "scalar")
+    setting_names: ClassVar[tuple[str, ...]] = ("norm", "epsilon", "window", "scalar")
     format_version = 2
 
     def __init__(
@@ -96,7 +97,7 @@ class ExtendedAttention(Attention):
         return f"ExtendedAttention({self.describe()})"
 
     def describe(self) -> str:
-        behind = [f"behind {self.normalisation.describe()}"] if self.normalisation else []
+        behind = [f"behind {self._norm_in_words()}"] if self.normalisation else []
         kinds = self._leaves[1].kinds()
         return ", ".join(
             [super().describe(), *behind, *([f"with {' and '.join(kinds)}"] if kinds else [])]
@@ -125,6 +126,9 @@ class ExtendedAttention(Attention):
         return formula.mean_tokens(
             self.parameters.scoring, self.normalised(X), positions=self._leaves[1]
         )
+
+    def _norm_in_words(self) -> str:
+        return self._static.norm.describe()
 
     def _evaluate(self, X: Any) -> Any:
         parameters, positions = self._leaves

@@ -20,10 +20,6 @@ from jax_extract.status import Failure, Status
 _SHORTEST = 3
 """Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection."""
 
-_AIMS = {2e-15: 1e-9, 5e-8: 1e-3}
-"""The default aim at the relative noise of float64 and of float32: about what isolation reaches
-in one reading. Between them it follows a power law."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
@@ -72,9 +68,8 @@ def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float
     readout = rng.standard_normal(view.box.outputs) if view.box.outputs else np.ones(1)
     view = measured.view.capped(measured.cap).during("recovery")
     view = view.but(readout=readout / np.linalg.norm(readout), reserve=check.RESERVE)
-    level = np.log(max(float(measured.relative_noise), min(_AIMS)))
-    aim = float(np.exp(np.interp(level, np.log(list(_AIMS)), np.log(list(_AIMS.values())))))
-    return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, tolerance or aim)
+    aim = tolerance or min(method.aim(float(measured.relative_noise)), limits.DEFAULT_TOLERANCE)
+    return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, aim)
 
 
 def _recover(problem: Problem, method: Method) -> Ending:

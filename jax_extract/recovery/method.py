@@ -14,6 +14,10 @@ from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.status import Failure
 
+_AIMS = {2e-15: 1e-9, 5e-8: 1e-3}
+"""The default aim at the relative noise of float64 and of float32: about what isolation reaches
+in one reading. Between them it follows a power law."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -56,6 +60,11 @@ class Method(abc.ABC):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         """Measure what this method needs to know of the black box."""
         return survey(view, rng)
+
+    def aim(self, relative_noise: float) -> float:
+        """The error to work towards, if the user names no tolerance."""
+        level = np.log(max(relative_noise, min(_AIMS)))
+        return float(np.exp(np.interp(level, np.log(list(_AIMS)), np.log(list(_AIMS.values())))))
 
     def admit(self, problem: Problem, traits: Traits) -> None:
         """Stop, and say why, if the black box is plainly outside what this method reads."""

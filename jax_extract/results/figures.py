@@ -1,6 +1,7 @@
 """The report's pictures. They use Matplotlib's object interface, which has no global state."""
 
 import numpy as np
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -55,6 +56,20 @@ def position_charts(positions: Positions, length: int) -> dict[str, Figure]:
         axes = figure.add_subplot(title="Bias by distance", xlabel="distance", ylabel="score")
         axes.plot(distances, biases.T, lw=1)
     return charts
+
+
+def errors_by_layer(errors: list[list[float | None]]) -> Figure:
+    """A cell for each true head. One that was not found is grey."""
+    table = np.ma.masked_invalid(np.maximum(np.array(errors, dtype=float), 1e-17))
+    figure = Figure(figsize=(4.6, 3), layout="constrained")
+    axes = figure.add_subplot(title="Error of each head", xlabel="head", ylabel="layer")
+    axes.set_facecolor("0.6")
+    decades = np.log10(table.compressed() if table.count() else [1.0])
+    scale = LogNorm(10 ** np.floor(decades.min()), 10 ** (np.floor(decades.max()) + 1))
+    figure.colorbar(axes.imshow(table, cmap="viridis", norm=scale, aspect="auto"))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
 
 
 def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:

@@ -20,6 +20,9 @@ th { text-align: left; vertical-align: top; padding-right: 2em; font-weight: 600
 td { overflow-wrap: anywhere } img { max-width: 100% } footer { color: #667; margin-top: 2em }
 """
 
+_MOST_DRAWN = 36
+"""Heads. More would make a page of tens of megabytes."""
+
 
 def render(result: Outcome, truth: Any = None) -> str:
     error = summary.error_against(result, truth)
@@ -32,6 +35,8 @@ def render(result: Outcome, truth: Any = None) -> str:
     if "predicted" in result.arrays:
         answers = figures.fresh_answers(result.arrays["predicted"], result.arrays["observed"])
         charts.append(_image(answers, "Predicted against observed answers"))
+    if errors := result.source.get("errors_by_layer"):
+        charts.append(_image(figures.errors_by_layer(errors), "Error by layer and head"))
     heads = ""
     if result.model is not None and result.model.heads:
         found, wanted = _matched(result.model, truth)
@@ -39,9 +44,11 @@ def render(result: Outcome, truth: Any = None) -> str:
         if positions := result.model.positions:
             drawn = figures.position_charts(positions, summary.judged_length(result))
             charts += [_image(figure, name) for name, figure in drawn.items()]
-        heads = f"<h2>Each head's W{' at distance 0' if positions else ''}</h2>" + _image(
-            figures.heat_maps(found, wanted), "Heat maps of W"
+        which = (
+            "Each head's" if len(found) == result.model.heads else f"The first {len(found)} heads'"
         )
+        heads = f"<h2>{which} W{' at distance 0' if positions else ''}</h2>"
+        heads += _image(figures.heat_maps(found, wanted), "Heat maps of W")
     title = html.escape(summary.headline(result))
     versions = html.escape(
         ", ".join(f"{name} {value}" for name, value in result.environment.items())
@@ -59,13 +66,15 @@ def render(result: Outcome, truth: Any = None) -> str:
 def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """The recovered W and, if there are as many, the true W in the same order."""
     found = canonical.in_floats(model.attention)
-    matrices = np.nan_to_num(found.W, posinf=0, neginf=0)
+    matrices = np.nan_to_num(found.W[:_MOST_DRAWN], posinf=0, neginf=0)
     if truth is None:
         return matrices, None
-    wanted = canonical.canonicalise(canonical.in_floats(canonical.as_attention(truth)))
+    wanted = canonical.canonicalise(
+        found.comparable(canonical.in_floats(canonical.as_attention(truth)))
+    )
     if wanted.heads != found.heads:
         return matrices, None
-    return matrices, wanted.W[np.argsort(canonical.match_heads(found, wanted)[0])]
+    return matrices, wanted.W[np.argsort(canonical.match_heads(found, wanted)[0])[:_MOST_DRAWN]]
 
 
 def _image(figure: Figure, description: str) -> str:

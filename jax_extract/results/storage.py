@@ -16,6 +16,7 @@ from jax_extract.destination import Destination
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
 from jax_extract.model.extended import ExtendedAttention
+from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.validation import require_valid
@@ -28,7 +29,7 @@ RECORD, ARRAYS, REPORT = "result.json", "arrays.safetensors", "report.html"
 
 _PLAIN_FIELDS = [f.name for f in dataclasses.fields(Outcome) if f.name not in ("model", "arrays")]
 _KINDS: dict[str, type[Model]] = {
-    kind.kind: kind for kind in (Attention, ExtendedAttention, Transformer)
+    kind.kind: kind for kind in (Attention, ExtendedAttention, Heads, Transformer)
 }
 _OTHER_ARRAYS = ("readout", "predicted", "observed")
 _REPORT_START = re.compile(rb'<!doctype html>\s+<html lang="en"><head>[^\n]*?<title>jax-extract: ')

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from jax_extract.model.canonical import as_attention, compare
+from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.model.positions import LONG
 from jax_extract.results.outcome import Outcome
 
@@ -35,7 +36,9 @@ def error_against(result: Outcome, truth: Any) -> float | None:
 
 
 def headline(result: Outcome) -> str:
-    return "Recovered" if result.ok else f"Not recovered: {result.status.replace('_', ' ')}"
+    if not result.ok:
+        return f"Not recovered: {result.status.replace('_', ' ')}"
+    return "Recovered the attention heads" if result.model.kind == Heads.kind else "Recovered"
 
 
 def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
@@ -75,6 +78,8 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     if {"stability_constant", "noise_limit"} <= (found := result.diagnostics).keys():
         bound = _BOUND.format(**found)
         rows.append(("Stability", bound))
+    if result.ok and model.kind == Heads.kind:
+        rows.append(("Not recovered", ONLY_HEADS))
     rows += [("Note", note) for note in result.source.get("notes", [])]
     if not result.ok:
         rows.append(("Next step", result.message))

@@ -35,15 +35,23 @@ def _table_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
-_EXTENDED = "extended attention"
+def _grid(rows: Any) -> bool:
+    whole = isinstance(rows, list) and all(isinstance(row, list) and row for row in rows)
+    return whole and all(
+        len(row) == len(rows[0]) and all(map(_or_null(_size), row)) for row in rows
+    )
+
+
+_EXTENDED = ("extended attention", "heads")
 _SETTINGS: Rule = {
     "norm": lambda norm: norm in (None, "rms", "layer"),
     "epsilon": _size,
     "window": _or_null(lambda window: _count(window) and 0 < window <= limits.LONGEST_AXIS),
+    "final_norm?": lambda norm: norm in (None, "rms", "layer"),
     "scalar": lambda scalar: type(scalar) is bool,
 }
 _MODEL: Rule = {
-    "kind": lambda kind: kind in ("attention", "transformer", _EXTENDED),
+    "kind": lambda kind: kind in ("attention", "transformer", *_EXTENDED),
     "digits": _or_null(lambda digits: _count(digits) and 0 < digits <= limits.MAX_DIGITS),
 }
 _RECORD: Rule = {
@@ -64,6 +72,7 @@ _RECORD: Rule = {
         "layer?": _text,
         "python?": _text,
         "scope?": _text,
+        "errors_by_layer?": _grid,
         "step?": _or_null(_count),
         "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
     },
@@ -76,7 +85,7 @@ def require_valid(saved: dict[str, Any]) -> None:
     _require(_RECORD, saved, "")
     if saved["model"] is not None:
         _require(_MODEL, saved["model"], "model")
-    if saved["model"] and saved["model"]["kind"] == _EXTENDED:
+    if saved["model"] and saved["model"]["kind"] in _EXTENDED:
         _require(_SETTINGS, saved["model"], "model")
         _require({"checked_length": _count}, saved, "")
     if ("path" in saved["source"]) != ("layer" in saved["source"]):

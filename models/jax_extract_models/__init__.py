@@ -1,7 +1,8 @@
-"""Flax targets for jax-extract, each with an mpmath twin, and the module that exports are for."""
+"""Flax targets for jax-extract, most with an mpmath twin, and the module that exports are for."""
 
 from jax_extract_models.attention import FlaxAttention, PaperAttention
 from jax_extract_models.positions import Buckets, Rotary
+from jax_extract_models.stack import Stack
 from jax_extract_models.sublayer import RecoveredAttention, SubLayer
 from jax_extract_models.transformer import OneLayerTransformer
 
@@ -12,5 +13,6 @@ __all__ = [
     "PaperAttention",
     "RecoveredAttention",
     "Rotary",
+    "Stack",
     "SubLayer",
 ]

@@ -1,4 +1,4 @@
-"""Causal attention sub-layers as they are shipped. Inputs are [..., length, width]."""
+"""Attention sub-layers as they are shipped. Inputs are [..., length, width]."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,15 +11,18 @@ from jaxtyping import Array, Float, Int
 from jax_extract_models.positions import Buckets, Rotary, alibi_slopes, rotate
 from jax_extract_models.sublayer_twin import SubLayerTwin
 
-_NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
+NORMS = {"rms": nn.RMSNorm, "layer": nn.LayerNorm}
 
 
-class _CausalAttention(nn.Module):
-    """Attributes:
-    key_heads: The number of heads of keys and values, if groups of queries share them.
-    norm: None, "rms" or "layer".
-    window: How many of the last tokens each token attends to.
-    last_only: Whether to answer at the last position alone, as a black box does.
+class _Attention(nn.Module):
+    """What targets and exports share.
+
+    Attributes:
+        key_heads: The number of heads of keys and values, if groups of queries share them.
+        norm: None, "rms" or "layer".
+        window: How many of the last tokens each token attends to.
+        last_only: Whether to answer at the last position alone, as a black box does.
+        causal: If False, later tokens are seen too, with the bias of distance 0.
     """
 
     heads: int
@@ -31,6 +34,7 @@ class _CausalAttention(nn.Module):
     epsilon: float = 1e-6
     window: int | None = None
     last_only: bool = False
+    causal: bool = True
     param_dtype: Any = jnp.float32
 
     def _turn(self, vectors: Array, positions: np.ndarray) -> Array:
@@ -46,10 +50,10 @@ class _CausalAttention(nn.Module):
             return nn.DenseGeneral(features, axis, name=name, **options)
 
         if self.norm is not None:
-            if self.norm not in _NORMS:
+            if self.norm not in NORMS:
                 raise ValueError(f"norm must be None, 'rms' or 'layer', not {self.norm!r}")
             learned = {"use_scale": gains} | ({"use_bias": gains} if self.norm == "layer" else {})
-            norm = _NORMS[self.norm]
+            norm = NORMS[self.norm]
             X = norm(self.epsilon, param_dtype=self.param_dtype, name="norm", **learned)(X)
         length, shared = X.shape[-2], self.key_heads or self.heads
         everywhere = np.arange(length)
@@ -63,7 +67,7 @@ class _CausalAttention(nn.Module):
         scores = jnp.einsum("...qsgk,...nsk->...sgqn", grouped, key) * self.head_size**-0.5
         by_group, scores = scores.shape, scores.reshape(*X.shape[:-2], self.heads, *distances.shape)
         scores += jnp.asarray(self._bias(np.maximum(distances, 0)), scores.dtype)
-        visible = (distances >= 0) & (distances < (self.window or length))
+        visible = ((distances >= 0) | (not self.causal)) & (distances < (self.window or length))
         precise = jnp.promote_types(scores.dtype, jnp.float32)
         weights = nn.softmax(jnp.where(visible, scores, -jnp.inf).astype(precise))
         weights = weights.astype(value.dtype).reshape(by_group)
@@ -71,7 +75,7 @@ class _CausalAttention(nn.Module):
         return dense("out", self.out_features or X.shape[-1], (-2, -1))(mixed)
 
 
-class SubLayer(_CausalAttention):
+class SubLayer(_Attention):
     """A target: a norm, attention with any kind of positions, and a residual connection.
 
     >>> import jax
@@ -110,7 +114,7 @@ class SubLayer(_CausalAttention):
         return bias + jnp.asarray(table).T[:, self.buckets.of(distances)]
 
 
-class RecoveredAttention(_CausalAttention):
+class RecoveredAttention(_Attention):
     """What `jax_extract.export` writes for a layer with a norm or positions.
 
     The norm has no gain or shift. Each head has its own `angles` for neighbouring coordinates,

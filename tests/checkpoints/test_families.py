@@ -1,4 +1,4 @@
-"""Layers with norms and positions, against `transformers`. `make test-downloads` runs these."""
+"""Layers, blocks and whole models, against `transformers`. `make test-downloads` runs these."""
 
 import numpy as np
 import pytest
@@ -50,6 +50,30 @@ def test_pretrained_models(name, stack, parts):
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
     layer = f"{stack}.block.1.layer.0.SelfAttention" if stack else 1
     assert_agrees(f"hf:{name}", layer, model.get_submodule(stack), parts)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"],
+)
+def test_whole_models_and_blocks(name):
+    import torch
+    import transformers
+
+    model = (
+        transformers.AutoModel.from_pretrained(name, attn_implementation="eager").double().eval()
+    )
+    X = np.random.default_rng(0).normal(size=(2, 9, model.config.hidden_size)) / 10
+    with torch.no_grad():
+        states = model(inputs_embeds=torch.from_numpy(X), output_hidden_states=True).hidden_states
+    cases = [
+        (jx.Oracle.from_checkpoint(f"hf:{name}", scope="model"), X, states[-1]),
+        (jx.Oracle.from_checkpoint(f"hf:{name}", scope="block", layer=1), states[1], states[2]),
+        (jx.Oracle.from_torch(model), X, states[-1]),
+    ]
+    for oracle, inputs, outputs in cases:
+        wanted = outputs[:, -1].numpy()
+        assert np.linalg.norm(oracle(np.asarray(inputs)) - wanted) < 1e-5 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
-from jax_extract.checkpoints.target import _forward
+from jax_extract.checkpoints.target import forward_of
 from jax_extract.engine import devices, jitted
 from jax_extract.engine.kernels import _compiled
 from jax_extract.experiments.trials import run_trials
@@ -143,7 +143,7 @@ def kernels():
         "formula": (jitted.answer_chunk, formula, (), params, ones((8, 2, 3))),
         "flax": (
             jitted.answer_chunk,
-            _forward(FlaxAttention(2, 2)),
+            forward_of(FlaxAttention(2, 2)),
             (),
             (layer,),
             ones((8, 2, 4), "float32"),

@@ -23,6 +23,8 @@ _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINE
 
 _UNMIXING = "Unmixing reads that from vector answers: give the Oracle all of the layer's outputs."
 
+WHOLE_MODELS = "For the heads of a whole block or model, use extract_heads (--scope)."
+
 
 def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
     """Stop, and say why, if the black box is plainly not a bare attention layer."""
@@ -43,19 +45,21 @@ def require_softmax(traits: Traits, behind_norm: bool) -> None:
     """Stop unless answers are averages of something linear in the tokens, or in their norm's."""
     if not traits.averages:
         raise _outside(
-            "Repeating a token changes the answer, so the black box does not take a softmax "
-            "average. Attention sinks and unnormalised weights are outside the model."
+            "Repeating a token changes the answer, so the black box is not just a softmax average. "
+            "Attention sinks, unnormalised weights and embeddings of position are outside the "
+            f"model. {WHOLE_MODELS}"
         )
     if traits.norm and not behind_norm:
         raise _outside(
             "The black box is normalised, but not as by LayerNorm or RMSNorm in front of attention "
-            "alone. Something nonlinear may follow it, such as an MLP or another norm."
+            "alone. Something nonlinear may follow it, such as an MLP or another norm. "
+            f"{WHOLE_MODELS}"
         )
     if not (traits.linear or behind_norm):
         raise _outside(
             "The answer to one token is not linear in it, so the black box has a nonlinearity, or "
             "clips tokens or answers of ordinary size. For attention followed by a ReLU network, "
-            "use extract_transformer."
+            f"use extract_transformer. {WHOLE_MODELS}"
         )
 
 

@@ -75,10 +75,13 @@ class Unmixing(Method):
         causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        problem = problem.through(problem.view.but(readout=None)).during("one token")
-        sphere = Sphere.measure(problem)
-        values = read_values(sphere)
-        yield estimate_of(sphere, values, read_scores(Reader.of(sphere, values.maps, values.leak)))
+        yield unmixed(problem, Sphere)
+
+
+def unmixed(problem: Problem, kind: type[Sphere]) -> Estimate:
+    sphere = kind.measure(problem.through(problem.view.but(readout=None)).during("one token"))
+    values = read_values(sphere)
+    return _estimate(sphere, values, read_scores(Reader.of(sphere, values.maps, values.leak)))
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
@@ -92,7 +95,7 @@ def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: boo
     return round(_OVERHEAD + width * (first_count(heads) + 4) + core + beyond)
 
 
-def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
+def _estimate(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
     """From unit tokens to real ones."""
     norm, radius, width = sphere.problem.survey.norm, sphere.seen, sphere.view.width
     (keys, queries), positions, errors = scores.scoring, scores.positions, scores.errors

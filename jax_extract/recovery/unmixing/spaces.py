@@ -13,7 +13,8 @@ from jaxtyping import Float, Int
 from jax_extract import limits
 from jax_extract.engine.kernels import mapped
 from jax_extract.recovery.significance import BULK, TINY
-from jax_extract.recovery.unmixing.sphere import Sphere, blocks, tilted
+from jax_extract.recovery.unmixing import blind
+from jax_extract.recovery.unmixing.sphere import Sphere, blocks, unit
 from jax_extract.status import Failure, Status
 
 OUTPUTS_A_HEAD = 3
@@ -64,14 +65,18 @@ def count_heads(sphere: Sphere) -> tuple[int, Contexts]:
     """The number of heads, and contexts that show them all."""
     directions, rng = sphere.draw(_PILOTS), sphere.rng
     chords, places = np.zeros(0), np.zeros((0, sphere.short), dtype=int)
-    shifts, wanted = np.zeros((_PILOTS, 0, sphere.outputs)), _FIRST_POOL
-    while (more := wanted - len(chords)) > 0:
+    shifts = hidden = np.zeros((_PILOTS, 0, sphere.outputs))
+    wanted, most = _FIRST_POOL, _most_contexts(sphere)
+    while (more := int(min(wanted, most)) - len(chords)) > 0:
         # Half are long, since they stand furthest out of the noise.
         sizes = np.exp(rng.uniform(math.log(_CHORDS[0]), math.log(_CHORDS[1]), more))
         sizes[::2] = rng.uniform(_CHORDS[1] / 2, _CHORDS[1], len(sizes[::2]))
         patterns = rng.integers(1, 2 ** (sphere.short - 1), (more, 1))
         fresh = Contexts(sizes, 2 * patterns >> np.arange(sphere.short)[::-1] & 1, sizes)
-        shifts = np.concatenate([shifts, _ask(sphere, directions, fresh)], axis=1)
+        found, unseen = _ask(sphere, directions, fresh)
+        shifts = np.append(shifts, found, axis=1)
+        if unseen is not None:
+            shifts = blind.without(shifts, hidden := np.append(hidden, unseen, axis=1))
         chords, places = np.append(chords, sizes), np.concatenate([places, fresh.places])
         left, strengths, _ = np.linalg.svd(shifts, full_matrices=False)
         seen = strengths > sphere.noise_edge(len(chords))
@@ -100,7 +105,7 @@ def read_spaces(
     kept = min(first_count(heads), sphere.outputs)
     shapes = (len(directions), kept), (len(directions), kept, sphere.outputs)
     nothing = Spaces(np.zeros(shapes[0]), np.zeros(shapes[1]), np.zeros(len(directions), int))
-    _add(sphere, nothing, directions, np.arange(len(directions)), contexts, count)
+    _add(sphere, nothing, directions, np.arange(len(directions)), contexts, heads, count)
     return nothing
 
 
@@ -121,7 +126,7 @@ def top_up(
         count = math.ceil(_GROWTH * np.median(spaces.contexts[lacking]))
         if count * len(lacking) > sphere.view.remaining / 2:
             return
-        _add(sphere, spaces, directions, lacking, contexts, count)
+        _add(sphere, spaces, directions, lacking, contexts, heads, count)
 
 
 def best_doubt(spaces: Spaces, heads: int) -> float:
@@ -135,16 +140,21 @@ def _add(
     directions: np.ndarray,
     chosen: np.ndarray,
     contexts: Contexts,
+    heads: int,
     count: int,
 ) -> None:
     """Ask `count` more contexts along the chosen directions. `spaces` is too large to copy."""
     sphere.view.require(count * len(chosen))
     kept, outputs = spaces.vectors.shape[1:]
-    for part in blocks(len(chosen), count * sphere.short * sphere.view.width):
+    if count > (most := max(_most_contexts(sphere), kept)):
+        _add(sphere, spaces, directions, chosen, contexts, heads, int(most))
+        return _add(sphere, spaces, directions, chosen, contexts, heads, count - int(most))
+    for part in blocks(len(chosen), count * sphere.short * sphere.view.width, sphere.sharing):
         at = chosen[part]
-        rows = _ask(sphere, directions[at], contexts.sample(sphere.rng, count))
+        rows, unseen = _ask(sphere, directions[at], contexts.sample(sphere.rng, count))
         if spaces.contexts[at].any():
             rows = np.concatenate([spaces.strengths[at, :, None] * spaces.vectors[at], rows], 1)
+        rows = rows if unseen is None else blind.completed(rows, unseen, heads)
         size = rows.shape[1] * outputs
         strengths, vectors = mapped(_singular, (), [rows], flops=8 * size * count, entries=3 * size)
         spaces.strengths[at], spaces.vectors[at] = strengths[:, :kept], vectors[:, :kept]
@@ -160,15 +170,33 @@ def _singular(_: Any, rows: Any) -> tuple[Any, Any]:
 
 def _ask(
     sphere: Sphere, directions: np.ndarray, contexts: Contexts
-) -> Float[np.ndarray, "directions contexts outputs"]:
-    """Each q is fresh, and lies where the step along ±u ends on the sphere again."""
-    shape = len(directions), len(contexts.chords)
-    halves = sphere.rng.choice([-0.5, 0.5], shape) * contexts.chords
-    u = directions[:, None]
-    middle = np.sqrt(1 - halves**2)[..., None] * tilted(u, sphere.draw(*shape), 1.0)
-    tokens = middle[:, :, None] + (halves[..., None] * [-1, 1])[..., None] * u[:, :, None]
+) -> tuple[Float[np.ndarray, "directions contexts outputs"], np.ndarray | None]:
+    """The shifts, and any blind directions. x is the mirror image of q, so it is on the sphere."""
+    q, u = _last_tokens(sphere, directions, contexts.chords), directions[:, None]
+    tokens = np.stack([q, q - 2 * np.vecdot(q, u)[..., None] * u], axis=2)
     places = np.tile(contexts.places, (len(directions), 1))
-    return sphere.shifts(tokens.reshape(-1, 2, sphere.view.width), places).reshape(*shape, -1)
+    shifts = sphere.shifts(tokens.reshape(-1, 2, sphere.view.width), places)
+    return shifts.reshape(*q.shape[:2], -1), sphere.blind(q)
+
+
+def _last_tokens(
+    sphere: Sphere, directions: np.ndarray, chords: np.ndarray
+) -> Float[np.ndarray, "directions contexts width"]:
+    """Random, but for half a chord along each of the directions that share them."""
+    u = np.pad(directions, ((0, -len(directions) % sphere.sharing), (0, 0)))
+    halves = sphere.rng.choice([0.5, -0.5], (len(u), len(chords))) * chords
+    u, halves = (each.reshape(-1, sphere.sharing, each.shape[1]) for each in (u, halves))
+    along, rest = halves.swapaxes(1, 2) @ u, sphere.draw(len(u), len(chords))
+    lengths = np.linalg.norm(along, axis=2, keepdims=True)
+    kept = np.minimum(lengths, _CHORDS[1] / 2)
+    rest = unit(rest - rest @ np.linalg.pinv(u) @ u)
+    q = along * (kept / lengths) + np.sqrt(1 - kept**2) * rest
+    return q.repeat(sphere.sharing, axis=0)[: len(directions)]
+
+
+def _most_contexts(sphere: Sphere) -> float:
+    """In one reading. Blind directions must leave half of the outputs to show the heads."""
+    return math.inf if sphere.blind(sphere.basis[0]) is None else sphere.outputs // 2
 
 
 def _require_readable(heads: int, outputs: int) -> None:

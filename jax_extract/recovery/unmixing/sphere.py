@@ -10,7 +10,7 @@ with M_h the head's value map. Offsets, a residual connection and copies of q al
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -19,13 +19,10 @@ from jax_extract.arithmetic import rms
 from jax_extract.engine.view import View
 from jax_extract.immutable import Immutable
 from jax_extract.recovery import geometry
+from jax_extract.recovery.diagnosis.causes import WHOLE_MODELS
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, GROSS, NOISE_FREEDOM, SLACK, TINY
 from jax_extract.status import Failure, Status
-
-SHORT = 4
-"""The length of the sequences that show the values. Three earlier places give heads that attend by
-position enough ways to differ."""
 
 _ENTRIES_AT_ONCE = 2**23
 """Tokens are written out 64 MB at a time."""
@@ -66,6 +63,13 @@ class Sphere(Immutable):
     noise: Float[np.ndarray, " outputs"]
     colour: float = 1.0
 
+    shortest: ClassVar[int] = 4
+    """The length of the sequences that show the values. Three earlier places give heads that attend
+    by position enough ways to differ."""
+
+    sharing: ClassVar[int] = 1
+    """How many directions should be asked with the same last tokens."""
+
     @classmethod
     def measure(cls, problem: Problem) -> Self:
         survey, width = problem.survey, problem.width
@@ -95,7 +99,7 @@ class Sphere(Immutable):
 
     @property
     def short(self) -> int:
-        return int(min(SHORT, self.view.domain.max_length))
+        return int(min(self.shortest, self.view.domain.max_length))
 
     def during(self, stage: str) -> Self:
         return self.but(problem=self.problem.during(stage))
@@ -112,8 +116,9 @@ class Sphere(Immutable):
         """The shifts of the sequences tokens[k, places[k]], each of which ends in tokens[k, 0]."""
         places = np.broadcast_to(places, (len(tokens), places.shape[1]))
         answers = np.empty((len(tokens), self.outputs))
+        raw = self.view.meter.box.outputs or 1
         dtype = np.float64 if self.view.box.dtype == "float64" else np.float32
-        for part in blocks(len(tokens), places.shape[1] * self.view.width):
+        for part in blocks(len(tokens), max(places.shape[1] * self.view.width, raw)):
             sent = (self.radius * tokens[part]).astype(dtype)
             answers[part] = self.view.ask(sent[np.arange(len(sent))[:, None], places[part]])
         answers -= self.one_token.offset + tokens[:, 0] @ self.one_token.slope
@@ -123,10 +128,16 @@ class Sphere(Immutable):
         """A singular value of so many shifts that is over this is not noise."""
         return BULK * self.colour * (rows**0.5 + self.outputs**0.5)
 
-    def _with_noise(self) -> Self:
+    def blind(self, q: np.ndarray) -> np.ndarray | None:
+        """For each last token, a unit vector along which its shifts are hidden, if there is one."""
+        return None
+
+    def pure_noise(self, count: int) -> Float[np.ndarray, "count outputs"]:
         """A token repeated has no shift, so what is found there is noise."""
-        count = 2 * NOISE_FREEDOM
-        found = self.shifts(self.draw(count, 1), np.zeros((1, self.short), dtype=int))
+        return self.shifts(self.draw(count, 1), np.zeros((1, self.short), dtype=int))
+
+    def _with_noise(self) -> Self:
+        found = self.pure_noise(count := 2 * NOISE_FREEDOM)
         noise = np.sqrt(np.mean(found**2, axis=0))
         survey = self.problem.survey
         expected = survey.noise_at(self.radius / self.view.width**0.5)
@@ -135,7 +146,7 @@ class Sphere(Immutable):
                 Status.NOT_ATTENTION,
                 "The answer to one token is not linear in it, or in its norm's output: it misses "
                 f"by {rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
-                "attention, such as an MLP, clipping or another norm.",
+                "attention, such as an MLP, clipping or another norm. " + WHOLE_MODELS,
             )
         # An output that is exact for one token, by luck or as a constant, need not be for more.
         rounding = self.view.box.epsilon * np.sqrt(np.mean(self.one_token.slope**2))
@@ -155,9 +166,10 @@ def tilted(centre: np.ndarray, towards: np.ndarray, sine: np.ndarray | float) ->
     return np.sqrt(1 - sine**2) * centre + sine * sideways
 
 
-def blocks(count: int, entries: int) -> Iterator[slice]:
+def blocks(count: int, entries: int, multiple: int = 1) -> Iterator[slice]:
     """Parts of `count` items of so many numbers each, of which one at a time fits in memory."""
     step = -(-count // max(-(-count * entries // _ENTRIES_AT_ONCE), 1))
+    step += -step % multiple
     return (slice(start, min(start + step, count)) for start in range(0, count, max(step, 1)))
 
 

@@ -90,10 +90,11 @@ class Reader(NamedTuple):
         dtype, (heads, rank, outputs) = self.maps.out.dtype, self.maps.out.shape
         shifts = self.sphere.shifts(np.concatenate([q[:, None], x], axis=1), places).astype(dtype)
         steps, size = (x - q[:, None]).astype(dtype), heads * x.shape[1]
+        blind = self.sphere.blind(q)
         weights, lengths, misfit = mapped(
             _solve,
             self.maps,
-            [steps, shifts],
+            [steps, shifts, *([] if blind is None else [blind.astype(dtype)])],
             flops=2 * size * (rank * (x.shape[2] + outputs) + size * (rank + size)),
             entries=2 * size * outputs,
         )
@@ -139,27 +140,49 @@ def _inner(maps: _Maps, steps: Any) -> Any:
     return inner.reshape(*steps.shape[:2], len(maps.out), -1).transpose(2, 0, 1, 3)
 
 
-def _gram(maps: _Maps, inner: Any) -> Any:
-    """The products of the vectors (x_i − q)·M_h, as [batch, heads·tokens, heads·tokens]."""
+def _vectors(maps: _Maps, inner: Any) -> Any:
+    """(x_i − q)·M_h, as [batch, heads·tokens, outputs]."""
     heads, (_, batch, tokens, rank) = len(maps.out), inner.shape
-    flat, size = inner.reshape(-1, batch * tokens, rank), heads * tokens
+    vectors = (inner.reshape(-1, batch * tokens, rank) @ maps.out).reshape(heads, batch, -1)
+    return vectors.swapaxes(0, 1).reshape(batch, heads * tokens, -1)
+
+
+def _gram(maps: _Maps, inner: Any) -> Any:
+    """The products of those vectors, as [batch, heads·tokens, heads·tokens]."""
     if maps.products is None:
-        vectors = (flat @ maps.out).reshape(heads, batch, -1)
-        vectors = vectors.swapaxes(0, 1).reshape(batch, size, -1)
-        return vectors @ vectors.swapaxes(1, 2)
-    halfway = (flat @ maps.products).reshape(heads, batch, tokens, heads, rank)
-    halfway = halfway.transpose(1, 3, 0, 2, 4).reshape(batch, heads, size, rank)
-    return (inner.swapaxes(0, 1) @ halfway.swapaxes(2, 3)).reshape(batch, size, size)
+        return (vectors := _vectors(maps, inner)) @ vectors.swapaxes(1, 2)
+    heads, batch, tokens, rank = inner.shape
+    halfway = inner.reshape(heads, -1, rank) @ maps.products
+    halfway = halfway.reshape(heads, batch, tokens, heads, rank).transpose(1, 3, 0, 2, 4)
+    halfway = halfway.reshape(batch, heads, heads * tokens, rank)
+    return (inner.swapaxes(0, 1) @ halfway.swapaxes(2, 3)).reshape(batch, heads * tokens, -1)
 
 
-def _solve(maps: _Maps, steps: Any, shifts: Any) -> tuple[Any, Any, Any]:
+def _solve(maps: _Maps, steps: Any, shifts: Any, blind: Any = None) -> tuple[Any, Any, Any]:
     """The weights, the lengths of their vectors, and the squared residual."""
-    xp, inner = steps.__array_namespace__(), _inner(maps, steps)
-    gram, out = _gram(maps, inner), maps.out.reshape(-1, shifts.shape[1])
-    shape = len(steps), len(maps.out), -1
-    solve, inner, weights, residual = solver(gram), inner.swapaxes(0, 1), 0, shifts
+    xp, inner, count = steps.__array_namespace__(), _inner(maps, steps), len(steps)
+    out, shape = maps.out.reshape(-1, shifts.shape[1]), (count, len(maps.out), -1)
+    vectors = _vectors(maps, inner) if maps.products is None else None
+    gram = _gram(maps, inner) if vectors is None else vectors @ vectors.swapaxes(1, 2)
+    inner = inner.swapaxes(0, 1)
+
+    def products(rows: Any) -> Any:
+        if vectors is not None:
+            return vectors @ rows[..., None]
+        return (inner @ (rows @ out.T).reshape(shape)[..., None]).reshape(count, -1, 1)
+
+    def combined(weights: Any) -> Any:
+        if vectors is not None:
+            return (weights.reshape(count, 1, -1) @ vectors)[:, 0]
+        return (weights[:, :, None] @ inner).reshape(count, -1) @ out
+
+    def seen(rows: Any) -> Any:
+        return rows if blind is None else rows - (rows * blind).sum(axis=1, keepdims=True) * blind
+
+    if blind is not None:
+        gram = gram - (hidden := products(blind)) * hidden.swapaxes(1, 2)
+    solve, weights, residual = solver(gram), 0, seen(shifts)
     for _ in range(2):  # The second pass mends the rounding of the normal equations.
-        pull = inner @ (residual @ out.T).reshape(shape)[..., None]
-        weights += solve(pull.reshape(len(steps), -1, 1)).reshape(shape)
-        residual = shifts - (weights[:, :, None] @ inner).reshape(len(steps), -1) @ out
+        weights += solve(products(residual)).reshape(shape)
+        residual = seen(shifts - combined(weights))
     return weights, xp.sqrt(xp.linalg.diagonal(gram)).reshape(shape), (residual**2).sum(axis=1)

@@ -1,0 +1,102 @@
+"""Unmixing on a magnified view, in which all the layers' heads act as those of one."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from jax_extract.arithmetic import rms
+from jax_extract.engine.magnified import Magnified
+from jax_extract.engine.view import View
+from jax_extract.model.heads import Shifts, hidden_direction
+from jax_extract.model.norm import Norm
+from jax_extract.recovery.diagnosis.identities import Traits
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.heads.lens import ERROR_FOR_NOISE, find_lens
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.significance import SLACK
+from jax_extract.recovery.unmixing.method import unmixed
+from jax_extract.recovery.unmixing.sphere import Sphere, unit
+from jax_extract.status import Failure, Status
+
+_SAMPLES = 24
+"""Enough to give the spread of the shifts to 15%."""
+
+_OTHER_SIZE = 0.7
+"""Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
+the model, so the two answers differ by about as much as each errs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SideBySide(Method):
+    """`tolerance` is the user's, if any. It decides how much of the O(1/t) must be cancelled."""
+
+    name: ClassVar[str] = "unmixing"
+    reads_vectors: ClassVar[bool] = True
+
+    tolerance: float | None
+
+    def plan(self, view: View) -> int:
+        if view.box.digits is not None:
+            raise ValueError("extract_heads is for floating-point black boxes")
+        if (view.box.outputs or 1) < view.width:
+            raise ValueError(
+                "extract_heads needs the whole hidden state, or at least as many logits as the "
+                f"width, which is {view.width}; give the Oracle all outputs (readout='all')"
+            )
+        return 0
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        view = Magnified.through(find_lens(view, rng, self.tolerance), view)
+        X = rng.standard_normal((_SAMPLES, 3, view.width))
+        answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
+        noise = rms(answers - view.resized(_OTHER_SIZE).ask(X))
+        kind = "layer" if rms(moved - answers) < min(SLACK * noise, rms(answers) / 2) else "rms"
+        return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
+
+    def aim(self, relative_noise: float) -> float:
+        return ERROR_FOR_NOISE * relative_noise
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        """Shifts have no one-token answers, and the survey has already seen that they settle."""
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        found, lens = unmixed(problem, _Stream), cast(Magnified, problem.view).lens
+        yield found.but(
+            model=Shifts.of(found.model, lens.final), diagnostics={"token_size": float(lens.size)}
+        )
+
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        if failure and failure.status is Status.TOO_MANY_HEADS:
+            return Failure(
+                failure.status,
+                f"There are too many heads: all layers together have over {problem.width // 3}, "
+                "a third of the width, which is the most that one answer can tell apart. Query "
+                "fewer layers at a time. This is a limit of the method, and no proof of safety.",
+            )
+        return failure
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+
+class _Stream(Sphere):
+    """Each token passes through every layer, so sequences are short, and share their last token."""
+
+    shortest, sharing = 3, 3
+
+    @property
+    def view(self) -> Magnified:
+        return cast(Magnified, self.problem.view)
+
+    def blind(self, q: np.ndarray) -> np.ndarray | None:
+        final = self.view.lens.final
+        return None if final is None else unit(hidden_direction(q, final) / self.noise)
+
+    def pure_noise(self, count: int) -> np.ndarray:
+        X = self.draw(count, self.short)
+        return self.view.ask(X) - self.view.resized(_OTHER_SIZE).ask(X)

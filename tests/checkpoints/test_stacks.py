@@ -1,0 +1,93 @@
+"""The scopes block and model, on a small GPT-2."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jax_extract as jx
+from benchmarks.stacks import in_numpy, random_stack
+from support import cli, cli_json
+
+WIDTH = 16
+STACK, PARAMS = random_stack(WIDTH, 2, 2, 0, positions=3, final_norm="layer")
+
+
+def save(folder, config=(), **changes):
+    def named(name, arrays):
+        return {f"{name}.{'bias' if part == 'bias' else 'weight'}": a for part, a in arrays.items()}
+
+    tensors = {"wpe.weight": PARAMS["positions"], **named("ln_f", PARAMS["final_norm"])}
+    for k in range(STACK.layers):
+        own, parts = PARAMS[f"attention_{k}"], ("query", "key", "value")
+        fused = {
+            "kernel": np.hstack([own[part]["kernel"].reshape(WIDTH, -1) for part in parts]),
+            "bias": np.ravel([own[part]["bias"] for part in parts]),
+        }
+        block = {
+            "ln_1": own["norm"],
+            "attn.c_attn": fused,
+            "attn.c_proj": own["out"] | {"kernel": own["out"]["kernel"].reshape(WIDTH, WIDTH)},
+            "ln_2": PARAMS[f"norm_{k}"],
+            "mlp.c_fc": PARAMS[f"up_{k}"],
+            "mlp.c_proj": PARAMS[f"down_{k}"],
+        }
+        for name, arrays in block.items():
+            tensors |= named(f"h.{k}.{name}", arrays)
+    tensors = {name: array for name, array in (tensors | changes).items() if array is not None}
+    folder.mkdir()
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    options = {"model_type": "gpt2", "n_head": 2, "activation_function": "gelu"} | dict(config)
+    (folder / "config.json").write_text(json.dumps(options))
+    return folder
+
+
+def test_the_scope_model_is_the_model(tmp_path):
+    oracle = jx.Oracle.from_checkpoint(save(tmp_path / "M"), scope="model")
+    X = np.random.default_rng(0).normal(size=(4, 3, WIDTH))
+    np.testing.assert_allclose(oracle(X), in_numpy(STACK, PARAMS, X), atol=1e-12, rtol=0)
+    assert oracle.max_length == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "layers"), [(["model"], 2), (["block", "--layer", 1, "--max-length", 3], 1)]
+)
+def test_heads_through_every_command(options, layers, tmp_path):
+    model, saved = save(tmp_path / "M"), tmp_path / "R"
+    found = cli_json("extract", model, "--scope", *options, "--out", saved)
+    assert np.shape(found["source"]["errors_by_layer"]) == (layers, 2)
+    assert np.max(found["source"]["errors_by_layer"]) == pytest.approx(found["error"])
+    assert found["error"] < 1e-4
+    assert 'alt="Error by layer and head"' in (saved / "report.html").read_text("utf-8")
+    assert cli_json("verify", saved, model)["ok"]
+    other = save(tmp_path / "O", **{"h.1.ln_1.weight": np.ones(WIDTH)})
+    assert not cli_json("verify", saved, other, status=1)["ok"]
+    refused = cli("export", saved, "--out", tmp_path / "E")
+    assert (refused.exit_code, "no replica" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "options", "words"),
+    [
+        ({"model_type": "bert"}, {}, [], "post-norm"),
+        ({"model_type": "vit"}, {}, [], "from_torch"),
+        ({"activation_function": "mish"}, {}, [], "'mish' is not known"),
+        ({}, {"h.1.mlp.c_fc.weight": None}, [], "expected a plain"),
+        ({}, {"h.1.mlp.c_fc.weight": np.ones((WIDTH, 3))}, [], "do not fit together"),
+        ({}, {"wpe.weight": np.ones((3, 5))}, [], "do not fit together"),
+        ({}, {"ln_f.weight": None}, [], "expected a norm"),
+        ({}, {}, ["--layer", 0], "all the layers"),
+        ({}, {}, ["--readout", 0], "no readout"),
+        ({}, {}, ["--method", "isolation"], "unmixing"),
+    ],
+)
+def test_what_is_not_a_known_pre_norm_stack_is_refused(config, changes, options, words, tmp_path):
+    model = save(tmp_path / "M", config, **changes)
+    outcome = cli("extract", model, "--scope", "model", *options, "--out", tmp_path / "R")
+    assert (outcome.exit_code, words in outcome.stderr) == (2, True), outcome.stderr
+
+
+def test_a_flax_tree_does_not_say_how_it_is_wired(checkpoint):
+    with pytest.raises(ValueError, match="from_flax"):
+        jx.Oracle.from_checkpoint(checkpoint, scope="block")
