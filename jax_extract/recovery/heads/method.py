@@ -24,6 +24,9 @@ from jax_extract.status import Failure, Status
 _SAMPLES = 24
 """Enough to give the spread of the shifts to 15%."""
 
+_LEAST_AIM = 2e-4
+"""Each query runs the whole model, so a first reading that is within half of this is left alone."""
+
 _OTHER_SIZE = 0.7
 """Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
 the model, so the two answers differ by about as much as each errs."""
@@ -57,7 +60,7 @@ class SideBySide(Method):
         return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
 
     def aim(self, relative_noise: float) -> float:
-        return ERROR_FOR_NOISE * relative_noise
+        return max(ERROR_FOR_NOISE * relative_noise, _LEAST_AIM)
 
     def admit(self, problem: Problem, traits: Traits) -> None:
         """Shifts have no one-token answers, and the survey has already seen that they settle."""

@@ -124,12 +124,12 @@ class Belief(NamedTuple):
     def after(self, gain: np.ndarray) -> Self:
         return self._replace(precision=self.precision + gain)
 
-    def tested(self, blocks: Sequence[Block]) -> Self:
-        """With larger errors, where fresh answers miss by more than they should."""
+    def excess(self, blocks: Sequence[Block]) -> Float[np.ndarray, " heads"]:
+        """How many times their expected variance the scores of fresh answers miss by, if over 1."""
         misfit, _ = self._misfit(self.factors, blocks, self.errors)
         seen = (np.isfinite(block.variances).sum(axis=1) for block in blocks)
         freedom = sum(np.maximum(count - 1, 0).sum(axis=0) for count in seen) + 1
-        return self.with_errors(self.errors * np.sqrt(np.maximum(misfit / freedom, 1)))
+        return np.maximum(misfit / freedom, 1)
 
     def fitted(self, blocks: Sequence[Block], aims: np.ndarray) -> np.ndarray:
         """The likeliest factors. Scores far better than the `aims` would only slow the descent."""

@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions
+from jax_extract.recovery.significance import NOISE_DOUBT
 from jax_extract.recovery.unmixing.belief import Belief, Block, Scores
 from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.levelling import Levels
@@ -81,31 +82,32 @@ class _Asker(NamedTuple):
 
 
 def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
-    """`floors` are the errors that no polish removes."""
-    reader, problem = packing.reader, packing.reader.sphere.problem
-    _, positions, sizes, _, reach = scores
+    """`floors` are the errors that no polish removes. To the fit they are noise."""
+    (_, positions, sizes, _, reach), problem = scores, packing.reader.sphere.problem
+    reader = packing.reader._replace(rounding=np.hypot(packing.reader.rounding, floors))
     belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
-    most = packing.most
-    askers = [_Asker(packing, positions, reach, most >> k) for k in range(most.bit_length() - 1)]
+    packing = packing._replace(reader=reader)
+    slots = (packing.most >> k for k in range(packing.most.bit_length() - 1))
+    askers = [_Asker(packing, positions, reach, each) for each in slots]
     trials = [each.trial(belief) for each in askers]
-    belief = belief.tested(trials[0])
+    belief = belief.with_errors(belief.errors * belief.excess(trials[0]) ** 0.5)
     spare = min(MOST_EFFORT * belief.unknowns.max() / 2, problem.view.remaining / 2)
     reachable = (belief.after(spare * _a_query(belief, each, floors)).errors for each in trials)
     goal = goal_for(problem, min(np.max(np.hypot(e, floors) / sizes) for e in reachable), stages=1)
-    wanted = np.sqrt(np.maximum((goal * sizes) ** 2 - floors**2, floors**2))
+    wanted, excess = np.sqrt(np.maximum((goal * sizes) ** 2 - floors**2, floors**2)), np.ones(1)
     for _ in range(_ROUNDS):
-        if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < _TRIAL // most:
+        if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < _TRIAL:
             break
         aims = np.clip(wanted, belief.errors / _MOST_GAIN, belief.errors)
-        counts = [_needed(belief, trial, aims) for trial in trials]
-        best = int(np.argmin(counts))
+        counts = [_needed(belief, trial, aims, excess) for trial in trials]
+        best, worst = int(np.argmin(counts)), np.argmax(belief.errors / wanted)
         count = min(counts[best], spare)
         count = math.ceil(count / math.ceil(count * trials[best][0].x[0].nbytes / _MOST_BYTES))
         hoped = _updated(belief, askers[best].ask(belief, count), aims)
-        trials[best], worst = askers[best].trial(hoped), np.argmax(belief.errors / wanted)
-        before, belief, spare = belief.errors, hoped.tested(trials[best]), spare - count
+        trials[best], before, spare = askers[best].trial(hoped), belief, spare - count
+        belief = _tested(before, hoped, excess := hoped.excess(trials[best]))
         # A head that gets less than a third of the way has an error that no polish removes.
-        if belief.errors[worst] ** 3 > before[worst] ** 2 * hoped.errors[worst]:
+        if belief.errors[worst] ** 3 > before.errors[worst] ** 2 * hoped.errors[worst]:
             break
     return scores._replace(scoring=belief.scoring, errors=np.hypot(belief.errors, floors))
 
@@ -115,9 +117,9 @@ def _a_query(belief: Belief, trial: list[Block], left: np.ndarray) -> np.ndarray
     return belief.told(trial, left) / _MARGIN / sum(len(block.q) for block in trial)
 
 
-def _needed(belief: Belief, trial: list[Block], aims: np.ndarray) -> int:
+def _needed(belief: Belief, trial: list[Block], aims: np.ndarray, excess: np.ndarray) -> int:
     """Queries like those of the trial that bring every head to its aim."""
-    gain, counts = _a_query(belief, trial, aims), range(2**31)
+    gain, counts = _a_query(belief, trial, aims) / excess[:, None, None], range(2**31)
     at = bisect.bisect(counts, False, key=lambda n: all(belief.after(n * gain).errors <= aims))
     return max(at, sum(len(block.q) for block in trial))
 
@@ -127,3 +129,12 @@ def _updated(belief: Belief, answers: list[Block], aims: np.ndarray) -> Belief:
     for _ in range(_ROUNDS):  # What the answers tell depends on the error that they leave.
         after = belief.after(belief.told(answers, after.errors) / _MARGIN)
     return after._replace(factors=belief.fitted(answers, aims))
+
+
+def _tested(before: Belief, hoped: Belief, excess: np.ndarray) -> Belief:
+    """A small excess is noise, which lessens only this round's gain. A large one is error."""
+    gain = (hoped.precision - before.precision) / excess[:, None, None]
+    noisier = hoped._replace(precision=before.precision + gain)
+    return noisier.with_errors(
+        np.maximum(noisier.errors, hoped.errors * (excess / NOISE_DOUBT) ** 0.5)
+    )
