@@ -52,6 +52,9 @@ class Case:
             **self.options,
         )
 
+    def extract(self, seed: int) -> jx.Result:
+        return jx.extract(self.oracle(), seed=seed, throw=False)
+
     def but(self, **changes: Any) -> "Case":
         return dataclasses.replace(self, **changes)
 

@@ -50,8 +50,8 @@ def as_target(
     return oracle, heads_of(stack, params)
 
 
-def in_numpy(stack: Stack, params: dict[str, Any], X: np.ndarray) -> np.ndarray:
-    """A causal stack with plain GELU MLPs, from its definition."""
+def in_numpy(stack: Stack, params: dict[str, Any], X: np.ndarray, **hooks: Any) -> np.ndarray:
+    """A causal stack with plain GELU MLPs, from its definition. `hooks` are for the last layer."""
 
     def normed(name: str, kind: str | None, X: np.ndarray) -> np.ndarray:
         X = X - X.mean(axis=-1, keepdims=True) * (kind == "layer")
@@ -63,8 +63,9 @@ def in_numpy(stack: Stack, params: dict[str, Any], X: np.ndarray) -> np.ndarray:
 
     X = X + params["positions"][: X.shape[1]] if stack.positions else X
     for k in range(stack.layers):
-        ends = range(X.shape[1] - 1 if k == stack.layers - 1 else 0, X.shape[1])
-        added = [sublayer(stack.attention, params[f"attention_{k}"], X[:, : n + 1]) for n in ends]
+        last, own = k == stack.layers - 1, (stack.attention, params[f"attention_{k}"])
+        ends = range(X.shape[1] - 1 if last else 0, X.shape[1])
+        added = [sublayer(*own, X[:, : n + 1], **(hooks if last else {})) for n in ends]
         after = X[:, ends] + np.stack(added, axis=1)
         read = normed(f"norm_{k}", stack.attention.norm, X[:, ends] if stack.parallel else after)
         hidden = dense(f"up_{k}", read)

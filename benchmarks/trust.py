@@ -11,13 +11,16 @@ import numpy as np
 import threadpoolctl
 
 import jax_extract as jx
-from benchmarks import boxes, shipped_boxes
+from benchmarks import boxes, shipped_boxes, stack_boxes
 from benchmarks.boxes import Case
 from benchmarks.measure import WRONG, Row, Tables, seeds
 from jax_extract.arithmetic import norms
 from jax_extract.model.canonical import canonicalise
 
-KINDS = {group: kinds | shipped_boxes.KINDS[group] for group, kinds in boxes.KINDS.items()}
+KINDS = {
+    group: kinds | shipped_boxes.KINDS[group] | stack_boxes.KINDS[group]
+    for group, kinds in boxes.KINDS.items()
+}
 LENGTHS = (1, 2, 3, 7, 20, 60, 150, 256)
 
 
@@ -57,7 +60,7 @@ def function_error(model: jx.Attention, case: Case, longest: int) -> float:
 def judge(group: str, kind: str, seed: int) -> Verdict:
     """A model that is `ok` must match the function, and the weights as far as it claims to."""
     case = KINDS[group][kind](np.random.default_rng([seed, *kind.encode()]))
-    result = jx.extract(case.oracle(), seed=seed, throw=False)
+    result = case.extract(seed)
     error = off = 0.0
     excused = False
     if result.ok:

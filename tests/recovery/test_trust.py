@@ -7,7 +7,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks import trust
-from benchmarks.boxes import KINDS, layer
+from benchmarks.boxes import layer
 from benchmarks.targets import HARD, gaussian
 from jax_extract.model.canonical import replace
 from support import Counted, batched, exact, numpy_box
@@ -31,7 +31,9 @@ def near(gap, sign=1):
     return jx.Attention(W, BOX.v if sign == 1 else [BOX.v[0], -BOX.v[0]])
 
 
-@pytest.mark.parametrize(("group", "kind"), [(g, k) for g, kinds in KINDS.items() for k in kinds])
+@pytest.mark.parametrize(
+    ("group", "kind"), [(g, k) for g, kinds in trust.KINDS.items() for k in kinds]
+)
 def test_a_sample_of_the_trust_benchmark(group, kind):
     verdict = trust.judge(group, kind, seed=100)
     assert not verdict.wrong

@@ -231,8 +231,9 @@ def test_the_polish_reaches_a_tolerance_that_a_first_reading_misses(positions):
 
 def test_rotary_positions_from_answers_in_bfloat16():
     layer, params = random_layer(24, 2, 0, "rms", "rotary", head_size=6)
-    oracle, truth, _ = of_params(layer, params, "bfloat16")
-    assert jx.compare(jx.extract(oracle.rounded(bits=8), tolerance=5e-2).model, truth) < 3e-2
+    oracle, truth, _ = of_params(layer, params, "bfloat16", limits={"max_length": 24})
+    result = jx.extract(oracle.rounded(bits=8), tolerance=5e-2)
+    assert jx.compare(result.model, truth, length=24) < 3e-2
 
 
 @pytest.mark.parametrize("seed", range(4))

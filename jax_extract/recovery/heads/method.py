@@ -31,6 +31,8 @@ _OTHER_SIZE = 0.7
 """Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
 the model, so the two answers differ by about as much as each errs."""
 
+_LOOK_ALIKE = "Attention sinks, or a norm after the attention, would look the same."
+
 
 @dataclasses.dataclass(frozen=True)
 class SideBySide(Method):
@@ -77,10 +79,12 @@ class SideBySide(Method):
         if failure and failure.status is Status.TOO_MANY_HEADS:
             return Failure(
                 failure.status,
-                f"There are too many heads: all layers together have over {problem.width // 3}, "
-                "a third of the width, which is the most that one answer can tell apart. Query "
-                "fewer layers at a time. This is a limit of the method, and no proof of safety.",
+                f"There seem to be too many heads: over {problem.width // 3} in all layers, a "
+                "third of the width, which is the most that one answer can tell apart. Query fewer "
+                f"layers at a time. {_LOOK_ALIKE} This is no proof that the model is safe.",
             )
+        if failure and failure.status is Status.UNEXPLAINED_RESIDUAL:
+            return Failure(failure.status, f"{failure.message} {_LOOK_ALIKE}")
         return failure
 
     def options(self) -> dict[str, Any]:
