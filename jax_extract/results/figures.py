@@ -50,7 +50,8 @@ def position_charts(positions: Positions, length: int) -> dict[str, Figure]:
         )
         for angles in abs(positions.angles):
             axes.plot(np.sort(angles[angles > 0])[::-1], marker=".", lw=1)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
+        axes.set_ylim(abs(positions.angles[positions.angles != 0]).min() / 4, 4)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, min_n_ticks=1))
     if (biases := positions.bias(distances)).any():
         figure = charts["Bias by distance"] = Figure(figsize=(3.6, 3), layout="constrained")
         axes = figure.add_subplot(title="Bias by distance", xlabel="distance", ylabel="score")

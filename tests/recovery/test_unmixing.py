@@ -81,6 +81,13 @@ def test_a_head_that_is_sharp_soft_uniform_or_weak(part, factor, positions):
     assert jx.compare(jx.extract(oracle).model, truth) < 1e-8
 
 
+def test_heads_that_differ_only_in_their_bias_by_distance():
+    layer, params = random_layer(WIDTH, 2, 0, "rms", "T5's bias", key_heads=1)
+    params["query"] = {name: array[..., [0, 0], :] for name, array in params["query"].items()}
+    oracle, truth, _ = of_params(layer, params)
+    assert jx.compare(jx.extract(oracle).model, truth) < 1e-8
+
+
 def test_a_bias_that_hides_the_last_token_and_the_far_ones():
     """As in T5, where one head all but ignores the last token, and another the far ones."""
     layer, params = random_layer(32, 2, 0, "rms", "T5's bias")
