@@ -243,6 +243,15 @@ def test_rotary_positions_from_answers_in_bfloat16():
     assert jx.compare(result.model, truth, length=24) < 3e-2
 
 
+@pytest.mark.parametrize("angle", [1.5e-4, 4e-4])
+def test_a_rotation_too_slow_for_one_rough_score_to_show_is_not_overlooked(angle):
+    oracle, truth, _ = target(heads=1, head_size=4, rotary=Rotary((angle, angle)))
+    result = jx.extract(oracle.with_noise(2e-3), throw=False)
+    error = jx.compare(result.model, truth)
+    assert error < 1.5 * result.error_estimate
+    assert error < 1e-2 or not result.ok
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_rounding_on_long_sequences_is_not_taken_for_positions(seed):
     oracle, truth = as_target(*random_layer(6, 2, seed), "float64")

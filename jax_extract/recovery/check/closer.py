@@ -26,6 +26,10 @@ from jax_extract.recovery.significance import TINY
 PROBES = 16
 """For each part of each head. They give its bound to about 20%."""
 
+MARGIN = 1 + 2 / (2 * PROBES) ** 0.5
+"""Two deviations of such a bound. These are so tight that one which fell short would let a model
+pass that is just over the tolerance."""
+
 QUERIES_A_HEAD = 3 * PROBES
 """In one repeat: two tokens for the scores, and two tokens and one for the values."""
 
@@ -81,7 +85,7 @@ def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
     X, steps, _, weights = asked(np.where(owner, _DECIDED, -_DECIDED))
     pair, single = (mean_residual(view, model, each, repeats, rng) for each in (X, X[:, 1:]))
     mixing = ratios(pair - single, weights * np.sqrt(np.mean(steps**2, axis=1)))
-    return np.concatenate([scoring / sizes, mixing / values])
+    return MARGIN * np.concatenate([scoring / sizes, mixing / values])
 
 
 def _pairs(

@@ -92,7 +92,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
         _deserves_a_closer_look(problem, estimate, evidence) and cost <= problem.view.remaining
     ):
         return evidence
-    wanted = min((evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
+    wanted = min((closer.MARGIN * evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
     repeats = int(min(wanted, problem.view.remaining / cost))
     found = [each.averaged(counts, repeats) for each in examiners]
     by_head = closer.head_bounds(problem, estimate, repeats)

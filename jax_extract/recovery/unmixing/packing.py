@@ -46,6 +46,7 @@ class Packing(NamedTuple):
         distances: Those of the slots.
         most: The slots that one answer could tell apart, if there were no noise.
         sine, riding: The length of the step that shows the scores: alone, and on a carrier.
+        noise: The error of the worst head's scores, as a share of their size.
     """
 
     reader: Reader
@@ -53,6 +54,7 @@ class Packing(NamedTuple):
     most: int
     sine: float = 1.0
     riding: float = 1.0
+    noise: float = 0.0
 
     @property
     def slots(self) -> int:
@@ -91,8 +93,8 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
     # A first reading need only be good enough for the polish to start from.
     goal = min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
     while True:
-        packing, error = _with_best_angle(Packing(reader, first + np.arange(slots), most))
-        repeats = max(_FIT_GROWTH * error / goal, 1) ** 2
+        packing = _with_best_angle(Packing(reader, first + np.arange(slots), most))
+        repeats = max(_FIT_GROWTH * packing.noise / goal, 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
         best, least = packing, repeats / slots
@@ -118,8 +120,7 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     return False
 
 
-def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
-    """And the error of the worst head's scores on carriers, as a share of their size."""
+def _with_best_angle(packing: Packing) -> Packing:
     reader, count = packing.reader, -(-_SCORES_A_TRIAL // packing.slots)
     sphere, sines = reader.sphere, _SINES[:, None]
     q = sphere.draw(len(sines), count, 1)
@@ -151,7 +152,7 @@ def _with_best_angle(packing: Packing) -> tuple[Packing, float]:
     sine, _ = best(needed)
     riding, error = best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2))
     reader = reader._replace(rounding=rounding)
-    return packing._replace(reader=reader, sine=sine, riding=riding), error
+    return packing._replace(reader=reader, sine=sine, riding=riding, noise=error)
 
 
 def _differences(logs: Logs) -> Logs:

@@ -2,83 +2,23 @@
 
 import bisect
 import math
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
-from jax_extract.model.formula import Factored
-from jax_extract.model.positions import Positions
 from jax_extract.recovery.significance import NOISE_DOUBT
+from jax_extract.recovery.unmixing.asking import TRIAL, Asker
 from jax_extract.recovery.unmixing.belief import Belief, Block, Scores
 from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
-from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
-from jax_extract.recovery.unmixing.sphere import blocks
 
 _ROUNDS, _MOST_GAIN = 8, 30
 """A round divides the error by up to this much, so that the scores stay nearly linear in it."""
-
-_TRIAL = 512
-"""Scores that show the noise of a packing, or the error that a round left, to about 5%."""
-
-_TOKENS_A_BLOCK = 4096
-"""Enough for matrix products to run at full speed."""
 
 _MOST_BYTES = 2**30
 """Of the tokens of one round. Smaller rounds forget more, and so need more queries in all."""
 
 _MARGIN = 1.15
 """Times the queries that an exact fit would need. A descent that stops early needs this many."""
-
-
-class _Asker(NamedTuple):
-    packing: Packing
-    positions: Positions
-    reach: int
-    slots: int
-
-    @property
-    def lengths(self) -> list[int]:
-        """Short sequences show the most. Only long ones show slow pairs turned."""
-        shortest = min(self.slots + 2, self.reach)
-        if not self.positions.angles.any():
-            return [shortest]
-        return [shortest, math.isqrt(shortest * self.reach), self.reach]
-
-    def trial(self, belief: Belief) -> list[Block]:
-        return self.ask(belief, _TRIAL // self.slots)
-
-    def ask(self, belief: Belief, count: int) -> list[Block]:
-        """About so many queries, in blocks of one size, which take turns at the lengths."""
-        sphere, lengths, scoring = self.packing.reader.sphere, self.lengths, belief.scoring
-        sphere.view.require(count)
-        turns = math.ceil(count * self.slots / _TOKENS_A_BLOCK / len(lengths))
-        size = math.ceil(count / turns / len(lengths))
-        # Each slot takes a place in its own stretch of the sequence.
-        marks = (np.linspace(1, length, self.slots + 1).astype(int) for length in lengths * turns)
-        return [self._block(scoring, sphere.rng.integers(m[:-1], m[1:]), size) for m in marks]
-
-    def _block(self, scoring: Factored, distances: np.ndarray, count: int) -> Block:
-        reader, positions, length = self.packing.reader, self.positions, distances.max() + 1
-        q, x = reader.sphere.draw(count), reader.sphere.draw(count, self.slots)
-        for part in blocks(count, x[0].size * reader.heads):
-            levels = Levels.of(scoring, positions, q[part], distances)
-            x[part] = levels.tokens(x[part, :, None], self.packing.sine)[:, :, 0]
-        variety = 1 - np.mean(np.vecdot(x[:, 0], x[:, 1]))
-        value, variance = (a.swapaxes(1, 2) for a in reader.logs(x, q, distances[None], length))
-        value[:, :-1] -= positions.bias(distances).T
-        if positions.angles.any():
-            value, variance = value[:, :-1], variance[:, :-1]
-        else:
-            copies = np.setdiff1d(np.arange(length), distances)
-            value[:, -1] -= logsumexp(positions.bias(copies), axis=1)
-            x, distances = np.append(x, q[:, None], axis=1), np.append(distances, 0)
-        root, dtype = len(reader.sphere.basis) ** 0.5, reader.maps.out.dtype
-        x, q = (
-            np.concatenate([root * a, np.ones_like(a[..., :1])], -1, dtype=dtype) for a in (x, q)
-        )
-        return Block(x, q, distances, value.astype(dtype), variance, variety)
 
 
 def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
@@ -88,23 +28,23 @@ def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
     belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
     packing = packing._replace(reader=reader)
     slots = (packing.most >> k for k in range(packing.most.bit_length() - 1))
-    askers = [_Asker(packing, positions, reach, each) for each in slots]
-    trials = [each.trial(belief) for each in askers]
+    askers = [Asker(packing, positions, reach, each, positions.angles.any()) for each in slots]
+    trials = [each.trial(belief.scoring) for each in askers]
     belief = belief.with_errors(belief.errors * belief.excess(trials[0]) ** 0.5)
     spare = min(MOST_EFFORT * belief.unknowns.max() / 2, problem.view.remaining / 2)
     reachable = (belief.after(spare * _a_query(belief, each, floors)).errors for each in trials)
     goal = goal_for(problem, min(np.max(np.hypot(e, floors) / sizes) for e in reachable), stages=1)
     wanted, excess = np.sqrt(np.maximum((goal * sizes) ** 2 - floors**2, floors**2)), np.ones(1)
     for _ in range(_ROUNDS):
-        if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < _TRIAL:
+        if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < TRIAL:
             break
         aims = np.clip(wanted, belief.errors / _MOST_GAIN, belief.errors)
         counts = [_needed(belief, trial, aims, excess) for trial in trials]
         best, worst = int(np.argmin(counts)), np.argmax(belief.errors / wanted)
         count = min(counts[best], spare)
         count = math.ceil(count / math.ceil(count * trials[best][0].x[0].nbytes / _MOST_BYTES))
-        hoped = _updated(belief, askers[best].ask(belief, count), aims)
-        trials[best], before, spare = askers[best].trial(hoped), belief, spare - count
+        hoped = _updated(belief, askers[best].ask(belief.scoring, count), aims)
+        trials[best], before, spare = askers[best].trial(hoped.scoring), belief, spare - count
         belief = _tested(before, hoped, excess := hoped.excess(trials[best]))
         # A head that gets less than a third of the way has an error that no polish removes.
         if belief.errors[worst] ** 3 > before.errors[worst] ** 2 * hoped.errors[worst]:

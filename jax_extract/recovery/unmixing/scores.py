@@ -7,6 +7,7 @@ from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.biases import read_biases
 from jax_extract.recovery.unmixing.columns import yardsticks
 from jax_extract.recovery.unmixing.core import lasting_errors, read_core
+from jax_extract.recovery.unmixing.drift import with_drift
 from jax_extract.recovery.unmixing.effort import NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.extension import extend
 from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
@@ -29,5 +30,5 @@ def read_scores(reader: Reader) -> Scores:
         asked = reach if core.angles.any() else min(packing.most + 2, reach)
         found = found._replace(positions=read_biases(far, found._replace(reach=asked)).positions)
         found = polish(packing.during("polish"), found, sizes * lasting_errors(core, packing))
-    found = read_biases(far, found)
+    found = with_drift(far, read_biases(far, found))
     return found._replace(positions=found.positions._replace(window=window))
