@@ -175,7 +175,7 @@ def test_the_stability_bound_holds_and_is_not_idle(seed):
 
 @pytest.mark.parametrize(
     "options",
-    [{"heads": 0}, {"heads": 129}, {"heads": 2, "max_heads": 3}, {"scale": -1.0}, {"heads": "2"}],
+    [{"heads": 0}, {"heads": 1025}, {"heads": 2, "max_heads": 3}, {"scale": -1.0}, {"heads": "2"}],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):

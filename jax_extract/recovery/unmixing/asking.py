@@ -21,19 +21,18 @@ _TOKENS_A_BLOCK = 4096
 
 
 class Asker(NamedTuple):
-    """For queries of so many `slots`, which lie just before q unless they are `far`."""
+    """For queries of so many `slots`, which lie just before q unless pairs turn."""
 
     packing: Packing
     positions: Positions
     reach: int
     slots: int
-    far: bool
 
     @property
     def lengths(self) -> list[int]:
         """Short sequences show the most. Only long ones show slow pairs turned."""
         shortest = min(self.slots + 2, self.reach)
-        if not self.far:
+        if not self.positions.angles.any():
             return [shortest]
         return [shortest, math.isqrt(shortest * self.reach), self.reach]
 

@@ -6,15 +6,20 @@ products of different queries' estimates give ‖G‖² without needing to know 
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import logsumexp
 
 from jax_extract.model import formula
 from jax_extract.recovery.significance import BULK, TINY
-from jax_extract.recovery.unmixing.asking import TRIAL, Asker
-from jax_extract.recovery.unmixing.belief import Block, Scores
+from jax_extract.recovery.unmixing.asking import TRIAL
+from jax_extract.recovery.unmixing.belief import Scores
+from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.sphere import blocks
 
 _BLIND_SPOT = 70
 """Times the error of a near score: the least change that one far score shows. That is three
@@ -24,20 +29,26 @@ _ROUNDS, _MOST_GROWTH = 4, 8
 """Each is sized from those before, and may be so many times as large as they were together."""
 
 
+class _Sums(NamedTuple):
+    """Of the queries' weighted estimates of G, of their squares, and of their weights."""
+
+    estimates: Float[np.ndarray, "heads rank rank"]
+    squares: Float[np.ndarray, " heads"]
+    weights: Float[np.ndarray, " heads"]
+
+
 def with_drift(packing: Packing, scores: Scores) -> Scores:
     """Ask until such an error is shown to be within the tolerance, or claim all that it may be."""
-    sphere, (_, positions, sizes, errors, reach) = packing.reader.sphere, scores
+    sphere, (_, _, sizes, errors, reach) = packing.reader.sphere, scores
     if _BLIND_SPOT * packing.noise <= sphere.problem.tolerance:
         return scores
     room = (sphere.problem.tolerance * sizes) ** 2 - errors**2
-    asker = Asker(packing, positions, reach, math.isqrt(packing.slots * packing.most), far=True)
-    count, asked, parts = TRIAL // asker.slots, 0, []
+    slots = math.isqrt(packing.slots * packing.most)
+    count, asked, parts = TRIAL // slots, 0, list[_Sums]()
     ranks = np.maximum(np.count_nonzero(scores.scoring.left.any(axis=1), axis=1), 1)
     spare = min(sphere.view.meter.spent, sphere.view.remaining / 2)
     for _ in range(_ROUNDS):
-        parts += [
-            _sums(each, scores, len(sphere.basis)) for each in asker.ask(scores.scoring, count)
-        ]
+        parts += _ask(packing, scores, slots, count)
         total, squares, weight = map(sum, zip(*parts, strict=True))
         scale, asked = (reach / np.where(weight > 0, weight, 1)) ** 2, asked + count
         found = np.maximum(np.sum(total**2, axis=(1, 2)) - squares, 0) * scale
@@ -51,25 +62,40 @@ def with_drift(packing: Packing, scores: Scores) -> Scores:
     return scores._replace(errors=np.sqrt(errors**2 + claimed))
 
 
-def _sums(
-    block: Block, scores: Scores, dimensions: int
-) -> tuple[Float[np.ndarray, "heads rank rank"], np.ndarray, np.ndarray]:
-    """The sum of the queries' weighted estimates of G, of their squares, and of their weights."""
-    scoring, positions, _, errors, _ = scores
-    own, root = block.distances > 0, dimensions**0.5  # Copies of q stand at no one distance.
-    x, q, distances = block.x[:, own, :-1], block.q, block.distances[own]
-    weights = block.weights(errors)[:, own].astype(np.float64)
-    shares = weights / (weights.sum(axis=1, keepdims=True) + TINY)
-    expected = formula.scores_at(scoring, positions, x / root, q[:, :-1] / root, distances[None])
-    residuals = block.scores[:, own] - (expected - positions.bias(distances)).swapaxes(1, 2)
-    residuals -= np.sum(shares * residuals, axis=1, keepdims=True)
+def _ask(packing: Packing, scores: Scores, slots: int, count: int) -> Iterator[_Sums]:
+    """Mostly on the longest sequences. Shorter ones serve heads that do not look so far."""
+    sphere, reach = packing.reader.sphere, scores.reach
+    sphere.view.require(count)
+    for length in (reach, reach, math.isqrt(reach * (slots + 1))):
+        marks = np.linspace(1, length, slots + 1).astype(int)
+        for part in blocks(count // 3, length * scores.scoring.right[..., 0].size):
+            yield _sums(packing, scores, sphere.draw(part.stop - part.start), marks)
+
+
+def _sums(packing: Packing, scores: Scores, q: np.ndarray, marks: np.ndarray) -> _Sums:
+    """Each token fills the stretch between two `marks`, so that it has weight in any sequence."""
+    (scoring, positions, _, errors, _), sphere = scores, packing.reader.sphere
+    every, root = np.arange(marks[-1]), len(sphere.basis) ** 0.5
+    levels = Levels.of(scoring, positions, q, (marks[:-1] + marks[1:]) // 2, copies=every[:1])
+    x = levels.tokens(sphere.draw(len(q), len(marks) - 1, 1), packing.sine)[:, :, 0]
+    logs = packing.reader.logs_in(x, q, np.searchsorted(marks, every[None, ::-1], "right"))
+    variety, x = 1 - np.mean(np.vecdot(x[:, 0], x[:, 1])), np.append(x, q[:, None], axis=1)
+
+    expected, distances = np.empty((2, *logs.value.shape))
+    for k, stretch in enumerate([*np.split(every, marks)[1:-1], every[:1]]):
+        own = formula.scores_at(scoring, positions, x[:, k : k + 1], q, stretch[None])
+        expected[..., k], distances[..., k] = logsumexp(own, axis=2), formula.softmax(own) @ stretch
+    weights = 1 / (logs.variance + variety * errors[:, None] ** 2)
+    shares = weights / (weights.sum(axis=2, keepdims=True) + TINY)
+    residuals = logs.value - expected
+    residuals -= np.sum(shares * residuals, axis=2, keepdims=True)
 
     units = np.append(np.full(x.shape[2], 1 / root), 1)
     keys, queries = (_basis(a) for a in (scoring.left, (scoring.right * units).swapaxes(1, 2)))
-    pulls = (weights * residuals * distances[:, None]).swapaxes(1, 2) @ x
-    a, z = pulls.swapaxes(0, 1) @ keys, q @ queries
-    weight = block.variety * distances**2 @ np.sum(weights * (1 - shares), axis=0)
-    return a.swapaxes(1, 2) @ z, np.vecdot(np.vecdot(a, a), np.vecdot(z, z)), weight
+    a = ((weights * residuals * distances) @ x).swapaxes(0, 1) @ keys * root
+    z = np.append(root * q, np.ones((len(q), 1)), axis=1) @ queries
+    weight = variety * np.sum(distances**2 * weights * (1 - shares), axis=(0, 2))
+    return _Sums(a.swapaxes(1, 2) @ z, np.vecdot(np.vecdot(a, a), np.vecdot(z, z)), weight)
 
 
 def _basis(factors: np.ndarray) -> np.ndarray:

@@ -38,10 +38,17 @@ class Levels(NamedTuple):
     wanted: Float[np.ndarray, "count slots 1 heads"]
 
     @classmethod
-    def of(cls, scoring: Factored, positions: Positions, q: np.ndarray, slots: np.ndarray) -> Self:
-        """For tokens at the distances `slots`, with copies of q at all nearer ones."""
+    def of(
+        cls,
+        scoring: Factored,
+        positions: Positions,
+        q: np.ndarray,
+        slots: np.ndarray,
+        copies: np.ndarray | None = None,
+    ) -> Self:
+        """For tokens at the distances `slots`. The `copies` of q default to all nearer ones."""
         z = formula.score_vectors(Factored(None, scoring.right), q).swapaxes(0, 1)
-        copies = np.setdiff1d(np.arange(slots.max()), slots)
+        copies = np.setdiff1d(np.arange(slots.max()), slots) if copies is None else copies
         # As complex numbers, the pairs need not be turned to every distance.
         keys, pairs = (_paired(a) for a in (q @ scoring.left + positions.key_bias[:, None], z))
         rivals = (keys.conj() * pairs @ np.exp(1j * positions.angles[..., None] * copies)).real

@@ -28,7 +28,7 @@ def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
     belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
     packing = packing._replace(reader=reader)
     slots = (packing.most >> k for k in range(packing.most.bit_length() - 1))
-    askers = [Asker(packing, positions, reach, each, positions.angles.any()) for each in slots]
+    askers = [Asker(packing, positions, reach, each) for each in slots]
     trials = [each.trial(belief.scoring) for each in askers]
     belief = belief.with_errors(belief.errors * belief.excess(trials[0]) ** 0.5)
     spare = min(MOST_EFFORT * belief.unknowns.max() / 2, problem.view.remaining / 2)

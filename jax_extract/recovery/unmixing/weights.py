@@ -109,6 +109,10 @@ class Reader(NamedTuple):
         """For x at these distances among copies of q. A last column is for all the copies."""
         places = np.zeros((len(distances), length), dtype=int)
         np.put_along_axis(places, length - 1 - distances, 1 + np.arange(x.shape[1]), axis=1)
+        return self.logs_in(x, q, places)
+
+    def logs_in(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Logs:
+        """The same, for x in any number of `places` each."""
         weights, errors = self.weights(x, q, places)
         weights = np.append(weights, 1 - weights.sum(axis=2, keepdims=True), axis=2)
         errors = np.append(errors, np.linalg.norm(errors, axis=2, keepdims=True), axis=2)
