@@ -65,11 +65,16 @@ def lasting_errors(core: Core, packing: Packing) -> np.ndarray:
 
 
 def _read_still(packing: Packing, size: int) -> Core:
+    goal = goal_for(packing.reader.sphere.problem)
+
     def factored(reading: Reading) -> Core:
         noise = reading.variance.ravel() ** 0.5
         left, strengths, right = np.linalg.svd(reading.value[:, 0], full_matrices=False)
-        ranks = [rank_of(*each, (size, size)) for each in zip(strengths, noise, strict=True)]
-        kept = np.arange(size) < np.array(ranks)[:, None]
+        seen = np.array([rank_of(*e, (size, size)) for e in zip(strengths, noise, strict=True)])
+        # What such noise may hide would matter, so the polish is given room to find it.
+        rough = (seen > 0) & (noise > goal * np.linalg.norm(strengths, axis=1))
+        ranks = np.maximum(seen, rough * np.minimum(packing.reader.ranks, size))
+        kept = np.arange(size) < ranks[:, None]
         errors = np.maximum(noise, np.linalg.norm(strengths * ~kept, axis=1))
         rank = max(*ranks, 1)
         keys, queries = left * kept[:, None], (strengths * kept)[..., None] * right
