@@ -1,4 +1,4 @@
-"""Batched linear algebra of our own, on the device when there is enough of it."""
+"""Batched linear algebra of our own, on an accelerator when there is enough of it."""
 
 import functools
 import math
@@ -36,7 +36,7 @@ def mapped(
     blocks = math.ceil(count / 2 ** int(math.log2(max(fitting, 1))))
     size = math.ceil(count / blocks)
     starts = range(0, count, size)
-    if count * flops < _WORTH_COMPILING:
+    if not _repays_compiling(count * flops):
         parts = [kernel(shared, *(each[at : at + size] for each in rows)) for at in starts]
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
     parts = []
@@ -55,7 +55,7 @@ def summed(
 ) -> tuple[np.ndarray, ...]:
     """The sum of `kernel(shared, *block)` over blocks of one shape, for so much work in all."""
     with devices.full_precision():
-        if flops >= _WORTH_COMPILING:
+        if _repays_compiling(flops):
             kernel, shared = _compiled(kernel), jax.device_put(shared)
         total = kernel(shared, *blocks[0])
         for block in blocks[1:]:
@@ -69,6 +69,11 @@ def solver(matrices: Any) -> Callable[[Any], Any]:
         return functools.partial(np.linalg.solve, matrices)
     factor = jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
     return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+
+
+def _repays_compiling(flops: float) -> bool:
+    """On a CPU core, XLA took from 0.8 to 2 times as long as NumPy over these kernels."""
+    return flops >= _WORTH_COMPILING and devices.current()[0].platform != "cpu"
 
 
 @functools.cache

@@ -105,7 +105,7 @@ def test_flax_in_16_bits(dtype, within):
 
 def test_the_compiled_kernels_give_what_numpy_gives(monkeypatch, compilations):
     oracle, truth, _ = target(positions="none", limits={"max_length": 6})
-    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(kernels, "_repays_compiling", lambda flops: True)
     assert jx.compare(jx.extract(oracle).model, truth) < 1e-9
     assert {"jit(_solve)", "jit(_given)", "jit(_split)"} <= set(compilations)
 

@@ -164,9 +164,10 @@ class Belief(NamedTuple):
         (_, heads, rows, rank), dtype = factors.shape, blocks[0].x.dtype
         flat = factors.swapaxes(1, 2).reshape(2, rows, -1).astype(dtype)
         phases = (np.multiply.outer(b.distances, self.angles).astype(dtype) for b in blocks)
-        parts = [(b.x, b.q, next(phases), b.scores, b.weights(errors)) for b in blocks]
+        parts = [(b.x, b.q, b.scores, b.weights(errors), next(phases)) for b in blocks]
         flops = 4 * _MOST_PASSES * sum(block.x.size for block in blocks) * heads * rank
-        misfit, slopes = summed(_misfit, flat, parts, flops=flops)
+        kernel = _turning_misfit if self.angles.any() else _still_misfit
+        misfit, slopes = summed(kernel, flat, parts, flops=flops)
         return misfit, slopes.reshape(2, rows, heads, rank).swapaxes(1, 2)
 
 
@@ -179,18 +180,35 @@ def _centred(values: Any, weights: Any, axis: int) -> Any:
     return values - (_shares(weights, axis) * values).sum(axis=axis, keepdims=True)
 
 
-def _misfit(factors: Any, x: Any, q: Any, phases: Any, scores: Any, weights: Any) -> Any:
-    xp, x = x.__array_namespace__(), x.reshape(-1, x.shape[2])
-    keys = (x @ factors[0]).reshape(*scores.shape, -1)
-    z = turned((q @ factors[1]).reshape(len(q), 1, *keys.shape[2:]), phases)
-    residuals = centred = _centred((keys * z).sum(axis=3) - scores, weights, 1)
+def _pulls(residuals: Any, weights: Any) -> tuple[Any, Any]:
+    """Each head's χ², and half its slope in each score."""
+    residuals = centred = _centred(residuals, weights, 1)
     # Each query has a free constant, and so has each distance, whose bias is known only roughly.
     for axis in (0, 1, 0, 1):
         centred = _centred(centred, weights, axis)
-    pull = (weights * centred)[..., None]
-    of_keys = x.T @ (pull * z).reshape(len(x), -1)
-    of_queries = q.T @ turned(pull * keys, -phases).sum(axis=1).reshape(len(q), -1)
-    return (pull[..., 0] * residuals).sum(axis=(0, 1)), xp.stack([of_keys, of_queries])
+    return (weights * centred * residuals).sum(axis=(0, 1)), weights * centred
+
+
+def _turning_misfit(factors: Any, x: Any, q: Any, scores: Any, weights: Any, phases: Any) -> Any:
+    xp, x = x.__array_namespace__(), x.reshape(-1, x.shape[2])
+    keys = (x @ factors[0]).reshape(*scores.shape, -1)
+    z = turned((q @ factors[1]).reshape(len(q), 1, *keys.shape[2:]), phases)
+    misfit, pulls = _pulls((keys * z).sum(axis=3) - scores, weights)
+    of_keys = x.T @ (pulls[..., None] * z).reshape(len(x), -1)
+    of_queries = q.T @ turned(pulls[..., None] * keys, -phases).sum(axis=1).reshape(len(q), -1)
+    return misfit, xp.stack([of_keys, of_queries])
+
+
+def _still_misfit(factors: Any, x: Any, q: Any, scores: Any, weights: Any, _: Any) -> Any:
+    """All tokens of a query meet the same K·z, so none needs a key of its own."""
+    xp, (count, _, heads), rows = x.__array_namespace__(), scores.shape, x.shape[2]
+    keys = factors[0].reshape(rows, heads, -1).swapaxes(0, 1)
+    z = (q @ factors[1]).reshape(count, heads, -1).swapaxes(0, 1)
+    vectors = (z @ keys.swapaxes(1, 2)).transpose(1, 2, 0)
+    misfit, pulls = _pulls(x @ vectors - scores, weights)
+    pulled = (pulls.swapaxes(1, 2) @ x).swapaxes(0, 1)
+    of_keys = (pulled.swapaxes(1, 2) @ z).swapaxes(0, 1).reshape(rows, -1)
+    return misfit, xp.stack([of_keys, q.T @ (pulled @ keys).swapaxes(0, 1).reshape(count, -1)])
 
 
 def _partners(factors: np.ndarray, angles: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
