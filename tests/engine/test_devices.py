@@ -123,12 +123,13 @@ def samples(width):
 def unmixing_kernels():
     """These share one call of `jax.jit`."""
     ones, maps = np.ones, weights._Maps(np.ones((6, 4)), np.ones((2, 2, 8)), np.ones((2, 2, 4)))
-    scores = ones((2, 5, 3, 2))
+    fitted = ones((2, 7, 4)), ones((5, 3, 7)), ones((5, 7)), *ones((2, 5, 3, 2)), ones((3, 2, 1))
     every = [
         (spaces._singular, (), ones((3, 4, 8))),
         (values._factored, (), ones((2, 6, 8))),
         (bridge._split, (ones((2, 8)), ones((3, 3))), ones((5, 3, 2)), ones((5, 3, 2, 8))),
-        (belief._misfit, ones((2, 7, 4)), ones((5, 3, 7)), ones((5, 7)), ones((3, 2, 1)), *scores),
+        (belief._turning_misfit, *fitted),
+        (belief._still_misfit, *fitted),
         (weights._solve, maps, ones((5, 2, 6)), ones((5, 8))),
         (regression._given, (), ones((3, 2, 9)), ones((3, 2, 9)), ones((3, 9, 4)), ones((3, 4, 4))),
     ]
@@ -206,4 +207,5 @@ def test_the_list_of_kernels_is_complete():
     sources = Path(jitted.__file__).parents[1].rglob("*.py")
     text = "".join(path.read_text("utf-8") for path in sources)
     count = text.count("jax.jit") - 1 + text.count("= mapped(") + text.count("= summed(")
+    count += 1  # The polish chooses between two kernels in one call.
     assert count == len({entry[0] for entry in kernels().values()})
