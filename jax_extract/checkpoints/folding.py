@@ -65,7 +65,7 @@ def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
     """The heads of all its layers, in order."""
     layers = [folded(stack.attention, params[f"attention_{k}"]) for k in range(stack.layers)]
     first, arrays = layers[0], [each.arrays() for each in layers]
-    names = first.array_names
-    every: dict[str, Any] = {name: np.concatenate([a[name] for a in arrays]) for name in names}
-    rest = first.settings() | {"skip": first.skip, "offset": first.offset}
-    return Heads.of(ExtendedAttention(**every | rest), stack.final_norm)
+    every = first.settings()
+    every |= {name: np.concatenate([each[name] for each in arrays]) for name in first.array_names}
+    every |= {"skip": first.skip, "offset": first.offset}
+    return Heads.of(ExtendedAttention(**every), stack.final_norm)
