@@ -27,6 +27,7 @@ class Comparison(NamedTuple):
         noise: What the black box's noise should leave in the residual.
         allowed: What that and the claimed errors should leave together.
         parts: How far the answer moves for a relative error of 1 in each part of the model.
+        stretch: How it moves, with its sign, as each head's scores grow by one factor.
         size: The RMS entry of the largest token.
         shift: That of the mean token less the last, which is all that a missed head shows in.
     """
@@ -36,6 +37,7 @@ class Comparison(NamedTuple):
     noise: Shaped[np.ndarray, " count"]
     allowed: Shaped[np.ndarray, " count"]
     parts: Float[np.ndarray, "count parts"]
+    stretch: Float[np.ndarray, "count heads"]
     size: Float[np.ndarray, " count"]
     shift: Float[np.ndarray, " count"]
     length: Float[np.ndarray, " count"]
@@ -133,6 +135,5 @@ class Examiner:
         allowed = (felt.of_errors(estimate.errors, self._heads) + noise**2) ** 0.5
         shift = frames.shift_of(problem, self._working, X)
         parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])
-        return Comparison(
-            observed, predicted, noise, allowed, parts, size, to_float(shift), length, batch.extreme
-        )
+        of_queries = size, to_float(shift), length, batch.extreme
+        return Comparison(observed, predicted, noise, allowed, parts, felt.stretch, *of_queries)

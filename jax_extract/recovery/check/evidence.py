@@ -87,7 +87,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     long = examiners[0].long(min(share, 1))
     given = [examiners[0].given(X) for X in inputs]
     evidence = _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given)
-    cost = len(examiners) * sum(counts.values()) + closer.QUERIES_A_HEAD * estimate.model.heads
+    cost = len(examiners) * sum(counts.values()) + closer.queries_a_repeat(estimate.model.heads)
     if not (
         _deserves_a_closer_look(problem, estimate, evidence) and cost <= problem.view.remaining
     ):
@@ -180,6 +180,8 @@ def _weigh(
     for each in given:
         excess.setdefault(int(each.length[0]), 0)
     bounds = [_bounds(each) for each in found]
+    if (model := examiners[0].estimate.model).norm or model.positions:
+        bounds[0][: model.heads] = np.maximum(bounds[0][: model.heads], _stretches(found[0]))
     if by_head is not None:
         bounds[0][:-1] = np.minimum(bounds[0][:-1], by_head)
     claim = max(each.estimate.error for each in examiners)
@@ -212,6 +214,18 @@ def _bounds(found: Comparison) -> list[Real]:
     """The error of each part, if that part alone were to blame for the whole residual."""
     excess = rms(found.residual / found.allowed)
     return [excess / (rms(part / found.allowed) or TINY) for part in found.parts.T]
+
+
+def _stretches(found: Comparison) -> np.ndarray:
+    """The most by which each head's scores may be too large or small by one factor.
+
+    Full-sized tokens at which a sharp head happens to be soft show a random error in its W very
+    well, and this one not at all. So it is regressed on its own.
+    """
+    felt = found.stretch / to_float(found.allowed)[:, None]
+    pulls = felt * to_float(found.residual / found.allowed)[:, None]
+    most = abs(pulls.sum(axis=0)) + BULK * np.linalg.norm(pulls, axis=0)
+    return most / (np.sum(felt**2, axis=0) + TINY)
 
 
 def _off(found: Comparison, centre: Real, deviations: float) -> Real:

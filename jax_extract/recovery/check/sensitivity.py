@@ -24,12 +24,14 @@ class Sensitivity(NamedTuple):
     scoring, values: The squared derivative of each answer in each head's b_h(q), and in its v_h.
     q: The squares of the last token.
     rounding: The noise from the black box's rounding of its scores, for a relative noise of 1.
+    stretch: The derivative of each answer as all of a head's scores grow by one factor.
     """
 
     scoring: Float[np.ndarray, "batch heads width"]
     values: Float[np.ndarray, "batch heads width"]
     q: Float[np.ndarray, "batch width"]
     rounding: Float[np.ndarray, " batch"]
+    stretch: Float[np.ndarray, "batch heads"]
 
     def of_errors(self, errors: Errors, model: Attention) -> np.ndarray:
         """The variance of each answer. A head that is called uniform is allowed no error in W."""
@@ -64,17 +66,17 @@ def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitiv
     # The black box rounds each whole score x·b(q), though only their differences matter.
     squared = formula.Factored(None, model.scoring**2)
     terms = formula.score_vectors(squared, X[:, -1] ** 2) @ X.swapaxes(1, 2) ** 2
-    scoring = (pulls @ moves) ** 2
+    scoring, biases = (pulls @ moves) ** 2, np.zeros(())
     if model.norm or positions:  # Their probes have large scores whose terms all add up.
         terms = terms + np.where(np.isfinite(scores), scores, 0) ** 2
     if positions:
         # Each distance has its own error, which is relative to its bias where that is larger.
-        biases = positions.bias(np.arange(X.shape[1])[::-1]) / (
-            norms(model.scoring)[:, None] + TINY
-        )
-        scoring = (pulls**2 * np.clip(biases**2, 1, 1 / np.finfo(float).eps)) @ X**2
+        biases = positions.bias(np.arange(X.shape[1])[::-1])
+        shares = biases / (norms(model.scoring)[:, None] + TINY)
+        scoring = (pulls**2 * np.clip(shares**2, 1, 1 / np.finfo(float).eps)) @ X**2
     rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
-    return Sensitivity(scoring, (weights @ moves) ** 2, X[:, -1] ** 2, rounding)
+    stretch = np.vecdot(pulls, np.subtract(scores, biases, out=0 * pulls, where=pulls != 0))
+    return Sensitivity(scoring, (weights @ moves) ** 2, X[:, -1] ** 2, rounding, stretch)
 
 
 @jax.jit
