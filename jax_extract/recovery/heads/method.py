@@ -96,6 +96,10 @@ class _Stream(Sphere):
 
     shortest, sharing = 3, 3
 
+    most_for_aim = 25_000
+    """At GPT-2's size that gives each head as many scores as it has unknowns. Until then its error
+    falls fast, and afterwards only with the square root."""
+
     @property
     def view(self) -> Magnified:
         return cast(Magnified, self.problem.view)

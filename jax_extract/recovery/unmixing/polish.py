@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jax_extract.recovery.significance import NOISE_DOUBT
+from jax_extract.recovery.significance import NOISE_DOUBT, SAFETY
 from jax_extract.recovery.unmixing.asking import TRIAL, Asker
 from jax_extract.recovery.unmixing.belief import Belief, Block, Scores
 from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
@@ -36,6 +36,8 @@ def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
     goal = goal_for(problem, min(np.max(np.hypot(e, floors) / sizes) for e in reachable), stages=1)
     wanted, excess = np.sqrt(np.maximum((goal * sizes) ** 2 - floors**2, floors**2)), np.ones(1)
     for _ in range(_ROUNDS):
+        if np.all(SAFETY * np.hypot(belief.errors, floors) <= problem.tolerance * sizes):
+            spare = min(spare, reader.sphere.most_for_aim)
         if np.all(belief.errors <= NEAR_ENOUGH * wanted) or spare < TRIAL:
             break
         aims = np.clip(wanted, belief.errors / _MOST_GAIN, belief.errors)

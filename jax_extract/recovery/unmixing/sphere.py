@@ -70,6 +70,9 @@ class Sphere(Immutable):
     sharing: ClassVar[int] = 1
     """How many directions should be asked with the same last tokens."""
 
+    most_for_aim: ClassVar[float] = np.inf
+    """The queries that the polish may spend on scores that are within the tolerance already."""
+
     @classmethod
     def measure(cls, problem: Problem) -> Self:
         survey, width = problem.survey, problem.width
