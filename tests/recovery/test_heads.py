@@ -12,6 +12,7 @@ from jax_extract.engine.magnified import Lens, Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.model.heads import Shifts
+from jax_extract.recovery.heads import method
 from jax_extract.recovery.unmixing import blind
 from jax_extract.recovery.unmixing.method import unmixed
 from jax_extract.recovery.unmixing.sphere import unit
@@ -86,6 +87,18 @@ def test_float32_is_extrapolated():
     stack, params = random_stack(WIDTH, 2, 1, 0, head_size=6)
     oracle, truth = as_target(stack, params, "float32", max_length=3)
     assert jx.compare(jx.extract_heads(oracle).model, truth) < 1e-2
+
+
+def test_only_a_tolerance_makes_the_polish_spend_more_than_its_allowance(monkeypatch):
+    oracle, truth, _ = target(layers=1)
+    oracle = oracle.rounded(digits=9)
+    monkeypatch.setattr(method.SideBySide, "aim", lambda *_: 1.5e-4)
+    unbounded = jx.extract_heads(oracle)
+    monkeypatch.setattr(method._Stream, "most_for_aim", 0)
+    bounded, asked = (jx.extract_heads(oracle, tolerance=each) for each in (None, 1.5e-4))
+    spent = [each.queries_by_stage["polish"] for each in (bounded, unbounded, asked)]
+    assert spent[0] < min(spent[1:])
+    assert jx.compare(asked.model, truth) < 1.5e-4
 
 
 def test_a_cap_that_leaves_room_is_kept():
