@@ -8,11 +8,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg
 
 from jax_extract.engine import devices
 
 _WORTH_COMPILING = 2**33
 """Floating-point operations. NumPy does fewer than this in the time of one compilation."""
+
+_WORTH_FACTORING = 32
+"""Rows. For smaller matrices, a loop in Python costs more than NumPy's solving afresh each time."""
 
 _BLOCKS_IN_FLIGHT = 4
 """Enough to keep a device busy while the host cuts the next block."""
@@ -65,10 +69,19 @@ def summed(
 
 def solver(matrices: Any) -> Callable[[Any], Any]:
     """A function that divides stacks of columns by these positive definite matrices."""
-    if isinstance(matrices, np.ndarray):
-        return functools.partial(np.linalg.solve, matrices)
-    factor = jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
-    return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+    if not isinstance(matrices, np.ndarray):
+        factor = jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
+        return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
+    if matrices.shape[-1] >= _WORTH_FACTORING:
+        factorise, solve = scipy.linalg.get_lapack_funcs(("potrf", "potrs"), (matrices,))
+        factors, failed = zip(
+            *(factorise(m.T, lower=True, clean=False) for m in matrices), strict=True
+        )
+        if not any(failed):  # Rounding can leave a nearly singular matrix indefinite.
+            return lambda columns: np.array(
+                [solve(*pair, lower=True)[0] for pair in zip(factors, columns, strict=True)]
+            )
+    return functools.partial(np.linalg.solve, matrices)
 
 
 def _repays_compiling(flops: float) -> bool:
