@@ -197,10 +197,15 @@ class Oracle(BlackBox):
         limits.whole_number("seed", seed, least=0)
         return distorted(self, noise.added_noise(size, kind, relative, seed))
 
-    def rounded(self, *, digits: int | None = None, bits: int | None = None) -> "Oracle":
-        """The same black box with answers rounded to so many significant digits, or bits."""
-        if (digits is None) == (bits is None):
-            raise ValueError("give either digits or bits")
+    def rounded(
+        self, *, digits: int | None = None, bits: int | None = None, decimals: int | None = None
+    ) -> "Oracle":
+        """The same black box with answers rounded: to significant digits or bits, or decimals."""
+        if [digits, bits, decimals].count(None) != 2:
+            raise ValueError("give just one of decimals, digits or bits")
+        if decimals is not None:
+            decimals = limits.whole_number("decimals", decimals, 0, limits.MAX_DIGITS)
+            return distorted(self, noise.rounding_to_decimals(decimals))
         if bits is not None:
             return distorted(self, noise.rounding_to_bits(limits.whole_number("bits", bits)))
         digits = limits.whole_number("digits", digits, most=limits.MAX_DIGITS)

@@ -6,8 +6,6 @@ from typing import Annotated, Any
 import typer
 
 import jax_extract as jx
-from jax_extract import files
-from jax_extract.checkpoints.formats import open_npy
 from jax_extract.checkpoints.scopes import open_scope
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES
 from jax_extract.cli import conclusion, options
@@ -23,13 +21,6 @@ class MethodName(enum.StrEnum):
     INTERPOLATION = "interpolation"
     ISOLATION = "isolation"
     UNMIXING = "unmixing"
-
-
-class Scope(enum.StrEnum):
-    ATTENTION = "attention"
-    NORMED = "normed"
-    BLOCK = "block"
-    MODEL = "model"
 
 
 class NoiseKind(enum.StrEnum):
@@ -56,7 +47,7 @@ def extract(
     ] = None,
     step: options.Step = None,
     scope: Annotated[
-        Scope | None,
+        options.Scope | None,
         typer.Option(help="normed adds the norm in front; block and model give all their heads."),
     ] = None,
     readout: Annotated[
@@ -99,6 +90,7 @@ def extract(
     ] = False,
     round_digits: Annotated[int | None, _approximate(help="Round to significant digits.")] = None,
     round_bits: Annotated[int | None, _approximate(help="Round to significant bits.")] = None,
+    round_decimals: Annotated[int | None, _approximate(help="Round to decimal places.")] = None,
     max_token_norm: Annotated[float | None, _approximate(help="Refuse larger tokens.")] = None,
     device: options.OnDevice = None,
     force: options.Force = False,
@@ -120,11 +112,10 @@ def extract(
             f"--scope {scope} is read by unmixing, and takes no other method's options"
         )
     for_functions = {"--width": width, "--outputs": outputs}
-    for name, value in (for_checkpoints if path is None else for_functions).items():
-        if value is not None:
-            raise ValueError(
-                f"{name} does not go with {'--python' if path is None else 'a checkpoint'}"
-            )
+    if path is None:
+        options.refuse(for_checkpoints, "--python")
+    else:
+        options.refuse(for_functions, "a checkpoint")
     computes_in = None if digits is not None else str(precision or "float64")
     if refusal := too_many_for(heads, computes_in):
         raise ValueError(refusal)
@@ -132,14 +123,11 @@ def extract(
     with options.on_device(device):
         if path is not None:
             readout = "all" if readout is None and method is MethodName.UNMIXING else readout
-            choice = {"layer": layer, "step": step, "readout": _parse_readout(readout)}
-            extent = str(scope or Scope.ATTENTION)
+            choice = {"layer": layer, "step": step, "readout": options.parse_readout(readout)}
+            extent = str(scope or options.Scope.ATTENTION)
             target = open_scope(path, extent, **choice, seed=seed, transformer=transformer)
             for folder in filter(None, (out, journal)):
-                if files.is_inside(files.absolute(folder), target.checkpoint.location):
-                    raise ValueError(
-                        f"{folder} is inside the checkpoint; choose a folder outside it"
-                    )
+                options.require_outside(folder, target.checkpoint.location)
             origin, box = (
                 conclusion.of_checkpoint(target, path),
                 target.black_box(computes_in, digits),
@@ -171,6 +159,9 @@ def extract(
         if round_digits is not None or round_bits is not None:
             oracle = oracle.rounded(digits=round_digits, bits=round_bits)
             distortions |= {"round_digits": round_digits, "round_bits": round_bits}
+        if round_decimals is not None:
+            oracle = oracle.rounded(decimals=round_decimals)
+            distortions |= {"round_decimals": round_decimals}
         run = jx.extract_transformer if transformer else jx.extract_heads if whole else jx.extract
         result = run(
             oracle,
@@ -194,14 +185,3 @@ def _choose_method(
     if name is MethodName.INTERPOLATION or counted or digits is not None:
         return jx.Interpolation(heads=heads, max_heads=max_heads, affine=None)
     return {MethodName.ISOLATION: jx.Isolation(), MethodName.UNMIXING: jx.Unmixing()}.get(name)
-
-
-def _parse_readout(text: str | None) -> Any:
-    if text is None or text == "all":
-        return text
-    if text.removeprefix("-").isdecimal():
-        return int(text)
-    file = files.absolute(text)
-    if not file.is_file():
-        raise ValueError(f"--readout takes a .npy file, an index or all; {file} does not exist")
-    return open_npy(file).read()

@@ -2,10 +2,14 @@
 
 import contextlib
 import enum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import jax
 import typer
+
+from jax_extract import files
+from jax_extract.checkpoints.formats import open_npy
 
 
 class Device(enum.StrEnum):
@@ -18,6 +22,13 @@ class Precision(enum.StrEnum):
     FLOAT16 = "float16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+
+
+class Scope(enum.StrEnum):
+    ATTENTION = "attention"
+    NORMED = "normed"
+    BLOCK = "block"
+    MODEL = "model"
 
 
 CheckpointPath = Annotated[
@@ -41,3 +52,26 @@ def on_device(device: Device | None) -> contextlib.AbstractContextManager[object
             f"JAX finds no {device.upper()} here; install the `cuda` extra and check the driver, "
             "or leave --device out"
         ) from None
+
+
+def refuse(given: dict[str, Any], beside: str) -> None:
+    """Options, by their flags, that would mean nothing here."""
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"{name} does not go with {beside}")
+
+
+def require_outside(folder: str, checkpoint: Path) -> None:
+    if files.is_inside(files.absolute(folder), checkpoint):
+        raise ValueError(f"{folder} is inside the checkpoint; choose a folder outside it")
+
+
+def parse_readout(text: str | None) -> Any:
+    if text is None or text == "all":
+        return text
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    file = files.absolute(text)
+    if not file.is_file():
+        raise ValueError(f"--readout takes a .npy file, an index or all; {file} does not exist")
+    return open_npy(file).read()

@@ -4,74 +4,167 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
 from jax_extract import files, limits
+from jax_extract.checkpoints.scopes import open_scope
+from jax_extract.checkpoints.stacks import WHOLE_SCOPES, StackTarget
 from jax_extract.cli import options, terminal
-from jax_extract.experiments.sweep import Trial, run_sweep
-from jax_extract.status import Status
+from jax_extract.cli.function import load_function
+from jax_extract.experiments import cells, targets
+from jax_extract.experiments.settings import METHODS, Trial
+from jax_extract.experiments.sweep import obstacle, run_sweep
 
-_T = TypeVar("_T")
+_TARGET, _DEFENCES = "The target", "Defences and limits; `none` turns one off"
 
 
-def _several(meaning: str) -> Any:
-    return typer.Option(metavar="A,B,…", help=meaning)
+def _several(meaning: str, panel: str | None = _DEFENCES) -> Any:
+    return typer.Option(metavar="A,B,…", help=meaning, rich_help_panel=panel)
+
+
+def _target(meaning: str, metavar: str | None = None) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, rich_help_panel=_TARGET)
 
 
 def sweep(
     out: Annotated[
-        str, typer.Option(metavar="DIR", help="The folder for trials.csv and the plots.")
+        str, typer.Option(metavar="DIR", help="The folder for trials.csv, tables and plots.")
     ],
-    width: Annotated[str, _several("Token widths.")] = "3,8",
-    heads: Annotated[str, _several("Numbers of heads.")] = "1,2,4",
-    method: Annotated[str, _several("interpolation, isolation.")] = "interpolation,isolation",
-    precision: Annotated[str, _several("float32, float64, or mpmath's digits.")] = "float64",
+    path: Annotated[
+        str | None,
+        typer.Argument(metavar="[PATH]", help="A checkpoint. Without one, layers are random."),
+    ] = None,
+    layer: Annotated[str | None, _target("A checkpoint's layer, as inspect lists them.")] = None,
+    step: Annotated[int | None, _target("The step of a run. By default, the last.")] = None,
+    scope: Annotated[options.Scope | None, _target("As for extract.")] = None,
+    readout: Annotated[str | None, _target("FILE.npy, an output's index, or all.")] = None,
+    python: Annotated[str | None, _target("Your own function.", "MODULE:FUNCTION")] = None,
+    width: Annotated[str | None, _several("Token widths; 3,8 by default.", _TARGET)] = None,
+    heads: Annotated[
+        str | None, _several("Random layers' heads; 1,2,4 by default.", _TARGET)
+    ] = None,
+    outputs: Annotated[int | None, _target("The length of an answer, if that is a vector.")] = None,
+    max_length: Annotated[int | None, _target("The longest sequence.")] = None,
+    max_batch: Annotated[int | None, _target("The most sequences in one call.")] = None,
+    retries: Annotated[int | None, _target("How often to repeat a call that raises.")] = None,
+    method: Annotated[str | None, _several(f"{', '.join(METHODS)}.", None)] = None,
+    precision: Annotated[str, _several("Floating-point types, or mpmath's digits.")] = "float64",
     noise: Annotated[str, _several("Gaussian noise, relative to each answer.")] = "0",
+    absolute_noise: Annotated[str, _several("Gaussian noise of a fixed size.")] = "0",
+    round_digits: Annotated[str, _several("Significant digits of an answer.")] = "none",
+    round_decimals: Annotated[str, _several("Decimal places of an answer.")] = "none",
+    max_token_norm: Annotated[str, _several("Caps on the norm of a token.")] = "none",
+    max_queries: Annotated[str, _several("Budgets, checks included.")] = "none",
+    tolerance: Annotated[str, _several("Errors to reach and accept.")] = "none",
     seeds: Annotated[int, typer.Option(min=1, help="Trials for each setting.")] = 10,
+    across: Annotated[
+        str | None, typer.Option(metavar="SETTING", help="The horizontal axis of the plots.")
+    ] = None,
     device: options.OnDevice = None,
 ) -> None:
-    """Extract random targets over a grid of settings. Run it again to resume or to extend it."""
-    from jax_extract.experiments import plots  # Matplotlib is slow to import.
+    """Extract over a grid of methods, defences and budgets. Run it again to resume or extend it."""
+    from jax_extract.experiments import folder  # Matplotlib is slow to import.
 
-    axes: list[Sequence[Any]] = [
-        _parse("--width", width, int),
-        _parse("--heads", heads, int),
-        _parse("--method", method, str),
-        _parse("--precision", precision, str),
-        _parse("--noise", noise, float),
-        range(seeds),
-    ]
-    count = seeds * math.prod(map(len, axes[:-1]))
-    limits.whole_number("the number of trials", count, most=limits.MAX_TRIALS)
-    every = [Trial(*settings) for settings in itertools.product(*axes)]
-    trials = [trial for trial in every if not (trial.digits and trial.method == "isolation")]
-    if not trials:
-        raise ValueError("isolation is for float32 and float64; digits are for interpolation")
-    if len(trials) < len(every):
-        terminal.tell("Isolation is left out at mpmath precisions.")
+    if (across := across and across.replace("-", "_")) not in (None, *cells.AXES):
+        raise ValueError(f"--across takes one of {', '.join(cells.AXES)}, not {across!r}")
+    own = path is not None or python is not None
+    grid: dict[str, Sequence[Any]] = {
+        "method": _parse("--method", method or ("auto" if own else "interpolation,isolation"), str),
+        "precision": _parse("--precision", precision, str),
+        "noise": _parse("--noise", noise, float, 0.0),
+        "absolute_noise": _parse("--absolute-noise", absolute_noise, float, 0.0),
+        "round_digits": _parse("--round-digits", round_digits, int, None),
+        "round_decimals": _parse("--round-decimals", round_decimals, int, None),
+        "max_token_norm": _parse("--max-token-norm", max_token_norm, float, None),
+        "max_queries": _parse("--max-queries", max_queries, int, None),
+        "tolerance": _parse("--tolerance", tolerance, float, None),
+    }
+    of_checkpoints = {"--layer": layer, "--step": step, "--readout": readout}
+    if path is not None:
+        shape = {"--python": python, "--width": width, "--heads": heads, "--outputs": outputs}
+        options.refuse(shape, "a checkpoint")
+        target, widths, counts = _checkpoint(path, scope, layer, step, readout, out)
+    elif python is not None:
+        whole = scope in WHOLE_SCOPES
+        options.refuse(
+            of_checkpoints | {"--heads": heads, "--scope": None if whole else scope}, "--python"
+        )
+        if width is None:
+            raise ValueError("--python needs --width, the length of a token")
+        target = targets.of_function(python, load_function(python), outputs, whole)
+        widths, counts = _parse("--width", width, int), [None]
+    else:
+        options.refuse(of_checkpoints | {"--scope": scope}, "random layers; give a checkpoint")
+        target = targets.random_layers(outputs)
+        widths = _parse("--width", "3,8" if width is None else width, int)
+        counts = _parse("--heads", "1,2,4" if heads is None else heads, int)
+    target = targets.limited(target, max_length=max_length, max_batch=max_batch, retries=retries)
+    trials = _trials(target, {"width": widths, "heads": counts, **grid, "seed": range(seeds)})
+
     log, console = files.absolute(out) / "trials.csv", Console(stderr=True)
-    place = plots.destination(log)
+    place = folder.destination(log)
     place.rehearse()
     bar = Progress(console=console)
     # A disabled bar still prints an empty line, so it is not started at all.
     with options.on_device(device), bar if console.is_terminal else contextlib.nullcontext():
         task = bar.add_task("trials", total=len(trials))
-        rows = run_sweep(trials, log, lambda: bar.advance(task))
-    plots.draw(rows, place)
-    recovered = sum(row["status"] is Status.RECOVERED for row in rows)
-    facts = [
-        ("Recovered", f"{recovered} of {len(rows)}"),
-        ("Saved", f"{log}, success.png and error.png"),
-    ]
-    terminal.show_facts("Sweep finished", True, facts)
+        found = cells.gather(run_sweep(trials, log, lambda: bar.advance(task)))
+    for name in folder.write(found, across, place):
+        terminal.tell(f"{name} was not written: the file of that name is not ours, or has changed.")
+    saved = ("Saved", f"{log}, with summary.md, summary.csv and the plots")
+    terminal.show_facts("Sweep finished", True, [*_facts(found), saved])
 
 
-def _parse(option: str, text: str, kind: Callable[[str], _T]) -> list[_T]:
+def _checkpoint(
+    path: str, scope: str | None, layer: str | None, step: int | None, readout: str | None, out: str
+) -> tuple[targets.Subject, list[Any], list[Any]]:
+    """All trials share one readout, so that seeds differ only in their queries and noise."""
+    choice = {"layer": layer, "step": step, "readout": options.parse_readout(readout)}
+    opened = open_scope(path, str(scope or options.Scope.ATTENTION), **choice, seed=0)
+    options.require_outside(out, opened.checkpoint.location)
+    layers = opened.layers if isinstance(opened, StackTarget) else [opened.layer]
+    subject = targets.of_checkpoint(files.absolute(path).name, opened)
+    return subject, [layers[0].width], [sum(each.heads for each in layers)]
+
+
+def _trials(target: targets.Subject, grid: dict[str, Sequence[Any]]) -> list[Trial]:
+    """Those that can be run. The user is told why any others cannot."""
+    count = math.prod(map(len, grid.values()))
+    limits.whole_number("the number of trials", count, most=limits.MAX_TRIALS)
+    mixes = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
+    obstacles = {trial: obstacle(trial) for trial in (Trial(target=target, **m) for m in mixes)}
+    reasons = dict.fromkeys(filter(None, obstacles.values()))
+    if all(obstacles.values()):
+        raise ValueError(f"no trial can be run: {'; '.join(reasons)}")
+    for reason in reasons:
+        terminal.tell(f"Some trials are left out: {reason}.")
+    return [trial for trial, reason in obstacles.items() if reason is None]
+
+
+def _facts(found: list[cells.Cell]) -> list[tuple[str, str]]:
+    counts = ((cell.trials, cell.recovered, cell.wrong) for cell in found)
+    trials, recovered, wrong = map(sum, zip(*counts, strict=True))
+    facts = [("Recovered", f"{recovered} of {trials}")]
+    if wrong:
+        facts.append(("Ok, but over the tolerance", str(wrong)))
+    if recovered + wrong < trials:
+        facts.append(("Note", "A failure is no proof that a model is safe."))
+    return facts
+
+
+def _parse(option: str, text: str, kind: Callable[[str], Any], *off: Any) -> list[Any]:
+    """`off` is what `none` stands for, if it may be given."""
+    parts = (part.strip() for part in text.split(","))
     try:
-        return list(dict.fromkeys(kind(part.strip()) for part in text.split(",")))
+        return list(
+            dict.fromkeys(off[0] if off and p.lower() == "none" else kind(p) for p in parts)
+        )
     except ValueError:
-        raise ValueError(f"{option} takes numbers with commas between them, not {text!r}") from None
+        numbers = "whole numbers" if kind is int else "numbers"
+        raise ValueError(
+            f"{option} takes {numbers} with commas between them, not {text!r}"
+        ) from None

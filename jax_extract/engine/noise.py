@@ -54,3 +54,15 @@ def rounding_to_digits(digits: int) -> Distortion:
         return np.char.mod(f"%.{digits - 1}e", answers).astype(np.float64)
 
     return distort
+
+
+def rounding_to_decimals(decimals: int) -> Distortion:
+    """Round each answer to so many places after the point, as printing it would."""
+
+    def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
+        if arithmetic.is_exact(answers):
+            scale = mpmath.mpf(10) ** decimals
+            return arithmetic.each(lambda answer: mpmath.nint(answer * scale) / scale, answers)
+        return np.char.mod(f"%.{decimals}f", answers).astype(np.float64)
+
+    return distort

@@ -18,11 +18,12 @@ from typing import Any
 import filelock
 
 from jax_extract import files
+from jax_extract.experiments.settings import DTYPES, METHODS, OPTIONAL, REAL_SETTINGS, SETTINGS
 from jax_extract.status import Status
 
-SETTINGS = ("width", "heads", "method", "precision", "noise", "seed")
 FIGURES = ("ok", "status", "error_estimate", "residual", "queries", "check_queries", "seconds")
 COLUMNS = (*SETTINGS, "error", *FIGURES)
+_REQUIRED = tuple(name for name in COLUMNS if name not in OPTIONAL)
 
 _SECONDS = re.compile(r"\d[.,]\d{6}e[+-]\d\d")
 """We write the last cell at a fixed length, so that a row which was cut short shows it."""
@@ -48,11 +49,26 @@ def _finite(cell: str) -> float:
 
 
 def _method(cell: str) -> str:
-    return {name: name for name in ("interpolation", "isolation")}[cell.lower()]
+    return {name: name for name in METHODS}[cell.lower()]
 
 
 def _precision(cell: str) -> str:
-    return cell.lower() if cell.lower() in ("float32", "float64") else str(_whole(cell))
+    return cell.lower() if cell.lower() in DTYPES else str(_whole(cell))
+
+
+def _or_blank(read: Callable[[str], Any], blank: Any = None) -> Callable[[str], Any]:
+    return lambda cell: read(cell) if cell else blank
+
+
+def _or_unknown(read: Callable[[str], float]) -> Callable[[str], float]:
+    """For figures that only the summary uses. One that a spreadsheet garbled stops no sweep."""
+
+    def lenient(cell: str) -> float:
+        with contextlib.suppress(ValueError):
+            return read(cell)
+        return math.nan
+
+    return lenient
 
 
 _READERS: dict[str, Callable[[str], Any]] = {
@@ -62,8 +78,17 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "noise": _finite,
     "error": _number,
     "status": lambda cell: Status(cell.lower()),
+    "target": _or_blank(str, OPTIONAL["target"]),
+    "absolute_noise": _or_blank(_finite, 0.0),
+    **dict.fromkeys(("round_digits", "round_decimals", "max_queries"), _or_blank(_whole)),
+    **dict.fromkeys(("max_token_norm", "tolerance"), _or_blank(_finite)),
+    **dict.fromkeys(("queries", "check_queries"), _or_unknown(_whole)),
+    "error_estimate": _or_unknown(_number),
 }
 """The columns that are read back. `ok` is not among them: spreadsheets translate it."""
+
+_OF_A_FUNCTION = {"heads": _or_blank(_whole), "error": _or_blank(_number, math.nan)}
+"""A user's function has no weights to tell these."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +103,22 @@ class Log:
     newline: str = "\n"
     decimal_mark: str = "."
 
+    @property
+    def ours(self) -> tuple[str, ...]:
+        """In a log of release 0.1.0, a column with the name of a later setting is the user's."""
+        return COLUMNS if set(COLUMNS) <= set(self.columns) else _REQUIRED
+
+    def require_columns(self, settings: dict[str, Any]) -> None:
+        for name, default in OPTIONAL.items():
+            if settings[name] != default and name not in self.ours:
+                raise ValueError(
+                    f"{self.path} has no column of ours for {name}; give another --out, or add "
+                    f"empty columns named {', '.join(OPTIONAL)}"
+                )
+
     def append(self, row: dict[str, Any]) -> None:
         def cell(name: str) -> Any:
-            value = row.get(name, "")
+            value = row[name] if name in self.ours else None
             if not isinstance(value, float):
                 return value
             return (f"{value:.6e}" if name == "seconds" else str(value)).replace(
@@ -137,11 +175,11 @@ def _find_header(path: Path, lines: list[str], encoding: str) -> tuple[int, Log]
         text = line.removeprefix("\ufeff").rstrip("\r\n")
         for separator in ",;\t|":
             columns = tuple(name.strip().strip('"').lower() for name in text.split(separator))
-            if all(columns.count(name) == 1 for name in COLUMNS):
+            if all(columns.count(name) == 1 for name in _REQUIRED):
                 newline = line[len(line.rstrip("\r\n")) :] or "\n"
                 return index, Log(path, [], columns, encoding, separator, newline)
     raise ValueError(
-        f"{path} is not a sweep's log: it has no header with {', '.join(COLUMNS)}; move it away"
+        f"{path} is not a sweep's log: it has no header with {', '.join(_REQUIRED)}; move it away"
     )
 
 
@@ -156,7 +194,7 @@ def _cells(log: Log, lines: list[str], start: int) -> list[tuple[int, list[str]]
 
 def _is_trial(log: Log, cells: list[str]) -> bool:
     """Blank rows, comments, and rows that only fill a user's own columns are passed over."""
-    filled = (cell for name, cell in zip(log.columns, cells, strict=False) if name in COLUMNS)
+    filled = (cell for name, cell in zip(log.columns, cells, strict=False) if name in log.ours)
     return any(filled) and not cells[0].startswith("#")
 
 
@@ -169,7 +207,7 @@ def _is_torn(log: Log, table: list[list[str]]) -> bool:
         return ours and bool(re.fullmatch(r"(\d([.,]\d{0,6}(e[+-]?\d?)?)?)?", last["seconds"]))
     try:
         for name in list(last)[: max(len(last) - 1, 1)]:
-            _READERS.get(name, str)(last[name])
+            (_READERS | _OF_A_FUNCTION).get(name, str)(last[name])
     except (ValueError, KeyError):
         return False
     return True
@@ -179,10 +217,14 @@ def _read_row(log: Log, number: int, cells: list[str]) -> dict[str, Any]:
     where, remedy = f"{log.path}, row {number}", "mend the row, or delete it to run it again"
     if len(cells) < len(log.columns) or any(cells[len(log.columns) :]):
         raise ValueError(f"{where} has {len(cells)} cells, not {len(log.columns)}; {remedy}")
-    named = dict(zip(log.columns, cells, strict=False))
+    named = dict.fromkeys(COLUMNS, "")
+    named |= {n: cell for n, cell in zip(log.columns, cells, strict=False) if n in log.ours}
     # A spreadsheet saves a small number as it shows it, to three digits.
-    row: dict[str, Any] = {"rounded": bool(re.fullmatch(r"\d[.,]\d\dE-\d+", named["noise"]))}
-    for name, read in _READERS.items():
+    rounded = (name for name in REAL_SETTINGS if re.fullmatch(r"\d[.,]\d\dE-\d+", named[name]))
+    row: dict[str, Any] = {"rounded": tuple(rounded)}
+    for name, read in (
+        _READERS if named["heads"] or not named["target"] else _READERS | _OF_A_FUNCTION
+    ).items():
         try:
             row[name] = read(named[name])
         except (ValueError, KeyError):

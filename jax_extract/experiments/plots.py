@@ -1,76 +1,96 @@
-"""Success and error plots of a sweep."""
+"""The plots of a sweep: one setting across, and a line for each mix of the others."""
 
 import collections
-import struct
-from pathlib import Path
-from typing import Any
+import math
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jax_extract import staging
-from jax_extract.destination import Destination
-from jax_extract.experiments.log import SETTINGS
-from jax_extract.status import Status
+from jax_extract.experiments.cells import AXES, CONFIDENCE, Cell, Interval, rank, shown, varied
 
-_NUMERIC = ("noise", "heads", "width")
-_NAMES = ("success.png", "error.png")
-_INCHES, _DOTS_AN_INCH = (7.5, 4), 130
-_SIGNATURE = "jax-extract sweep"
+_MEANINGS = {"noise": "relative noise", "max_token_norm": "token cap", "max_queries": "budget"}
+_MEANINGS |= {"round_digits": "significant digits", "round_decimals": "decimals"}
+_MARKERS = "os^Dv<>"
+"""Seven, against ten colours, so that seventy lines all differ."""
 
+_DASHES = ("-", "--", ":", "-.")
 
-def destination(log: Path) -> Destination:
-    """Where the plots of a log go. Call this before the log is started."""
-    size = struct.pack(">II", *(round(inches * _DOTS_AN_INCH) for inches in _INCHES))
-    resumed = log.exists() and log.stat().st_size > 0
+_LARGEST_SHIFT, _MOST_SPREAD = 0.08, 0.6
+"""Lines are drawn a little to either side, so that none hides another. In gaps between ticks."""
 
-    def is_ours(path: Path) -> bool:
-        with path.open("rb") as file:
-            head = file.read(256)
-        # Release 0.1.0 left its plots unsigned: they are known by their size, beside their log.
-        unsigned = resumed and head[16:24] == size and b"Software\0Matplotlib" in head
-        return unsigned or f"Software\0{_SIGNATURE}".encode() in head
-
-    def recognise(folder: Path) -> list[str]:
-        return [n for n in _NAMES if staging.is_plain(folder / n) and is_ours(folder / n)]
-
-    return Destination(log.parent, _NAMES, recognise, force=True)
+_INCHES, _INCHES_A_LEGEND_ROW = (6.5, 3.8), 0.19
+_LEVEL_LABELS = 60
+"""Characters that fit side by side under the axis."""
 
 
-def draw(rows: list[dict[str, Any]], place: Destination) -> None:
-    with place.writing() as new:
-        new.mkdir()
-        _draw(rows, new)
+def draw(cells: list[Cell], across: str | None = None) -> dict[str, Figure]:
+    """`across` is by default the setting with most values, and a method or target only at need."""
+    values = {n: sorted({c.settings[n] for c in cells}, key=lambda v: rank(n, v)) for n in AXES}
+    numeric = [name for name in reversed(varied(cells)) if name not in ("method", "target")]
+    across = across or max(numeric or ["method", "target"], key=lambda name: len(values[name]))
+    others = [name for name in varied(cells) if name != across]
+    lines = collections.defaultdict(list)
+    for cell in cells:
+        label = ", ".join(_named(name, cell.settings[name]) for name in others)
+        lines[label].append((values[across].index(cell.settings[across]), cell))
+
+    measured = not all(math.isnan(cell.error.value) for cell in cells)
+    plotted = {
+        "success": ("share", "share recovered"),
+        "error": ("error", "median error, capped at 1")
+        if measured
+        else ("error_estimate", "median estimated error, capped at 1"),
+        "queries": ("queries", "median queries, with checks"),
+    }
+    figures = {}
+    for name, (field, meaning) in plotted.items():
+        figure = figures[name] = Figure(layout="constrained")
+        axes = figure.add_subplot(xlabel=_meaning(across), ylabel=meaning)
+        for index, (label, points) in enumerate(lines.items()):
+            places = np.array([place for place, _ in points]) + _shift(index, len(lines))
+            _line(axes, places, [getattr(cell, field) for _, cell in points], name, index, label)
+        _finish(figure, axes, name, list(map(shown, values[across])), list(lines))
+    return figures
 
 
-def _draw(rows: list[dict[str, Any]], folder: Path) -> None:
-    """Plot against the numeric setting with most values; each mix of the others is one line."""
-    values = {name: {row[name] for row in rows} for name in SETTINGS if name != "seed"}
-    across = max(_NUMERIC, key=lambda name: len(values[name]))
-    varied = [name for name in values if name != across and len(values[name]) > 1] or ["method"]
-    lines: dict[str, dict[float, list[dict[str, Any]]]] = collections.defaultdict(dict)
-    for row in rows:
-        label = ", ".join(
-            f"{name} {row[name]}" if name in _NUMERIC else row[name] for name in varied
-        )
-        lines[label].setdefault(float(row[across]), []).append(row)
-
-    for name, meaning in (("success", "share recovered"), ("error", "median error, capped at 1")):
-        figure = Figure(figsize=_INCHES, layout="constrained")
-        axes = figure.add_subplot(xlabel=across, ylabel=meaning)
-        for label, groups in lines.items():
-            places = sorted(groups)
-            axes.plot(places, [_figure(name, groups[place]) for place in places], "o-", label=label)
-        axes.set(**{"ylim": (-0.05, 1.05)} if name == "success" else {"yscale": "log"})
-        places = sorted(map(float, values[across]))
-        if across == "noise" and places[-1] > 0:
-            axes.set_xscale("symlog", linthresh=min(place for place in places if place > 0))
-        axes.set_xticks(places, [f"{place:g}" for place in places])
-        figure.legend(loc="outside right upper", fontsize=8)
-        figure.savefig(folder / f"{name}.png", dpi=_DOTS_AN_INCH, metadata={"Software": _SIGNATURE})
+def _meaning(name: str) -> str:
+    return _MEANINGS.get(name, name.replace("_", " "))
 
 
-def _figure(name: str, rows: list[dict[str, Any]]) -> float:
+def _named(name: str, value: object) -> str:
+    bare = isinstance(value, str) and not value.isdecimal()
+    return str(value) if bare else f"{_meaning(name)} {shown(value)}"
+
+
+def _shift(index: int, count: int) -> float:
+    return (index - (count - 1) / 2) * min(_LARGEST_SHIFT, _MOST_SPREAD / count)
+
+
+def _line(
+    axes: Axes, places: np.ndarray, points: list[Interval], name: str, index: int, label: str
+) -> None:
+    bounds = {"error": (1e-300, 1.0), "queries": (1.0, math.inf)}.get(name, (0.0, 1.0))
+    value, low, high = np.clip(points, *bounds).T
+    colour, marker = f"C{index % 10}", _MARKERS[index % len(_MARKERS)]
+    axes.vlines(places, low, high, color=colour, lw=1, alpha=0.6)
+    dashes = _DASHES[index % len(_DASHES)]
+    axes.plot(places, value, dashes, marker=marker, color=colour, ms=5, lw=1.2, label=label)
+
+
+def _finish(figure: Figure, axes: Axes, name: str, ticks: list[str], labels: list[str]) -> None:
     if name == "success":
-        return float(np.mean([row["status"] is Status.RECOVERED for row in rows]))
-    return float(np.clip(np.median([row["error"] for row in rows]), 1e-300, 1))
+        axes.set_ylim(-0.04, 1.04)
+    elif any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
+        axes.set_yscale("log")
+    upright = len(ticks) * (max(map(len, ticks)) + 1) > _LEVEL_LABELS
+    axes.set_xticks(range(len(ticks)), ticks, rotation=90 * upright)
+    axes.set_xlim(-0.5, len(ticks) - 0.5)
+    axes.grid(axis="y", color="0.9")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(f"bars: {CONFIDENCE:.0%} confidence", loc="right", fontsize=8, color="0.4")
+    columns = max(1, min(len(labels), 90 // (max(map(len, labels)) + 8)))
+    rows = math.ceil(len(labels) / columns) if labels != [""] else 0
+    figure.set_size_inches(_INCHES[0], _INCHES[1] + _INCHES_A_LEGEND_ROW * rows)
+    if rows:
+        figure.legend(loc="outside lower center", ncols=columns, fontsize=8, frameon=False)

@@ -1,73 +1,58 @@
 """Extractions over a grid of settings, logged a row at a time so that a run can resume."""
 
-import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jax_extract import limits, memory
+from jax_extract.engine.blackbox import BlackBox, Interface
 from jax_extract.experiments import log
-from jax_extract.extraction import extract
-from jax_extract.model.attention import Attention
-from jax_extract.model.canonical import compare
+from jax_extract.experiments.settings import SETTINGS, Trial
+from jax_extract.extraction import extract, extract_heads
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
-from jax_extract_models import PaperAttention
+from jax_extract.recovery.unmixing import Unmixing
+from jax_extract.results.summary import error_against
 
-_COPIES = 3
-"""A target's weights are held as drawn, in their dtype, and on the device."""
+_OTHER_STREAM = 2**32
+"""Added to the seed of the absolute noise, so that it is independent of the relative noise."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """One extraction of a target with N(0, 1) weights. `precision` is a dtype, or digits."""
-
-    width: int
-    heads: int
-    method: str
-    precision: str
-    noise: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
-        limits.whole_number("heads", self.heads, most=limits.MAX_HEADS)
-        if self.method not in ("interpolation", "isolation"):
-            raise ValueError(f"a method is interpolation or isolation, not {self.method!r}")
-        if self.digits is not None:
-            limits.whole_number("digits", self.digits, most=limits.MAX_DIGITS)
-            object.__setattr__(self, "precision", str(self.digits))
-        elif self.precision not in ("float32", "float64"):
-            raise ValueError(f"a precision is float32, float64 or digits, not {self.precision!r}")
-        if self.noise != 0:
-            limits.positive_number("noise", self.noise)
-
-    @property
-    def digits(self) -> int | None:
-        return int(self.precision) if self.precision.isdecimal() else None
+def obstacle(trial: Trial) -> str | None:
+    """Why this trial cannot be run at all. That is no verdict on its defences."""
+    target, method = trial.target, trial.method
+    if trial.digits and not target.exact:
+        return "this target does not run at mpmath precisions"
+    if trial.digits and method in ("isolation", "unmixing"):
+        return f"{method} does not run at mpmath precisions"
+    if target.whole and method in ("isolation", "interpolation"):
+        return f"{method} cannot read a whole block or model"
+    if method == "unmixing" and Unmixing.obstacle(
+        Interface(trial.width, trial.precision, outputs=target.outputs)
+    ):
+        return "unmixing needs a width of 4 and 3 outputs, or more (see --readout and --outputs)"
+    return None
 
 
 def run_trial(trial: Trial) -> dict[str, Any]:
-    if shortage := memory.shortage(_COPIES * 8 * trial.heads * trial.width**2):
-        raise ValueError(f"a target of width {trial.width} with {trial.heads} heads {shortage}")
-    rng = np.random.default_rng([trial.seed, trial.width, trial.heads])
-    shapes = {"W": (trial.heads, trial.width, trial.width), "v": (trial.heads, trial.width)}
-    dtype = "float64" if trial.digits else trial.precision
-    params = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
-    if trial.digits:
-        twin = PaperAttention(trial.heads).twin({"params": params})
-        oracle = Oracle.from_mpmath(twin, width=trial.width, digits=trial.digits)
-    else:
-        oracle = Oracle.from_jax(_forward, params=params, width=trial.width, dtype=dtype)
-    if trial.noise:
-        oracle = oracle.with_noise(trial.noise, relative=True, seed=trial.seed)
-    method = Isolation() if trial.method == "isolation" else Interpolation(heads=trial.heads)
-    result = extract(oracle, method, seed=trial.seed, throw=False)
-    error = compare(result.model, Attention(params["W"], params["v"])) if result.model else np.inf
-    return vars(trial) | {"error": error} | {name: getattr(result, name) for name in log.FIGURES}
+    box, truth = trial.target.build(trial)
+    method = {
+        "interpolation": Interpolation(heads=trial.heads, affine=trial.target.affine),
+        "isolation": Isolation(),
+        "unmixing": Unmixing(),
+    }.get(trial.method)
+    result = (extract_heads if trial.target.whole else extract)(
+        _defended(box, trial),
+        method,
+        seed=trial.seed,
+        throw=False,
+        max_queries=trial.max_queries,
+        tolerance=trial.tolerance,
+    )
+    error = error_against(result, truth)
+    found = {"error": math.inf if error is None and truth is not None else error}
+    return trial.settings | found | {name: getattr(result, name) for name in log.FIGURES}
 
 
 def run_sweep(trials: list[Trial], path: Path, on_row: Callable[[], None]) -> list[dict[str, Any]]:
@@ -75,14 +60,32 @@ def run_sweep(trials: list[Trial], path: Path, on_row: Callable[[], None]) -> li
     path.parent.mkdir(parents=True, exist_ok=True)
     with log.locked(path):
         held = log.resume(path)
-        done = {(row["rounded"], *(row[name] for name in log.SETTINGS)) for row in held.rows}
+        for trial in trials:
+            held.require_columns(trial.settings)
+        done = {(row["rounded"], *(row[name] for name in SETTINGS)) for row in held.rows}
+        roundings = {row["rounded"] for row in held.rows}
         for trial in dict.fromkeys(trials):
-            shown = dataclasses.replace(trial, noise=float(f"{trial.noise:.2e}"))
-            if done.isdisjoint({(False, *vars(trial).values()), (True, *vars(shown).values())}):
+            if done.isdisjoint((names, *_as_shown(trial, names)) for names in roundings):
                 held.append(run_trial(trial))
             on_row()
         return log.resume(path).rows
 
 
-def _forward(params: dict[str, Any], X: Any) -> Any:
-    return PaperAttention(len(params["v"])).apply({"params": params}, X)
+def _as_shown(trial: Trial, rounded: tuple[str, ...]) -> list[Any]:
+    settings = trial.settings.items()
+    return [
+        float(f"{value:.2e}") if value and name in rounded else value for name, value in settings
+    ]
+
+
+def _defended(box: BlackBox, trial: Trial) -> Oracle:
+    oracle = Oracle.of(box, max_token_norm=trial.max_token_norm)
+    if trial.noise:
+        oracle = oracle.with_noise(trial.noise, relative=True, seed=trial.seed)
+    if trial.absolute_noise:
+        oracle = oracle.with_noise(trial.absolute_noise, seed=trial.seed + _OTHER_STREAM)
+    if trial.round_digits is not None:
+        oracle = oracle.rounded(digits=trial.round_digits)
+    if trial.round_decimals is not None:
+        oracle = oracle.rounded(decimals=trial.round_decimals)
+    return oracle

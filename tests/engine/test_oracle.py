@@ -93,6 +93,9 @@ def test_wrappers_distort_as_promised(make):
         1e-3, rel=0.2
     )
     assert list(oracle.rounded(digits=3)(X).astype(float)) == [float(f"{y:.3g}") for y in clean]
+    assert list(oracle.rounded(decimals=2)(X).astype(float)) == [
+        round(y, 2) for y in clean.tolist()
+    ]
     assert list(oracle.rounded(bits=24)(X).astype(float)) == list(clean.astype(np.float32))
 
 

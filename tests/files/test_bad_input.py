@@ -147,7 +147,7 @@ def test_a_log_resumes_however_it_was_saved(form, tmp_path, monkeypatch):
     (tmp_path / "trials.csv").write_bytes(SAVED[form])
     ran, run_trial = [], sweep.run_trial
     monkeypatch.setattr(sweep, "run_trial", lambda trial: ran.append(trial) or run_trial(trial))
-    monkeypatch.setattr("jax_extract.experiments.plots.draw", lambda *arguments: None)
+    monkeypatch.setattr("jax_extract.experiments.folder.write", lambda *arguments: [])
     for _ in range(2):
         assert "3 of 4" in cli(*SWEEP, "--seeds", 2, "--out", tmp_path).stdout
     assert [trial.seed for trial in ran] == [1, 1]

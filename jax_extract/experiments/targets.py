@@ -1,0 +1,153 @@
+"""What a sweep extracts: random layers, a checkpoint's, or a user's function."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jax_extract import limits, memory
+from jax_extract.checkpoints.stacks import StackTarget
+from jax_extract.checkpoints.target import Target
+from jax_extract.engine.blackbox import (
+    BlackBox,
+    Interface,
+    float_type,
+    from_batched,
+    from_jax,
+    from_mpmath,
+)
+from jax_extract.model.attention import Attention
+from jax_extract_models import PaperAttention
+
+_COPIES = 3
+"""A target's weights are held as drawn, in their dtype, and on the device."""
+
+
+class Shape(Protocol):
+    """What a target needs to know of a trial."""
+
+    @property
+    def width(self) -> int: ...
+    @property
+    def heads(self) -> int | None: ...
+    @property
+    def precision(self) -> str: ...
+    @property
+    def digits(self) -> int | None: ...
+    @property
+    def seed(self) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    """Attributes:
+    label: Tells its rows in a log from those of any other target.
+    build: The black box of a trial, and the truth if that is known.
+    exact: Whether it can run in mpmath.
+    whole: Whether it is a block or a model, of which only the heads are wanted.
+    affine: Whether it has biases, or None if only queries may tell.
+    """
+
+    label: str
+    build: Callable[[Shape], tuple[BlackBox, Any]]
+    outputs: int | None = None
+    exact: bool = False
+    whole: bool = False
+    affine: bool | None = None
+
+
+def random_layers(outputs: int | None = None) -> Subject:
+    """With N(0, 1) weights, drawn afresh for each seed."""
+    if outputs is not None:
+        limits.whole_number("outputs", outputs, most=limits.MAX_WIDTH)
+
+    def build(trial: Shape) -> tuple[BlackBox, Attention]:
+        width, heads, dtype = trial.width, trial.heads or 1, trial.precision
+        if shortage := memory.shortage(_COPIES * 8 * heads * width * (width + (outputs or 1))):
+            raise ValueError(f"a target of width {width} with {heads} heads {shortage}")
+        rng = np.random.default_rng([trial.seed, width, heads])
+        shapes = {"W": (width, width), "v": (width, outputs) if outputs else (width,)}
+        kind = float_type("float64" if trial.digits else dtype)
+        params = {n: rng.standard_normal((heads, *s)).astype(kind) for n, s in shapes.items()}
+        truth = Attention(*(array.astype(np.float64) for array in params.values()))
+        if trial.digits:
+            twin = PaperAttention(heads).twin({"params": params})
+            return from_mpmath(twin, width, trial.digits, None), truth
+        return from_jax(_forward, params, width, dtype, outputs), truth
+
+    label = f"random {outputs} outputs" if outputs else "random"
+    return Subject(label, build, outputs, exact=outputs is None, affine=False)
+
+
+def of_checkpoint(name: str, target: Target | StackTarget) -> Subject:
+    """Its label ends with a checksum, so that other weights of the same name get their own rows."""
+    whole = isinstance(target, StackTarget)
+    outputs: int | None
+    arrays: tuple[Any, ...]
+    if isinstance(target, StackTarget):
+        scope, outputs = target.scope, target.layers[0].width
+        arrays = target.params, [layer.angles for layer in target.layers]
+    else:
+        scope = "normed" if target.norm else "attention"
+        outputs = target.layer.outputs if target.readout is None else None
+        arrays = target.sublayer()[1], [target.layer.angles, target.readout]
+    checksum = hashlib.sha256()
+    for array in jax.tree.leaves(arrays):
+        checksum.update(np.asarray(array).tobytes())
+    words = (
+        f"{name}:{target.name}",
+        scope,
+        "vector" if outputs else "scalar",
+        checksum.hexdigest()[:8],
+    )
+
+    @functools.lru_cache(maxsize=1)
+    def at(precision: str, digits: Any) -> tuple[BlackBox, Any]:
+        return target.black_box(precision, digits), target.truth(digits)
+
+    label = _plain(" ".join(words))
+    return Subject(
+        label, lambda trial: at(trial.precision, trial.digits), outputs, not whole, whole
+    )
+
+
+def of_function(
+    name: str, function: Callable[[np.ndarray], Any], outputs: int | None, whole: bool
+) -> Subject:
+    def build(trial: Shape) -> tuple[BlackBox, None]:
+        return from_batched(function, trial.width, trial.precision, outputs), None
+
+    return Subject(_plain(f"{name}{' whole' * whole}"), build, outputs, whole=whole)
+
+
+def limited(subject: Subject, **given: int | None) -> Subject:
+    """With `max_length` and the like. Only that one changes what can be recovered."""
+    accepts: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    Interface(1, "float64", **accepts)  # Refuses a bad one now, and not at the first trial.
+
+    def build(trial: Shape) -> tuple[BlackBox, Any]:
+        box, truth = subject.build(trial)
+        return dataclasses.replace(box, **accepts), truth
+
+    longest = f" up to {accepts['max_length']} tokens" if "max_length" in accepts else ""
+    return dataclasses.replace(subject, label=subject.label + longest, build=build)
+
+
+def _plain(label: str) -> str:
+    """With nothing that a spreadsheet would quote, evaluate or fail to encode."""
+    return re.sub(r"[^\w./: ]", lambda c: f"%{ord(c[0]):x}", label, flags=re.ASCII).strip()
+
+
+def _forward(params: dict[str, Any], X: Any) -> Any:
+    def one(v: Any) -> Any:
+        return PaperAttention(len(v)).apply({"params": params | {"v": v}}, X)
+
+    return one(params["v"]) if params["v"].ndim == 2 else jax.vmap(one, 2)(params["v"])
+
+
+RANDOM = random_layers()

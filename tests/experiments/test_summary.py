@@ -1,0 +1,65 @@
+"""A sweep's confidence intervals and plots, from made-up rows."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from jax_extract.experiments import cells, plots
+from jax_extract.experiments.cells import Interval
+from jax_extract.experiments.settings import Trial
+from jax_extract.status import Status
+
+
+def row(seed=0, error=1e-9, status=Status.RECOVERED, method="isolation", noise=0.0, **settings):
+    figures = {"error": error, "error_estimate": 1e-8, "queries": 90, "check_queries": 10}
+    trial = Trial(3, 2, method, "float64", noise, seed, **settings)
+    return trial.settings | figures | {"status": status}
+
+
+@pytest.mark.parametrize(("hits", "trials"), [(0, 10), (3, 10), (50, 50)])
+def test_a_share_lies_196_deviations_from_each_end_of_its_interval(hits, trials):
+    share, *ends = Interval.of_share(hits, trials)
+    for end in ends:
+        assert abs(end - share) == pytest.approx(1.96 * (end * (1 - end) / trials) ** 0.5, 1e-3)
+    assert ends[0] < ends[1]
+
+
+@pytest.mark.parametrize("count", [6, 25])
+def test_the_interval_of_a_median_covers_it(count):
+    draws = np.random.default_rng(0).lognormal(0, 5, (200, count))
+    found = np.array([Interval.of_median(list(each)) for each in draws])
+    assert 0.92 < np.mean((found[:, 1] <= 1) & (found[:, 2] >= 1)) < 1
+
+
+def test_five_trials_give_no_interval_and_failures_count_as_infinite():
+    value, low, high = Interval.of_median([1.0, 2.0, math.inf, math.inf, math.inf])
+    assert value == math.inf
+    assert np.isnan([low, high]).all()
+
+
+def test_a_claim_that_the_truth_refutes_is_no_success():
+    failed = row(2, math.inf, Status.BUDGET_SPENT)
+    (cell,) = cells.gather([row(0), row(0), row(1, error=0.3), failed])
+    assert (cell.trials, cell.recovered, cell.wrong, cell.queries.value) == (3, 1, 1, 100)
+    assert "1 budget_spent; 1 ok but over the tolerance" in cells.as_markdown([cell])
+
+
+def test_the_axis_is_filled_and_equal_lines_lie_apart():
+    grid = itertools.product(("auto", "isolation", "unmixing"), (0.0, 1e-12, 1e-3, 1e-2))
+    found = cells.gather([row(method=method, noise=noise) for method, noise in grid])
+    for figure in plots.draw(found).values():
+        (axes,) = figure.axes
+        assert [t.get_text() for t in axes.get_xticklabels()] == ["0", "1e-12", "0.001", "0.01"]
+        places = np.array([line.get_xdata() for line in axes.lines])
+        assert len(np.unique(places)) == 12
+        assert np.ptp(places) > 0.75 * np.ptp(axes.get_xlim())
+
+
+def test_a_limit_that_is_off_comes_last_and_the_axis_can_be_chosen():
+    grid = itertools.product((None, 1000, 20), (None, 4))
+    found = cells.gather([row(max_queries=most, round_digits=digits) for most, digits in grid])
+    for across, ticks in ((None, ["20", "1,000", "none"]), ("round_digits", ["4", "none"])):
+        (axes,) = plots.draw(found, across)["success"].axes
+        assert [tick.get_text() for tick in axes.get_xticklabels()] == ticks
