@@ -47,6 +47,7 @@ _SOFT = 1.5
 """The score s at which an error in proportion to it shows most: the peak of s·g(1 − g)."""
 
 _NATURAL = Norm("rms", 0.0)
+"""Gives a token entries of RMS 1. It needs no ε, since no probe is small."""
 
 _PUSHES = 4
 """Newton steps towards the wanted scores. Each is undone a little by the return to natural size."""
