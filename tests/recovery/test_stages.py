@@ -8,6 +8,7 @@ from benchmarks.targets import HARD, gaussian
 from jax_extract.engine import together
 from jax_extract.model.canonical import replace
 from jax_extract.recovery import solver
+from jax_extract.recovery.check.evidence import examine
 from jax_extract.recovery.diagnosis.survey import survey
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.centre import find_centre
@@ -122,6 +123,16 @@ def test_a_rough_strong_head_is_polished_beside_far_weaker_ones(seed):
     rough = replace(truth, W=truth.W + sizes[:, None, None] * rng.normal(size=truth.W.shape))
     errors = read_linear_part(problem).errors.even(12, 12 * sizes, sizes, 1e-6 * sizes)
     assert jx.compare(polish(problem, Estimate(rough, errors)).model, truth) < 1e-9
+
+
+def test_the_check_seldom_understates_an_error_that_is_all_in_one_matrix():
+    truth, rng, short = gaussian(8, 1, 0), np.random.default_rng(0), 0
+    problem, _ = pose(truth)
+    modest = read_linear_part(problem).errors.even(8, *np.full((3, 1), 1e-6))
+    for _ in range(40):
+        model = replace(truth, W=truth.W + 1e-4 * rng.normal(size=truth.W.shape))
+        short += examine(problem, Estimate(model, modest)).error < jx.compare(model, truth)
+    assert short < 10  # A bound with no margin falls short 20 times, give or take 3.
 
 
 def line(point, sample):

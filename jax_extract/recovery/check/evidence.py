@@ -30,6 +30,10 @@ from jax_extract.status import Failure, Status
 _GLANCE = {2: 32, 3: 32}
 """Enough to see a missed head, which is all that a method needs to know."""
 
+_DEVIATIONS = 2
+"""Of its own scatter, by which the final check raises a bound. Where all the error is in one part,
+that part's bound has no slack, and would fall short half the time."""
+
 _MOST_REPEATS = 36
 """They cut the noise to a sixth, at a tenth of what recovery from such rough answers costs."""
 
@@ -114,7 +118,7 @@ def glance(problem: Problem, estimate: Estimate) -> Evidence:
     """The same check on a few short sequences, for use between the stages of a run."""
     examiner = Examiner(problem, estimate, None)
     counts = {length: max(count, estimate.model.heads) for length, count in _GLANCE.items()}
-    return _weigh(problem, [examiner], [examiner.short(counts)], [])
+    return _weigh(problem, [examiner], [examiner.short(counts)], [], deviations=0)
 
 
 def confirm(problem: Problem, estimate: Estimate) -> None:
@@ -171,6 +175,7 @@ def _weigh(
     found: list[Comparison],
     given: list[Comparison],
     by_head: np.ndarray | None = None,
+    deviations: float = _DEVIATIONS,
 ) -> Evidence:
     excess: dict[int, float] = {}
     for each in found:
@@ -179,7 +184,7 @@ def _weigh(
             excess[length] = max(excess.get(length, 0), math.inf if math.isnan(ratio) else ratio)
     for each in given:
         excess.setdefault(int(each.length[0]), 0)
-    bounds = [_bounds(each) for each in found]
+    bounds = [_bounds(each, deviations) for each in found]
     if (model := examiners[0].estimate.model).norm or model.positions:
         bounds[0][: model.heads] = np.maximum(bounds[0][: model.heads], _stretches(found[0]))
     if by_head is not None:
@@ -201,7 +206,7 @@ def _weigh(
         excess=excess,
         claim=claim,
         error=error,
-        least_error=min(bounds[0]),
+        least_error=min(*bounds[0], *_bounds(main, 0)),
         function_error=max((_off(each, centre, BULK) for each in ordinary), default=0.0),
         floor=unseen / rms(main.shift / main.allowed) / spread,
         distinct=_distinct(examiners[0].estimate, error),
@@ -210,9 +215,11 @@ def _weigh(
     )
 
 
-def _bounds(found: Comparison) -> list[Real]:
+def _bounds(found: Comparison, deviations: float) -> list[Real]:
     """The error of each part, if that part alone were to blame for the whole residual."""
-    excess = rms(found.residual / found.allowed)
+    excess = rms(ratios := found.residual / found.allowed)
+    scatter = np.std(to_float(ratios / (excess or TINY)) ** 2) / (2 * len(ratios) ** 0.5)
+    excess *= 1 + deviations * float(np.nan_to_num(scatter))
     return [excess / (rms(part / found.allowed) or TINY) for part in found.parts.T]
 
 
