@@ -27,6 +27,7 @@ SECTIONS = (
     "noise",
     "transformer",
     "baseline",
+    "defended",
     "engine",
     "trials",
     "growth",

@@ -21,18 +21,23 @@ LENGTH, BATCH = 4, 256
 def student(params: dict[str, jax.Array], X: jax.Array) -> jax.Array:
     queries = jnp.einsum("bd,hdk->bhk", X[:, -1], params["Q"]) + params["bias"]
     scores = jnp.einsum("bnd,bhd->bnh", X, jnp.einsum("bhk,hdk->bhd", queries, params["K"]))
-    return params["offset"] + jnp.sum(
-        jax.nn.softmax(scores, axis=1) * (X @ params["v"].T), axis=(1, 2)
-    )
+    weights, values = jax.nn.softmax(scores, axis=1), jnp.einsum("bnd,hdk->bnhk", X, params["V"])
+    mixed = jnp.sum(weights[..., None] * values, axis=1)
+    return params["offset"] + jnp.einsum("bhk,hkm->bm", mixed, params["O"])
 
 
-@functools.partial(jax.jit, static_argnames=("heads", "size", "steps"))
-def train(key: jax.Array, X: jax.Array, y: jax.Array, heads: int, size: int, steps: int) -> Any:
-    """Adam on minibatches with a cosine schedule, then L-BFGS on all the data."""
+@functools.partial(jax.jit, static_argnames=("heads", "size", "steps", "finish"))
+def train(
+    key: jax.Array, X: jax.Array, y: jax.Array, heads: int, size: int, steps: int, finish: int
+) -> Any:
+    """Adam on minibatches with a cosine schedule, then `finish` steps of L-BFGS on all the data."""
     width, keys = X.shape[2], jax.random.split(key, steps + 2)
     Q, K = jax.random.normal(keys[0], (2, heads, width, size)) / (width * size) ** 0.5
-    v = 0.1 * y.std() * jax.random.normal(keys[1], (heads, width)) / width**0.5
-    params = {"Q": Q, "K": K, "bias": jnp.zeros((heads, size)), "v": v, "offset": y.mean()}
+    rank, (first, second) = min(size, y.shape[1]), jax.random.split(keys[1])
+    V = 0.1 * y.std() * jax.random.normal(first, (heads, width, rank)) / width**0.5
+    out = jax.random.normal(second, (heads, rank, y.shape[1])) / rank**0.5
+    params = {"Q": Q, "K": K, "bias": jnp.zeros((heads, size)), "V": V, "O": out}
+    params = jax.tree.map(lambda each: each.astype(X.dtype), params | {"offset": y.mean(axis=0)})
     adam, lbfgs = optax.adam(optax.cosine_decay_schedule(1e-2, steps)), optax.lbfgs()
 
     def loss(params: Any, rows: Any = ...) -> jax.Array:
@@ -52,17 +57,33 @@ def train(key: jax.Array, X: jax.Array, y: jax.Array, heads: int, size: int, ste
         return optax.apply_updates(params, updates), state
 
     (params, _), _ = jax.lax.scan(adam_step, (params, adam.init(params)), keys[2:])
-    return jax.lax.fori_loop(0, steps // 20, lbfgs_step, (params, lbfgs.init(params)))[0]
+    return (
+        jax.lax.fori_loop(0, finish, lbfgs_step, (params, lbfgs.init(params)))[0]
+        if finish
+        else params
+    )
 
 
 def distil(
-    oracle: jx.Oracle, heads: int, size: int, queries: int, steps: int, seed: int
+    oracle: jx.Oracle,
+    heads: int,
+    size: int,
+    queries: int,
+    steps: int,
+    seed: int,
+    exact: bool = True,
 ) -> jx.Attention:
+    """If `exact`, in float64 and finished by L-BFGS. Otherwise by Adam alone, in float32."""
     X = np.random.default_rng(seed).normal(size=(queries, LENGTH, oracle.width))
+    if cap := oracle.max_token_norm:
+        X *= np.minimum(1, 0.99 * cap / np.linalg.norm(X, axis=2, keepdims=True))
+    X, y = (a.astype(float if exact else np.float32) for a in (X, oracle(X).reshape(queries, -1)))
     with full_precision():
-        p = jax.device_get(train(jax.random.key(seed), X, oracle(X), heads, size, steps))
+        p = train(jax.random.key(seed), X, y, heads, size, steps, exact * steps // 20)
+        p = {name: np.asarray(array, float) for name, array in p.items()}
+    v, offset = (a if oracle.outputs else a[..., 0] for a in (p["V"] @ p["O"], p["offset"]))
     w = np.einsum("hdk,hk->hd", p["K"], p["bias"])
-    return jx.Attention(p["K"] @ p["Q"].swapaxes(1, 2), p["v"], w=w, offset=p["offset"])
+    return jx.Attention(p["K"] @ p["Q"].swapaxes(1, 2), v, w=w, offset=offset)
 
 
 def run(full: bool, out: Path) -> Tables:

@@ -9,6 +9,7 @@ import numpy as np
 
 import jax_extract as jx
 from jax_extract.checkpoints.folding import folded
+from jax_extract.model.canonical import read_out
 from jax_extract_models import Buckets, Rotary, SubLayer
 
 NORMS = (None, "rms", "layer")
@@ -55,17 +56,24 @@ def random_layer(
 
 
 def as_target(
-    layer: SubLayer, params: dict[str, Any], dtype: str = "float64", **limits: Any
+    layer: SubLayer,
+    params: dict[str, Any],
+    dtype: str = "float64",
+    scalar: bool = False,
+    **limits: Any,
 ) -> tuple[jx.Oracle, jx.Attention]:
-    """The black box, and the truth of its weights as that dtype holds them."""
+    """The black box, and the truth of its weights as that dtype holds them.
+
+    A `scalar` one gives only its first output.
+    """
     params = jax.tree.map(lambda array: array.astype(dtype), params)
     width, outputs = len(params["query"]["kernel"]), params["out"]["kernel"].shape[2]
-    shape = {"width": width, "outputs": outputs, "dtype": dtype}
-    return jx.Oracle.from_jax(_forward(layer), params=params, **shape, **limits), folded(
-        layer, params
-    )
+    shape = {"width": width, "outputs": None if scalar else outputs, "dtype": dtype}
+    oracle = jx.Oracle.from_jax(_forward(layer, scalar), params=params, **shape, **limits)
+    truth = folded(layer, params)
+    return oracle, read_out(truth, np.eye(outputs)[0]) if scalar else truth
 
 
 @functools.cache
-def _forward(layer: SubLayer) -> Callable[[Any, jax.Array], Any]:
-    return lambda params, X: layer.apply({"params": params}, X)
+def _forward(layer: SubLayer, scalar: bool) -> Callable[[Any, jax.Array], Any]:
+    return lambda params, X: layer.apply({"params": params}, X)[0 if scalar else ...]

@@ -7,6 +7,7 @@ from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import compare
 from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
+from jax_extract.recovery.fit import Fit
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract.recovery.unmixing import Unmixing
@@ -16,6 +17,7 @@ from jax_extract.status import Status
 __all__ = [
     "Attention",
     "ExtractionError",
+    "Fit",
     "Interpolation",
     "Isolation",
     "Oracle",

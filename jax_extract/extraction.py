@@ -49,9 +49,9 @@ def extract(
 
     Args:
         oracle: The black box.
-        method: `Unmixing()`, `Isolation()` or `Interpolation(...)`. By default, unmixing for
-            vector answers, isolation for one number or where unmixing falls short on a bare layer,
-            and interpolation for an mpmath black box.
+        method: `Unmixing()`, `Isolation()`, `Fit()` or `Interpolation(...)`. By default, unmixing
+            for vector answers, isolation for one number or where unmixing falls short on a bare
+            layer, a fit for a small layer that is defended, and interpolation in mpmath.
         seed: Fixes every random choice.
         throw: Whether a failure raises `ExtractionError`, or is returned as a result.
         max_queries: A budget for recovery and check queries together, journalled ones included.
@@ -95,8 +95,8 @@ def extract_heads(
     The arguments are those of `extract`. The only method is `Unmixing()`.
     """
     _require(oracle, method)
-    if method and not method.reads_vectors:
-        raise ValueError("extract_heads reads vectors; its only method is Unmixing()")
+    if method and not method.reads_positions:
+        raise ValueError("extract_heads reads vectors and positions; its only method is Unmixing()")
     run = _Run(seed, False, max_queries, tolerance, progress, journal)
     result = run.of(oracle, [SideBySide(run.tolerance)])
     model = result.model and Heads.of(result.model, result.model.final_norm)
@@ -126,7 +126,9 @@ def extract_transformer(
     """
     _require(oracle, method)
     if method and method.reads_vectors:
-        raise ValueError("a Transformer has one output; use Isolation() or Interpolation(...)")
+        raise ValueError(
+            "a Transformer has one output and kinks; use Isolation() or Interpolation(...)"
+        )
     method = WithUnits(method or choice.for_one_number(oracle))
     return _Run(seed, throw, max_queries, tolerance, progress, journal).of(oracle, [method])
 
@@ -182,7 +184,8 @@ def _require(oracle: object, method: object = None) -> None:
         raise TypeError(f"expected an Oracle, not {type(oracle).__name__}; see Oracle.from_jax")
     if not isinstance(method, Method | None):
         raise TypeError(
-            f"method must be Interpolation(...), Isolation(), Unmixing() or None, not {method!r}"
+            f"method must be Interpolation(...), Isolation(), Unmixing(), Fit() or None, "
+            f"not {method!r}"
         )
 
 
@@ -222,9 +225,13 @@ class _Run:
             meter = Meter(
                 box, self.max_queries, seed=self.seed, journal=journal, on_progress=advance
             )
-            method, ending = choice.best_ending(
-                methods, lambda method: drive(meter, method, rng, self.tolerance, inputs or ())
+            made = choice.attempts(
+                methods,
+                lambda way, defers: drive(meter, way, rng, self.tolerance, inputs or (), defers),
             )
+            method, ending = choice.best(made)
+            if inputs is None:
+                ending = choice.with_account(ending, made, meter.spent)
             extra = {"replayed": meter.replayed, "resuming": recognising, "retried": meter.retried}
             counts = {f"{name}_queries": float(count) for name, count in extra.items() if count}
             result = self._result(meter, method, ending, counts, time.perf_counter() - started)

@@ -18,6 +18,7 @@ _NOISE = "Approximate answers"
 
 class MethodName(enum.StrEnum):
     AUTO = "auto"
+    FIT = "fit"
     INTERPOLATION = "interpolation"
     ISOLATION = "isolation"
     UNMIXING = "unmixing"
@@ -55,7 +56,7 @@ def extract(
     ] = None,
     seed: options.Seed = 0,
     method: Annotated[
-        MethodName, typer.Option(help="auto picks by the outputs and the precision.")
+        MethodName, typer.Option(help="auto picks by the outputs, the precision and the defences.")
     ] = MethodName.AUTO,
     heads: Annotated[int | None, typer.Option(help="Interpolation: the number of heads.")] = None,
     max_heads: Annotated[int | None, typer.Option(help="Interpolation: a bound on it.")] = None,
@@ -107,7 +108,7 @@ def extract(
     for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
     # One's own function may be a whole block or model, but the other scopes would say nothing.
     for_checkpoints["--scope"] = None if (whole := scope in WHOLE_SCOPES) else scope
-    if whole and (transformer or (chosen and not chosen.reads_vectors)):
+    if whole and (transformer or (chosen and not chosen.reads_positions)):
         raise ValueError(
             f"--scope {scope} is read by unmixing, and takes no other method's options"
         )
@@ -180,8 +181,13 @@ def _choose_method(
     name: MethodName, heads: int | None, max_heads: int | None, digits: int | None
 ) -> Method | None:
     counted = heads is not None or max_heads is not None
-    if name in (MethodName.ISOLATION, MethodName.UNMIXING) and (counted or digits is not None):
+    in_floats = {
+        MethodName.FIT: jx.Fit(),
+        MethodName.ISOLATION: jx.Isolation(),
+        MethodName.UNMIXING: jx.Unmixing(),
+    }
+    if name in in_floats and (counted or digits is not None):
         raise ValueError("--heads, --max-heads and --digits are for --method interpolation")
     if name is MethodName.INTERPOLATION or counted or digits is not None:
         return jx.Interpolation(heads=heads, max_heads=max_heads, affine=None)
-    return {MethodName.ISOLATION: jx.Isolation(), MethodName.UNMIXING: jx.Unmixing()}.get(name)
+    return in_floats.get(name)

@@ -6,7 +6,7 @@ from typing import Any
 from jax_extract import limits
 from jax_extract.experiments.targets import RANDOM, Subject
 
-METHODS = ("auto", "interpolation", "isolation", "unmixing")
+METHODS = ("auto", "fit", "interpolation", "isolation", "unmixing")
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 

@@ -10,6 +10,7 @@ from jax_extract.experiments import log
 from jax_extract.experiments.settings import SETTINGS, Trial
 from jax_extract.extraction import extract, extract_heads
 from jax_extract.oracle import Oracle
+from jax_extract.recovery.fit import Fit
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract.recovery.unmixing import Unmixing
@@ -24,10 +25,12 @@ def obstacle(trial: Trial) -> str | None:
     target, method = trial.target, trial.method
     if trial.digits and not target.exact:
         return "this target does not run at mpmath precisions"
-    if trial.digits and method in ("isolation", "unmixing"):
+    if trial.digits and method in ("fit", "isolation", "unmixing"):
         return f"{method} does not run at mpmath precisions"
-    if target.whole and method in ("isolation", "interpolation"):
+    if target.whole and method in ("fit", "isolation", "interpolation"):
         return f"{method} cannot read a whole block or model"
+    if method == "fit":
+        return Fit.obstacle(Interface(trial.width, trial.precision, outputs=target.outputs))
     if method == "unmixing" and Unmixing.obstacle(
         Interface(trial.width, trial.precision, outputs=target.outputs)
     ):
@@ -39,6 +42,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     box, truth = trial.target.build(trial)
     method = {
         "interpolation": Interpolation(heads=trial.heads, affine=trial.target.affine),
+        "fit": Fit(),
         "isolation": Isolation(),
         "unmixing": Unmixing(),
     }.get(trial.method)

@@ -1,16 +1,39 @@
 """The methods to try when the user names none, and which of their endings stands."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from jax_extract.engine.blackbox import Interface
-from jax_extract.recovery.driver import Ending
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.driver import Deferring, Ending
+from jax_extract.recovery.fit import Fit
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract.recovery.method import Method
 from jax_extract.recovery.unmixing import Unmixing
-from jax_extract.status import Status
+from jax_extract.status import Failure, Status
 
 _FINAL = (Status.BUDGET_SPENT, Status.WRONG_SHAPE)
+_FAULTS = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
+
+_ROUGH = 1e-4
+"""Relative noise. float16 has several times this, and float32 a hundredth or less."""
+
+_TIGHT = 8
+"""A cap, in natural sizes. Under it scores stay below about 100, too little for a mask."""
+
+_FIT_FIRST_WIDTH = 64
+"""Up to here a fit takes minutes at most, and gets more from a budget than the other methods."""
+
+
+class Attempt(NamedTuple):
+    method: Method
+    ending: Ending
+
+    @property
+    def error(self) -> float:
+        return float(self.ending.evidence.error if self.ending.evidence else "inf")
 
 
 def for_one_number(box: Interface) -> Method:
@@ -18,32 +41,97 @@ def for_one_number(box: Interface) -> Method:
 
 
 def in_order(box: Interface) -> list[Method]:
-    return [*([] if Unmixing.obstacle(box) else [Unmixing()]), for_one_number(box)]
+    first, last = ([] if kind.obstacle(box) else [kind()] for kind in (Unmixing, Fit))
+    return [*first, for_one_number(box), *last]
 
 
-def best_ending(
-    methods: Sequence[Method], run: Callable[[Method], Ending]
-) -> tuple[Method, Ending]:
-    """Run methods in turn, for as long as the next could do better."""
-    best = methods[0], run(methods[0])
-    for method in methods[1:]:
-        if _is_settled(best[1]):
-            break
-        ending, failure = run(method), best[1].failure
-        # A later failure replaces an earlier one, unless that found what the black box is.
-        unnamed = failure and failure.status is not Status.NOT_ATTENTION
-        if unnamed or _error(ending) < _error(best[1]):
-            best = method, ending
-    return best
+def attempts(
+    methods: Sequence[Method], run: Callable[[Method, Deferring | None], Ending]
+) -> list[Attempt]:
+    """Run methods in turn, for as long as the next could do better.
+
+    The first gives way to a fit if its survey shows that it would only use up the budget.
+    """
+    first, *rest = methods
+    made = [Attempt(first, run(first, _suits_a_fit if Fit() in rest else None))]
+    if made[0].ending.deferred:
+        made, rest = [Attempt(rest[-1], run(rest[-1], None))], [first, *rest[:-1]]
+    for method in rest:
+        if _could_do_better(method, made):
+            made.append(Attempt(method, run(method, None)))
+    return made
 
 
-def _is_settled(ending: Ending) -> bool:
-    """Only unmixing reads norms and positions, so whatever it says of those is the last word."""
-    normed = ending.survey and ending.survey.norm
-    if normed or ending.ordered or (ending.estimate and ending.estimate.model.positions):
+def best(made: Sequence[Attempt]) -> Attempt:
+    """The most accurate success, or else the failure that says most."""
+    if successes := [each for each in made if not each.ending.failure]:
+        return min(successes, key=lambda each: each.error)
+    standing = made[0]
+    for later in made[1:]:
+        standing = later if _says_more(later, standing) else standing
+    return standing
+
+
+def with_account(ending: Ending, made: Sequence[Attempt], queries: int) -> Ending:
+    """A failure also says what was tried and spent, unless the black box is simply broken."""
+    if not ending.failure or ending.failure.status in _FAULTS:
+        return ending
+    *others, last = [each.method.name for each in made]
+    tried = f"{', '.join(others)} and {last}" if others else last
+    message = (
+        f"{ending.failure.message} Tried: {tried}, with {queries:,} queries in all. A failure is "
+        "no proof that the model is safe."
+    )
+    return dataclasses.replace(ending, failure=Failure(ending.failure.status, message))
+
+
+def _suits_a_fit(measured: Survey) -> bool:
+    """Isolation needs huge tokens. With those of natural size, rough answers are best averaged."""
+    view, rough = measured.view, measured.relative_noise > _ROUGH
+    wanted = rough if view.box.outputs and not Unmixing.obstacle(view.box) else _is_capped(measured)
+    return bool(wanted and view.width <= _FIT_FIRST_WIDTH)
+
+
+def _is_capped(measured: Survey) -> bool:
+    cap = measured.view.box.max_token_norm or float("inf")
+    return cap < _TIGHT * measured.view.width**0.5 * max(measured.scale, 1)
+
+
+def _could_do_better(method: Method, made: Sequence[Attempt]) -> bool:
+    standing, endings = best(made), [each.ending for each in made]
+    failure, fitted = standing.ending.failure, isinstance(standing.method, Fit)
+    if any(
+        not _reads(method, each) or (each.failure and each.failure.status in _FINAL)
+        for each in endings
+    ):
+        return False
+    if not failure:  # A fit has already spent what would pay.
+        return not (fitted or isinstance(method, Fit)) and standing.error > standing.ending.aim
+    if not isinstance(method, Fit) or not _reads(*standing):
         return True
-    return ending.failure.status in _FINAL if ending.failure else _error(ending) <= ending.aim
+    # From clean answers to any tokens, a fit finds nothing that the other methods miss.
+    measured = standing.ending.survey
+    defended = measured and (
+        measured.relative_noise > _ROUGH**1.5 or _is_capped(measured) or measured.norm
+    )
+    return bool(defended and failure.status is not Status.NOT_ATTENTION)
 
 
-def _error(ending: Ending) -> float:
-    return float(ending.evidence.error if ending.evidence and not ending.failure else "inf")
+def _reads(method: Method, ending: Ending) -> bool:
+    """Whether a method covers the norm and the positions that a run has seen."""
+    return (method.reads_norms or not ending.normed) and (
+        method.reads_positions or not ending.ordered
+    )
+
+
+def _says_more(later: Attempt, earlier: Attempt) -> bool:
+    """A later failure replaces an earlier one, unless that found what the black box is."""
+    assert earlier.ending.failure
+    assert later.ending.failure
+    if not _reads(*earlier) or later.ending.ordered:
+        return True
+    if isinstance(later.method, Fit):
+        return later.error < earlier.error or later.ending.failure.status is Status.BUDGET_SPENT
+    if isinstance(earlier.method, Fit):
+        return not earlier.error < later.error
+    return earlier.ending.failure.status is not Status.NOT_ATTENTION

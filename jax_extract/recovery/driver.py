@@ -1,7 +1,8 @@
 """The one driver: survey the black box, run a method, check what it returns, and name the cause."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.status import Failure, Status
 
+Deferring: TypeAlias = Callable[[Survey], bool]
+"""Whether to give way to another method, on a black box that shows no positions."""
+
 _SHORTEST = 3
 """Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection."""
 
@@ -26,7 +30,8 @@ class Ending:
     """How far a run got. It succeeded if there is no failure.
 
     Attributes:
-        ordered: Whether the order of the tokens was seen to matter.
+        normed, ordered: Whether a norm was seen in front, and the order of the tokens to matter.
+        deferred: Whether the method gave way to another, and did not run.
         aim: The error that the method worked towards.
     """
 
@@ -34,7 +39,9 @@ class Ending:
     survey: Survey | None = None
     estimate: Estimate | None = None
     evidence: Evidence | None = None
+    normed: bool = False
     ordered: bool = False
+    deferred: bool = False
     aim: float = 0.0
 
 
@@ -44,13 +51,16 @@ def drive(
     rng: np.random.Generator,
     tolerance: float | None,
     inputs: Sequence[np.ndarray] = (),
+    defers: Deferring | None = None,
 ) -> Ending:
     """Run a method. The estimate that comes back is in the black box's own units."""
     try:
         problem = _pose(View.of(meter), method, rng, tolerance)
     except Failure as failure:
         return Ending(failure)
-    ending = _explain(problem, method, _judge(problem, _recover(problem, method), inputs))
+    if (ending := _recover(problem, method, defers)).deferred:
+        return ending
+    ending = _explain(problem, method, _judge(problem, ending, inputs))
     units, estimate = problem.view.units, ending.estimate
     estimate = estimate and estimate.rescaled(None if units is None else 1 / units)
     return dataclasses.replace(ending, survey=problem.survey, estimate=estimate, aim=problem.aim)
@@ -72,12 +82,14 @@ def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float
     return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, aim)
 
 
-def _recover(problem: Problem, method: Method) -> Ending:
+def _recover(problem: Problem, method: Method, defers: Deferring | None) -> Ending:
     """The method's last estimate, and what stopped it if anything did."""
     failure, estimate, traits = None, None, None
     try:
         method.admit(problem, traits := measure_traits(problem.survey, problem.rng))
-        causes.require_signal(problem.survey, problem.tolerance)
+        if defers and not traits.ordered and defers(problem.survey):
+            return Ending(None, deferred=True)
+        causes.require_signal(problem.survey, problem.tolerance, method.averaging)
         for estimate in method.recover(problem):  # noqa: B007 (the last is wanted)
             pass
     except Failure as caught:
@@ -89,7 +101,12 @@ def _recover(problem: Problem, method: Method) -> Ending:
             f"The answers led to a singular problem ({error}). Try another seed or more digits."
         )
         failure = Failure(Status.UNEXPLAINED_RESIDUAL, message)
-    return Ending(failure, estimate=estimate, ordered=bool(traits and traits.ordered))
+    # Without a search for a norm, any bend in the answer to one token may be one.
+    bent = traits and traits.averages and (traits.norm if method.reads_norms else not traits.linear)
+    normed = problem.survey.norm or bent
+    ordered = (traits and traits.ordered) or (estimate and estimate.model.positions)
+    ordered = ordered or isinstance(failure, causes.Ordered)
+    return Ending(failure, estimate=estimate, normed=bool(normed), ordered=bool(ordered))
 
 
 def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> Ending:

@@ -52,6 +52,10 @@ class Method(abc.ABC):
     name: ClassVar[str]
     reads_vectors: ClassVar[bool] = False
     """Whether it recovers all outputs itself, and not one readout of them."""
+    reads_norms: ClassVar[bool] = False
+    reads_positions: ClassVar[bool] = False
+    averaging: ClassVar[float] = 1.0
+    """By how many times the relative noise may exceed the tolerance."""
 
     def plan(self, view: View) -> int:
         """Refuse a run that cannot succeed, before any query. Return the fewest that it needs."""

@@ -1,8 +1,9 @@
-"""Tighter bounds on each head's errors, from vector answers.
+"""Tighter bounds on each head's errors.
 
-The usual bound blames a whole residual, noise included, on one head. A model from rough vector
-answers is far better than that. Here the noise is averaged away, and each part of each head is
-looked at where little else shows. For a head that gives x the weight g in [x, q], with u = x − q:
+The usual bound blames a whole residual, noise included, on one head. A model that is fitted to
+many rough answers is far better than that. Here the noise is averaged away, and each part of each
+head is looked at where little else shows. For a head that gives x the weight g in [x, q], with
+u = x − q:
 
 - An error δ in its score moves the answer by δ·g(1 − g)·u·v_h, a known direction.
 - If all other heads ignore x, an error in v_h is all that is wrong with f([x, q]) − f([q]).
@@ -16,16 +17,20 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import expit
 
-from jax_extract.arithmetic import rms
+from jax_extract.arithmetic import norms, rms
 from jax_extract.engine.view import View
-from jax_extract.model import formula
 from jax_extract.model.attention import Attention
-from jax_extract.model.formula import Factored
-from jax_extract.model.norm import Norm
-from jax_extract.model.positions import turned
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.significance import BULK, TINY
+from jax_extract.recovery.steering import (
+    NATURAL,
+    nudged,
+    pair_scores,
+    pair_steps,
+    pushed,
+    telling_pairs,
+)
 
 _PROBES = 16
 """For each part of each head. They give its bound to about 20%."""
@@ -37,20 +42,11 @@ MARGIN = 1 + 2 / (2 * _PROBES) ** 0.5
 """Two deviations of such a bound. These are so tight that one which fell short would let a model
 pass that is just over the tolerance."""
 
-_NUDGE = 0.05
-"""The share by which entries are moved to change their rounding: several steps of bfloat16."""
-
 _DECIDED = 4.0
 """A score at which a head gives a token 2% of its weight, or 98%."""
 
 _SOFT = 1.5
 """The score s at which an error in proportion to it shows most: the peak of s·g(1 − g)."""
-
-_NATURAL = Norm("rms", 0.0)
-"""Gives a token entries of RMS 1. It needs no ε, since no probe is small."""
-
-_PUSHES = 4
-"""Newton steps towards the wanted scores. Each is undone a little by the return to natural size."""
 
 
 class _Look(NamedTuple):
@@ -66,8 +62,20 @@ class _Look(NamedTuple):
     def mean(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         return _averaged(measure, self.X, self.repeats, self.rng)
 
+    def lasting(self, measure: Callable[[np.ndarray], np.ndarray], groups: int) -> np.ndarray:
+        """A bound on the RMS of what averaging would leave, in each of so many groups of probes.
+
+        Two halves of the repeats share that, and not their noise. With many outputs, their
+        product shows it far under the noise of their mean.
+        """
+        a, b = (self._replace(repeats=self.repeats // 2).mean(measure) for _ in range(2))
+        whole, noise = (np.mean(each**2, axis=1).reshape(groups, -1) / 4 for each in (a + b, a - b))
+        doubt = BULK * np.std(noise, axis=1) * (2 / noise.shape[1]) ** 0.5
+        less_noise = np.maximum(np.mean(whole - noise, axis=1), 0) + doubt
+        return np.sqrt(np.minimum(whole.mean(axis=1), less_noise))
+
     def residual(self, X: np.ndarray) -> np.ndarray:
-        return self.view.ask(X) - self.model(X)
+        return self.view.ask(X) - self.model(X).reshape(len(X), -1)
 
     def by_head(self, found: np.ndarray) -> Float[np.ndarray, " heads"]:
         """The RMS over each head's probes."""
@@ -81,19 +89,25 @@ def mean_residual(
 
 
 def queries_a_repeat(heads: int) -> int:
-    """A probe takes two pairs for the scores, and a pair and its last token for the values."""
-    return 4 * heads * _probes(heads)
+    """A probe takes a pair for the scores, and a pair and its last token for the values."""
+    return 3 * heads * _probes(heads) + 2 * _PROBES
 
 
 def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.ndarray, " parts"]:
-    """The relative error of each head's scores, and then of its values, if it alone is to blame."""
+    """The relative error of each head's scores, of its values, and of the linear part, if that
+    alone is to blame. It takes two `repeats` or more."""
     model, rng, view = estimate.model, problem.rng, problem.view.but(readout=None)
-    sizes, values, _ = estimate.yardsticks
+    sizes, values, largest = estimate.yardsticks
     owner = np.eye(model.heads, dtype=bool).repeat(_probes(model.heads), axis=0)
     size = min(problem.survey.scale, view.domain.room)
-    X = size * _NATURAL(rng.standard_normal((len(owner), 2, model.width)))
+    X = size * NATURAL(rng.standard_normal((len(owner), 2, model.width)))
     look = _Look(view, model, X, owner, repeats, rng)
-    return MARGIN * np.concatenate([_score_errors(look) / sizes, _value_errors(look) / values])
+    of_values, of_scores = _value_errors(look) / values, _steered_errors(look, sizes) / sizes
+    of_linear = _linear_error(look) / largest
+    if model.outputs and MARGIN * of_scores.max() > problem.tolerance:
+        fewer = look._replace(repeats=int(min(repeats, view.remaining / (2 * len(X)))))
+        of_scores = np.minimum(of_scores, _score_errors(fewer) / sizes if fewer.repeats else np.inf)
+    return MARGIN * np.concatenate([of_scores, of_values, of_linear])
 
 
 def _probes(heads: int) -> int:
@@ -106,8 +120,7 @@ def _averaged(
     repeats: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Over sequences close to X. Rounding and noise differ between those, and errors do not."""
-    return np.mean([measure(X * rng.uniform(1 - _NUDGE, 1, X.shape)) for _ in range(repeats)], 0)
+    return np.mean([measure(nudged(X, rng)) for _ in range(repeats)], axis=0)
 
 
 def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
@@ -117,12 +130,12 @@ def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
     factor. Their difference shows that, and is stretched to the scores of random pairs.
     """
     model, owner = look.model, look.owner
-    natural = look.by_head(_scores(model, look.X)[owner])
+    natural = look.by_head(pair_scores(model, look.X)[owner])
     reach = np.minimum(natural, _SOFT)
 
     def measure(wanted: np.ndarray, X: np.ndarray) -> np.ndarray:
-        scores = _scores(model, X := _pushed(model, X, wanted, owner))[owner]
-        steps = _steps(model, X) * (expit(scores) * expit(-scores))[:, None]
+        scores = pair_scores(model, X := pushed(model, X, wanted, owner))[owner]
+        steps = pair_steps(model, X) * (expit(scores) * expit(-scores))[:, None]
         along = (steps.reshape(model.heads, -1, model.width) @ model.v).reshape(len(X), -1)
         error = np.vecdot(look.residual(X), along) / (np.vecdot(along, along) + TINY)
         return np.stack([scores, error])
@@ -133,41 +146,40 @@ def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
     stretched = rise * natural / np.maximum(span, reach + TINY)
     # The error may lie in W or in w: whichever shows less.
     last = np.minimum(np.mean(model.normalised(look.X)[:, 1:] ** 2, axis=2), 1)
-    felt = look.by_head(_steps(model, look.X) * last**0.5)
+    felt = look.by_head(pair_steps(model, look.X) * last**0.5)
     return np.hypot(look.by_head(above[1] + below[1]) / 2, stretched) / felt
+
+
+def _steered_errors(look: _Look, sizes: np.ndarray) -> Float[np.ndarray, " heads"]:
+    """On pairs that lie along the owner's values, so that even one number shows little else.
+
+    The whole residual is blamed on a random error in its scores, and on one that grows with them.
+    """
+    model = look.model
+    X, scores, along, random = telling_pairs(model, rms(look.X), look.owner.argmax(1), look.rng)
+    pulls = norms(along) + TINY
+    residuals = look.by_head(np.vecdot(look._replace(X=X).mean(look.residual), along) / pulls)
+    last = np.minimum(np.mean(model.normalised(X)[:, 1] ** 2, axis=1), 1)
+    felt = look.by_head((pulls * random * last**0.5)[:, None] * pair_steps(model, X))
+    stretched = look.by_head(pulls * scores) / sizes
+    return residuals / (np.minimum(felt, np.where(stretched > 0, stretched, felt)) + TINY)
 
 
 def _value_errors(look: _Look) -> Float[np.ndarray, " heads"]:
     model, owner = look.model, look.owner
 
     def alone(X: np.ndarray) -> np.ndarray:
-        return _pushed(model, X, np.where(owner, _DECIDED, -_DECIDED), np.ones_like(owner))
+        return pushed(model, X, np.where(owner, _DECIDED, -_DECIDED), np.ones_like(owner))
 
-    errors = look.mean(lambda X: look.residual(alone(X)) - look.residual(X[:, 1:]))
+    errors = look.lasting(lambda X: look.residual(alone(X)) - look.residual(X[:, 1:]), model.heads)
     X = alone(look.X)
-    felt = look.by_head(expit(_scores(model, X)[owner])[:, None] * _steps(model, X))
-    return look.by_head(errors) / (felt + TINY)
+    felt = look.by_head(expit(pair_scores(model, X)[owner])[:, None] * pair_steps(model, X))
+    return errors / (felt + TINY)
 
 
-def _steps(model: Attention, X: np.ndarray) -> Float[np.ndarray, "pairs width"]:
-    return -np.diff(model.normalised(X), axis=1)[:, 0]
-
-
-def _scores(model: Attention, X: np.ndarray) -> Float[np.ndarray, "pairs heads"]:
-    return formula.scores(model.parameters.scoring, model.normalised(X), model.positions)[..., 0]
-
-
-def _pushed(model: Attention, X: np.ndarray, wanted: np.ndarray, which: np.ndarray) -> np.ndarray:
-    """The pairs, with x turned until the marked heads score it about as wanted."""
-    (keys, queries), positions, size = model.parameters.scoring, model.positions, rms(X)
-    for _ in range(_PUSHES):
-        seen = model.normalised(X)
-        z = formula.score_vectors(Factored(None, queries), seen[:, 1])
-        z = (turned(z, positions.angles) if positions else z).swapaxes(0, 1)
-        b = (z if keys is None else z @ keys.swapaxes(1, 2)).swapaxes(0, 1) * rms(seen) / size
-        b, lacking = b * which[..., None], wanted - _scores(model, X)
-        # A head that needs a step longer than a token must not use up the others'.
-        damping = np.eye(model.heads) * (1 + lacking[..., None] ** 2) / (size**2 * model.width)
-        pull = np.linalg.solve(b @ b.swapaxes(1, 2) + damping, lacking[..., None])
-        X = np.stack([size * _NATURAL(X[:, 0] + (pull * b).sum(axis=1)), X[:, 1]], axis=1)
-    return X
+def _linear_error(look: _Look) -> Float[np.ndarray, " 1"]:
+    """Of skip and offset. Behind a norm, the check's own probes must bound it, and ε with it."""
+    if look.model.norm:
+        return np.full(1, np.inf)
+    single = look._replace(X=look.X[: 2 * _PROBES, 1:])
+    return single.lasting(look.residual, 1) / min(rms(single.X), 1)

@@ -91,9 +91,10 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     long = examiners[0].long(min(share, 1))
     given = [examiners[0].given(X) for X in inputs]
     evidence = _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given)
+    counts = {length: -(-count // 2) for length, count in counts.items()}
     cost = len(examiners) * sum(counts.values()) + closer.queries_a_repeat(estimate.model.heads)
     if not (
-        _deserves_a_closer_look(problem, estimate, evidence) and cost <= problem.view.remaining
+        _deserves_a_closer_look(problem, estimate, evidence) and 2 * cost <= problem.view.remaining
     ):
         return evidence
     wanted = min((closer.MARGIN * evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
@@ -103,15 +104,20 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
 
 
+def most_queries(heads: int) -> int:
+    """About what a closer look takes, if it averages as far as it may."""
+    return _MOST_REPEATS * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))
+
+
 def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evidence) -> bool:
     """Whether a model is refused only because its residual does not show how good it is.
 
-    One from vector answers can be far better than the answers that it came from.
+    One that rests on many rough answers can be far better than any of them.
     """
     refused = evidence.claim <= problem.tolerance and _shortfall(evidence, problem.tolerance)
     model = estimate.model.attention
-    vectors = model.outputs and model.heads and not (model.digits or problem.view.box.digits)
-    return bool(refused and vectors and max(evidence.excess.values()) <= BULK)
+    floats = model is estimate.model and not (model.digits or problem.view.box.digits)
+    return bool(refused and floats and model.heads and max(evidence.excess.values()) <= BULK)
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:
@@ -188,7 +194,7 @@ def _weigh(
     if (model := examiners[0].estimate.model).norm or model.positions:
         bounds[0][: model.heads] = np.maximum(bounds[0][: model.heads], _stretches(found[0]))
     if by_head is not None:
-        bounds[0][:-1] = np.minimum(bounds[0][:-1], by_head)
+        bounds[0] = list(np.minimum(bounds[0], by_head))
     claim = max(each.estimate.error for each in examiners)
     error = max([claim, *itertools.chain(*bounds)])
 

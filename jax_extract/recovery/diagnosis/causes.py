@@ -26,6 +26,13 @@ _UNMIXING = "Unmixing reads that from vector answers: give the Oracle all of the
 WHOLE_MODELS = "For the heads of a whole block or model, use extract_heads (--scope)."
 
 
+class Ordered(Failure):
+    """A method that reads no positions has found some."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.NOT_ATTENTION, message)
+
+
 def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
     """Stop, and say why, if the black box is plainly not a bare attention layer."""
     if traits.averages and traits.norm:
@@ -63,9 +70,9 @@ def require_softmax(traits: Traits, behind_norm: bool) -> None:
         )
 
 
-def require_signal(measured: Survey, tolerance: float) -> None:
+def require_signal(measured: Survey, tolerance: float, averaging: float) -> None:
     """Stop if the answers are too noisy for any model to pass the final check."""
-    if measured.relative_noise > tolerance:
+    if measured.relative_noise > averaging * tolerance:
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
             f"The answers carry relative noise of {float(measured.relative_noise):.1e}, so no "

@@ -9,6 +9,9 @@ from jax_extract.engine.view import View
 from jax_extract.recovery.diagnosis.norm import find_norm
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 
+NARROWEST = 4
+"""Under LayerNorm, narrower tokens lie on a circle, where a step leaves q no freedom."""
+
 _LARGEST = 1.998
 """No token is more than twice the natural size, even once it is rounded."""
 

@@ -36,8 +36,6 @@ unrelated from one query to the next."""
 _SEQUENCES = 6
 """Every output of each gives a shift, so a few suffice."""
 
-_NO_PROOF = "This method stops here, which is no proof that the model is safe."
-
 
 class _Ladder(NamedTuple):
     """Answers to some sequences, and to copies of their last tokens, at rising sizes."""
@@ -90,7 +88,7 @@ def _climb(view: View, rng: np.random.Generator) -> _Ladder:
         raise Failure(
             Status.NON_FINITE_ANSWER,
             "The black box overflows, or answers all tokens alike, at sizes that are far too small "
-            f"for its layers to act side by side. Run it in float32 or float64. {_NO_PROOF}",
+            "for its layers to act side by side. Run it in float32 or float64.",
         )
     again = view.ask(sizes[rungs - 1] * X)
     scatter = max(rms(again - found[rungs - 1, 0]), view.box.epsilon * rms(again))
@@ -144,7 +142,7 @@ def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.n
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
             "The answers do not show every direction of the residual stream above their noise. "
-            f"Give the Oracle the whole hidden state, or more logits. {_NO_PROOF}",
+            "Give the Oracle the whole hidden state, or more logits.",
         )
     return (right[:rank].T / strengths[:rank]) @ left[:, :rank].T
 
@@ -158,7 +156,7 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
         return Failure(
             Status.LIMIT_EXCEEDED,
             f"The cap on tokens (max_token_norm={view.box.max_token_norm:.3g}) is too low for the "
-            f"layers to act side by side, so their other effects remain. {rough} {_NO_PROOF}",
+            f"layers to act side by side, so their other effects remain. {rough}",
         )
     # Added noise of any kind is in the scatter. Rounding that flips is under a share of this.
     shift = rms(ladder.answers[-1] - ladder.copies[-1])
@@ -167,7 +165,7 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
             Status.INSUFFICIENT_PRECISION,
             "There is too little precision: tokens that are large enough for the layers to act "
             f"side by side leave the heads in the noise and rounding. {rough} Run the black box in "
-            f"higher precision, with no rounding or added noise. {_NO_PROOF}",
+            f"higher precision, with no rounding or added noise.",
         )
     still = changes < SLACK * ladder.scatter
     last = len(still) - int(np.append(still[::-1], False).argmin())
@@ -177,7 +175,7 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
             Status.LIMIT_EXCEEDED,
             "The black box puts a cap on tokens: those of norm over about "
             f"{ladder.sizes[last] * view.width**0.5:.0e} are clipped or normalised before they "
-            f"reach the residual stream. {_NO_PROOF}",
+            f"reach the residual stream.",
         )
     final = _final_norm(view, top, rng) if ladder.bounded else None
     if _slope(view, top, final, False, rng).misfit < 1 / SLACK**3:
@@ -190,5 +188,5 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
         Status.NOT_ATTENTION,
         "Earlier tokens do not fade as all tokens grow, as they would before a norm in front. This "
         "is a post-norm block, as in BERT, whose layers never act side by side. Query its "
-        f"attention sub-layer with extract. {_NO_PROOF}",
+        "attention sub-layer with extract.",
     )

@@ -81,7 +81,7 @@ class SideBySide(Method):
                 failure.status,
                 f"There seem to be too many heads: over {problem.width // 3} in all layers, a "
                 "third of the width, which is the most that one answer can tell apart. Query fewer "
-                f"layers at a time. {_LOOK_ALIKE} This is no proof that the model is safe.",
+                f"layers at a time. {_LOOK_ALIKE}",
             )
         if failure and failure.status is Status.UNEXPLAINED_RESIDUAL:
             return Failure(failure.status, f"{failure.message} {_LOOK_ALIKE}")

@@ -14,7 +14,7 @@ from jax_extract.model.extended import assembled
 from jax_extract.model.formula import Factored, Parameters
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
-from jax_extract.recovery.diagnosis.natural import natural_survey
+from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.method import Method, Problem
@@ -29,9 +29,6 @@ from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD, first_count
 from jax_extract.recovery.unmixing.sphere import Sphere
 from jax_extract.recovery.unmixing.values import Values, read_values
 from jax_extract.recovery.unmixing.weights import Reader
-
-_NARROWEST = 4
-"""Under LayerNorm, narrower tokens lie on a circle, where a step leaves q no freedom."""
 
 _OVERHEAD = 2_000
 """The queries of the survey, the trials and the checks, which hardly grow with the layer."""
@@ -48,6 +45,8 @@ class Unmixing(Method):
 
     name: ClassVar[str] = "unmixing"
     reads_vectors: ClassVar[bool] = True
+    reads_norms: ClassVar[bool] = True
+    reads_positions: ClassVar[bool] = True
 
     @staticmethod
     def obstacle(box: Interface) -> str | None:
@@ -59,8 +58,8 @@ class Unmixing(Method):
                 f"Unmixing needs {OUTPUTS_A_HEAD} outputs a head; give the Oracle all of the "
                 "layer's outputs (readout='all'), or use Isolation"
             )
-        if box.width < _NARROWEST:
-            return f"Unmixing needs a width of at least {_NARROWEST}; use Isolation"
+        if box.width < NARROWEST:
+            return f"Unmixing needs a width of at least {NARROWEST}; use Isolation"
         return None
 
     def plan(self, view: View) -> int:
@@ -86,7 +85,7 @@ def unmixed(problem: Problem, kind: type[Sphere]) -> Estimate:
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
     """About what a layer costs in float32, checks included. None if it cannot be unmixed."""
-    if OUTPUTS_A_HEAD * heads > outputs or width < _NARROWEST or rank < 2:
+    if OUTPUTS_A_HEAD * heads > outputs or width < NARROWEST or rank < 2:
         return None
     rank, slots = min(rank, width), most_slots(heads, rank, outputs)
     size = min(core_size(rank), width)

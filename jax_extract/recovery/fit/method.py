@@ -1,0 +1,225 @@
+"""The `Fit` method: find the heads, then ask and fit again for as long as that helps."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from jax_extract.arithmetic import rms
+from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.view import View
+from jax_extract.recovery import check
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import Traits
+from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
+from jax_extract.recovery.diagnosis.survey import Survey, survey
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.fit import asking, epsilon, order
+from jax_extract.recovery.fit.assembly import estimate_of
+from jax_extract.recovery.fit.descent import Student
+from jax_extract.recovery.fit.search import HEADS
+from jax_extract.recovery.fit.selection import STEPS, grown
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.significance import BULK, GROSS, NOISE_DOUBT, SAFETY, TINY
+from jax_extract.status import Failure, Status
+
+WIDEST, MOST_OUTPUTS = 128, 256
+"""Heads are fitted as dense matrices, so the work grows as the fourth power of the width."""
+
+_FIRST = 3
+"""Equations for each unknown of four dense heads. With fewer, the search memorises its samples."""
+
+_FEWEST = 1024
+_SEARCHES = 3
+"""Samples, for the tiniest layers; and rounds of random ones, each of which doubles them."""
+
+_MOST_FEATURES = 2**26
+"""The numbers in the features of all samples: half a gigabyte."""
+
+_MOST_FOR_AIM = 4
+"""Without a budget, a fit that is within the tolerance gets this many times its first samples."""
+
+_GROWTH = 3
+"""A round multiplies the samples by at most this, since it is steered by the round before."""
+
+_FOR_THE_CHECK = (0.2, 0.5)
+"""Where the noise is near the tolerance, the check must average it. It is left up to the first
+share of a budget in any case, and up to the second once the fit is within the tolerance."""
+
+_FINEST_AIM = 1e-5
+"""Answers that give this at once are not worth averaging."""
+
+_OVER_SCALE = 8
+"""Tokens are natural, or at most this many times the size at which the sharpest scores are ±1."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit(Method):
+    """Recovery by least squares on ordinary queries, from answers that are noisy or rounded.
+
+    It needs no hints, reads one number or a vector, and sends only tokens of natural size. A norm
+    in front is found, but no positions. It is for layers up to a width of 128.
+    """
+
+    name: ClassVar[str] = "fit"
+    reads_vectors: ClassVar[bool] = True
+    reads_norms: ClassVar[bool] = True
+    averaging: ClassVar[float] = 10.0
+
+    @staticmethod
+    def obstacle(box: Interface) -> str | None:
+        """Why the method cannot be used on a black box that is declared like this, or None."""
+        if box.digits is not None:
+            return "Fit is for floating-point black boxes; use Interpolation"
+        if box.width > WIDEST or (box.outputs or 1) > MOST_OUTPUTS:
+            return (
+                f"Fit is for layers of up to {WIDEST} inputs and {MOST_OUTPUTS} outputs; use "
+                "Unmixing or Isolation"
+            )
+        return None
+
+    def plan(self, view: View) -> int:
+        if obstacle := self.obstacle(view.box):
+            raise ValueError(obstacle)
+        return 0
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        """Noise that does not grow with the tokens calls for larger ones than usual."""
+        found = natural_survey(view, rng)
+        size = min(max(found.scale, min(1, _OVER_SCALE * found.scale)), found.view.domain.room)
+        return found if found.norm or size <= found.scale else survey(found.view, rng, size)
+
+    def aim(self, relative_noise: float) -> float:
+        return min(super().aim(relative_noise), max(relative_noise / self.averaging, _FINEST_AIM))
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        if problem.survey.norm and problem.width < NARROWEST:
+            raise Failure(
+                Status.LIMIT_EXCEEDED,
+                f"Behind a norm, tokens of width under {NARROWEST} do not determine the heads.",
+            )
+        causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        problem = problem.through(problem.view.but(readout=None))
+        length = order.longest(problem.during("order"))
+        student = _found(problem.during("search"))
+        first, estimate = student.samples.size, estimate_of(problem, student)
+        problem = problem.during("refining")
+        while count := _next_count(problem, student, estimate, first):
+            fresh = asking.ask_steered(problem, estimate.model, estimate.head_errors, count)
+            samples = asking.reweighted(
+                student, student.samples.joined(asking.tied(problem, fresh))
+            )
+            student = Student(student.scoring, samples).descended(STEPS)
+            estimate = estimate_of(problem, student)
+        if student.samples.size > first and (more := grown(student, problem.rng)) is not student:
+            estimate = estimate_of(problem, more)
+        yield _vouched_for(problem, estimate, length)
+
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        if not (failure and estimate and failure.status is Status.INSUFFICIENT_PRECISION):
+            return failure
+        meter = problem.view.meter
+        spent = meter.spent
+        # The check's own share grows too, so even a fit that is good enough needs twice as many.
+        needed = spent * max(2, (SAFETY * float(estimate.error) / problem.tolerance) ** 2)
+        if not (estimate.error < 1 and spent + meter.remaining < needed):
+            return failure
+        return Failure(
+            Status.BUDGET_SPENT,
+            f"The budget is too small to average away relative noise of "
+            f"{float(problem.survey.relative_noise):.0e}. The fit's own error is about "
+            f"{float(estimate.error):.1e}, and {needed:.0e} queries or so should confirm "
+            f"{problem.tolerance:.1e}. Raise max_queries, or the tolerance.",
+        )
+
+
+def _first_count(box: Interface) -> int:
+    """Each answer gives an equation for every head that its outputs can tell apart."""
+    heads = HEADS // 2
+    return max(
+        _FEWEST, _FIRST * heads * (box.width + 1) ** 2 * 3 // 2 // min(box.outputs or 1, heads)
+    )
+
+
+def _found(problem: Problem) -> Student:
+    """Heads that explain random samples down to the noise."""
+    width, count = problem.width, _first_count(problem.view.box)
+    problem.view.require(int(count / BULK))
+    samples = asking.ask_at_random(problem, int(min(count, problem.view.remaining / 2)))
+    student = Student(np.zeros((0, width, width + 1)), samples)
+    for _ in range(_SEARCHES):
+        before, student = student, grown(student, problem.rng).descended(2 * STEPS)
+        count = int(min(student.samples.size, problem.view.remaining / 2, _room(student)))
+        stalled = student.heads == before.heads and _excess(problem, student) < GROSS
+        if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
+            break
+        samples = student.samples.joined(asking.ask_at_random(problem, count))
+        student = Student(student.scoring, samples)
+    student = Student(student.scoring, asking.tied(problem, student.samples)).descended(STEPS)
+    if not (excess := _excess(problem, student)) < GROSS:
+        raise Failure(
+            Status.UNEXPLAINED_RESIDUAL,
+            f"The best fit, with {student.heads} heads, misses the answers by {excess:.2g} times "
+            "their noise. A head was missed, or the black box is not plain attention (as with "
+            "top-k or capped scores). Try another seed.",
+        )
+    return student
+
+
+def _excess(problem: Problem, student: Student) -> float:
+    """The misfit to expect on fresh samples, in units of the survey's noise."""
+    left = student.misfits / student.samples.weights[:, None]
+    return float(rms(left) / problem.survey.noise / max(1 - student.share_fitted, TINY))
+
+
+def _room(student: Student) -> int:
+    """How many more samples fit in memory."""
+    return (
+        _MOST_FEATURES // (sum(student.linear.shape) + student.samples.width) - student.samples.size
+    )
+
+
+def _next_count(problem: Problem, student: Student, estimate: Estimate, first: int) -> int:
+    """How many samples to add. None are, once the aim is met or the tolerance is out of reach."""
+    size, error, view = student.samples.size, float(estimate.error), problem.view
+    if not (student.heads and error < 1):
+        return 0
+    spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
+    near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
+    for_check = near * check.most_queries(student.heads)
+    least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
+    for_aim = spare - most if view.remaining < math.inf else _MOST_FOR_AIM * first - size
+    possible = min(spare - least, _room(student))
+    # Errors fall as the root of the samples, and faster when steered ones first join random ones.
+    if (
+        size > first
+        and error**2 * size / (size + max(possible, 0)) > (SAFETY * problem.tolerance) ** 2
+    ):
+        return 0
+    needed, wanted = (
+        size * ((SAFETY * error / goal) ** 2 - 1) for goal in (problem.tolerance, problem.aim)
+    )
+    count = min(max(needed, min(wanted, for_aim)), possible)
+    if count > (_GROWTH + 1) * size:
+        return (_GROWTH - 1) * size
+    return int(count) if count > size / 4 else 0
+
+
+def _vouched_for(problem: Problem, estimate: Estimate, length: int) -> Estimate:
+    """With the errors that short sequences of full-sized tokens cannot show."""
+    if not (estimate.model.heads and estimate.error <= problem.tolerance):
+        return estimate
+    estimate, of_epsilon = epsilon.with_better_epsilon(problem.during("epsilon"), estimate)
+    seen, floors = order.drifts(problem.during("order"), estimate, length)
+    growth = np.maximum(1, np.maximum(seen, of_epsilon) / (estimate.head_errors + TINY))
+    W, w, v, *_ = errors = estimate.errors
+    errors = errors._replace(
+        W=W * growth[:, None, None], w=w * growth[:, None], v=v * growth[:, None]
+    )
+    return estimate.but(errors=errors, diagnostics={"position_floor": float(floors.max())})

@@ -1,0 +1,104 @@
+"""Whether a token's place matters. A fit has no positions, and noise would hide slight ones.
+
+Copies of x stand among copies of q, once at the front and once as late as they can. Without
+positions the two answers are the same, whatever the errors of the model.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jax_extract.arithmetic import norms, rms
+from jax_extract.model.positions import LONG
+from jax_extract.recovery import steering
+from jax_extract.recovery.check.probes import MIDDLE
+from jax_extract.recovery.diagnosis.causes import Ordered
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.fit.asking import random_pairs, token_size
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
+
+_PROBES, _REPEATS = 8, 4
+"""For each head and layout. Where one probe has most of the noise, one such test in twenty raises
+a false alarm. So an alarm is tested again, with the square of these repeats."""
+
+_FARTHEST = 2
+"""The two places are half the length apart."""
+
+_ORDERED = (
+    "The black box is position-dependent: moving a token changes its answer, as with rotary "
+    "positions, a relative bias or a sliding window. Fit reads no positions. Unmixing does, from "
+    "all of the layer's outputs."
+)
+
+
+class Drifts(NamedTuple):
+    """Relative changes of each head's scores with the distance: those seen, and the least that
+    would have been."""
+
+    seen: Float[np.ndarray, " heads"]
+    floors: Float[np.ndarray, " heads"]
+
+
+def longest(problem: Problem) -> int:
+    """The length to test at. Stops if order plainly matters there."""
+    view, X = problem.view, random_pairs(problem, 2 * _PROBES)
+    length = int(min(LONG, view.domain.max_length))
+    if view.ask_unless_refused(trial := X[:1, [0] * length], expected=False) is None:
+        length = view.longest_accepted(trial, 3)
+    # Long sums round worse than the survey's, so the change must also be one that matters.
+    plain = SLACK * problem.survey.noise + problem.tolerance * problem.survey.spread
+    if rms(_moved(problem, X, length, length // 2)) > plain:
+        raise Ordered(_ORDERED)
+    return length
+
+
+def cost(heads: int) -> int:
+    """Two answers a probe, in three layouts."""
+    return 2 * 3 * _PROBES * _REPEATS * heads
+
+
+def drifts(problem: Problem, estimate: Estimate, length: int) -> Drifts:
+    """Stops if any is seen to be over the tolerance."""
+    near, far = (_drifts(problem, estimate, n, n // 2) for n in (min(MIDDLE, length), length))
+    # A window that drops few tokens shows only on one that outweighs all the rest, if any can.
+    seen = np.max([near.seen, far.seen, _drifts(problem, estimate, length, 1).seen], axis=0)
+    if seen.max() > problem.tolerance:
+        raise Ordered(_ORDERED)
+    return Drifts(seen, np.maximum(near.floors, far.floors))
+
+
+def _drifts(problem: Problem, estimate: Estimate, length: int, copies: int) -> Drifts:
+    model, rng = estimate.model, problem.rng
+    owners, lift = np.arange(model.heads).repeat(_PROBES), np.log(length / copies - 1)
+    X = steering.telling_pairs(model, token_size(problem), owners, rng).X
+    if lift > 1:
+        X = steering.pushed(model, X, np.array(lift), owners[:, None] == np.arange(model.heads))
+    along = steering.derivatives(model, X, owners, lift)[1].reshape(model.heads, _PROBES, -1)
+    # An error in a bias moves a score by itself, and one in W by the square of a token's size.
+    sizes = estimate.yardsticks[0] * min(rms(model.normalised(X)) ** 2, 1)
+    felt = norms(along) * sizes / _FARTHEST + TINY
+    along /= np.linalg.norm(along, axis=2, keepdims=True) + TINY
+
+    def measured(repeats: int) -> tuple[np.ndarray, np.ndarray]:
+        near = steering.nudged(np.tile(X, (repeats, 1, 1)), rng)
+        found = np.vecdot(_moved(problem, near, length, copies).reshape(-1, *along.shape), along)
+        # Rounded answers may happen not to scatter at all.
+        scatter = np.maximum(norms(found.std(axis=0, ddof=1)), 2 * problem.survey.noise)
+        return norms(found.mean(axis=0)), scatter / repeats**0.5
+
+    means, scatter = measured(_REPEATS)
+    floors = BULK * scatter
+    if (means > floors).any():
+        means, scatter = measured(_REPEATS**2)
+    return Drifts(means * (means > PEAK * scatter) / felt, floors / felt)
+
+
+def _moved(problem: Problem, X: np.ndarray, length: int, copies: int) -> np.ndarray:
+    """How each answer changes as the copies of x move from the front to just before the end."""
+    early = (np.arange(length) >= copies).astype(int)
+    late = np.append(early[-2::-1], 1)
+    parts = np.array_split(X, -(-len(X) // LONG))  # Long sequences are written out few at a time.
+    asked = (problem.view.ask_each(part[:, early], part[:, late]) for part in parts)
+    return np.concatenate([first - second for first, second in asked])
