@@ -3,6 +3,7 @@
 import collections
 from pathlib import Path
 
+import jax_extract as jx
 from benchmarks.measure import Tables, attempt, seeds, summarise
 from benchmarks.targets import HARD, OUTSIDE, gaussian, oracle_of, stock_nnx
 
@@ -30,7 +31,10 @@ def run(full: bool, out: Path) -> Tables:
     outside = []
     for name, spoil in OUTSIDE.items():
         models = {seed: gaussian(12, 4, seed) for seed in runs[:5]}
-        outcomes = [attempt(spoil(model), model, seed=seed) for seed, model in models.items()]
+        outcomes = [
+            attempt(spoil(model), model, jx.Isolation(), seed=seed)
+            for seed, model in models.items()
+        ]
         statuses = collections.Counter(outcome.status for outcome in outcomes)
         outside.append(
             {

@@ -76,7 +76,12 @@ def isolation_limits(full: bool, out: Path) -> list[Row]:
                 model = gaussian(16, 4, seed)
                 oracle = oracle_of(model).with_noise(level, relative=True, seed=seed)
                 outcomes.append(
-                    attempt(dataclasses.replace(oracle, max_token_norm=cap), model, seed=seed)
+                    attempt(
+                        dataclasses.replace(oracle, max_token_norm=cap),
+                        model,
+                        jx.Isolation(),
+                        seed=seed,
+                    )
                 )
             rows.append({"answers": f"noise {level:.0e}", "token cap": cap} | summarise(outcomes))
             for outcome in outcomes:
@@ -93,7 +98,7 @@ def isolation_limits(full: bool, out: Path) -> list[Row]:
     figure.savefig(out / "noise.png", dpi=110)
     models = {seed: gaussian(16, 4, seed) for seed in seeds(10 if full else 1)}
     rounded = (
-        attempt(oracle_of(model).rounded(digits=6), model, seed=seed)
+        attempt(oracle_of(model).rounded(digits=6), model, jx.Isolation(), seed=seed)
         for seed, model in models.items()
     )
     return [*rows, {"answers": "6 digits", "token cap": None} | summarise(rounded)]
