@@ -25,6 +25,7 @@ from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, TINY
 from jax_extract.recovery.steering import (
     NATURAL,
+    derivatives,
     nudged,
     pair_scores,
     pair_steps,
@@ -153,16 +154,28 @@ def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
 def _steered_errors(look: _Look, sizes: np.ndarray) -> Float[np.ndarray, " heads"]:
     """On pairs that lie along the owner's values, so that even one number shows little else.
 
-    The whole residual is blamed on a random error in its scores, and on one that grows with them.
+    The whole residual is blamed on a random error in its scores. One that grows with them shows
+    less on a sharp head, and is regressed on its own.
     """
-    model = look.model
-    X, scores, along, random = telling_pairs(model, rms(look.X), look.owner.argmax(1), look.rng)
-    pulls = norms(along) + TINY
-    residuals = look.by_head(np.vecdot(look._replace(X=X).mean(look.residual), along) / pulls)
-    last = np.minimum(np.mean(model.normalised(X)[:, 1] ** 2, axis=1), 1)
-    felt = look.by_head((pulls * random * last**0.5)[:, None] * pair_steps(model, X))
-    stretched = look.by_head(pulls * scores) / sizes
-    return residuals / (np.minimum(felt, np.where(stretched > 0, stretched, felt)) + TINY)
+    model, owners = look.model, look.owner.argmax(axis=1)
+    X, wanted, _, random = telling_pairs(model, rms(look.X), owners, look.rng)
+    wanted = np.clip(wanted, -_SOFT, _SOFT)[:, None]
+
+    def measure(X: np.ndarray) -> np.ndarray:
+        X = pushed(model, X, wanted, look.owner)  # A nudge is enough to saturate a sharp head.
+        scores, along = derivatives(model, X, owners)
+        pulls, last = norms(along) + TINY, np.mean(model.normalised(X)[:, 1] ** 2, axis=1)
+        steps = np.sqrt(np.mean(pair_steps(model, X) ** 2, axis=1) * np.minimum(last, 1))
+        return np.stack([np.vecdot(look.residual(X), along) / pulls, pulls * steps, pulls * scores])
+
+    residuals, felt, stretched = look._replace(X=X).mean(measure)
+    r, s = (each.reshape(model.heads, -1) for each in (residuals, stretched))
+    weights = s / (np.sum(s**2, axis=1, keepdims=True) + TINY)
+    factors = np.vecdot(weights, r)
+    factors = abs(factors) + BULK * norms(weights * (r - factors[:, None] * s))
+    return np.maximum(
+        look.by_head(residuals) / (look.by_head(felt * random) + TINY), factors * sizes
+    )
 
 
 def _value_errors(look: _Look) -> Float[np.ndarray, " heads"]:

@@ -38,8 +38,9 @@ _SEARCHES = 3
 _MOST_FEATURES = 2**26
 """The numbers in the features of all samples: half a gigabyte."""
 
-_MOST_FOR_AIM = 4
-"""Without a budget, a fit that is within the tolerance gets this many times its first samples."""
+_MOST_FOR_AIM, _MOST_UNASKED = 4, 32
+"""Without a budget, a fit gets up to so many times its first samples: the first once it is within
+the tolerance, and otherwise the second, which takes a minute at width 16."""
 
 _GROWTH = 3
 """A round multiplies the samples by at most this, since it is steered by the round before."""
@@ -194,8 +195,10 @@ def _next_count(problem: Problem, student: Student, estimate: Estimate, first: i
     near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
     for_check = near * check.most_queries(student.heads)
     least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
-    for_aim = spare - most if view.remaining < math.inf else _MOST_FOR_AIM * first - size
-    possible = min(spare - least, _room(student))
+    for_aim, possible = spare - most, spare - least
+    if view.remaining == math.inf:
+        for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
+    possible = min(possible, _room(student))
     # Errors fall as the root of the samples, and faster when steered ones first join random ones.
     if (
         size > first
