@@ -17,8 +17,8 @@ from jax_extract.status import Failure, Status
 _FINAL = (Status.BUDGET_SPENT, Status.WRONG_SHAPE)
 _FAULTS = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
 
-_ROUGH = 1e-4
-"""Relative noise. float16 has several times this, and float32 a hundredth or less."""
+_ROUGH, _CLEAN = 1e-4, 1e-5
+"""Relative noise. float16 has several times the first, and float32 stays under the second."""
 
 _TIGHT = 8
 """A cap, in natural sizes. Under it scores stay below about 100, too little for a mask."""
@@ -86,10 +86,12 @@ def with_account(ending: Ending, made: Sequence[Attempt], queries: int) -> Endin
 
 
 def _suits_a_fit(measured: Survey) -> bool:
-    """Isolation needs huge tokens. With those of natural size, rough answers are best averaged."""
+    """Under a cap isolation has no masks, and rough answers are best averaged."""
     view, rough = measured.view, measured.relative_noise > _ROUGH
-    wanted = rough if view.box.outputs and not Unmixing.obstacle(view.box) else _is_capped(measured)
-    return bool(wanted and view.width <= _FIT_FIRST_WIDTH)
+    unmixable = not Unmixing.obstacle(view.box)
+    return bool(
+        _is_capped(measured) and (rough or not unmixable) and view.width <= _FIT_FIRST_WIDTH
+    )
 
 
 def _is_capped(measured: Survey) -> bool:
@@ -112,7 +114,7 @@ def _could_do_better(method: Method, made: Sequence[Attempt]) -> bool:
     # From clean answers to any tokens, a fit finds nothing that the other methods miss.
     measured = standing.ending.survey
     defended = measured and (
-        measured.relative_noise > _ROUGH**1.5 or _is_capped(measured) or measured.norm
+        measured.relative_noise > _CLEAN or _is_capped(measured) or measured.norm
     )
     return bool(defended and failure.status is not Status.NOT_ATTENTION)
 

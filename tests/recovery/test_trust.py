@@ -152,18 +152,12 @@ def batch_second(X):
     ("fn", "words"),
     [
         (in_its_dtype(BOX, tokens=lambda X: np.clip(X, -3, 3)), "clips"),
-        (lambda X: np.round(ANSWER(X), 1), "rounded"),
+        (lambda X: 4 * np.round(ANSWER(X) / 4), "rounded"),
         (batch_second, "rest of its batch"),
         (lambda X: dropout(X, 0.1), "the same query gets different answers"),
         (lambda X: dropout(X, 0.01), "the same query gets different answers"),
         (drifting, "drifts"),
         (in_its_dtype(BOX, sink=0.0), "sinks"),
-        (
-            lambda X: (
-                ANSWER(X / np.sqrt(np.mean(X**2, axis=2, keepdims=True) + 1e-6)) + X[:, -1, 0]
-            ),
-            "RMSNorm",
-        ),
         (lambda X: np.tanh(ANSWER(X)), "nonlinearity"),
     ],
 )
@@ -174,18 +168,26 @@ def test_a_failure_names_its_true_cause(fn, words):
     assert "LayerNorm" not in result.message
 
 
-def test_two_decimals_are_recovered_or_named():
-    result = attempt(lambda X: np.round(ANSWER(X), 2))
-    assert jx.compare(result.model, BOX) < 1e-2 if result.ok else "rounded" in result.message
+def test_a_norm_is_named_on_a_layer_too_wide_to_fit():
+    def normed(X):
+        return ANSWER((X / np.sqrt(np.mean(X**2, axis=2, keepdims=True) + 1e-6))[..., :8])
+
+    result = attempt(lambda X: normed(X) + X[:, -1, 0], width=130)
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "RMSNorm" in result.message
 
 
-def test_int8_activations_take_bounded_work():
+def test_one_decimal_is_no_defence():
+    assert jx.compare(attempt(lambda X: np.round(ANSWER(X), 1)).model, BOX) < 1e-2
+
+
+def test_int8_activations_take_isolation_bounded_work():
     def quantised(X):
         step = np.maximum(abs(X).max(axis=2, keepdims=True), 1e-30) / 127
         return np.round(X / step) * step
 
     box = Counted(in_its_dtype(gaussian(24, 3, 0), tokens=quantised))
-    result = attempt(box, width=24)
+    result = jx.extract(jx.Oracle.from_batched(box, width=24), jx.Isolation(), throw=False)
     assert result.status is jx.Status.INSUFFICIENT_PRECISION
     assert len(box.lengths) < 50_000
 

@@ -32,18 +32,28 @@ _COARSE, _FINE, _CONTROLS = 6, 16, 2
 """Sequences a size. The climb needs only orders of magnitude, and the centre a factor of 1.5."""
 
 
+def guessed_scale(domain: Domain) -> float:
+    """What `find_scale` gives if no bend shows through the noise."""
+    return min(domain.width**-0.5, domain.radius / _longest(domain) / 2)
+
+
+def _longest(domain: Domain) -> float:
+    """All but a few standard normal tokens are shorter."""
+    return domain.width**0.5 + 2
+
+
 def find_scale(
     ask: Callable[[np.ndarray], np.ndarray], domain: Domain, epsilon: Real, rng: np.random.Generator
 ) -> float:
     """The RMS of a token's entries at which the strongest heads' scores are about ±1."""
-    longest = domain.width**0.5 + 2  # All but a few standard normal tokens are shorter.
+    longest = _longest(domain)
     largest, guess = domain.radius / longest, domain.width**-0.5
     start = min(guess, largest / 4)
     coarse = _Ladder(ask, domain, longest, _COARSE, epsilon, rng)
     coarse.measure([size for k in _NEARBY if (size := start * 4.0**k) <= largest])
     peak = _climb(lambda size: coarse.defect(size, 4), start, largest / 4)
     if peak is None:
-        return min(guess, largest / 2)
+        return guessed_scale(domain)
     sizes = min(4 * peak, largest / 2) / 2.0 ** np.arange(5)  # Across the rungs beside the peak.
     fine = _Ladder(ask, domain, longest, _FINE, epsilon, rng)
     fine.measure([2 * sizes[0], *sizes])

@@ -64,8 +64,7 @@ class Student:
 
     @property
     def share_fitted(self) -> float:
-        """The share of pure noise that a fit of so many unknowns absorbs."""
-        return (self.scoring.size + self.linear.size) / self.misfits.size
+        return self.samples.share_fitted(self.heads) + (self.samples.width + 1) / self.samples.size
 
     def descended(self, steps: int) -> "Student":
         """By Levenberg–Marquardt, in at most so many steps."""

@@ -14,11 +14,13 @@ from jax_extract.recovery import check
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
+from jax_extract.recovery.diagnosis.scale import guessed_scale
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.fit import asking, epsilon, order
 from jax_extract.recovery.fit.assembly import estimate_of
 from jax_extract.recovery.fit.descent import Student
+from jax_extract.recovery.fit.samples import FEW_HEADS
 from jax_extract.recovery.fit.search import HEADS
 from jax_extract.recovery.fit.selection import STEPS, grown
 from jax_extract.recovery.method import Method, Problem
@@ -28,8 +30,8 @@ from jax_extract.status import Failure, Status
 WIDEST, MOST_OUTPUTS = 128, 256
 """Heads are fitted as dense matrices, so the work grows as the fourth power of the width."""
 
-_FIRST = 3
-"""Equations for each unknown of four dense heads. With fewer, the search memorises its samples."""
+_FIRST = 4.5
+"""Equations for each unknown of a few dense heads. With fewer, the search memorises its samples."""
 
 _FEWEST = 1024
 _SEARCHES = 3
@@ -52,7 +54,7 @@ share of a budget in any case, and up to the second once the fit is within the t
 _FINEST_AIM = 1e-5
 """Answers that give this at once are not worth averaging."""
 
-_OVER_SCALE = 8
+_OVER_SCALE = 2.5
 """Tokens are natural, or at most this many times the size at which the sharpest scores are ±1."""
 
 
@@ -89,7 +91,8 @@ class Fit(Method):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         """Noise that does not grow with the tokens calls for larger ones than usual."""
         found = natural_survey(view, rng)
-        size = min(max(found.scale, min(1, _OVER_SCALE * found.scale)), found.view.domain.room)
+        size = 1.0 if found.scale == guessed_scale(found.view.domain) else _OVER_SCALE * found.scale
+        size = min(size, 1.0, found.view.domain.room)
         return found if found.norm or size <= found.scale else survey(found.view, rng, size)
 
     def aim(self, relative_noise: float) -> float:
@@ -142,10 +145,8 @@ class Fit(Method):
 
 def _first_count(box: Interface) -> int:
     """Each answer gives an equation for every head that its outputs can tell apart."""
-    heads = HEADS // 2
-    return max(
-        _FEWEST, _FIRST * heads * (box.width + 1) ** 2 * 3 // 2 // min(box.outputs or 1, heads)
-    )
+    equations = _FIRST * FEW_HEADS * (box.width + 1) ** 2
+    return max(_FEWEST, round(equations / min(box.outputs or 1, FEW_HEADS)))
 
 
 def _found(problem: Problem) -> Student:
@@ -157,7 +158,8 @@ def _found(problem: Problem) -> Student:
     for _ in range(_SEARCHES):
         before, student = student, grown(student, problem.rng).descended(2 * STEPS)
         count = int(min(student.samples.size, problem.view.remaining / 2, _room(student)))
-        stalled = student.heads == before.heads and _excess(problem, student) < GROSS
+        # A search that leaves most of the misfit, or uses all of its heads, is only mimicking.
+        stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
         if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
             break
         samples = student.samples.joined(asking.ask_at_random(problem, count))

@@ -12,6 +12,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit
 
+FEW_HEADS = 4
+"""What a small layer is taken to have, before its heads are known."""
+
 _BLOCK = 512
 """Samples whose products with a few heads' scores stay in a core's cache."""
 
@@ -39,6 +42,14 @@ class Samples(NamedTuple):
     @property
     def width(self) -> int:
         return self.u.shape[1]
+
+    def share_fitted(self, heads: int) -> float:
+        """The share of pure noise that a fit of so many heads may absorb.
+
+        Outputs that share a gate share its rounding too, so only a few count as independent.
+        """
+        width, outputs = self.width, min(self.answers.shape[1], FEW_HEADS)
+        return heads * width * ((width + 1) / outputs + 1) / self.size
 
     def where(self, chosen: Any) -> Self:
         return type(self)(*(column[chosen] for column in self))

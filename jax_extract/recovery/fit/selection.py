@@ -50,8 +50,7 @@ def _settled(student: Student) -> Student:
 
 def _price(samples: Samples) -> float:
     """What a head must take off the logarithm of the cost. One that fits noise takes a third."""
-    width, outputs = samples.width, samples.answers.shape[1]
-    return BULK * (width * (width + 1 + outputs) + BULK**2) / samples.answers.size
+    return BULK * (samples.share_fitted(1) + BULK**2 / samples.size)
 
 
 def _score(student: Student) -> float:
