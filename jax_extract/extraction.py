@@ -287,6 +287,8 @@ def _success(ending: Ending) -> str:
         f"contributing under {_figure(evidence.floor):.0e} of the answers would not have been "
         f"seen, and heads closer than {_figure(evidence.resolution):.0e} may have been merged."
     )
+    if (floor := ending.estimate.diagnostics.get("position_floor", 0)) > evidence.error:
+        message += f" Nor would positions that change the scores by under {floor:.0e} have shown."
     if ending.survey.cap < math.inf:
         message += (
             f" The black box clips or overflows on large tokens, so the model holds only up to a "

@@ -130,7 +130,7 @@ def _says_more(later: Attempt, earlier: Attempt) -> bool:
     """A later failure replaces an earlier one, unless that found what the black box is."""
     assert earlier.ending.failure
     assert later.ending.failure
-    if not _reads(*earlier) or later.ending.ordered:
+    if not _reads(*earlier) or (later.ending.ordered and not earlier.method.reads_positions):
         return True
     if isinstance(later.method, Fit):
         return later.error < earlier.error or later.ending.failure.status is Status.BUDGET_SPENT

@@ -167,7 +167,7 @@ def top_20(scores):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_failures_behind_a_norm_name_their_cause(options, status, words):
-    result = jx.extract(target(**options)[0], throw=False)
+    result = jx.extract(target(**options)[0], jx.Unmixing(), throw=False)
     assert result.status == status
     assert words in result.message
 

@@ -23,6 +23,9 @@ _PROBES, _REPEATS = 8, 4
 """For each head and layout. Where one probe has most of the noise, one such test in twenty raises
 a false alarm. So an alarm is tested again, with the square of these repeats."""
 
+_MOST_REPEATS, _SHARE = 128, 0.15
+"""They cost as much as the first samples of a fit. The rest of a budget is the check's."""
+
 _FARTHEST = 2
 """The two places are half the length apart."""
 
@@ -34,8 +37,8 @@ _ORDERED = (
 
 
 class Drifts(NamedTuple):
-    """Relative changes of each head's scores with the distance: those seen, and the least that
-    would have been."""
+    """Relative changes of each head's scores with the distance: those seen, and the least steady
+    one that would have been."""
 
     seen: Float[np.ndarray, " heads"]
     floors: Float[np.ndarray, " heads"]
@@ -61,15 +64,18 @@ def cost(heads: int) -> int:
 
 def drifts(problem: Problem, estimate: Estimate, length: int) -> Drifts:
     """Stops if any is seen to be over the tolerance."""
-    near, far = (_drifts(problem, estimate, n, n // 2) for n in (min(MIDDLE, length), length))
+    near = _drifts(problem, estimate, middle := min(MIDDLE, length), middle // 2)
+    far = _drifts(problem, estimate, length, length // 2, farthest=True)
     # A window that drops few tokens shows only on one that outweighs all the rest, if any can.
     seen = np.max([near.seen, far.seen, _drifts(problem, estimate, length, 1).seen], axis=0)
     if seen.max() > problem.tolerance:
         raise Ordered(_ORDERED)
-    return Drifts(seen, np.maximum(near.floors, far.floors))
+    return Drifts(seen, far.floors)
 
 
-def _drifts(problem: Problem, estimate: Estimate, length: int, copies: int) -> Drifts:
+def _drifts(
+    problem: Problem, estimate: Estimate, length: int, copies: int, farthest: bool = False
+) -> Drifts:
     model, rng = estimate.model, problem.rng
     owners, lift = np.arange(model.heads).repeat(_PROBES), np.log(length / copies - 1)
     X = steering.telling_pairs(model, token_size(problem), owners, rng).X
@@ -89,10 +95,13 @@ def _drifts(problem: Problem, estimate: Estimate, length: int, copies: int) -> D
         return norms(found.mean(axis=0)), scatter / repeats**0.5
 
     means, scatter = measured(_REPEATS)
-    floors = BULK * scatter
-    if (means > floors).any():
-        means, scatter = measured(_REPEATS**2)
-    return Drifts(means * (means > PEAK * scatter) / felt, floors / felt)
+    # A slow change shows most between the halves of the longest sequence, so look harder there.
+    wanted = _REPEATS * np.max(PEAK * scatter / felt / problem.tolerance) ** 2 * farthest
+    affordable = _SHARE * problem.view.remaining / (2 * len(X))
+    repeats = min(wanted, _MOST_REPEATS, affordable)
+    if repeats > _REPEATS or (means > BULK * scatter).any():
+        means, scatter = measured(int(max(repeats, _REPEATS**2)))
+    return Drifts(means * (means > PEAK * scatter) / felt, PEAK * scatter / felt)
 
 
 def _moved(problem: Problem, X: np.ndarray, length: int, copies: int) -> np.ndarray:
