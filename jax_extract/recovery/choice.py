@@ -135,5 +135,5 @@ def _says_more(later: Attempt, earlier: Attempt) -> bool:
     if isinstance(later.method, Fit):
         return later.error < earlier.error or later.ending.failure.status is Status.BUDGET_SPENT
     if isinstance(earlier.method, Fit):
-        return not earlier.error < later.error
+        return _reads(*later) and not earlier.error < later.error
     return earlier.ending.failure.status is not Status.NOT_ATTENTION

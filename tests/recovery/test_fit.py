@@ -8,7 +8,7 @@ from jax_extract.recovery import steering
 from jax_extract.recovery.fit.descent import Student
 from jax_extract.recovery.fit.samples import Samples
 from jax_extract.recovery.fit.selection import grown
-from support import cli_json
+from support import cli_json, view_of
 
 WIDTH = 8
 CAP = 1.1 * WIDTH**0.5
@@ -55,6 +55,13 @@ def test_extract_gets_past_a_cap_with_rough_answers(defence, outputs):
     assert jx.compare(result.model, truth) < result.error_estimate < 1e-2
     assert result.largest_token <= CAP
     assert np.linalg.matrix_rank(result.model.scoring).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_answers_that_round_to_zero_do_not_shrink_the_tokens(seed):
+    truth = jx.Attention(secret(seed).W, secret(seed).v)
+    view = view_of(boxed(truth, max_token_norm=CAP).rounded(decimals=2)).but(readout=None)
+    assert jx.Fit().survey(view, np.random.default_rng(seed)).scale > 0.7
 
 
 def test_clean_answers_are_fitted_to_their_last_digits():

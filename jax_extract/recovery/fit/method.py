@@ -51,6 +51,10 @@ _FOR_THE_CHECK = (0.2, 0.5)
 """Where the noise is near the tolerance, the check must average it. It is left up to the first
 share of a budget in any case, and up to the second once the fit is within the tolerance."""
 
+_CLEAR, _WORTH_GROWING = 1e-3, 1.3
+"""Relative noise that costs no more queries than the first; and a gain beyond its scatter.
+A step of under the square of that is too small for the gain to show, and is taken."""
+
 _FINEST_AIM = 1e-5
 """Answers that give this at once are not worth averaging."""
 
@@ -90,10 +94,20 @@ class Fit(Method):
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         """Noise that does not grow with the tokens calls for larger ones than usual."""
-        found = natural_survey(view, rng)
-        size = 1.0 if found.scale == guessed_scale(found.view.domain) else _OVER_SCALE * found.scale
-        size = min(size, 1.0, found.view.domain.room)
-        return found if found.norm or size <= found.scale else survey(found.view, rng, size)
+        if (found := natural_survey(view, rng)).norm:
+            return found
+        view, natural = found.view, min(1.0, found.view.domain.room)
+        size = natural if found.scale == guessed_scale(view.domain) else _OVER_SCALE * found.scale
+        if (size := min(size, natural)) > found.scale:
+            found = survey(view, rng, size)
+        if size == natural or not (found.silent or found.relative_noise > _CLEAR):
+            return found
+        # Rounding steps can pass for the bend of attention, at sizes where nothing else shows.
+        larger, near = survey(view, rng, natural), size * _WORTH_GROWING**2 > natural
+        gains = (
+            found.silent or near or larger.relative_noise * _WORTH_GROWING < found.relative_noise
+        )
+        return larger if gains else found
 
     def aim(self, relative_noise: float) -> float:
         return min(super().aim(relative_noise), max(relative_noise / self.averaging, _FINEST_AIM))
