@@ -172,6 +172,15 @@ def rounded(rng: np.random.Generator) -> Case:
     return case.but(spoil=lambda y: np.round(y / step) * step)
 
 
+def capped_and_rough(rng: np.random.Generator) -> Case:
+    """Tokens of natural size only, and noise or rounding up to beyond the tolerance."""
+    case = several_outputs(rng) if rng.random() < 0.5 else plain(rng)
+    step = case.typical_answer() * between(rng, 1e-4, 3e-2)
+    spoils = (lambda y: np.round(y / step) * step), (lambda y: y + step * rng.normal(size=y.shape))
+    cap = 1.2 * float(np.linalg.norm(case.sizes))
+    return case.but(spoil=spoils[rng.integers(2)], options={"max_token_norm": cap})
+
+
 def clipped(rng: np.random.Generator) -> Case:
     case, factor = plain(rng), between(rng, 1, 1e5)
     stage, size = (
@@ -230,6 +239,7 @@ KINDS: dict[str, dict[str, Callable[[np.random.Generator], Case]]] = {
         "normal noise": lambda rng: noisy(rng, rng.standard_normal),
         "heavy tails": lambda rng: noisy(rng, lambda shape: rng.standard_t(1.5, shape)),
         "rounding": rounded,
+        "capped tokens too": capped_and_rough,
         "clipping": clipped,
         "drift": drifting,
     },

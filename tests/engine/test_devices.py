@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
@@ -13,6 +14,8 @@ from jax_extract.engine.kernels import _compiled
 from jax_extract.experiments.trials import run_trials
 from jax_extract.recovery import fitting, solver
 from jax_extract.recovery.check.sensitivity import mixture_derivatives
+from jax_extract.recovery.fit import search
+from jax_extract.recovery.fit.samples import Samples as FitSamples
 from jax_extract.recovery.interpolation import float_path
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract.recovery.unmixing import belief, bridge, regression, spaces, values, weights
@@ -179,6 +182,13 @@ def kernels():
             )
             for name, d in (("dense fit", 3), ("matrix-free fit", 40))
         },
+        "search": (
+            search._descend,
+            heads := search._Heads(ones((2, 3, 16)), ones((2, 4, 16)), ones((2, 3, 8))),
+            jax.vmap(optax.scale_by_adam().init)(heads),
+            FitSamples(*(ones((5, 7, *more)) for more in ((3,), (4,), (), (3,), (1,), ()))),
+            0.1,
+        ),
         "trials": (
             run_trials,
             Schedule(3, 2),
