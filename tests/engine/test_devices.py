@@ -185,7 +185,7 @@ def kernels():
         "search": (
             search._descend,
             heads := search._Heads(ones((2, 3, 16)), ones((2, 4, 16)), ones((2, 3, 8))),
-            jax.vmap(optax.scale_by_adam().init)(heads),
+            optax.ScaleByAdamState(np.zeros(2, np.int32), heads, heads),
             FitSamples(*(ones((5, 7, *more)) for more in ((3,), (4,), (), (3,), (1,), ()))),
             0.1,
         ),
