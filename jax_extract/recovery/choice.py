@@ -23,9 +23,6 @@ _ROUGH, _CLEAN = 1e-4, 1e-5
 _TIGHT = 8
 """A cap, in natural sizes. Under it scores stay below about 100, too little for a mask."""
 
-_FIT_FIRST_WIDTH = 64
-"""Up to here a fit takes minutes at most, and gets more from a budget than the other methods."""
-
 
 class Attempt(NamedTuple):
     method: Method
@@ -89,9 +86,7 @@ def _suits_a_fit(measured: Survey) -> bool:
     """Under a cap isolation has no masks, and rough answers are best averaged."""
     view, rough = measured.view, measured.relative_noise > _ROUGH
     unmixable = not Unmixing.obstacle(view.box)
-    return bool(
-        _is_capped(measured) and (rough or not unmixable) and view.width <= _FIT_FIRST_WIDTH
-    )
+    return bool(_is_capped(measured) and (rough or not unmixable))
 
 
 def _is_capped(measured: Survey) -> bool:

@@ -120,8 +120,8 @@ def test_capped_scores_are_not_taken_for_noise():
 
 
 def test_what_a_fit_cannot_take_is_refused_before_any_query():
-    with pytest.raises(ValueError, match="up to 128 inputs"):
-        jx.extract(jx.Oracle.from_batched(np.sum, width=129), jx.Fit())
+    with pytest.raises(ValueError, match="up to 64 inputs"):
+        jx.extract(jx.Oracle.from_batched(np.sum, width=65), jx.Fit())
     with pytest.raises(ValueError, match="only method is Unmixing"):
         jx.extract_heads(boxed(np.sum, 8), jx.Fit())
 

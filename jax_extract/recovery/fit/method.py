@@ -1,7 +1,6 @@
 """The `Fit` method: find the heads, then ask and fit again for as long as that helps."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -10,46 +9,26 @@ import numpy as np
 from jax_extract.arithmetic import rms
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
-from jax_extract.recovery import check
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
 from jax_extract.recovery.diagnosis.scale import guessed_scale
 from jax_extract.recovery.diagnosis.survey import Survey, survey
 from jax_extract.recovery.estimate import Estimate
-from jax_extract.recovery.fit import asking, epsilon, order
+from jax_extract.recovery.fit import asking, effort, epsilon, order
 from jax_extract.recovery.fit.assembly import estimate_of
 from jax_extract.recovery.fit.descent import Student
-from jax_extract.recovery.fit.samples import FEW_HEADS
 from jax_extract.recovery.fit.search import HEADS
 from jax_extract.recovery.fit.selection import STEPS, grown
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import BULK, GROSS, NOISE_DOUBT, SAFETY, TINY
 from jax_extract.status import Failure, Status
 
-WIDEST, MOST_OUTPUTS = 128, 256
+WIDEST, MOST_OUTPUTS = 64, 128
 """Heads are fitted as dense matrices, so the work grows as the fourth power of the width."""
 
-_FIRST = 4.5
-"""Equations for each unknown of a few dense heads. With fewer, the search memorises its samples."""
-
-_FEWEST = 1024
 _SEARCHES = 3
-"""Samples, for the tiniest layers; and rounds of random ones, each of which doubles them."""
-
-_MOST_FEATURES = 2**26
-"""The numbers in the features of all samples: half a gigabyte."""
-
-_MOST_FOR_AIM, _MOST_UNASKED = 4, 32
-"""Without a budget, a fit gets up to so many times its first samples: the first once it is within
-the tolerance, and otherwise the second, which takes a minute at width 16."""
-
-_GROWTH = 3
-"""A round multiplies the samples by at most this, since it is steered by the round before."""
-
-_FOR_THE_CHECK = (0.2, 0.5)
-"""Where the noise is near the tolerance, the check must average it. It is left up to the first
-share of a budget in any case, and up to the second once the fit is within the tolerance."""
+"""Rounds of random samples, each of which doubles them."""
 
 _CLEAR, _WORTH_GROWING = 1e-3, 1.3
 """Relative noise that costs no more queries than the first; and a gain beyond its scatter.
@@ -67,7 +46,7 @@ class Fit(Method):
     """Recovery by least squares on ordinary queries, from answers that are noisy or rounded.
 
     It needs no hints, reads one number or a vector, and sends only tokens of natural size. A norm
-    in front is found, but no positions. It is for layers up to a width of 128.
+    in front is found, but no positions. It is for layers up to a width of 64.
     """
 
     name: ClassVar[str] = "fit"
@@ -126,7 +105,7 @@ class Fit(Method):
         student = _found(problem.during("search"))
         first, estimate = student.samples.size, estimate_of(problem, student)
         problem = problem.during("refining")
-        while count := _next_count(problem, student, estimate, first):
+        while count := effort.next_count(problem, student, estimate, first):
             fresh = asking.ask_steered(problem, estimate.model, estimate.head_errors, count)
             samples = asking.reweighted(
                 student, student.samples.joined(asking.tied(problem, fresh))
@@ -157,21 +136,15 @@ class Fit(Method):
         )
 
 
-def _first_count(box: Interface) -> int:
-    """Each answer gives an equation for every head that its outputs can tell apart."""
-    equations = _FIRST * FEW_HEADS * (box.width + 1) ** 2
-    return max(_FEWEST, round(equations / min(box.outputs or 1, FEW_HEADS)))
-
-
 def _found(problem: Problem) -> Student:
     """Heads that explain random samples down to the noise."""
-    width, count = problem.width, _first_count(problem.view.box)
+    width, count = problem.width, effort.first_count(problem.view.box)
     problem.view.require(int(count / BULK))
     samples = asking.ask_at_random(problem, int(min(count, problem.view.remaining / 2)))
     student = Student(np.zeros((0, width, width + 1)), samples)
     for _ in range(_SEARCHES):
         before, student = student, grown(student, problem.rng).descended(2 * STEPS)
-        count = int(min(student.samples.size, problem.view.remaining / 2, _room(student)))
+        count = int(min(student.samples.size, problem.view.remaining / 2, effort.room(student)))
         # A search that leaves most of the misfit, or uses all of its heads, is only mimicking.
         stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
         if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
@@ -193,41 +166,6 @@ def _excess(problem: Problem, student: Student) -> float:
     """The misfit to expect on fresh samples, in units of the survey's noise."""
     left = student.misfits / student.samples.weights[:, None]
     return float(rms(left) / problem.survey.noise / max(1 - student.share_fitted, TINY))
-
-
-def _room(student: Student) -> int:
-    """How many more samples fit in memory."""
-    return (
-        _MOST_FEATURES // (sum(student.linear.shape) + student.samples.width) - student.samples.size
-    )
-
-
-def _next_count(problem: Problem, student: Student, estimate: Estimate, first: int) -> int:
-    """How many samples to add. None are, once the aim is met or the tolerance is out of reach."""
-    size, error, view = student.samples.size, float(estimate.error), problem.view
-    if not (student.heads and error < 1):
-        return 0
-    spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
-    near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
-    for_check = near * check.most_queries(student.heads)
-    least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
-    for_aim, possible = spare - most, spare - least
-    if view.remaining == math.inf:
-        for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
-    possible = min(possible, _room(student))
-    # Errors fall as the root of the samples, and faster when steered ones first join random ones.
-    if (
-        size > first
-        and error**2 * size / (size + max(possible, 0)) > (SAFETY * problem.tolerance) ** 2
-    ):
-        return 0
-    needed, wanted = (
-        size * ((SAFETY * error / goal) ** 2 - 1) for goal in (problem.tolerance, problem.aim)
-    )
-    count = min(max(needed, min(wanted, for_aim)), possible)
-    if count > (_GROWTH + 1) * size:
-        return (_GROWTH - 1) * size
-    return int(count) if count > size / 4 else 0
 
 
 def _vouched_for(problem: Problem, estimate: Estimate, length: int) -> Estimate:

@@ -1,0 +1,73 @@
+"""How many samples a fit asks for: at first, and in each later round."""
+
+import math
+
+from jax_extract.engine.blackbox import Interface
+from jax_extract.recovery import check
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.fit import epsilon, order
+from jax_extract.recovery.fit.descent import Student
+from jax_extract.recovery.fit.samples import FEW_HEADS
+from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import BULK, SAFETY
+
+_FIRST = 4.5
+"""Equations for each unknown of a few dense heads. With fewer, the search memorises its samples."""
+
+_FEWEST = 1024
+"""Samples, for the tiniest layers."""
+
+_MOST_FEATURES = 2**26
+"""The numbers in the features of all samples: half a gigabyte."""
+
+_MOST_FOR_AIM, _MOST_UNASKED = 4, 32
+"""Without a budget, a fit gets up to so many times its first samples: the first once it is within
+the tolerance, and otherwise the second, which takes a minute at width 16."""
+
+_GROWTH = 3
+"""A round multiplies the samples by at most this, since it is steered by the round before."""
+
+_FOR_THE_CHECK = (0.2, 0.5)
+"""Where the noise is near the tolerance, the check must average it. It is left up to the first
+share of a budget in any case, and up to the second once the fit is within the tolerance."""
+
+
+def first_count(box: Interface) -> int:
+    """Each answer gives an equation for every head that its outputs can tell apart."""
+    equations = _FIRST * FEW_HEADS * (box.width + 1) ** 2
+    return max(_FEWEST, round(equations / min(box.outputs or 1, FEW_HEADS)))
+
+
+def room(student: Student) -> int:
+    """How many more samples fit in memory."""
+    return (
+        _MOST_FEATURES // (sum(student.linear.shape) + student.samples.width) - student.samples.size
+    )
+
+
+def next_count(problem: Problem, student: Student, estimate: Estimate, first: int) -> int:
+    """How many samples to add. None are, once the aim is met or the tolerance is out of reach."""
+    size, error, view = student.samples.size, float(estimate.error), problem.view
+    if not (student.heads and error < 1):
+        return 0
+    spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
+    near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
+    for_check = near * check.most_queries(student.heads)
+    least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
+    for_aim, possible = spare - most, spare - least
+    if view.remaining == math.inf:
+        for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
+    possible = min(possible, room(student))
+    # Errors fall as the root of the samples, and faster when steered ones first join random ones.
+    if (
+        size > first
+        and error**2 * size / (size + max(possible, 0)) > (SAFETY * problem.tolerance) ** 2
+    ):
+        return 0
+    needed, wanted = (
+        size * ((SAFETY * error / goal) ** 2 - 1) for goal in (problem.tolerance, problem.aim)
+    )
+    count = min(max(needed, min(wanted, for_aim)), possible)
+    if count > (_GROWTH + 1) * size:
+        return (_GROWTH - 1) * size
+    return int(count) if count > size / 4 else 0
