@@ -121,11 +121,12 @@ class Fit(Method):
     ) -> Failure | None:
         if not (failure and estimate and failure.status is Status.INSUFFICIENT_PRECISION):
             return failure
-        meter = problem.view.meter
-        spent = meter.spent
+        if not estimate.error < 1:  # More of the same queries would not mend that.
+            return failure
+        spent, remaining = problem.view.meter.spent, problem.view.meter.remaining
         # The check's own share grows too, so even a fit that is good enough needs twice as many.
         needed = spent * max(2, (SAFETY * float(estimate.error) / problem.tolerance) ** 2)
-        if not (estimate.error < 1 and spent + meter.remaining < needed):
+        if needed <= spent + remaining:
             return failure
         return Failure(
             Status.BUDGET_SPENT,
