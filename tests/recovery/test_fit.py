@@ -5,9 +5,12 @@ import jax_extract as jx
 from benchmarks.boxes import layer
 from jax_extract.model.norm import Norm
 from jax_extract.recovery import steering
+from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.fit.descent import Student
 from jax_extract.recovery.fit.samples import Samples
 from jax_extract.recovery.fit.selection import grown
+from jax_extract.recovery.method import Problem
+from jax_extract.status import Failure
 from support import cli_json, view_of
 
 WIDTH = 8
@@ -111,6 +114,14 @@ def test_a_failure_says_what_was_tried_and_that_more_queries_would_help():
     assert "Raise max_queries" in result.message
     assert f"Tried: fit, with {result.queries + result.check_queries:,} queries" in result.message
     assert "no proof that the model is safe" in result.message
+
+
+def test_a_fit_that_found_nothing_predicts_no_budget():
+    rng, view = np.random.default_rng(0), view_of(boxed(secret(4))).but(readout=None)
+    problem = Problem(view, jx.Fit().survey(view, rng), rng, 1e-2, 1e-3)
+    lost = Estimate(secret(4), Errors.even(WIDTH, [1, 1], [1, 1], [1e154, 1]))
+    failure = Failure(jx.Status.INSUFFICIENT_PRECISION, "")
+    assert jx.Fit().review(problem, lost, failure) is failure
 
 
 def test_capped_scores_are_not_taken_for_noise():
