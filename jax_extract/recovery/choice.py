@@ -84,9 +84,8 @@ def with_account(ending: Ending, made: Sequence[Attempt], queries: int) -> Endin
 
 def _suits_a_fit(measured: Survey) -> bool:
     """Under a cap isolation has no masks, and rough answers are best averaged."""
-    view, rough = measured.view, measured.relative_noise > _ROUGH
-    unmixable = not Unmixing.obstacle(view.box)
-    return bool(_is_capped(measured) and (rough or not unmixable))
+    rough = measured.relative_noise > _ROUGH
+    return bool(_is_capped(measured) and (rough or Unmixing.obstacle(measured.view.box)))
 
 
 def _is_capped(measured: Survey) -> bool:

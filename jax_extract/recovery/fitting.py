@@ -1,6 +1,6 @@
 """Whole heads fitted to answers, through JAX's derivatives of the model."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +27,6 @@ class Samples(NamedTuple):
     copies: Float[np.ndarray, " count"]
     answers: Float[np.ndarray, " count"]
     noise: Float[np.ndarray, " count"]
-
-    def joined(self, other: Self) -> Self:
-        return type(self)(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Fit(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
@@ -57,8 +58,15 @@ class Method(abc.ABC):
     averaging: ClassVar[float] = 1.0
     """By how many times the relative noise may exceed the tolerance."""
 
+    @staticmethod
+    def obstacle(box: Interface) -> str | None:
+        """Why the method cannot be used on a black box that is declared like this, or None."""
+        return None
+
     def plan(self, view: View) -> int:
         """Refuse a run that cannot succeed, before any query. Return the fewest that it needs."""
+        if obstacle := self.obstacle(view.box):
+            raise ValueError(obstacle)
         return 0
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:

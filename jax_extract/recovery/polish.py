@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jax_extract.arithmetic import joined
 from jax_extract.engine import queries
 from jax_extract.model.attention import Attention
 from jax_extract.recovery import fitting, solver
@@ -64,7 +65,7 @@ def polish(problem: Problem, estimate: Estimate) -> Estimate:
         if count > problem.view.remaining:
             break
         fresh = sample(problem, best, count)
-        samples = fresh if samples is None else samples.joined(fresh)
+        samples = fresh if samples is None else joined([samples, fresh])
         fit = fitting.fit(best.model, samples, steps=_STEPS if cheap else _COSTLY_STEPS)
         if cheap and not fit.estimate.with_uniform_heads().error * SAFETY < _WORTH_DOUBLING * aim:
             fit = min(fit, _robust_fit(best.model, samples), key=lambda each: each.misfit)

@@ -82,13 +82,13 @@ def derivatives(
     """Each owner's score less `lift`, and the derivative of the answer in it."""
     scores = pair_scores(model, X)[np.arange(len(X)), owners] - lift
     steps = pair_steps(model, X) * (expit(scores) * expit(-scores))[:, None]
-    return scores, _by_owner(steps, model.parameters.values.dense(), owners)
+    return scores, _by_owner(steps, np.atleast_3d(model.v), owners)
 
 
 def _tried(model: Attention, size: float, owners: np.ndarray, rng: np.random.Generator) -> Telling:
     """x and q move apart in a direction that the owner's values amplify, and then x is turned to
     draw in scores that are too large. How much of each helps varies, so it is drawn."""
-    values, count = model.parameters.values.dense(), len(owners)
+    values, count = np.atleast_3d(model.v), len(owners)
     directions = _by_owner(rng.standard_normal((count, values.shape[2])), values.mT, owners)
     shares = np.maximum(rng.uniform(*_SHARES, (count, 2)), 0)[..., None]
     apart = NATURAL(directions)[:, None] * np.array([[1], [-1]])

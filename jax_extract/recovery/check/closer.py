@@ -135,9 +135,8 @@ def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
     reach = np.minimum(natural, _SOFT)
 
     def measure(wanted: np.ndarray, X: np.ndarray) -> np.ndarray:
-        scores = pair_scores(model, X := pushed(model, X, wanted, owner))[owner]
-        steps = pair_steps(model, X) * (expit(scores) * expit(-scores))[:, None]
-        along = (steps.reshape(model.heads, -1, model.width) @ model.v).reshape(len(X), -1)
+        X = pushed(model, X, wanted, owner)
+        scores, along = derivatives(model, X, owner.argmax(axis=1))
         error = np.vecdot(look.residual(X), along) / (np.vecdot(along, along) + TINY)
         return np.stack([scores, error])
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jax_extract.arithmetic import rms
+from jax_extract.arithmetic import joined, rms
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
 from jax_extract.recovery.diagnosis import causes
@@ -56,7 +56,6 @@ class Fit(Method):
 
     @staticmethod
     def obstacle(box: Interface) -> str | None:
-        """Why the method cannot be used on a black box that is declared like this, or None."""
         if box.digits is not None:
             return "Fit is for floating-point black boxes; use Interpolation"
         if box.width > WIDEST or (box.outputs or 1) > MOST_OUTPUTS:
@@ -65,11 +64,6 @@ class Fit(Method):
                 "Unmixing or Isolation"
             )
         return None
-
-    def plan(self, view: View) -> int:
-        if obstacle := self.obstacle(view.box):
-            raise ValueError(obstacle)
-        return 0
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         """Noise that does not grow with the tokens calls for larger ones than usual."""
@@ -108,7 +102,7 @@ class Fit(Method):
         while count := effort.next_count(problem, student, estimate, first):
             fresh = asking.ask_steered(problem, estimate.model, estimate.head_errors, count)
             samples = asking.reweighted(
-                student, student.samples.joined(asking.tied(problem, fresh))
+                student, joined([student.samples, asking.tied(problem, fresh)])
             )
             student = Student(student.scoring, samples).descended(STEPS)
             estimate = estimate_of(problem, student)
@@ -150,7 +144,7 @@ def _found(problem: Problem) -> Student:
         stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
         if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
             break
-        samples = student.samples.joined(asking.ask_at_random(problem, count))
+        samples = joined([student.samples, asking.ask_at_random(problem, count)])
         student = Student(student.scoring, samples)
     student = Student(student.scoring, asking.tied(problem, student.samples)).descended(STEPS)
     if not (excess := _excess(problem, student)) < GROSS:

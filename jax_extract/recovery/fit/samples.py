@@ -54,9 +54,6 @@ class Samples(NamedTuple):
     def where(self, chosen: Any) -> Self:
         return type(self)(*(column[chosen] for column in self))
 
-    def joined(self, other: Self) -> Self:
-        return type(self)(*map(np.concatenate, zip(self, other, strict=True)))
-
     def in_float32(self) -> Self:
         return type(self)(*(column.astype(np.float32) for column in self))
 

@@ -50,7 +50,6 @@ class Unmixing(Method):
 
     @staticmethod
     def obstacle(box: Interface) -> str | None:
-        """Why the method cannot be used on a black box that is declared like this, or None."""
         if box.digits is not None:
             return "Unmixing is for floating-point black boxes; use Interpolation"
         if (box.outputs or 1) < OUTPUTS_A_HEAD:
@@ -61,11 +60,6 @@ class Unmixing(Method):
         if box.width < NARROWEST:
             return f"Unmixing needs a width of at least {NARROWEST}; use Isolation"
         return None
-
-    def plan(self, view: View) -> int:
-        if obstacle := self.obstacle(view.box):
-            raise ValueError(obstacle)
-        return 0
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         return natural_survey(view, rng)
