@@ -7,6 +7,7 @@ from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import compare
 from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
+from jax_extract.recovery.by_value import IsolationByValue
 from jax_extract.recovery.fit import Fit
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
@@ -18,6 +19,7 @@ __all__ = [
     "Attention",
     "ExtractionError",
     "Fit",
+    "IsolationByValue",
     "Interpolation",
     "Isolation",
     "Oracle",

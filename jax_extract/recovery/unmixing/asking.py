@@ -64,7 +64,7 @@ class Asker(NamedTuple):
             copies = np.setdiff1d(np.arange(length), distances)
             value[:, -1] -= logsumexp(positions.bias(copies), axis=1)
             x, distances = np.append(x, q[:, None], axis=1), np.append(distances, 0)
-        root, dtype = len(reader.sphere.basis) ** 0.5, reader.maps.out.dtype
+        root, dtype = len(reader.sphere.basis) ** 0.5, reader.dtype
         x, q = (
             np.concatenate([root * a, np.ones_like(a[..., :1])], -1, dtype=dtype) for a in (x, q)
         )

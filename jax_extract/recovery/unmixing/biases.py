@@ -21,8 +21,11 @@ from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
 from jax_extract.status import Failure, Status
 
-_SAMPLES_A_DISTANCE = 3
+_SAMPLES_AN_UNKNOWN = 3
 """In the first round, which is all that a layer without biases needs."""
+
+_SPOT_CHECKS = 8
+"""Stand in for the entries of a table, until the samples call for one."""
 
 _ROUNDS = 6
 """Each lifts the tokens that the last could not see. T5's steepest heads take four."""
@@ -39,7 +42,11 @@ def read_biases(packing: Packing, scores: Scores) -> Scores:
     scoring, known, sizes, doubts, reach = scores
     sphere, (heads, rank, _) = packing.reader.sphere, scoring.right.shape
     found, hiding = Biases(known, np.zeros((heads, reach))), known.table.any() or known.slope.any()
-    count = -(-_SAMPLES_A_DISTANCE * (reach + rank) // (packing.slots - 1))
+    fewest = _SPOT_CHECKS + rank * known.angles.any()
+    count, full = (
+        -(-_SAMPLES_AN_UNKNOWN * n // (packing.slots - 1)) for n in (fewest, reach + rank)
+    )
+    count = full if sphere.plan.tables else count
     samples, asked = Reduced.prior(heads, rank, reach), 0
     # The other errors would hide whatever was gained beyond this.
     goal = max(goal_for(sphere.problem), np.max(doubts / sizes) / 2)
@@ -49,7 +56,7 @@ def read_biases(packing: Packing, scores: Scores) -> Scores:
         found = fit_biases(samples, scoring, found, doubts, sphere)
         yardsticks = np.maximum(sizes[:, None], abs(found.positions.bias(np.arange(reach))))
         errors = np.max(found.errors / yardsticks, axis=1)
-        count = asked if done < 3 else count
+        count = max(asked if done < 3 else count, full * found.positions.table.any())
         if errors.max() <= goal or count > sphere.view.remaining / 2:
             break
     # These queries are fresh, and go everywhere, so they also test the errors claimed so far.

@@ -17,12 +17,12 @@ from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions
 from jax_extract.recovery import geometry
 from jax_extract.recovery.significance import GROSS, TINY
-from jax_extract.recovery.unmixing.effort import NEEDED, Reading, samples
+from jax_extract.recovery.unmixing.effort import NEEDED, Reading
 from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.reader import Logs
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
-from jax_extract.recovery.unmixing.weights import Logs
 from jax_extract.status import Failure, Status
 
 _ANGLES = (0.5, 1.25)
@@ -149,8 +149,8 @@ def read_columns(
     """
     sphere = packing.reader.sphere
     rng, basis = sphere.rng, sphere.basis[:size]
-    packs = math.ceil(fewest * samples(size, effort**0.5) / size)
-    spare = spread_out(rng, size, samples(size, effort**0.5) - size)
+    count = sphere.plan.samples(size, effort**0.5)
+    packs, spare = math.ceil(fewest * count / size), spread_out(rng, size, count - size)
     every = np.concatenate([unit(geometry.simplex(rng, size)), spare])
     sphere.view.require(len(every) * packs)
     fits = []

@@ -1,7 +1,6 @@
 """The heads on a subspace just large enough to show their ranks, and their rotary positions."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,33 +15,24 @@ from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
 
-_ROOM, _LEAST_ROOM = 1.5, 1.2
-"""The subspace's size as a multiple of the rank: what is sought, and what will do. The core's error
-reaches the whole matrix multiplied by rank/(size − rank)."""
+_LEAST_ROOM = 1.2
+"""A subspace that turns out to be only this many times the rank will still do."""
 
-_NEAR = 8
-"""Consecutive distances that are read. They part the fast pairs, and more would only cost time."""
-
-_STRIDES = 15
-"""Far distances that are read. On SmolLM2's heads, 8 left pairs mixed up, 12 served, and 15 still
-fit in one pack."""
+_MIDDLE = 60
+"""The farthest distance at which near readings of a rough rotation can still level tokens."""
 
 
 def read_core(packing: Packing, rotary: bool, reach: int) -> Core:
     """Start from the rank of the values, which is nearly always that of the scores too."""
     dimensions, rank = len(packing.reader.sphere.basis), packing.reader.ranks.max()
     while True:
-        size = core_size(rank)
+        size = packing.reader.sphere.plan.core_size(rank)
         # What is left over must fill a pack, and be worth a stage of its own.
         size = size if size + max(packing.slots, rank // 2) <= dimensions else dimensions
         core = _read_turning(packing, size, reach) if rotary else _read_still(packing, size)
         if size == dimensions or _LEAST_ROOM * core.ranks.max() + 2 <= size:
             return core
         rank = size
-
-
-def core_size(rank: int) -> int:
-    return math.ceil(_ROOM * rank) + 4
 
 
 def growth(core: Core, dimensions: int) -> np.ndarray:
@@ -60,6 +50,8 @@ def lasting_errors(core: Core, packing: Packing) -> np.ndarray:
 
     A head whose scores have the rank of its values is taken to have no more under the noise.
     """
+    if not packing.polishes:
+        return relative_errors(core, len(packing.reader.sphere.basis))
     doubtful = core.angles.any() | (core.ranks < packing.reader.ranks)
     return doubtful * core.errors / core.yardsticks
 
@@ -93,7 +85,7 @@ def _read_still(packing: Packing, size: int) -> Core:
 def _read_turning(packing: Packing, size: int, reach: int) -> Core:
     """Near distances, and then ever wider strides, until the farthest is settled."""
     first, dimensions = packing.distances[0], len(packing.reader.sphere.basis)
-    heads: list[Rotation] = []
+    plan, heads = packing.reader.sphere.plan, list[Rotation]()
     found: list[list[Matrices]] = []
 
     def rung(distances: np.ndarray, known: Core | None, ahead: int | None) -> Core:
@@ -115,11 +107,12 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
         return _refined(packing, read, as_core, known, rough=bool(ahead))
 
     def strided(length: int) -> np.ndarray:
-        stride = rotation.best_stride(heads, max((length - 1 - first) // (_STRIDES - 1), 1))
-        return np.arange(first, length, stride)[:_STRIDES]
+        stride = rotation.best_stride(heads, max((length - 1 - first) // (plan.strides - 1), 1))
+        # A pack has room for the first again. Otherwise the near reading of it must do.
+        return np.arange(first, length, stride)[packing.slots == 1 : plan.strides]
 
-    middle = min(_NEAR * _STRIDES // 2, reach)
-    rung(np.arange(first, min(first + _NEAR, reach)), None, middle)
+    middle = min(_MIDDLE, reach)
+    rung(np.arange(first, min(first + plan.near, reach)), None, middle)
     core = _stacked(heads, found[0], reach)
     if relative_errors(core, dimensions).max() <= goal_for(packing.reader.sphere.problem):
         return core
@@ -131,6 +124,8 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
 def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
     """To all of one head's readings, from the last fit or from the widest stride."""
     (near, *_), far, every = readings, readings[-1], joined(readings)
+    if len(far.distances) and far.distances[0] != near.distances[0]:
+        far = joined([Matrices(*(each[:1] for each in near)), far])
     starts = [start or rotation.realised(near)]
     starts += [rotation.realised_far(far, near)] if start and len(far.values) > 1 else []
     fits = (rotation.fitted(each, every) for each in starts)
@@ -161,8 +156,8 @@ def _refined(
         core = as_core(reading)
         return _roughness(core) if rough else lasting_errors(core, packing).max()
 
-    problem = packing.reader.sphere.problem
-    refined(problem, lambda effort: read(effort, core), error, 1.0 if rough else None)
+    sphere, goal = packing.reader.sphere, 1.0 if rough else None
+    refined(sphere.problem, sphere.plan, lambda effort: read(effort, core), error, goal)
     assert core
     return core
 

@@ -9,9 +9,8 @@ import numpy as np
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import SAFETY, TINY
 
-OVERSAMPLING, _SPARE = 1.3, 4
-"""Samples for each unknown in a first reading, and some more for tiny problems. The variance of a
-fit goes as 1/(samples − unknowns), so fewer would save little and cost much."""
+_SPARE = 4
+"""Samples and dimensions beyond a plan's multiples, for tiny problems."""
 
 NEEDED = 0.75
 """A first fit has a third more samples than unknowns, so it rests on this share of them."""
@@ -40,8 +39,33 @@ class Reading(NamedTuple):
         return type(self)(self.value + share * (other.value - self.value), share * other.variance)
 
 
-def samples(unknowns: int, effort: float) -> int:
-    return math.ceil(OVERSAMPLING * effort * unknowns) + _SPARE
+class Plan(NamedTuple):
+    """The size of first readings.
+
+    Attributes:
+        oversampling: Samples for each unknown. A fit's variance goes as 1/(samples − unknowns).
+        room: The core's size as a multiple of the rank. Its error reaches the whole matrix
+            multiplied by rank/(size − rank).
+        near, strides: How many consecutive distances, and evenly spaced far ones, show a rotation.
+        tables: Whether every distance is asked about before any sign of a table of biases.
+    """
+
+    oversampling: float
+    room: float
+    near: int
+    strides: int
+    tables: bool
+
+    def samples(self, unknowns: int, effort: float = 1.0) -> int:
+        return math.ceil(self.oversampling * effort * unknowns) + _SPARE
+
+    def core_size(self, rank: int) -> int:
+        return math.ceil(self.room * rank) + _SPARE
+
+
+FOR_VECTORS = Plan(oversampling=1.3, room=1.5, near=8, strides=15, tables=True)
+"""Less would save little and cost much. On SmolLM2's heads 8 strides left pairs mixed up, 12
+served, and 15 still fit in one pack."""
 
 
 def goal_for(problem: Problem, best: float = 0.0, stages: int = 3) -> float:
@@ -57,22 +81,23 @@ def goal_for(problem: Problem, best: float = 0.0, stages: int = 3) -> float:
 
 def refined(
     problem: Problem,
+    plan: Plan,
     read: Callable[[float], Reading],
     error: Callable[[Reading], float],
     fixed: float | None = None,
 ) -> Reading:
     """`read(effort)` as often as the goal, or a `fixed` one, needs: within half the budget left."""
-    before = problem.view.meter.spent
-    reading, done = read(1), OVERSAMPLING - 1
+    before, over = problem.view.meter.spent, plan.oversampling
+    reading, done = read(1), over - 1
     cost, found = problem.view.meter.spent - before, error(reading)
     for _ in range(_RETRIES):
-        goal = fixed or goal_for(problem, found * (done / (OVERSAMPLING * MOST_EFFORT)) ** 0.5)
+        goal = fixed or goal_for(problem, found * (done / (over * MOST_EFFORT)) ** 0.5)
         affordable = problem.view.remaining / 2 / max(cost, 1)
         if not found > NEAR_ENOUGH * goal or affordable < 1:
             break
-        wanted = (done * ((found / goal) ** 2 - 1) + 1) / OVERSAMPLING
+        wanted = (done * ((found / goal) ** 2 - 1) + 1) / over
         # A first reading's error is mostly that of its worst fits, which a little more mends.
         effort = min(max(wanted, 1), affordable, MOST_EFFORT, 8 * done)
-        reading, done = reading.merged(read(effort)), done + OVERSAMPLING * effort - 1
+        reading, done = reading.merged(read(effort)), done + over * effort - 1
         found = error(reading)
     return reading

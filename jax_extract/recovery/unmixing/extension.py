@@ -17,12 +17,12 @@ from jax_extract.recovery.unmixing.belief import spread_gram
 from jax_extract.recovery.unmixing.carriers import carriers
 from jax_extract.recovery.unmixing.columns import Core, affine, spread_out, with_slots
 from jax_extract.recovery.unmixing.core import relative_errors
-from jax_extract.recovery.unmixing.effort import ROUGHEST_START, Reading, refined, samples
+from jax_extract.recovery.unmixing.effort import ROUGHEST_START, Reading, refined
 from jax_extract.recovery.unmixing.levelling import SPREAD
 from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.reader import Logs
 from jax_extract.recovery.unmixing.regression import Fit, excess, regress
 from jax_extract.recovery.unmixing.sphere import blocks, tilted
-from jax_extract.recovery.unmixing.weights import Logs
 
 _MIRRORED = 3
 """Packs that are asked again with their steps reversed, for each q. The mean of a pair is the
@@ -54,7 +54,8 @@ def extend(
                 whole = 1 / (dimensions * scale[:, None, None])
                 return Reading(value * (variance < whole), np.minimum(variance, whole))
 
-            return refined(sphere.problem, bounded, lambda r: np.max(error(r)), ROUGHEST_START)
+            goal = ROUGHEST_START if packing.polishes else None
+            return refined(sphere.problem, sphere.plan, bounded, lambda r: np.max(error(r)), goal)
 
         new_keys = side("keys", _read_keys)
         new_queries = side("queries", _read_queries)
@@ -68,7 +69,7 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
     """e·K for each direction e beyond the core. Directions take turns at the slots."""
     sphere, slots, (heads, size, rank) = packing.reader.sphere, packing.slots, core.keys.shape
     rng, inside, outside = sphere.rng, sphere.basis[:size], sphere.basis[size:]
-    groups, count = -(-len(outside) // slots), samples(rank, effort)
+    groups, count = -(-len(outside) // slots), sphere.plan.samples(rank, effort)
     mirrored = min(_MIRRORED, groups)
     sphere.view.require(count * (groups + mirrored))
     q, signs = spread_out(rng, size, count), rng.choice([-1.0, 1.0], (count, groups, slots))
@@ -119,7 +120,7 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     """
     sphere, slots, (heads, size, rank) = packing.reader.sphere, packing.slots, core.keys.shape
     rng, inside, outside = sphere.rng, sphere.basis[:size], sphere.basis[size:]
-    packs = -(-samples(rank, effort) // slots) + 1
+    packs = -(-sphere.plan.samples(rank, effort) // slots) + 1
     sphere.view.require(packs * (len(outside) + 1))
     origin, steps = spread_out(rng, size, 1), spread_out(rng, size, packs, slots)
     carried = carriers(packing, core, origin.repeat(packs, axis=0), SPREAD)

@@ -1,34 +1,27 @@
 """The `Unmixing` method: the values, the scores on a core and then everywhere, and the biases."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
-from jax_extract.arithmetic import norms
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
-from jax_extract.model.extended import assembled
-from jax_extract.model.formula import Factored, Parameters
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
 from jax_extract.recovery.diagnosis.survey import Survey
-from jax_extract.recovery.estimate import Errors, Estimate
+from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Method, Problem
-from jax_extract.recovery.significance import NOISE_FREEDOM
-from jax_extract.recovery.unmixing.belief import Scores
-from jax_extract.recovery.unmixing.columns import yardsticks
-from jax_extract.recovery.unmixing.core import core_size
-from jax_extract.recovery.unmixing.effort import samples
+from jax_extract.recovery.unmixing.assembly import estimate_of
+from jax_extract.recovery.unmixing.effort import FOR_VECTORS
 from jax_extract.recovery.unmixing.packing import most_slots
 from jax_extract.recovery.unmixing.scores import read_scores
 from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD, first_count
 from jax_extract.recovery.unmixing.sphere import Sphere
-from jax_extract.recovery.unmixing.values import Values, read_values
-from jax_extract.recovery.unmixing.weights import Reader
+from jax_extract.recovery.unmixing.values import read_values
+from jax_extract.recovery.unmixing.weights import VectorReader
 
 _OVERHEAD = 2_000
 """The queries of the survey, the trials and the checks, which hardly grow with the layer."""
@@ -74,7 +67,8 @@ class Unmixing(Method):
 def unmixed(problem: Problem, kind: type[Sphere]) -> Estimate:
     sphere = kind.measure(problem.through(problem.view.but(readout=None)).during("one token"))
     values = read_values(sphere)
-    return _estimate(sphere, values, read_scores(Reader.of(sphere, values.maps, values.leak)))
+    reader = VectorReader.of(sphere, values.maps, values.leak)
+    return estimate_of(sphere, values, read_scores(reader))
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
@@ -82,42 +76,7 @@ def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: boo
     if OUTPUTS_A_HEAD * heads > outputs or width < NARROWEST or rank < 2:
         return None
     rank, slots = min(rank, width), most_slots(heads, rank, outputs)
-    size = min(core_size(rank), width)
-    core = samples(size, 1) ** 2 / (1 if rotary else slots)
-    beyond = 2 * (width - size) * (samples(rank, 1) / slots + 1)
+    size = min(FOR_VECTORS.core_size(rank), width)
+    core = FOR_VECTORS.samples(size) ** 2 / (1 if rotary else slots)
+    beyond = 2 * (width - size) * (FOR_VECTORS.samples(rank) / slots + 1)
     return round(_OVERHEAD + width * (first_count(heads) + 4) + core + beyond)
-
-
-def _estimate(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
-    """From unit tokens to real ones."""
-    norm, radius, width = sphere.problem.survey.norm, sphere.seen, sphere.view.width
-    (keys, queries), positions, errors = scores.scoring, scores.positions, scores.errors
-    scoring = Factored(keys / radius, queries / np.append(np.full(width, radius), 1))
-    maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)
-    offset, slope, skip = sphere.one_token
-    noise = math.sqrt(np.mean(sphere.noise**2))
-    v = values.errors * noise / radius / sphere.outputs**0.5
-    linear = noise * width**0.5 / radius
-    if norm is None:
-        skip = slope / radius - np.hstack(maps.left) @ np.vstack(maps.right)
-    else:
-        linear = math.hypot(*v, linear * sphere.problem.survey.residual)
-    size = radius / width**0.5
-    share = _share_of_w(scoring, size)
-    claimed = Errors.even(
-        width,
-        errors / size**2,
-        errors / size * share,
-        v,
-        linear,
-        noise / min(width, NOISE_FREEDOM) ** 0.5,
-    )
-    model = assembled(Parameters(scoring, maps, skip, offset), norm, positions)
-    return Estimate(model, claimed)
-
-
-def _share_of_w(scoring: Factored, size: float) -> np.ndarray:
-    """w errs as one column of W does, and in proportion to itself through the keys."""
-    small = scoring.compact()
-    W, w = norms(small[..., :-1]) * size, norms(small[..., -1])
-    return np.hypot(scoring.left.shape[1] ** -0.5, w / yardsticks(np.hypot(W, w)))

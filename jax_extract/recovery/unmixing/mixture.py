@@ -18,9 +18,9 @@ from jaxtyping import Float
 from jax_extract import limits
 from jax_extract.arithmetic import triangle
 from jax_extract.recovery.significance import BULK, NOISE_FREEDOM
+from jax_extract.recovery.unmixing.reader import Reader
 from jax_extract.recovery.unmixing.spaces import Contexts
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
-from jax_extract.recovery.unmixing.weights import WITNESSES, Reader
 from jax_extract.status import Failure, Status
 
 _STARTS = 12
@@ -61,13 +61,13 @@ class Mixture(NamedTuple):
     leaks: Float[np.ndarray, "heads heads"]
 
 
-def find_mixture(reader: Reader, contexts: Contexts, effort: int) -> Mixture:
-    """With a reader of the mixed values."""
+def find_mixture(reader: Reader, shape: np.ndarray, contexts: Contexts, effort: int) -> Mixture:
+    """With a reader of the mixed values, and the shape of the covariance of its weights."""
     heads, rng = reader.heads, reader.sphere.rng
     products = heads * (heads + 1) // 2
     count = effort * (2 * products + _SAMPLES_A_HEAD * heads + NOISE_FREEDOM)
     limits.require_memory(3 * 8 * count * products)
-    triples = _ask(reader, contexts, count)
+    triples = _ask(reader, shape, contexts, count)
 
     table = _multiplication_table(triples)
     spread, pool = triangle(triples.spread()), np.zeros((heads, 0))
@@ -88,7 +88,7 @@ def find_mixture(reader: Reader, contexts: Contexts, effort: int) -> Mixture:
     )
 
 
-def _ask(reader: Reader, contexts: Contexts, count: int) -> Triples:
+def _ask(reader: Reader, shape: np.ndarray, contexts: Contexts, count: int) -> Triples:
     """Each ending of q and y in turn, alone and behind copies of x."""
     sphere, found = reader.sphere, []
     endings = [[1, 0], [1, 0], [1, 0, 0], [0, 1, 0], [1, 1, 0]][: 1 if sphere.short < 4 else None]
@@ -104,8 +104,7 @@ def _ask(reader: Reader, contexts: Contexts, count: int) -> Triples:
             noise = np.linalg.norm(np.append(errors, more, axis=2), axis=(1, 2))[:, None]
             found.append((behind[..., 1], behind[..., 0], alone[..., 0], noise))
     alpha, beta, gamma, noise = map(np.concatenate, zip(*found, strict=True))
-    covariance = reader.covariances(sphere.draw(WITNESSES, 1)).mean(axis=0)
-    return Triples(alpha, beta, gamma, noise, covariance)
+    return Triples(alpha, beta, gamma, noise, shape)
 
 
 def _multiplication_table(triples: Triples) -> Float[np.ndarray, "heads heads heads"]:

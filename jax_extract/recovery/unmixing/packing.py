@@ -11,8 +11,9 @@ from jaxtyping import Float, Int
 
 from jax_extract.recovery.significance import BULK, PEAK, SLACK, TINY
 from jax_extract.recovery.unmixing.effort import NEEDED, ROUGHEST_START, goal_for
+from jax_extract.recovery.unmixing.reader import Logs, Reader
 from jax_extract.recovery.unmixing.sphere import tilted
-from jax_extract.recovery.unmixing.weights import WITNESSES, Logs, Reader
+from jax_extract.recovery.unmixing.weights import WITNESSES, VectorReader
 
 _MOST_SLOTS = 16
 """The work of reading a query goes as the square of this. More would save few queries."""
@@ -60,6 +61,11 @@ class Packing(NamedTuple):
     def slots(self) -> int:
         return len(self.distances)
 
+    @property
+    def polishes(self) -> bool:
+        """A polish compares the tokens of one query. Without one, first readings must do."""
+        return self.most > 1
+
     def during(self, stage: str) -> "Packing":
         return self._replace(reader=self.reader.during(stage))
 
@@ -67,10 +73,8 @@ class Packing(NamedTuple):
         """Each x's score, less a constant that depends only on q and on its slot."""
         batch, width = x.shape[:-2], x.shape[-1]
         q = np.broadcast_to(q, (*batch, width)).reshape(-1, width)
-        logs = self.reader.logs(
-            x.reshape(len(q), -1, width), q, self.distances[None], self.distances.max() + 1
-        )
-        return Logs(*(each.reshape(*batch, -1, self.slots) for each in logs.against_rest()))
+        logs = self.reader.scores(x.reshape(len(q), -1, width), q, self.distances)
+        return Logs(*(each.reshape(*batch, -1, self.slots) for each in logs))
 
 
 def most_slots(heads: int, rank: int, outputs: int) -> int:
@@ -78,7 +82,7 @@ def most_slots(heads: int, rank: int, outputs: int) -> int:
     return max(min(_MOST_SLOTS, outputs // (2 * heads), rank // 2), 2)
 
 
-def choose_packing(reader: Reader, reach: int) -> Packing:
+def choose_packing(reader: VectorReader, reach: int) -> Packing:
     """The packing that should meet the goal in the fewest queries."""
     sphere, heads = reader.sphere, reader.heads
     # A second copy of q gives a reference to heads that shun the last token.
@@ -93,7 +97,7 @@ def choose_packing(reader: Reader, reach: int) -> Packing:
     # A first reading need only be good enough for the polish to start from.
     goal = min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
     while True:
-        packing = _with_best_angle(Packing(reader, first + np.arange(slots), most))
+        packing = with_best_angle(Packing(reader, first + np.arange(slots), most))
         repeats = max(_FIT_GROWTH * packing.noise / goal, 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
@@ -110,7 +114,8 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     q = sphere.draw(count, 1)
     x = tilted(q[:, :, None], sphere.draw(count, 2, packing.slots), packing.sine)
     near = _differences(packing.scores(x, q))
-    for distances in (np.roll(packing.distances, 1), reach - 1 - np.arange(packing.slots)):
+    nearby = np.roll(packing.distances, 1) + (packing.slots == 1)
+    for distances in (nearby, reach - 1 - np.arange(packing.slots)):
         moved = _differences(packing._replace(distances=distances).scores(x, q))
         # A turn moves nearly all of a head's scores. Noise that passes for a weight moves a few.
         moves = abs(near.value - moved.value) > BULK * np.sqrt(near.variance + moved.variance)
@@ -120,12 +125,13 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     return False
 
 
-def _with_best_angle(packing: Packing) -> Packing:
+def with_best_angle(packing: Packing) -> Packing:
+    """With the steps that show the scores best, and the noise that they then have."""
     reader, count = packing.reader, -(-_SCORES_A_TRIAL // packing.slots)
     sphere, sines = reader.sphere, _SINES[:, None]
     q = sphere.draw(len(sines), count, 1)
     x = tilted(q[..., None, :], sphere.draw(*q.shape[:2], 2, packing.slots), sines[..., None, None])
-    logs = packing._replace(reader=reader._replace(rounding=np.zeros(1))).scores(x, q)
+    logs = packing._replace(reader=reader.but(rounding=np.zeros(1))).scores(x, q)
     by_head = (np.moveaxis(each, -2, 1) for each in (*_differences(logs), logs.variance))
     value, variance, single = (each.reshape(len(sines), reader.heads, -1) for each in by_head)
 
@@ -151,7 +157,7 @@ def _with_best_angle(packing: Packing) -> Packing:
     even = np.min(needed * sines**2, axis=0) / (sines**2 + CARRIER_SINE**2)
     sine, _ = best(needed)
     riding, error = best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2))
-    reader = reader._replace(rounding=rounding)
+    reader = reader.but(rounding=rounding)
     return packing._replace(reader=reader, sine=sine, riding=riding, noise=error)
 
 

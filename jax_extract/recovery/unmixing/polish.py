@@ -24,7 +24,7 @@ _MARGIN = 1.15
 def polish(packing: Packing, scores: Scores, floors: np.ndarray) -> Scores:
     """`floors` are the errors that no polish removes. To the fit they are noise."""
     (_, positions, sizes, _, reach), problem = scores, packing.reader.sphere.problem
-    reader = packing.reader._replace(rounding=np.hypot(packing.reader.rounding, floors))
+    reader = packing.reader.but(rounding=np.hypot(packing.reader.rounding, floors))
     belief = Belief.of(scores, packing.distances, len(reader.sphere.basis))
     packing = packing._replace(reader=reader)
     slots = (packing.most >> k for k in range(packing.most.bit_length() - 1))

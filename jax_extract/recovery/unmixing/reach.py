@@ -7,8 +7,8 @@ import numpy as np
 
 from jax_extract.model.positions import LONG
 from jax_extract.recovery.significance import BULK, PEAK
+from jax_extract.recovery.unmixing.reader import Reader
 from jax_extract.recovery.unmixing.sphere import tilted
-from jax_extract.recovery.unmixing.weights import Reader
 
 _SAMPLES = 8
 """At each distance. The sum of so many weights shows one token among 256 even in bfloat16."""

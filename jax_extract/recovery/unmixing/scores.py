@@ -5,30 +5,35 @@ import numpy as np
 from jax_extract.arithmetic import norms
 from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.biases import read_biases
-from jax_extract.recovery.unmixing.columns import yardsticks
+from jax_extract.recovery.unmixing.columns import Core, yardsticks
 from jax_extract.recovery.unmixing.core import lasting_errors, read_core
 from jax_extract.recovery.unmixing.drift import with_drift
 from jax_extract.recovery.unmixing.effort import NEAR_ENOUGH, goal_for
 from jax_extract.recovery.unmixing.extension import extend
-from jax_extract.recovery.unmixing.packing import choose_packing, turns_with_distance
+from jax_extract.recovery.unmixing.packing import Packing, choose_packing, turns_with_distance
 from jax_extract.recovery.unmixing.polish import polish
 from jax_extract.recovery.unmixing.reach import find_reach
-from jax_extract.recovery.unmixing.weights import Reader
+from jax_extract.recovery.unmixing.weights import VectorReader
 
 
-def read_scores(reader: Reader) -> Scores:
+def read_scores(reader: VectorReader) -> Scores:
     reach, window = find_reach(reader := reader.during("probes"))
-    packing, dimensions = choose_packing(reader, reach), len(reader.sphere.basis)
-    core = read_core(packing.during("core"), turns_with_distance(packing, reach), reach)
-    scoring, errors = extend(packing, core, reach)
-    small = scoring.compact() / dimensions**0.5
-    sizes = yardsticks(np.hypot(norms(small[..., :-1]) / dimensions**0.5, norms(small[..., -1])))
-    found = Scores(scoring, core.positions, sizes, sizes * errors, reach)
-    far = packing.during("distances")
-    if errors.max() > NEAR_ENOUGH * goal_for(reader.sphere.problem, stages=1):
+    packing = choose_packing(reader, reach)
+    core, found = first_reading(packing, reach)
+    far, sizes = packing.during("distances"), found.sizes
+    if np.max(found.errors / sizes) > NEAR_ENOUGH * goal_for(reader.sphere.problem, stages=1):
         # Tokens can be levelled only where the biases are roughly known.
         asked = reach if core.angles.any() else min(packing.most + 2, reach)
         found = found._replace(positions=read_biases(far, found._replace(reach=asked)).positions)
         found = polish(packing.during("polish"), found, sizes * lasting_errors(core, packing))
     found = with_drift(far, read_biases(far, found))
     return found._replace(positions=found.positions._replace(window=window))
+
+
+def first_reading(packing: Packing, reach: int) -> tuple[Core, Scores]:
+    """The core, and the scores everywhere but without their biases."""
+    core = read_core(packing.during("core"), turns_with_distance(packing, reach), reach)
+    (scoring, errors), root = extend(packing, core, reach), len(packing.reader.sphere.basis) ** 0.5
+    small = scoring.compact() / root
+    sizes = yardsticks(np.hypot(norms(small[..., :-1]) / root, norms(small[..., -1])))
+    return core, Scores(scoring, core.positions, sizes, sizes * errors, reach)

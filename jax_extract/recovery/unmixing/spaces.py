@@ -42,6 +42,16 @@ class Contexts(NamedTuple):
     places: Int[np.ndarray, "count length"]
     leverage: Float[np.ndarray, " count"]
 
+    def showing(self, left: np.ndarray, strengths: np.ndarray) -> "Contexts":
+        """With the leverage that the singular vectors and values of their answers give them.
+
+        Half is each one's share in showing the heads, and half in showing the faintest.
+        """
+        every, faintest = (
+            np.sum(a**2, axis=(0, 2)) for a in (left, left / (strengths[:, None] + TINY))
+        )
+        return self._replace(leverage=every / every.sum() + faintest / faintest.sum())
+
     def sample(self, rng: np.random.Generator, count: int) -> "Contexts":
         """An even draw by leverage, so that heads which few contexts show are still shown."""
         marks = (rng.random() + np.arange(count)) / count * self.leverage.sum()
@@ -63,35 +73,31 @@ class Spaces(NamedTuple):
 
 def count_heads(sphere: Sphere) -> tuple[int, Contexts]:
     """The number of heads, and contexts that show them all."""
-    directions, rng = sphere.draw(_PILOTS), sphere.rng
+    directions = sphere.draw(_PILOTS)
     chords, places = np.zeros(0), np.zeros((0, sphere.short), dtype=int)
     shifts = hidden = np.zeros((_PILOTS, 0, sphere.outputs))
     wanted, most = _FIRST_POOL, _most_contexts(sphere)
     while (more := int(min(wanted, most)) - len(chords)) > 0:
-        # Half are long, since they stand furthest out of the noise.
-        sizes = np.exp(rng.uniform(math.log(_CHORDS[0]), math.log(_CHORDS[1]), more))
-        sizes[::2] = rng.uniform(_CHORDS[1] / 2, _CHORDS[1], len(sizes[::2]))
-        patterns = rng.integers(1, 2 ** (sphere.short - 1), (more, 1))
-        fresh = Contexts(sizes, 2 * patterns >> np.arange(sphere.short)[::-1] & 1, sizes)
+        fresh = random_contexts(sphere, more)
         found, unseen = _ask(sphere, directions, fresh)
         shifts = np.append(shifts, found, axis=1)
         if unseen is not None:
             shifts = blind.without(shifts, hidden := np.append(hidden, unseen, axis=1))
-        chords, places = np.append(chords, sizes), np.concatenate([places, fresh.places])
+        chords, places = np.append(chords, fresh.chords), np.concatenate([places, fresh.places])
         left, strengths, _ = np.linalg.svd(shifts, full_matrices=False)
         seen = strengths > sphere.noise_edge(len(chords))
         heads = int(seen.sum(axis=1).max())
         _require_readable(heads, sphere.outputs)
         wanted = _POOL_A_HEAD * heads + _FIRST_POOL // 2
-    return heads, Contexts(chords, places, _leverage(left * seen[:, None], strengths))
+    return heads, Contexts(chords, places, chords).showing(left * seen[:, None], strengths)
 
 
-def _leverage(left: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-    """Half is each context's share in showing the heads, and half in showing the faintest."""
-    every, faintest = (
-        np.sum(a**2, axis=(0, 2)) for a in (left, left / (strengths[:, None] + TINY))
-    )
-    return every / every.sum() + faintest / faintest.sum()
+def random_contexts(sphere: Sphere, count: int) -> Contexts:
+    """Half have long steps, since those stand furthest out of the noise."""
+    sizes = np.exp(sphere.rng.uniform(math.log(_CHORDS[0]), math.log(_CHORDS[1]), count))
+    sizes[::2] = sphere.rng.uniform(_CHORDS[1] / 2, _CHORDS[1], len(sizes[::2]))
+    patterns = sphere.rng.integers(1, 2 ** (sphere.short - 1), (count, 1))
+    return Contexts(sizes, 2 * patterns >> np.arange(sphere.short)[::-1] & 1, sizes)
 
 
 def first_count(heads: int) -> int:
@@ -199,13 +205,17 @@ def _most_contexts(sphere: Sphere) -> float:
     return math.inf if sphere.blind(sphere.basis[0]) is None else sphere.outputs // 2
 
 
-def _require_readable(heads: int, outputs: int) -> None:
+def require_a_head(heads: int) -> None:
     if heads == 0:
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
             "Earlier tokens change the answers by no more than their noise, so no head can be "
             "seen. If there are any, run the black box in higher precision.",
         )
+
+
+def _require_readable(heads: int, outputs: int) -> None:
+    require_a_head(heads)
     if OUTPUTS_A_HEAD * heads > outputs:
         raise Failure(
             Status.TOO_MANY_HEADS,

@@ -22,6 +22,7 @@ from jax_extract.recovery import geometry
 from jax_extract.recovery.diagnosis.causes import WHOLE_MODELS
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, GROSS, NOISE_FREEDOM, SLACK, TINY
+from jax_extract.recovery.unmixing.effort import FOR_VECTORS, Plan
 from jax_extract.status import Failure, Status
 
 _ENTRIES_AT_ONCE = 2**23
@@ -67,6 +68,8 @@ class Sphere(Immutable):
     """The length of the sequences that show the values. Three earlier places give heads that attend
     by position enough ways to differ."""
 
+    plan: ClassVar[Plan] = FOR_VECTORS
+
     sharing: ClassVar[int] = 1
     """How many directions should be asked with the same last tokens."""
 
@@ -110,7 +113,7 @@ class Sphere(Immutable):
     def draw(self, *shape: int) -> Float[np.ndarray, "*shape width"]:
         """Random tokens."""
         tokens = self.rng.standard_normal((*shape, self.view.width))
-        centred = len(self.basis) < self.view.width
+        centred = (norm := self.problem.survey.norm) and norm.kind == "layer"
         return unit(tokens - tokens.mean(axis=-1, keepdims=True) if centred else tokens)
 
     def shifts(

@@ -14,7 +14,7 @@ from jax_extract.recovery.unmixing.effort import MOST_EFFORT, NEAR_ENOUGH, goal_
 from jax_extract.recovery.unmixing.mixture import Mixture, find_mixture
 from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.sphere import Sphere
-from jax_extract.recovery.unmixing.weights import Reader
+from jax_extract.recovery.unmixing.weights import WITNESSES, VectorReader
 
 _PASSES = 3
 """The first shows how the spaces' doubt turns into the heads' errors, and the next acts on it."""
@@ -64,10 +64,11 @@ def read_values(sphere: Sphere) -> Values:
             sphere, basis[:1], contexts, heads, size * int(np.median(found.contexts))
         )
         mixed = bridge.carry(first, found, heads, size, len(basis))
-        reader = Reader.of(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values))
+        reader = VectorReader.of(sphere.during("unmixing"), Factored(None, basis.T @ mixed.values))
         typical = float(np.median(found.doubt(heads)))
         effort = max(effort, math.ceil(min(typical, _ROUGHEST) / _SMOOTH))
-        values = _unmixed(sphere, mixed, find_mixture(reader, contexts, effort))
+        shape = reader.covariances(sphere.draw(WITNESSES, 1)).mean(axis=0)
+        values = _unmixed(sphere, mixed, find_mixture(reader, shape, contexts, effort))
         goal = goal_for(sphere.problem, values.error * spaces.best_doubt(found, heads) / typical, 1)
         if values.error <= NEAR_ENOUGH * goal:
             break

@@ -4,36 +4,21 @@ A shift is Σ_h Σ_i g_hi (x_i − q)·M_h. With few enough tokens those vectors
 least squares gives every head's weight on every token from one answer.
 """
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jax_extract.engine.kernels import mapped, solver
 from jax_extract.model.formula import Factored
-from jax_extract.recovery.significance import PEAK
+from jax_extract.recovery.unmixing.reader import Reader
 from jax_extract.recovery.unmixing.sphere import Sphere
 
 WITNESSES, _FEW = 8, 16
 """Queries of a batch on which the overlap of those vectors is measured. It varies little, unless
 they are few, and then it is cheap to measure for every query."""
-
-_CLEAR = 0.8
-"""A weight must exceed its error to this power: 25 times it in float32, and 1,600 times in float64.
-Rounding has heavy tails, and noise that passed for a weight would give a grossly wrong score."""
-
-
-class Logs(NamedTuple):
-    """Logarithms of weights. One that is lost in the noise is 0, with an infinite variance."""
-
-    value: Float[np.ndarray, "*batch heads tokens"]
-    variance: Float[np.ndarray, "*batch heads tokens"]
-
-    def against_rest(self) -> "Logs":
-        """Each token's score, less a constant that depends only on q and on where it stands."""
-        value, variance = self
-        return Logs(value[..., :-1] - value[..., -1:], variance[..., :-1] + variance[..., -1:])
 
 
 class _Maps(NamedTuple):
@@ -49,16 +34,12 @@ class _Maps(NamedTuple):
     products: Float[np.ndarray, "heads rank heads*rank"] | None
 
 
-class Reader(NamedTuple):
-    """Attributes:
-    leak: The share of one head's value map that may be left in another's.
-    rounding: The error of a score within the black box, for each head.
-    """
+@dataclasses.dataclass(frozen=True, eq=False)
+class VectorReader(Reader):
+    """`leak` is the share of one head's value map that may be left in another's."""
 
-    sphere: Sphere
     maps: _Maps
     leak: float
-    rounding: Float[np.ndarray, " #heads"]
 
     @classmethod
     def of(cls, sphere: Sphere, values: Factored, leak: float = 0.0) -> Self:
@@ -67,26 +48,13 @@ class Reader(NamedTuple):
         compact = left is not None and heads * rank <= 2 * outputs
         products = out @ np.vstack(out).T if compact else None
         maps = _Maps(None if left is None else np.hstack(left), out, products)
-        # A shift is a small part of an answer, so float32 reads it as well as float32 gave it.
-        # Mixed maps may be too ill-conditioned for that.
-        dtype = np.float64 if left is None or sphere.view.box.dtype == "float64" else np.float32
-        return cls(sphere, jax.tree.map(lambda array: array.astype(dtype), maps), leak, np.zeros(1))
-
-    @property
-    def heads(self) -> int:
-        return len(self.maps.out)
-
-    @property
-    def ranks(self) -> np.ndarray:
-        return np.count_nonzero(self.maps.out.any(axis=2), axis=1)
-
-    def during(self, stage: str) -> Self:
-        return self._replace(sphere=self.sphere.during(stage))
+        reader = cls(sphere, np.count_nonzero(out.any(axis=2), axis=1), np.zeros(1), maps, leak)
+        dtype = np.float64 if left is None else reader.dtype  # Mixed maps may be ill-conditioned.
+        return reader.but(maps=jax.tree.map(lambda array: array.astype(dtype), maps))
 
     def weights(
         self, x: np.ndarray, q: np.ndarray, places: np.ndarray
     ) -> tuple[Float[np.ndarray, "batch heads tokens"], Float[np.ndarray, "batch heads tokens"]]:
-        """The total weight on each x, and its error. In `places`, 0 is q and i + 1 is x_i."""
         dtype, (heads, rank, outputs) = self.maps.out.dtype, self.maps.out.shape
         shifts = self.sphere.shifts(np.concatenate([q[:, None], x], axis=1), places).astype(dtype)
         steps, size = (x - q[:, None]).astype(dtype), heads * x.shape[1]
@@ -102,24 +70,6 @@ class Reader(NamedTuple):
         errors = noise[:, None, None] * self.overlap(steps) / lengths
         leaked = self.leak * np.sqrt(np.mean((weights * lengths) ** 2, axis=1, keepdims=True))
         return weights.astype(np.float64), np.hypot(errors, leaked / lengths).astype(np.float64)
-
-    def logs(
-        self, x: np.ndarray, q: np.ndarray, distances: Int[np.ndarray, "#batch tokens"], length: int
-    ) -> Logs:
-        """For x at these distances among copies of q. A last column is for all the copies."""
-        places = np.zeros((len(distances), length), dtype=int)
-        np.put_along_axis(places, length - 1 - distances, 1 + np.arange(x.shape[1]), axis=1)
-        return self.logs_in(x, q, places)
-
-    def logs_in(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Logs:
-        """The same, for x in any number of `places` each."""
-        weights, errors = self.weights(x, q, places)
-        weights = np.append(weights, 1 - weights.sum(axis=2, keepdims=True), axis=2)
-        errors = np.append(errors, np.linalg.norm(errors, axis=2, keepdims=True), axis=2)
-        seen = weights > np.maximum(PEAK * errors, errors**_CLEAR)
-        weights = np.where(seen, weights, 1)
-        variance = (errors / weights) ** 2 + self.rounding[:, None] ** 2
-        return Logs(np.log(weights), np.where(seen, variance, np.inf))
 
     def covariances(self, steps: Float[np.ndarray, "batch tokens width"]) -> np.ndarray:
         """Of the weights of each query, head by head, for noise of size 1."""

@@ -1,0 +1,109 @@
+"""What isolation by value leaves out: the columns and rows of each W_h along the heads' values."""
+
+import numpy as np
+
+from jax_extract.arithmetic import joined
+from jax_extract.model.formula import Factored, in_pairs, score_vectors, scores_at
+from jax_extract.model.positions import Positions, turned
+from jax_extract.recovery.by_value.network import Side, fit_network, softened
+from jax_extract.recovery.by_value.section import Section
+from jax_extract.recovery.unmixing.belief import Scores, spread_gram
+from jax_extract.recovery.unmixing.effort import FOR_VECTORS
+from jax_extract.recovery.unmixing.levelling import Levels
+from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.reader import Logs
+from jax_extract.recovery.unmixing.regression import excess, regress
+from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
+
+_LONGEST = 0.5
+"""Of a step along the values. It leaves room for a marker, and for levelling."""
+
+_SAMPLES = FOR_VECTORS.samples
+"""The border is a small part of the unknowns, and needs no thrift."""
+
+
+def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
+    """One head's. The same tokens are scored as q turns either way towards each value."""
+    (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
+    sine = min(_LONGEST, 1 / scores.sizes.item())
+    count, cosine = _SAMPLES(keys.shape[2] + 1), (1 - sine**2) ** 0.5
+    middle = cosine * section.draw(len(hidden))
+    levels = Levels.of(scores.scoring, positions, middle, packing.distances)
+    levels = levels._replace(q=unit(middle))
+    x = levels.tokens(section.draw(len(hidden), 1, count), packing.sine).swapaxes(1, 2)
+    up, down = (packing.scores(x, (middle + s * hidden)[:, None]) for s in (sine, -sine))
+    change = Logs(
+        (up.value - down.value) / (2 * sine), (up.variance + down.variance) / (2 * sine) ** 2
+    )
+
+    features = turned(x[:, :, 0] @ keys[0], -packing.distances[0] * positions.angles)
+    features = np.append(features, np.ones((*features.shape[:2], 1)), axis=2)
+    metric = spread_gram(keys, -positions.angles, scores.reach)
+    found = regress(features, *(each.reshape(len(x), 1, -1) for each in change), metric)
+    queries = queries + np.pad(found.solution[:, 0].T @ hidden, ((0, 0), (0, 1)))
+    variance = np.sum(found.variance * excess(found, axis=0)) / len(section.basis) ** 2
+    return scores._replace(
+        scoring=Factored(keys, queries), errors=np.sqrt(scores.errors**2 + variance)
+    )
+
+
+def with_rows(section: Section, values: np.ndarray, scores: Scores) -> Scores:
+    """All heads'. Each q gives their b_h along the values, and those are regressed on q.
+
+    A head of full rank has rows there that are new, and no mixture of those that it has.
+    """
+    (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
+    dimensions, (heads, rank, _) = len(section.basis), queries.shape
+    full = not positions.angles.any() and rank >= dimensions
+    count = _SAMPLES(section.view.width + 1 if full else rank)
+    q = unit(
+        section.draw(count)
+        + full * section.rng.normal(size=(count, heads)) @ hidden / dimensions**0.5
+    )
+    parts = blocks(count, 2 * _SAMPLES(heads * (heads + 1)) * section.view.width * 2)
+    b, variances = joined([_along_values(section, values, scores, q[at]) for at in parts])
+
+    if full:
+        basis = np.concatenate([section.basis, hidden])
+        features = np.append(q @ basis.T, np.ones((count, 1)), axis=1)[None].repeat(heads, axis=0)
+        metric = np.diag(np.append(np.full(len(basis), 1 / len(basis)), 1))[None]
+    else:
+        z = score_vectors(Factored(None, queries), q).swapaxes(0, 1)
+        features = turned(z, positions.angles[:, None])
+        units = np.append(np.full(section.view.width, dimensions**-0.5), 1)
+        metric = spread_gram((queries * units).mT, positions.angles, scores.reach)
+    found = regress(features, b.transpose(1, 2, 0), variances.transpose(1, 2, 0), metric)
+    variance = np.sum(found.variance * np.maximum(excess(found, axis=1), 1), axis=1) / dimensions
+    scores = scores._replace(errors=np.sqrt(scores.errors**2 + variance))
+    if not full:
+        return scores._replace(scoring=Factored(keys + hidden.T @ found.solution, queries))
+    rows = np.append(found.solution[..., :-1] @ basis, found.solution[..., -1:], axis=2)
+    scoring = in_pairs(Factored(None, keys @ queries + hidden.T @ rows))
+    idle = Positions.none(*scoring.right.shape[:2])
+    return scores._replace(
+        scoring=scoring, positions=positions._replace(angles=idle.angles, key_bias=idle.key_bias)
+    )
+
+
+def _along_values(section: Section, values: np.ndarray, scores: Scores, q: np.ndarray) -> Logs:
+    """[q, heads, hidden rows], first from steps that keep the sharpest head soft, then long ones."""
+    (keys, queries), positions, hidden, rng = *scores[:2], section.hidden, section.rng
+    heads, q = len(values), q[:, None]
+    z = turned(score_vectors(Factored(None, queries), q[:, 0]), positions.angles)
+    vectors = np.einsum("hwk,nhk->nhw", keys, z, optimize=True)
+    own = scores_at(scores.scoring, positions, q, q[:, 0], np.array([[1, 0]]))
+    constants = own[..., 0] - own[..., 1] - np.vecdot(vectors, q)
+    x, shifts = np.zeros((len(q), 0, q.shape[2])), np.zeros((len(q), 0))
+    for sine in (min(_LONGEST, 1 / scores.sizes.max()), _LONGEST):
+        towards = rng.standard_normal((len(q), _SAMPLES(heads * (heads + 1)), heads)) @ hidden
+        fresh = softened(tilted(q, towards, sine), vectors, constants, rng)
+        x, shifts = np.append(x, fresh, axis=1), np.append(shifts, section.pair_shifts(fresh, q), 1)
+        features = np.append((x - q) @ hidden.T, np.ones((*shifts.shape, 1)), axis=2)
+        known = Side(x @ vectors.mT + constants[:, None], features)
+        found = fit_network(known, Side((x - q) @ values.T, features[..., :0]), shifts)
+        more = found.unknowns[..., :-1] @ hidden
+        vectors, constants = (
+            vectors + more,
+            constants + found.unknowns[..., -1] - np.vecdot(more, q),
+        )
+    return Logs(vectors @ hidden.T, found.variances[..., :-1])

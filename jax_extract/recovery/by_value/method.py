@@ -1,0 +1,60 @@
+"""The `IsolationByValue` method: the values, and then each head's scores."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.view import View
+from jax_extract.recovery.by_value.scores import read_scores
+from jax_extract.recovery.by_value.section import Section
+from jax_extract.recovery.by_value.values import read_values
+from jax_extract.recovery.diagnosis import causes
+from jax_extract.recovery.diagnosis.identities import Traits
+from jax_extract.recovery.diagnosis.natural import natural_survey
+from jax_extract.recovery.diagnosis.survey import Survey
+from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.method import Method, Problem
+from jax_extract.recovery.unmixing.assembly import estimate_of
+
+_NARROWEST = 10
+"""One head takes four dimensions, four must be left, and LayerNorm and noise take one each."""
+
+
+@dataclasses.dataclass(frozen=True)
+class IsolationByValue(Method):
+    """Recovery from one number a query, with tokens of natural size, in float32 or float64.
+
+    It needs no hints. A norm and its ε, a residual connection, the heads and their ranks, rotary
+    positions, biases by distance and a sliding window are all found by queries. The width must be
+    at least about three times the number of heads.
+    """
+
+    name: ClassVar[str] = "by-value"
+    reads_vectors: ClassVar[bool] = True
+    reads_norms: ClassVar[bool] = True
+    reads_positions: ClassVar[bool] = True
+
+    @staticmethod
+    def obstacle(box: Interface) -> str | None:
+        if box.digits is not None:
+            return "IsolationByValue is for floating-point black boxes; use Interpolation"
+        if box.outputs is not None:
+            return "IsolationByValue reads one number; give the Oracle a readout, or use Unmixing"
+        if box.width < _NARROWEST:
+            return f"IsolationByValue needs a width of at least {_NARROWEST}; use Fit"
+        return None
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        return natural_survey(view, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        problem = problem.through(problem.view.but(readout=None))
+        sphere = Section.measure(problem.during("one token"))
+        values = read_values(sphere)
+        yield estimate_of(sphere, values, read_scores(sphere, values.maps.dense()[..., 0]))

@@ -1,0 +1,61 @@
+"""The heads' scores, one head at a time, by the stages that unmixing has for them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_extract.model.formula import Factored
+from jax_extract.model.positions import Positions
+from jax_extract.recovery.by_value.border import with_columns, with_rows
+from jax_extract.recovery.by_value.marking import Marked
+from jax_extract.recovery.by_value.section import Section
+from jax_extract.recovery.unmixing.belief import Scores
+from jax_extract.recovery.unmixing.biases import read_biases
+from jax_extract.recovery.unmixing.drift import with_drift
+from jax_extract.recovery.unmixing.packing import Packing, with_best_angle
+from jax_extract.recovery.unmixing.reach import find_reach
+from jax_extract.recovery.unmixing.scores import first_reading
+
+_SLOTS = 4
+"""Tokens in a sequence that shows the biases. One of them only fixes the constant."""
+
+
+def read_scores(sphere: Section, values: np.ndarray) -> Scores:
+    section, heads = sphere.during("probes").without(values), list(range(len(values)))
+    reach, window = find_reach(Marked.of(section, values, heads).with_best_step())
+    found, rank = [], max(sphere.view.width // len(heads), 2)
+    for head in heads:
+        reader = Marked.of(section, values, [head], rank).with_best_step()
+        found.append(_read_head(reader, reach))
+        # Heads have one size as a rule, so the largest so far is the best guess at the next.
+        rank = max(each.scoring.right.shape[1] for each in found)
+    scores = with_rows(section.during("border"), values, _side_by_side(found))
+    return scores._replace(positions=scores.positions._replace(window=window))
+
+
+def _read_head(reader: Marked, reach: int) -> Scores:
+    packing = with_best_angle(Packing(reader, np.array([1]), most=1))
+    _, scores = first_reading(packing, reach)
+    slots = min(_SLOTS, reach - 1)
+    far = packing.during("distances")._replace(distances=1 + np.arange(slots), most=slots)
+    scores = with_drift(far, read_biases(far, scores))
+    return with_columns(packing.during("border"), reader.sphere, scores)
+
+
+def _side_by_side(heads: Sequence[Scores]) -> Scores:
+    def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Padded with zeros to the largest."""
+        shape = np.max([each.shape for each in arrays], axis=0)
+        gaps = (np.stack([0 * shape, shape - each.shape], axis=1) for each in arrays)
+        return np.concatenate(list(map(np.pad, arrays, gaps)))
+
+    scoring, positions, sizes, errors, reach = zip(*heads, strict=True)
+    angles, key_bias, table, slope, _ = zip(*positions, strict=True)
+    if (listed := max(each.shape[1] for each in table)) > 1:
+        table, slope = [each.bias(np.arange(listed)) for each in positions], slope
+    return Scores(
+        Factored(*map(stacked, zip(*scoring, strict=True))),
+        Positions(*map(stacked, (angles, key_bias, table, slope))),
+        *map(stacked, (sizes, errors)),
+        reach[0],
+    )
