@@ -13,16 +13,23 @@ from scipy.special import expit
 
 from jax_extract.arithmetic import joined, rms
 from jax_extract.recovery.by_value.section import Section
-from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.significance import BULK, TINY
+from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.reader import Logs, Reader
-from jax_extract.recovery.unmixing.sphere import unit
+from jax_extract.recovery.unmixing.sphere import tilted, unit
 
 _LONGEST, _TRIAL_STEP = 0.4, 0.02
 """Of a step along a marker. The first leaves a token nine tenths of its length, and the second
 keeps scores of ±100 soft."""
 
-_TRIAL = 16
-"""Pairs that give the change in a score to 20%."""
+_SOFT = 0.7
+"""The RMS change that a step may make in a score. The noise in a logit doubles at ±1.8."""
+
+_WIDEST = 0.75
+"""The sine between x and q. It leaves room for the marker."""
+
+_TRIAL = 32
+"""Pairs that give the change in a score to about 15%."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,12 +38,14 @@ class Marked(Reader):
 
     Attributes:
         gain: The value of the unit `marker`, in units of the noise.
+        noise: The error of a shift in those units, with what the errors in the values let through.
         step: How far tokens are turned towards it.
     """
 
     sphere: Section
     marker: Float[np.ndarray, " width"]
     gain: float
+    noise: float = 1.0
     step: float = _TRIAL_STEP
 
     @classmethod
@@ -46,12 +55,22 @@ class Marked(Reader):
         return cls(sphere, np.array([rank]), np.zeros(1), marker, np.sum(values @ marker))
 
     def with_best_step(self) -> Self:
-        """As long as it can be without changing a score by more than about 1."""
         q = self.sphere.draw(_TRIAL)
-        (up, a), (down, b) = (self.but(step=s).logits(q, q) for s in (_TRIAL_STEP, -_TRIAL_STEP))
-        slopes = (up - down)[np.isfinite(a + b)] / (2 * _TRIAL_STEP)
-        sharpness = rms(slopes) if len(slopes) else 0.0
-        return self.but(step=float(np.clip(1 / (sharpness + TINY), _TRIAL_STEP, _LONGEST)))
+        sharpness = _slope(*(self.but(step=s).logits(q, q) for s in (_TRIAL_STEP, -_TRIAL_STEP)))
+        return self.but(step=float(np.clip(_SOFT / (sharpness + TINY), _TRIAL_STEP, _LONGEST)))
+
+    def packing(self) -> Packing:
+        """The noise in a weight does not depend on x, so x goes as far as the gate stays soft."""
+        (q, towards), problem = self.sphere.draw(2, _TRIAL), self.sphere.problem
+        sharpness = _slope(
+            *(self.logits(tilted(q, towards, s), q) for s in (_TRIAL_STEP, -_TRIAL_STEP))
+        )
+        sine = min(_SOFT / (sharpness + TINY), _WIDEST)
+        rounding = self.sphere.view.box.epsilon + problem.survey.relative_noise * sharpness / 2
+        # A logit errs by at least four times its weight. A uniform head is measured against 1.
+        noise = np.hypot(4 * self._error, rounding) / (sine * (sharpness or 1))
+        reader = self.but(rounding=np.array([rounding]))
+        return Packing(reader, np.array([1]), most=1, sine=sine, riding=sine, noise=noise)
 
     def marked(self, x: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Tokens with the values of q and the marker, and the factor on the rest of x."""
@@ -98,10 +117,18 @@ class Marked(Reader):
 
     @property
     def _error(self) -> float:
-        return float(np.hypot(1 / (self.step * self.gain), self.sphere.view.box.epsilon))
+        return float(np.hypot(self.noise / (self.step * self.gain), self.sphere.view.box.epsilon))
 
     def _weights(self, tokens: np.ndarray, places: np.ndarray) -> Float[np.ndarray, "batch 1 1"]:
         return self.sphere.shifts(tokens, places)[..., None] / (self.step * self.gain)
 
     def _as_logits(self, weights: np.ndarray) -> Logs:
         return self.as_logs(weights, np.full(weights.shape, self._error)).against_rest()
+
+
+def _slope(up: Logs, down: Logs) -> float:
+    """The RMS slope between logits a trial step either way, or 0 if it is lost in the noise."""
+    changes, variances = up.value - down.value, up.variance + down.variance
+    changes, variances = (each[np.isfinite(variances)] for each in (changes, variances))
+    clear = np.sum(changes**2 / variances) > BULK * len(changes)
+    return rms(changes) / (2 * _TRIAL_STEP) if clear else 0.0

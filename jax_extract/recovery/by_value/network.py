@@ -24,7 +24,7 @@ _LEAST_GAIN = 0.01
 _PUSHES = 4
 """Newton steps towards wanted scores. Each is undone a little by the return to the sphere."""
 
-SPREAD = 1.5
+_SPREAD = 1.5
 """Of the scores of samples. Gates then vary widely, and their slopes do too."""
 
 
@@ -92,9 +92,10 @@ def softened(
     vectors: Float[np.ndarray, "*sets heads width"],
     constants: Float[np.ndarray, "*sets heads"],
     rng: np.random.Generator,
+    spread: float = _SPREAD,
 ) -> Float[np.ndarray, "*sets samples width"]:
     """Unit tokens near x, whose scores `vectors`·x + `constants` are small and random."""
-    wanted = SPREAD * rng.standard_normal((*x.shape[:-1], vectors.shape[-2]))
+    wanted = spread * rng.standard_normal((*x.shape[:-1], vectors.shape[-2]))
     gram = (vectors @ vectors.mT)[..., None, :, :]
     for _ in range(_PUSHES):
         lacking = (wanted - constants[..., None, :] - x @ vectors.mT)[..., None]

@@ -12,14 +12,14 @@ from jaxtyping import Float
 
 from jax_extract.recovery.by_value.enclosure import Enclosure
 from jax_extract.recovery.by_value.section import Section
-from jax_extract.recovery.significance import SLACK
+from jax_extract.recovery.significance import GROSS, SLACK
 from jax_extract.recovery.unmixing.mixture import find_mixture
 from jax_extract.recovery.unmixing.reader import Reader
 from jax_extract.recovery.unmixing.spaces import Contexts, random_contexts, require_a_head
 from jax_extract.recovery.unmixing.sphere import tilted
 
-_CONTEXTS_A_DIRECTION = 6
-"""The singular values of noise then lie within a factor of 2.4."""
+_CONTEXTS_A_DIRECTION = 3
+"""The singular values of noise then lie within a factor of 4."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,14 +47,17 @@ def rough_values(enclosure: Enclosure) -> Float[np.ndarray, "heads width"]:
         return _Slopes(sphere, np.ones(len(directions), int), np.zeros(1), directions, step)
 
     contexts = random_contexts(sphere, _CONTEXTS_A_DIRECTION * len(rows))
-    left, strengths, right = np.linalg.svd(_ask(reader(rows), contexts), full_matrices=False)
+    _, strengths, right = np.linalg.svd(_ask(reader(rows), contexts), full_matrices=False)
     # The enclosure also holds q, x and the b_h, so its weakest directions show only noise.
-    heads = int(np.sum(strengths > SLACK * strengths[3 * len(rows) // 4]))
-    require_a_head(heads)
-    span, contexts = (
-        right[:heads] @ rows,
-        contexts.showing(left[None, :, :heads], strengths[None, :heads]),
-    )
+    noise = strengths[3 * len(rows) // 4]
+    rows = right[strengths > SLACK * noise] @ rows
+    require_a_head(len(rows))
+    # A direction with both a value and a steep score errs by the bend of the gate, which passes
+    # for a head. Asked again on its own, such an error has no value, and so is gone.
+    left, strengths, right = np.linalg.svd(_ask(reader(rows), contexts), full_matrices=False)
+    require_a_head(heads := int(np.sum(strengths > GROSS * noise)))
+    span = right[:heads] @ rows
+    contexts = contexts.showing(left[None, :, :heads], strengths[None, :heads])
     return find_mixture(reader(span), np.eye(heads), contexts, 1).matrix @ span
 
 

@@ -12,7 +12,6 @@ from jax_extract.recovery.by_value.section import Section
 from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.biases import read_biases
 from jax_extract.recovery.unmixing.drift import with_drift
-from jax_extract.recovery.unmixing.packing import Packing, with_best_angle
 from jax_extract.recovery.unmixing.reach import find_reach
 from jax_extract.recovery.unmixing.scores import first_reading
 
@@ -22,11 +21,15 @@ _SLOTS = 4
 
 def read_scores(sphere: Section, values: np.ndarray) -> Scores:
     section, heads = sphere.during("probes").without(values), list(range(len(values)))
-    reach, window = find_reach(Marked.of(section, values, heads).with_best_step())
+    noise = section.typical_shift()
+
+    def marked(heads: list[int], rank: int = 1) -> Marked:
+        return Marked.of(section, values, heads, rank).but(noise=noise).with_best_step()
+
+    reach, window = find_reach(marked(heads))
     found, rank = [], max(sphere.view.width // len(heads), 2)
     for head in heads:
-        reader = Marked.of(section, values, [head], rank).with_best_step()
-        found.append(_read_head(reader, reach))
+        found.append(_read_head(marked([head], rank), reach))
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
         rank = max(each.scoring.right.shape[1] for each in found)
     scores = with_rows(section.during("border"), values, _side_by_side(found))
@@ -34,7 +37,7 @@ def read_scores(sphere: Section, values: np.ndarray) -> Scores:
 
 
 def _read_head(reader: Marked, reach: int) -> Scores:
-    packing = with_best_angle(Packing(reader, np.array([1]), most=1))
+    packing = reader.packing()
     _, scores = first_reading(packing, reach)
     slots = min(_SLOTS, reach - 1)
     far = packing.during("distances")._replace(distances=1 + np.arange(slots), most=slots)
@@ -52,7 +55,7 @@ def _side_by_side(heads: Sequence[Scores]) -> Scores:
     scoring, positions, sizes, errors, reach = zip(*heads, strict=True)
     angles, key_bias, table, slope, _ = zip(*positions, strict=True)
     if (listed := max(each.shape[1] for each in table)) > 1:
-        table, slope = [each.bias(np.arange(listed)) for each in positions], slope
+        table = tuple(each.bias(np.arange(listed)) for each in positions)
     return Scores(
         Factored(*map(stacked, zip(*scoring, strict=True))),
         Positions(*map(stacked, (angles, key_bias, table, slope))),

@@ -29,7 +29,7 @@ class Section(Sphere):
         default_factory=lambda: np.zeros((0, 1))
     )
 
-    plan: ClassVar[Plan] = Plan(oversampling=1.08, room=1.2, near=2, strides=2, tables=False)
+    plan: ClassVar[Plan] = Plan(oversampling=1, waste=0, room=1.2, near=2, strides=2, tables=False)
     """A query gives one score, so every sample counts. Isolated heads leave digits to spare."""
 
     def without(self, directions: Float[np.ndarray, "count width"]) -> Self:

@@ -17,7 +17,7 @@ from jax_extract.arithmetic import rms
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.recovery.diagnosis.noise import HEADROOM, measure_noise
-from jax_extract.recovery.significance import BULK, SLACK
+from jax_extract.recovery.significance import BULK, GROSS, SLACK
 
 _TOKENS = 3
 """Every output of each gives a curve of its own, so a few suffice."""
@@ -65,7 +65,9 @@ def find_norm(view: View, rng: np.random.Generator) -> Front | None:
     if not misfit < min(SLACK * noise, rms(bend) / SLACK):
         return None
     half, quarter = odd_parts(sizes[1:3], x + 1)
-    kind = "layer" if rms(2 * quarter - half - bend) < rms(bend) / (2 * BULK) else "rms"
+    # Under RMSNorm a shift may by chance change a few answers little, but not as little as noise.
+    unmoved = rms(2 * quarter - half - bend) < min(rms(bend) / (2 * BULK), GROSS * noise)
+    kind = "layer" if unmoved else "rms"
     # A residual connection adds rounding in proportion to the token, and the heads do not.
     wanted = max(rms(parts[0]) / rms(parts[1]), _CLEAR_OF_EPSILON * epsilon**0.5) if residual else 1
     return Front(Norm(kind, epsilon), residual, min(top, max(wanted, sizes[-1])))

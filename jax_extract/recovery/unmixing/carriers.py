@@ -30,12 +30,15 @@ class Carriers(NamedTuple):
     sine: float
 
 
-def carriers(packing: Packing, core: Core, q: np.ndarray, spread: float = 0.0) -> Carriers:
-    """For each q and slot. Their scores may keep a random `spread` about the even level.
+def carriers(
+    packing: Packing, core: Core, q: np.ndarray, towards: np.ndarray, spread: float = 0.0
+) -> Carriers:
+    """For each q and slot, roughly `towards` a direction. Their scores may keep a random `spread`
+    about the even level.
 
     In a small subspace there may be no room to hide a large step, and then there is none.
     """
-    rng, distances = packing.reader.sphere.rng, packing.distances
+    distances = packing.distances
     z, angles = (affine(q) @ core.queries.swapaxes(1, 2))[:, :, None], core.angles[:, None, None]
     copies = np.setdiff1d(np.arange(distances.max()), distances)[:, None]
     rivals = np.vecdot((q @ core.keys)[:, :, None], turned(z, copies * angles))
@@ -54,7 +57,7 @@ def carriers(packing: Packing, core: Core, q: np.ndarray, spread: float = 0.0) -
         return unevenness - math.log(math.hypot(found.sine, found.step))
 
     sideways = vectors - np.vecdot(vectors, q[:, :, None])[..., None] * q[:, :, None]
-    x = tilted(q, rng.standard_normal((len(q), packing.slots, core.size)), CARRIER_SINE)
+    x = tilted(q, towards, CARRIER_SINE)
     scores = np.vecdot(sideways, x[:, :, None])
     kept = scores * np.minimum(spread / (scores.std(axis=(0, 1)) + TINY), 1)
     for _ in range(_PUSHES):

@@ -43,7 +43,9 @@ class Plan(NamedTuple):
     """The size of first readings.
 
     Attributes:
-        oversampling: Samples for each unknown. A fit's variance goes as 1/(samples − unknowns).
+        oversampling: Samples for each unknown.
+        waste: A fit's variance goes as 1/(samples − waste·unknowns). It is 1 for random samples,
+            and 0 for those that are chosen to be orthogonal.
         room: The core's size as a multiple of the rank. Its error reaches the whole matrix
             multiplied by rank/(size − rank).
         near, strides: How many consecutive distances, and evenly spaced far ones, show a rotation.
@@ -51,6 +53,7 @@ class Plan(NamedTuple):
     """
 
     oversampling: float
+    waste: float
     room: float
     near: int
     strides: int
@@ -63,7 +66,7 @@ class Plan(NamedTuple):
         return math.ceil(self.room * rank) + _SPARE
 
 
-FOR_VECTORS = Plan(oversampling=1.3, room=1.5, near=8, strides=15, tables=True)
+FOR_VECTORS = Plan(oversampling=1.3, waste=1, room=1.5, near=8, strides=15, tables=True)
 """Less would save little and cost much. On SmolLM2's heads 8 strides left pairs mixed up, 12
 served, and 15 still fit in one pack."""
 
@@ -87,17 +90,17 @@ def refined(
     fixed: float | None = None,
 ) -> Reading:
     """`read(effort)` as often as the goal, or a `fixed` one, needs: within half the budget left."""
-    before, over = problem.view.meter.spent, plan.oversampling
-    reading, done = read(1), over - 1
+    before, over, waste = problem.view.meter.spent, plan.oversampling, plan.waste
+    reading, done = read(1), over - waste
     cost, found = problem.view.meter.spent - before, error(reading)
     for _ in range(_RETRIES):
         goal = fixed or goal_for(problem, found * (done / (over * MOST_EFFORT)) ** 0.5)
         affordable = problem.view.remaining / 2 / max(cost, 1)
         if not found > NEAR_ENOUGH * goal or affordable < 1:
             break
-        wanted = (done * ((found / goal) ** 2 - 1) + 1) / over
+        wanted = (done * ((found / goal) ** 2 - 1) + waste) / over
         # A first reading's error is mostly that of its worst fits, which a little more mends.
         effort = min(max(wanted, 1), affordable, MOST_EFFORT, 8 * done)
-        reading, done = reading.merged(read(effort)), done + over * effort - 1
+        reading, done = reading.merged(read(effort)), done + over * effort - waste
         found = error(reading)
     return reading

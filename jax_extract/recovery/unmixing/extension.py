@@ -72,10 +72,11 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
     groups, count = -(-len(outside) // slots), sphere.plan.samples(rank, effort)
     mirrored = min(_MIRRORED, groups)
     sphere.view.require(count * (groups + mirrored))
-    q, signs = spread_out(rng, size, count), rng.choice([-1.0, 1.0], (count, groups, slots))
+    q = _telling(rng, core.queries[..., :-1], count)
+    signs = rng.choice([-1.0, 1.0], (count, groups, slots))
     members = np.arange(groups * slots).reshape(groups, slots) % len(outside)
     occupants = (np.arange(slots) + np.arange(count)[:, None]) % slots
-    centres, sine, _ = carriers(packing, core, q)
+    centres, sine, _ = carriers(packing, core, q, rng.standard_normal((count, slots, size)))
     centres, parts = (1 - sine**2) ** 0.5 * centres, []
     for part in blocks(count, (groups + mirrored) * slots * sphere.view.width):
         steps = sine * signs[part, ..., None] * outside[members[:, occupants[part]].swapaxes(0, 1)]
@@ -122,8 +123,8 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     rng, inside, outside = sphere.rng, sphere.basis[:size], sphere.basis[size:]
     packs = -(-sphere.plan.samples(rank, effort) // slots) + 1
     sphere.view.require(packs * (len(outside) + 1))
-    origin, steps = spread_out(rng, size, 1), spread_out(rng, size, packs, slots)
-    carried = carriers(packing, core, origin.repeat(packs, axis=0), SPREAD)
+    origin, steps = spread_out(rng, size, 1), _telling(rng, core.keys.mT, packs, slots)
+    carried = carriers(packing, core, origin.repeat(packs, axis=0), steps, SPREAD)
     length = max(carried.sine, carried.step)
     sine = carried.step / length
     if sine < 1:
@@ -145,6 +146,16 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     found = regress(features, value[:, 1:], variance[:, 1:], metric)
     of_bias = (1 - cosine) / sine * core.queries[:, None, :, -1]
     return _as_reading(found._replace(solution=signs * (found.solution - of_bias)))
+
+
+def _telling(
+    rng: np.random.Generator, factors: Float[np.ndarray, "heads rank size"], *shape: int
+) -> Float[np.ndarray, "*shape size"]:
+    """Unit vectors that are spread out. For a lone head they keep to the directions that it sees."""
+    heads, rank, size = factors.shape
+    if heads > 1 or rank >= size:
+        return spread_out(rng, size, *shape)
+    return spread_out(rng, rank, *shape) @ np.linalg.svd(factors[0], full_matrices=False)[2]
 
 
 def _as_reading(found: Fit) -> Reading:

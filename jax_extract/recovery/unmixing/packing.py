@@ -97,7 +97,7 @@ def choose_packing(reader: VectorReader, reach: int) -> Packing:
     # A first reading need only be good enough for the polish to start from.
     goal = min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
     while True:
-        packing = with_best_angle(Packing(reader, first + np.arange(slots), most))
+        packing = _with_best_angle(Packing(reader, first + np.arange(slots), most))
         repeats = max(_FIT_GROWTH * packing.noise / goal, 1) ** 2
         if best and least < np.inf and not repeats / slots < least:
             return best
@@ -125,7 +125,7 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     return False
 
 
-def with_best_angle(packing: Packing) -> Packing:
+def _with_best_angle(packing: Packing) -> Packing:
     """With the steps that show the scores best, and the noise that they then have."""
     reader, count = packing.reader, -(-_SCORES_A_TRIAL // packing.slots)
     sphere, sines = reader.sphere, _SINES[:, None]
