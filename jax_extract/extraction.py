@@ -27,6 +27,7 @@ from jax_extract.recovery.given import Given, as_batches
 from jax_extract.recovery.heads import SideBySide
 from jax_extract.recovery.method import Method
 from jax_extract.recovery.transformer import WithUnits
+from jax_extract.recovery.unmixing import Unmixing
 from jax_extract.recovery.values import EveryOutput
 from jax_extract.results.result import ExtractionError, Result
 from jax_extract.status import Status
@@ -49,9 +50,10 @@ def extract(
 
     Args:
         oracle: The black box.
-        method: `Unmixing()`, `Isolation()`, `Fit()` or `Interpolation(...)`. By default, unmixing
-            for vector answers, isolation for one number or where unmixing falls short on a bare
-            layer, a fit for a small layer that is defended, and interpolation in mpmath.
+        method: `Unmixing()`, `Isolation()`, `IsolationByValue()`, `Fit()` or `Interpolation(...)`.
+            By default, unmixing for vector answers; for one number, isolation if the layer is bare
+            and isolation by value if it has a norm, positions or a cap; a fit for a small layer
+            with rough answers; and interpolation in mpmath.
         seed: Fixes every random choice.
         throw: Whether a failure raises `ExtractionError`, or is returned as a result.
         max_queries: A budget for recovery and check queries together, journalled ones included.
@@ -95,7 +97,7 @@ def extract_heads(
     The arguments are those of `extract`. The only method is `Unmixing()`.
     """
     _require(oracle, method)
-    if method and not method.reads_positions:
+    if method and not isinstance(method, Unmixing):
         raise ValueError("extract_heads reads vectors and positions; its only method is Unmixing()")
     run = _Run(seed, False, max_queries, tolerance, progress, journal)
     result = run.of(oracle, [SideBySide(run.tolerance)])
@@ -184,8 +186,8 @@ def _require(oracle: object, method: object = None) -> None:
         raise TypeError(f"expected an Oracle, not {type(oracle).__name__}; see Oracle.from_jax")
     if not isinstance(method, Method | None):
         raise TypeError(
-            f"method must be Interpolation(...), Isolation(), Unmixing(), Fit() or None, "
-            f"not {method!r}"
+            "method must be Interpolation(...), Isolation(), IsolationByValue(), Unmixing(), Fit() "
+            f"or None, not {method!r}"
         )
 
 

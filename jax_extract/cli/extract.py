@@ -10,6 +10,7 @@ from jax_extract.checkpoints.scopes import open_scope
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES
 from jax_extract.cli import conclusion, options
 from jax_extract.cli.function import load_function
+from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation.method import too_many_for
 from jax_extract.recovery.method import Method
 
@@ -18,6 +19,7 @@ _NOISE = "Approximate answers"
 
 class MethodName(enum.StrEnum):
     AUTO = "auto"
+    BY_VALUE = "by-value"
     FIT = "fit"
     INTERPOLATION = "interpolation"
     ISOLATION = "isolation"
@@ -181,13 +183,8 @@ def _choose_method(
     name: MethodName, heads: int | None, max_heads: int | None, digits: int | None
 ) -> Method | None:
     counted = heads is not None or max_heads is not None
-    in_floats = {
-        MethodName.FIT: jx.Fit(),
-        MethodName.ISOLATION: jx.Isolation(),
-        MethodName.UNMIXING: jx.Unmixing(),
-    }
-    if name in in_floats and (counted or digits is not None):
+    if name in IN_FLOATS and (counted or digits is not None):
         raise ValueError("--heads, --max-heads and --digits are for --method interpolation")
     if name is MethodName.INTERPOLATION or counted or digits is not None:
         return jx.Interpolation(heads=heads, max_heads=max_heads, affine=None)
-    return in_floats.get(name)
+    return IN_FLOATS[name]() if name in IN_FLOATS else None

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax_extract import limits
 from jax_extract.experiments.targets import RANDOM, Subject
+from jax_extract.recovery.choice import IN_FLOATS
 
-METHODS = ("auto", "fit", "interpolation", "isolation", "unmixing")
+METHODS = tuple(sorted(["auto", "interpolation", *IN_FLOATS]))
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 

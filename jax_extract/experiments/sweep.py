@@ -10,10 +10,8 @@ from jax_extract.experiments import log
 from jax_extract.experiments.settings import SETTINGS, Trial
 from jax_extract.extraction import extract, extract_heads
 from jax_extract.oracle import Oracle
-from jax_extract.recovery.fit import Fit
+from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.recovery.isolation import Isolation
-from jax_extract.recovery.unmixing import Unmixing
 from jax_extract.results.summary import error_against
 
 _OTHER_STREAM = 2**32
@@ -25,27 +23,25 @@ def obstacle(trial: Trial) -> str | None:
     target, method = trial.target, trial.method
     if trial.digits and not target.exact:
         return "this target does not run at mpmath precisions"
-    if trial.digits and method in ("fit", "isolation", "unmixing"):
+    if trial.digits and method in IN_FLOATS:
         return f"{method} does not run at mpmath precisions"
-    if target.whole and method in ("fit", "isolation", "interpolation"):
+    if target.whole and method not in ("auto", "unmixing"):
         return f"{method} cannot read a whole block or model"
-    if method == "fit":
-        return Fit.obstacle(Interface(trial.width, trial.precision, outputs=target.outputs))
-    if method == "unmixing" and Unmixing.obstacle(
+    if method not in IN_FLOATS:
+        return None
+    found = IN_FLOATS[method].obstacle(
         Interface(trial.width, trial.precision, outputs=target.outputs)
-    ):
+    )
+    if found and method == "unmixing":
         return "unmixing needs a width of 4 and 3 outputs, or more (see --readout and --outputs)"
-    return None
+    return found
 
 
 def run_trial(trial: Trial) -> dict[str, Any]:
     box, truth = trial.target.build(trial)
-    method = {
-        "interpolation": Interpolation(heads=trial.heads, affine=trial.target.affine),
-        "fit": Fit(),
-        "isolation": Isolation(),
-        "unmixing": Unmixing(),
-    }.get(trial.method)
+    method = IN_FLOATS[trial.method]() if trial.method in IN_FLOATS else None
+    if trial.method == "interpolation":
+        method = Interpolation(heads=trial.heads, affine=trial.target.affine)
     result = (extract_heads if trial.target.whole else extract)(
         _defended(box, trial),
         method,

@@ -1,19 +1,30 @@
 """The methods to try when the user names none, and which of their endings stands."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_extract.engine.blackbox import Interface
+from jax_extract.model.attention import Attention
+from jax_extract.recovery.by_value import IsolationByValue
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.driver import Deferring, Ending
 from jax_extract.recovery.fit import Fit
+from jax_extract.recovery.fit.effort import first_count
+from jax_extract.recovery.fit.method import Finishing
 from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.recovery.isolation import Isolation
 from jax_extract.recovery.method import Method
 from jax_extract.recovery.unmixing import Unmixing
 from jax_extract.status import Failure, Status
 
+IN_FLOATS: dict[str, type[Method]] = {
+    kind.name: kind for kind in (IsolationByValue, Fit, Isolation, Unmixing)
+}
+"""The methods that take no options, by name."""
+
+_FALLBACKS = (IsolationByValue, Fit)
 _FINAL = (Status.BUDGET_SPENT, Status.WRONG_SHAPE)
 _FAULTS = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
 
@@ -38,8 +49,10 @@ def for_one_number(box: Interface) -> Method:
 
 
 def in_order(box: Interface) -> list[Method]:
-    first, last = ([] if kind.obstacle(box) else [kind()] for kind in (Unmixing, Fit))
-    return [*first, for_one_number(box), *last]
+    def possible(*kinds: type[Method]) -> list[Method]:
+        return [kind() for kind in kinds if not kind.obstacle(box)]
+
+    return [*possible(Unmixing), for_one_number(box), *possible(IsolationByValue, Fit)]
 
 
 def attempts(
@@ -47,14 +60,25 @@ def attempts(
 ) -> list[Attempt]:
     """Run methods in turn, for as long as the next could do better.
 
-    The first gives way to a fit if its survey shows that it would only use up the budget.
+    The first goes last if its survey shows that it would only use up the budget.
     """
     first, *rest = methods
-    made = [Attempt(first, run(first, _suits_a_fit if Fit() in rest else None))]
-    if made[0].ending.deferred:
-        made, rest = [Attempt(rest[-1], run(rest[-1], None))], [first, *rest[:-1]]
+
+    def likelier(measured: Survey) -> list[Method]:
+        """Under a cap isolation has no masks, and rough answers are best averaged."""
+        hindered = measured.relative_noise > _ROUGH or not isinstance(first, Unmixing)
+        return [m for m in rest if hindered and _is_capped(measured) and _is_needed(m, measured)]
+
+    ending = run(first, lambda measured: bool(likelier(measured)))
+    if ending.deferred and ending.survey:
+        ahead = likelier(ending.survey)
+        first, *rest = ahead + [each for each in methods if each not in ahead]
+        ending = run(first, None)
+    made = [Attempt(first, ending)]
     for method in rest:
-        if _could_do_better(method, made):
+        if isinstance(method, Fit) and (start := _worth_finishing(best(made))):
+            made.append(Attempt(method, run(Finishing(start), None)))
+        elif _could_do_better(method, made):
             made.append(Attempt(method, run(method, None)))
     return made
 
@@ -82,35 +106,51 @@ def with_account(ending: Ending, made: Sequence[Attempt], queries: int) -> Endin
     return dataclasses.replace(ending, failure=Failure(ending.failure.status, message))
 
 
-def _suits_a_fit(measured: Survey) -> bool:
-    """Under a cap isolation has no masks, and rough answers are best averaged."""
-    rough = measured.relative_noise > _ROUGH
-    return bool(_is_capped(measured) and (rough or Unmixing.obstacle(measured.view.box)))
-
-
 def _is_capped(measured: Survey) -> bool:
-    cap = measured.view.box.max_token_norm or float("inf")
+    cap = measured.view.box.max_token_norm or math.inf
     return cap < _TIGHT * measured.view.width**0.5 * max(measured.scale, 1)
+
+
+def _is_needed(method: Method, measured: Survey) -> bool:
+    """Whether it is one of the fallbacks, and suits the black box.
+
+    From clean answers to any tokens, they find nothing that the other methods miss.
+    """
+    hindered = bool(measured.norm) or _is_capped(measured)
+    if isinstance(method, IsolationByValue):
+        return hindered and measured.relative_noise <= _ROUGH
+    return isinstance(method, Fit) and (hindered or measured.relative_noise > _CLEAN)
+
+
+def _worth_finishing(standing: Attempt) -> Attention | None:
+    """A model from under a cap, if the user gave a budget that would take it nearer the noise."""
+    ending, measured = standing.ending, standing.ending.survey
+    if ending.failure or ending.ordered or isinstance(standing.method, Fit):
+        return None
+    assert ending.estimate
+    assert measured
+    left = measured.view.meter.remaining
+    wanted = _is_capped(measured) and ending.open_ended and first_count(measured.view.box) < left
+    return ending.estimate.model.attention if wanted and left < math.inf else None
 
 
 def _could_do_better(method: Method, made: Sequence[Attempt]) -> bool:
     standing, endings = best(made), [each.ending for each in made]
-    failure, fitted = standing.ending.failure, isinstance(standing.method, Fit)
+    failure, fallback = standing.ending.failure, isinstance(method, _FALLBACKS)
     if any(
         not _reads(method, each) or (each.failure and each.failure.status in _FINAL)
         for each in endings
     ):
         return False
     if not failure:  # A fit has already spent what would pay.
-        return not (fitted or isinstance(method, Fit)) and standing.error > standing.ending.aim
-    if not isinstance(method, Fit) or not _reads(*standing):
+        settled = fallback or isinstance(standing.method, _FALLBACKS)
+        return not settled and standing.error > standing.ending.aim
+    if not fallback or not _reads(*standing):
         return True
-    # From clean answers to any tokens, a fit finds nothing that the other methods miss.
     measured = standing.ending.survey
-    defended = measured and (
-        measured.relative_noise > _CLEAN or _is_capped(measured) or measured.norm
+    return bool(
+        measured and _is_needed(method, measured) and failure.status is not Status.NOT_ATTENTION
     )
-    return bool(defended and failure.status is not Status.NOT_ATTENTION)
 
 
 def _reads(method: Method, ending: Ending) -> bool:

@@ -33,6 +33,7 @@ class Ending:
         normed, ordered: Whether a norm was seen in front, and the order of the tokens to matter.
         deferred: Whether the method gave way to another, and did not run.
         aim: The error that the method worked towards.
+        open_ended: Whether the user left that to the method, by naming no tolerance.
     """
 
     failure: Failure | None
@@ -43,6 +44,7 @@ class Ending:
     ordered: bool = False
     deferred: bool = False
     aim: float = 0.0
+    open_ended: bool = False
 
 
 def drive(
@@ -63,7 +65,14 @@ def drive(
     ending = _explain(problem, method, _judge(problem, ending, inputs))
     units, estimate = problem.view.units, ending.estimate
     estimate = estimate and estimate.rescaled(None if units is None else 1 / units)
-    return dataclasses.replace(ending, survey=problem.survey, estimate=estimate, aim=problem.aim)
+    return dataclasses.replace(
+        ending,
+        survey=problem.survey,
+        estimate=estimate,
+        ordered=ending.ordered or isinstance(ending.failure, causes.Ordered),
+        aim=problem.aim,
+        open_ended=tolerance is None,
+    )
 
 
 def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float | None) -> Problem:
@@ -88,7 +97,7 @@ def _recover(problem: Problem, method: Method, defers: Deferring | None) -> Endi
     try:
         method.admit(problem, traits := measure_traits(problem.survey, problem.rng))
         if defers and not traits.ordered and defers(problem.survey):
-            return Ending(None, deferred=True)
+            return Ending(None, problem.survey, deferred=True)
         causes.require_signal(problem.survey, problem.tolerance, method.averaging)
         for estimate in method.recover(problem):  # noqa: B007 (the last is wanted)
             pass
@@ -105,7 +114,6 @@ def _recover(problem: Problem, method: Method, defers: Deferring | None) -> Endi
     bent = traits and traits.averages and (traits.norm if method.reads_norms else not traits.linear)
     normed = problem.survey.norm or bent
     ordered = (traits and traits.ordered) or (estimate and estimate.model.positions)
-    ordered = ordered or isinstance(failure, causes.Ordered)
     return Ending(failure, estimate=estimate, normed=bool(normed), ordered=bool(ordered))
 
 

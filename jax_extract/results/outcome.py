@@ -17,7 +17,7 @@ class Outcome:
         status: Recovered, or the cause of the failure.
         message: The outcome in words, with the remedy after a failure.
         model: The recovered model. After a failure, the best attempt or None.
-        method: "unmixing", "isolation", "fit" or "interpolation"; or "check", from `check`.
+        method: "unmixing", "isolation", "by-value", "fit" or "interpolation"; or "check".
         queries_by_stage: The recovery queries of each stage.
         check_queries: Queries spent on the noise probe and the final check.
         tokens: The tokens in all those queries, or 0 if the release that ran them did not count.

@@ -86,7 +86,7 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores) -> Scores:
 
 
 def _along_values(section: Section, values: np.ndarray, scores: Scores, q: np.ndarray) -> Logs:
-    """[q, heads, hidden rows], first from steps that keep the sharpest head soft, then long ones."""
+    """[q, heads, hidden rows]. The first steps keep the sharpest head soft."""
     (keys, queries), positions, hidden, rng = *scores[:2], section.hidden, section.rng
     heads, q = len(values), q[:, None]
     z = turned(score_vectors(Factored(None, queries), q[:, 0]), positions.angles)

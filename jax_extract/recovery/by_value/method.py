@@ -41,7 +41,7 @@ class IsolationByValue(Method):
     def obstacle(box: Interface) -> str | None:
         if box.digits is not None:
             return "IsolationByValue is for floating-point black boxes; use Interpolation"
-        if box.outputs is not None:
+        if (box.outputs or 1) > 1:
             return "IsolationByValue reads one number; give the Oracle a readout, or use Unmixing"
         if box.width < _NARROWEST:
             return f"IsolationByValue needs a width of at least {_NARROWEST}; use Fit"

@@ -21,7 +21,10 @@ _BEYOND_ROUNDING = 1e-5
 _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
 
 
-_UNMIXING = "Unmixing reads that from vector answers: give the Oracle all of the layer's outputs."
+READERS = (
+    "Unmixing reads that from all of the layer's outputs, and IsolationByValue from one number, in "
+    "float32 or better."
+)
 
 WHOLE_MODELS = "For the heads of a whole block or model, use extract_heads (--scope)."
 
@@ -38,13 +41,13 @@ def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator
     if traits.averages and traits.norm:
         raise _outside(
             f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a "
-            f"token does not reach it. {_UNMIXING} Or query the attention sub-layer alone."
+            f"token does not reach it. {READERS} Or query the attention sub-layer alone."
         )
     require_softmax(traits, behind_norm=False)
     if traits.ordered:
         raise _window(measured, 3, rng) or _outside(
             "The black box is position-dependent: swapping two earlier tokens changes its answer, "
-            f"as with rotary positions or a relative bias. {_UNMIXING}"
+            f"as with rotary positions or a relative bias. {READERS}"
         )
 
 
@@ -91,10 +94,10 @@ def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Gener
 
 
 def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure | None:
-    # Behind a norm no token is large enough to tell a window from top-k. Unmixing reads windows.
+    # Behind a norm no token is large enough to tell a window from top-k.
     if measured.norm or (window := find_window(measured, length, rng)) is None:
         return None
-    return _outside(
+    return Ordered(
         f"The black box attends only to its last {window} tokens: it has a sliding window. Give "
         f"the Oracle max_length={window} to recover it for sequences of up to that length."
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax_extract.arithmetic import joined, rms
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
+from jax_extract.model.attention import Attention
 from jax_extract.recovery.diagnosis import causes
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import NARROWEST, natural_survey
@@ -36,6 +37,8 @@ A step of under the square of that is too small for the gain to show, and is tak
 
 _FINEST_AIM = 1e-5
 """Answers that give this at once are not worth averaging."""
+
+_FLOAT64 = float(np.finfo(float).eps)
 
 _OVER_SCALE = 2.5
 """Tokens are natural, or at most this many times the size at which the sharpest scores are ±1."""
@@ -96,7 +99,7 @@ class Fit(Method):
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         problem = problem.through(problem.view.but(readout=None))
         length = order.longest(problem.during("order"))
-        student = _found(problem.during("search"))
+        student = _found(problem.during("search"), self._start(problem))
         first, estimate = student.samples.size, estimate_of(problem, student)
         problem = problem.during("refining")
         while count := effort.next_count(problem, student, estimate, first):
@@ -109,6 +112,9 @@ class Fit(Method):
         if student.samples.size > first and (more := grown(student, problem.rng)) is not student:
             estimate = estimate_of(problem, more)
         yield _vouched_for(problem, estimate, length)
+
+    def _start(self, problem: Problem) -> np.ndarray:
+        return np.zeros((0, problem.width, problem.width + 1))
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -131,12 +137,26 @@ class Fit(Method):
         )
 
 
-def _found(problem: Problem) -> Student:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finishing(Fit):
+    """A fit that starts from another method's model, and averages even clean answers."""
+
+    start: Attention
+
+    def aim(self, relative_noise: float) -> float:
+        return max(relative_noise, _FLOAT64) / self.averaging**2
+
+    def _start(self, problem: Problem) -> np.ndarray:
+        size = 1.0 if problem.survey.norm else problem.survey.scale
+        return self.start.scoring * size * np.append(np.full(problem.width, size), 1)
+
+
+def _found(problem: Problem, start: np.ndarray) -> Student:
     """Heads that explain random samples down to the noise."""
-    width, count = problem.width, effort.first_count(problem.view.box)
+    count = effort.first_count(problem.view.box)
     problem.view.require(int(count / BULK))
     samples = asking.ask_at_random(problem, int(min(count, problem.view.remaining / 2)))
-    student = Student(np.zeros((0, width, width + 1)), samples)
+    student = Student(start, samples).descended(STEPS)
     for _ in range(_SEARCHES):
         before, student = student, grown(student, problem.rng).descended(2 * STEPS)
         count = int(min(student.samples.size, problem.view.remaining / 2, effort.room(student)))

@@ -32,7 +32,7 @@ _FARTHEST = 2
 _ORDERED = (
     "The black box is position-dependent: moving a token changes its answer, as with rotary "
     "positions, a relative bias or a sliding window. Fit reads no positions. Unmixing does, from "
-    "all of the layer's outputs."
+    "all of the layer's outputs, and IsolationByValue from one number in float32 or better."
 )
 
 

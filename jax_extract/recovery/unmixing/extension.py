@@ -151,7 +151,7 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
 def _telling(
     rng: np.random.Generator, factors: Float[np.ndarray, "heads rank size"], *shape: int
 ) -> Float[np.ndarray, "*shape size"]:
-    """Unit vectors that are spread out. For a lone head they keep to the directions that it sees."""
+    """Unit vectors that are spread out. A lone head gets only directions that it sees."""
     heads, rank, size = factors.shape
     if heads > 1 or rank >= size:
         return spread_out(rng, size, *shape)
