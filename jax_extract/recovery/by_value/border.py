@@ -94,7 +94,8 @@ def _along_values(section: Section, values: np.ndarray, scores: Scores, q: np.nd
     own = scores_at(scores.scoring, positions, q, q[:, 0], np.array([[1, 0]]))
     constants = own[..., 0] - own[..., 1] - np.vecdot(vectors, q)
     x, shifts = np.zeros((len(q), 0, q.shape[2])), np.zeros((len(q), 0))
-    for sine in (min(_LONGEST, 1 / scores.sizes.max()), _LONGEST):
+    soft = min(_LONGEST, 1 / scores.sizes.max())
+    for sine in (soft, _LONGEST) if soft < _LONGEST / 2 else (soft,):
         towards = rng.standard_normal((len(q), _SAMPLES(heads * (heads + 1)), heads)) @ hidden
         fresh = softened(tilted(q, towards, sine), vectors, constants, rng)
         x, shifts = np.append(x, fresh, axis=1), np.append(shifts, section.pair_shifts(fresh, q), 1)

@@ -29,11 +29,15 @@ class Section(Sphere):
         default_factory=lambda: np.zeros((0, 1))
     )
 
-    plan: ClassVar[Plan] = Plan(oversampling=1, waste=0, room=1.2, near=2, strides=2, tables=False)
+    plan: ClassVar[Plan] = Plan(
+        oversampling=1, waste=0, spare=3, room=1.2, near=2, strides=2, tables=False
+    )
     """A query gives one score, so every sample counts. Isolated heads leave digits to spare."""
 
     def without(self, directions: Float[np.ndarray, "count width"]) -> Self:
-        every = np.linalg.qr(self.basis @ directions.T, mode="complete")[0].T @ self.basis
+        """The first of them that is hidden keeps its direction."""
+        every, triangle = np.linalg.qr(self.basis @ directions.T, mode="complete")
+        every = np.copysign(1, triangle[0, 0]) * every.T @ self.basis
         hidden, kept = np.split(every, [len(directions)])
         before = self.hidden.reshape(-1, self.view.width)
         mixed = geometry.rotation(self.rng, len(kept)) @ kept

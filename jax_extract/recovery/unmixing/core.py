@@ -18,6 +18,9 @@ from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
 _LEAST_ROOM = 1.2
 """A subspace that turns out to be only this many times the rank will still do."""
 
+_FEW = 4
+"""Matrices. The fit to a pack's worth of them needs no settling."""
+
 _MIDDLE = 60
 """The farthest distance at which near readings of a rough rotation can still level tokens."""
 
@@ -129,7 +132,8 @@ def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
     starts = [start or rotation.realised(near)]
     starts += [rotation.realised_far(far, near)] if start and len(far.values) > 1 else []
     fits = (rotation.fitted(each, every) for each in starts)
-    return min(fits, key=lambda head: head.misfit(every))
+    best = min(fits, key=lambda head: head.misfit(every))
+    return rotation.settled(best, every) if len(every.distances) <= _FEW else best
 
 
 def _in_sight(far: Matrices) -> Matrices:

@@ -9,9 +9,6 @@ import numpy as np
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import SAFETY, TINY
 
-_SPARE = 4
-"""Samples and dimensions beyond a plan's multiples, for tiny problems."""
-
 NEEDED = 0.75
 """A first fit has a third more samples than unknowns, so it rests on this share of them."""
 
@@ -46,6 +43,7 @@ class Plan(NamedTuple):
         oversampling: Samples for each unknown.
         waste: A fit's variance goes as 1/(samples − waste·unknowns). It is 1 for random samples,
             and 0 for those that are chosen to be orthogonal.
+        spare: Samples and dimensions beyond those multiples, for tiny problems.
         room: The core's size as a multiple of the rank. Its error reaches the whole matrix
             multiplied by rank/(size − rank).
         near, strides: How many consecutive distances, and evenly spaced far ones, show a rotation.
@@ -54,19 +52,20 @@ class Plan(NamedTuple):
 
     oversampling: float
     waste: float
+    spare: int
     room: float
     near: int
     strides: int
     tables: bool
 
     def samples(self, unknowns: int, effort: float = 1.0) -> int:
-        return math.ceil(self.oversampling * effort * unknowns) + _SPARE
+        return math.ceil(self.oversampling * effort * unknowns) + self.spare
 
     def core_size(self, rank: int) -> int:
-        return math.ceil(self.room * rank) + _SPARE
+        return math.ceil(self.room * rank) + self.spare
 
 
-FOR_VECTORS = Plan(oversampling=1.3, waste=1, room=1.5, near=8, strides=15, tables=True)
+FOR_VECTORS = Plan(oversampling=1.3, waste=1, spare=4, room=1.5, near=8, strides=15, tables=True)
 """Less would save little and cost much. On SmolLM2's heads 8 strides left pairs mixed up, 12
 served, and 15 still fit in one pack."""
 

@@ -19,6 +19,9 @@ _PROJECTIONS = 30
 _SWEEPS = 8
 """Of alternating least squares, from a start that is already near the noise."""
 
+_MOST_ROUNDS, _LEAST_GAIN = 32, 0.03
+"""Of such sweeps, and of the misfit. SmolLM2's heads take about twenty rounds from 3 matrices."""
+
 _WHITER = 0.65
 """A Hankel matrix repeats its blocks, which evens out their noise. At this share of it, `rank_of`
 keeps what is a third over white noise; a weak pair that is dropped spoils its neighbours too."""
@@ -134,6 +137,16 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
         if stilled.misfit(found) < (1 + PEAK * fewer / found.values.size) * best.misfit(found):
             return stilled
     return best
+
+
+def settled(head: Rotation, found: Matrices) -> Rotation:
+    """Few matrices tie the pairs down so loosely that sweeps come down to the noise slowly."""
+    for _ in range(_MOST_ROUNDS if len(head.angles) else 0):
+        if (before := head.misfit(found)) < len(found.distances):
+            break
+        if (head := _swept(head, found)).misfit(found) > (1 - _LEAST_GAIN) * before:
+            break
+    return head
 
 
 def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
