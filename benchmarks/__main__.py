@@ -23,6 +23,7 @@ SECTIONS = (
     "real",
     "unmixing",
     "shipped",
+    "by_value",
     "whole",
     "noise",
     "transformer",

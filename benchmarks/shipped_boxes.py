@@ -1,4 +1,4 @@
-"""Random small sub-layers in NumPy, with norms, positions and vector answers."""
+"""Random small sub-layers in NumPy, with norms and positions, and vector or scalar answers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.boxes import Case, between
 from benchmarks.sublayers import NORMS, random_layer
 from jax_extract.checkpoints.folding import folded
+from jax_extract.model.canonical import read_out
 from jax_extract_models import Buckets, Rotary, SubLayer
 from jax_extract_models.positions import alibi_slopes
 
@@ -20,7 +21,8 @@ class ShippedCase(Case):
     params: dict[str, Any]
 
     def function(self, X: np.ndarray) -> np.ndarray:
-        return sublayer(self.layer, self.params, X, **self.changes)
+        found = sublayer(self.layer, self.params, X, **self.changes)
+        return found if self.truth.outputs else found[:, 0]
 
     def typical_answer(self) -> float:
         X = self.sizes * np.random.default_rng(0).normal(size=(64, 3, self.truth.width))
@@ -154,12 +156,35 @@ def odd_surroundings(rng: np.random.Generator) -> Case:
     return case.but(changes=changes[rng.integers(len(changes))])
 
 
+def one_number(draw: Callable[[np.random.Generator], Case]) -> Callable[..., Case]:
+    """Only the first output, of a layer with room for isolation by value."""
+
+    def first_output(rng: np.random.Generator) -> Case:
+        while (truth := (case := draw(rng)).truth).width < 4 * truth.heads + 8:
+            pass
+        return case.but(truth=read_out(truth, np.eye(truth.outputs or 1)[0]))
+
+    return first_output
+
+
 KINDS: dict[str, dict[str, Callable[[np.random.Generator], Case]]] = {
     "inside": {
         "any norm and positions": shipped,
         "the same, with uneven heads": uneven_heads,
         "the same, with limits": limited,
+        "one number, any norm and positions": one_number(shipped),
+        "one number, uneven heads": one_number(uneven_heads),
+        "one number, with limits": one_number(limited),
     },
-    "rough": {"vectors with noise": noisy, "vectors in 16 bits": half_precision},
-    "outside": {"vectors, odd scores": odd_scores, "vectors, odd surroundings": odd_surroundings},
+    "rough": {
+        "vectors with noise": noisy,
+        "vectors in 16 bits": half_precision,
+        "one number behind a norm, with noise": one_number(noisy),
+    },
+    "outside": {
+        "vectors, odd scores": odd_scores,
+        "vectors, odd surroundings": odd_surroundings,
+        "one number, odd scores": one_number(odd_scores),
+        "one number, odd surroundings": one_number(odd_surroundings),
+    },
 }

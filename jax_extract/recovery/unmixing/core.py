@@ -10,7 +10,7 @@ from jax_extract.model.formula import Factored, in_pairs
 from jax_extract.recovery.significance import NOISE_DOUBT, SLACK
 from jax_extract.recovery.unmixing import columns, rotation
 from jax_extract.recovery.unmixing.columns import Core
-from jax_extract.recovery.unmixing.effort import Reading, goal_for, refined
+from jax_extract.recovery.unmixing.effort import FOR_VECTORS, Reading, goal_for, refined
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
@@ -90,6 +90,8 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
     first, dimensions = packing.distances[0], len(packing.reader.sphere.basis)
     plan, heads = packing.reader.sphere.plan, list[Rotation]()
     found: list[list[Matrices]] = []
+    if packing.reader.ranks.max() >= size:  # No two matrices hold so many pairs.
+        plan = FOR_VECTORS
 
     def rung(distances: np.ndarray, known: Core | None, ahead: int | None) -> Core:
         """Read until the goal is met, or until tokens can be levelled so far `ahead`."""

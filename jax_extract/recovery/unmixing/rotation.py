@@ -19,8 +19,9 @@ _PROJECTIONS = 30
 _SWEEPS = 8
 """Of alternating least squares, from a start that is already near the noise."""
 
-_MOST_ROUNDS, _LEAST_GAIN = 32, 0.03
-"""Of such sweeps, and of the misfit. SmolLM2's heads take about twenty rounds from 3 matrices."""
+_MOST_SWEEPS, _PATIENCE, _STALLED = 1000, 25, 0.95
+"""With momentum. They end when the second many leave the third share of the misfit. From three
+matrices, SmolLM2's heads take 30 to 200."""
 
 _WHITER = 0.65
 """A Hankel matrix repeats its blocks, which evens out their noise. At this share of it, `rank_of`
@@ -140,12 +141,17 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
 
 
 def settled(head: Rotation, found: Matrices) -> Rotation:
-    """Few matrices tie the pairs down so loosely that sweeps come down to the noise slowly."""
-    for _ in range(_MOST_ROUNDS if len(head.angles) else 0):
-        if (before := head.misfit(found)) < len(found.distances):
+    """Few matrices tie the pairs down so loosely that sweeps need momentum to reach the noise."""
+    before, run, misfits = head, 0, [head.misfit(found)]
+    for _ in range(_MOST_SWEEPS if len(head.angles) else 0):
+        stalled = len(misfits) > _PATIENCE and misfits[-1] > _STALLED * misfits[-_PATIENCE]
+        if stalled or misfits[-1] < len(found.distances) * 2 / 3:
             break
-        if (head := _swept(head, found)).misfit(found) > (1 - _LEAST_GAIN) * before:
-            break
+        pairs = zip(head, before, strict=True)
+        trial = _swept(Rotation(*(a + run / (run + 3) * (a - b) for a, b in pairs)), found, 1)
+        better = (misfit := trial.misfit(found)) < misfits[-1]
+        before, head, run = head, trial if better else head, (run + 1) * better
+        misfits.append(min(misfit, misfits[-1]))
     return head
 
 
@@ -194,10 +200,10 @@ def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotati
     )
 
 
-def _swept(now: Rotation, found: Matrices) -> Rotation:
+def _swept(now: Rotation, found: Matrices, sweeps: int = _SWEEPS) -> Rotation:
     """Least squares for K, for Q and for the angles in turn. An angle of zero stays."""
     weights = found.variances[:, None, None] ** -0.5
-    for _ in range(_SWEEPS):
+    for _ in range(sweeps):
         for _ in range(2):  # Transposed, the model has the same form with the angles reversed.
             features = np.concatenate(weights * now.turned_queries(found.distances), axis=1)
             residuals = np.concatenate(weights * now.residuals(found), axis=1)
