@@ -17,6 +17,7 @@ from jax_extract.engine.journal import open_journal
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.progress import progress_bar
 from jax_extract.engine.recognition import require_same_black_box
+from jax_extract.engine.view import View
 from jax_extract.files import PathLike
 from jax_extract.model import canonical
 from jax_extract.model.base import Model
@@ -228,7 +229,7 @@ class _Run:
                 box, self.max_queries, seed=self.seed, journal=journal, on_progress=advance
             )
             made = choice.attempts(
-                methods,
+                choice.narrowed(methods, View.of(meter), rng),
                 lambda way, defers: drive(meter, way, rng, self.tolerance, inputs or (), defers),
             )
             method, ending = choice.best(made)

@@ -1,13 +1,19 @@
 """The methods to try when the user names none, and which of their endings stands."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.meter import SURVEY
+from jax_extract.engine.view import View
 from jax_extract.model.attention import Attention
 from jax_extract.recovery.by_value import IsolationByValue
+from jax_extract.recovery.diagnosis.natural import shows_a_norm
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.driver import Deferring, Ending
 from jax_extract.recovery.fit import Fit
@@ -55,6 +61,16 @@ def in_order(box: Interface) -> list[Method]:
     return [*possible(Unmixing), for_one_number(box), *possible(IsolationByValue, Fit)]
 
 
+def narrowed(methods: list[Method], view: View, rng: np.random.Generator) -> list[Method]:
+    """Only those that read norms, if there is one. The others' surveys would be misled by it."""
+    readers = [each for each in methods if each.reads_norms]
+    if readers and not methods[0].reads_norms:
+        with contextlib.suppress(Failure):  # The first method will meet it too, and explain it.
+            view.require(methods[0].plan(view))
+            return readers if shows_a_norm(view.checks(SURVEY), rng.spawn(1)[0]) else methods
+    return methods
+
+
 def attempts(
     methods: Sequence[Method], run: Callable[[Method, Deferring | None], Ending]
 ) -> list[Attempt]:
@@ -66,8 +82,9 @@ def attempts(
 
     def likelier(measured: Survey) -> list[Method]:
         """Under a cap isolation has no masks, and rough answers are best averaged."""
-        hindered = measured.relative_noise > _ROUGH or not isinstance(first, Unmixing)
-        return [m for m in rest if hindered and _is_capped(measured) and _is_needed(m, measured)]
+        rough, capped = measured.relative_noise > _ROUGH, _is_capped(measured)
+        hindered = {Unmixing: rough and capped, IsolationByValue: rough}.get(type(first), capped)
+        return [each for each in rest if hindered and _is_needed(each, measured)]
 
     ending = run(first, lambda measured: bool(likelier(measured)))
     if ending.deferred and ending.survey:

@@ -19,6 +19,9 @@ _SOFT = 0.02
 """If attention weights change by less than this share between tokens of size 1/2 and of size 1,
 scores are under 0.05 there, and the layer must be meant for larger tokens."""
 
+_STRAIGHT = 1e-4
+"""Well over float32's rounding. A norm bends by 1, less whatever a residual connection adds."""
+
 _PAIRS = 8
 """Enough to give that share to a factor of 2."""
 
@@ -35,6 +38,15 @@ def natural_survey(view: View, rng: np.random.Generator) -> Survey:
         return measured
     measured = survey(view, rng)
     return dataclasses.replace(measured, view=view.capped(_LARGEST * root * max(measured.scale, 1)))
+
+
+def shows_a_norm(view: View, rng: np.random.Generator) -> bool:
+    """A dozen queries settle it for most bare layers, whose answer to one token is linear."""
+    modest = view.capped(_LARGEST * view.width**0.5)
+    x = modest.domain.draw(rng, 1.0, 3, 1)
+    whole, less, half, less_half = modest.ask_each(x, -x, x / 2, -x / 2)
+    bent = rms(whole - less - 2 * (half - less_half)) > _STRAIGHT * rms(whole - less)
+    return bool(bent and find_norm(modest, rng))
 
 
 def _bend(view: View, size: float, rng: np.random.Generator) -> float:
