@@ -133,6 +133,9 @@ def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
         far = joined([Matrices(*(each[:1] for each in near)), far])
     starts = [start or rotation.realised(near)]
     starts += [rotation.realised_far(far, near)] if start and len(far.values) > 1 else []
+    if start and len(far.values) == len(near.values) == 2:
+        further = rotation.one_further(far, near, len(start.queries))
+        starts += [rotation.realised_far(further, near)]
     fits = (rotation.fitted(each, every) for each in starts)
     best = min(fits, key=lambda head: head.misfit(every))
     return rotation.settled(best, every) if len(every.distances) <= _FEW else best

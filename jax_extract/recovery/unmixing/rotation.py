@@ -80,6 +80,18 @@ def realised_far(far: Matrices, near: Matrices) -> Rotation:
     return _from_zero(found._replace(angles=angles), far.distances[0])
 
 
+def one_further(far: Matrices, near: Matrices, rank: int) -> Matrices:
+    """The last matrix, moved on by the turn between the first two near ones.
+
+    Two pairs that one stride aliases onto the same angle are parted by the next.
+    """
+    left, strengths, right = np.linalg.svd(near.values[0], full_matrices=False)
+    step = (right[:rank].T / strengths[:rank]) @ left[:, :rank].T @ near.values[1]
+    distances, values = far.distances.copy(), far.values.copy()
+    distances[-1], values[-1] = distances[-1] + 1, values[-1] @ step
+    return far._replace(distances=distances, values=values)
+
+
 def best_stride(heads: list[Rotation], longest: int) -> int:
     """A stride near the longest at which fast pairs, once aliased, stay clear of all the others."""
 
@@ -178,6 +190,8 @@ def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
         rows = [slopes[turning], slopes[odd], slopes[a] + slopes[b], slopes[a] - slopes[b]]
         wanted = np.concatenate([logs[turning], logs[odd], logs[a] + logs[b], gaps]).real
         system = np.concatenate(rows).real.reshape(len(wanted), -1)
+        if not np.isfinite(system).all():
+            break
         change = np.linalg.lstsq(system, -wanted)[0].reshape(step.shape)
         if np.linalg.norm(change) > harm:
             break
