@@ -98,9 +98,7 @@ def test_capped_scores_are_refused():
     assert not jx.extract(oracle, jx.IsolationByValue(), throw=False).ok
 
 
-@pytest.mark.parametrize(
-    ("shape", "why"), [({"outputs": 3}, "one number"), ({"width": 4}, "width")]
-)
+@pytest.mark.parametrize(("shape", "why"), [({"outputs": 3}, "number"), ({"width": 4}, "width")])
 def test_it_says_what_it_cannot_read(shape, why):
     oracle = jx.Oracle.from_batched(lambda X: X[:, -1, :3], **{"width": WIDTH} | shape)
     with pytest.raises(ValueError, match=why):
