@@ -5,8 +5,10 @@ import numpy as np
 from jax_extract.arithmetic import joined
 from jax_extract.model.formula import Factored, in_pairs, score_vectors, scores_at
 from jax_extract.model.positions import Positions, turned
+from jax_extract.recovery.by_value.marking import TRIAL_STEP
 from jax_extract.recovery.by_value.network import Side, fit_network, softened
 from jax_extract.recovery.by_value.section import Section
+from jax_extract.recovery.significance import TINY
 from jax_extract.recovery.unmixing.belief import Scores, spread_gram
 from jax_extract.recovery.unmixing.effort import FOR_VECTORS
 from jax_extract.recovery.unmixing.levelling import Levels
@@ -18,6 +20,9 @@ from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
 _LONGEST = 0.5
 """Of a step along the values. It leaves room for a marker, and for levelling."""
 
+_TRIAL = 4
+"""Tokens that give the steepness along one value to a factor of 2."""
+
 _SAMPLES = FOR_VECTORS.samples
 """The border is a small part of the unknowns, and needs no thrift."""
 
@@ -25,16 +30,20 @@ _SAMPLES = FOR_VECTORS.samples
 def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
     """One head's. The same tokens are scored as q turns either way towards each value."""
     (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
-    sine = min(_LONGEST, 1 / scores.sizes.item())
-    count, cosine = _SAMPLES(keys.shape[2] + 1), (1 - sine**2) ** 0.5
-    middle = cosine * section.draw(len(hidden))
-    levels = Levels.of(scores.scoring, positions, middle, packing.distances)
-    levels = levels._replace(q=unit(middle))
-    x = levels.tokens(section.draw(len(hidden), 1, count), packing.sine).swapaxes(1, 2)
-    up, down = (packing.scores(x, (middle + s * hidden)[:, None]) for s in (sine, -sine))
-    change = Logs(
-        (up.value - down.value) / (2 * sine), (up.variance + down.variance) / (2 * sine) ** 2
-    )
+
+    def slopes(count: int, sines: np.ndarray) -> tuple[np.ndarray, Logs]:
+        middle, steps = section.draw(len(hidden)), sines[:, None] * hidden
+        cosines = np.sqrt(1 - sines[:, None] ** 2)
+        levels = Levels.of(scores.scoring, positions, cosines * middle, packing.distances)
+        x = levels._replace(q=middle).tokens(section.draw(len(hidden), 1, count), packing.sine)
+        x, spans = x.swapaxes(1, 2), 2 * sines[:, None, None, None]
+        up, down = (packing.scores(x, (cosines * middle + s)[:, None]) for s in (steps, -steps))
+        return x, Logs((up.value - down.value) / spans, (up.variance + down.variance) / spans**2)
+
+    # Scores may be several times steeper along a value than elsewhere.
+    trial = slopes(_TRIAL, np.full(len(hidden), TRIAL_STEP))[1]
+    steepness = np.sqrt(np.mean(trial.value**2 * np.isfinite(trial.variance), axis=(1, 2, 3)))
+    x, change = slopes(_SAMPLES(keys.shape[2] + 1), np.minimum(1 / (steepness + TINY), _LONGEST))
 
     features = turned(x[:, :, 0] @ keys[0], -packing.distances[0] * positions.angles)
     features = np.append(features, np.ones((*features.shape[:2], 1)), axis=2)
@@ -47,9 +56,10 @@ def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
     )
 
 
-def with_rows(section: Section, values: np.ndarray, scores: Scores) -> Scores:
+def with_rows(section: Section, values: np.ndarray, scores: Scores, soft: float) -> Scores:
     """All heads'. Each q gives their b_h along the values, and those are regressed on q.
 
+    A step of `soft` along a head's own marker moves its score by under 1.
     A head of full rank has rows there that are new, and no mixture of those that it has.
     """
     (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
@@ -61,7 +71,8 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores) -> Scores:
         + full * section.rng.normal(size=(count, heads)) @ hidden / dimensions**0.5
     )
     parts = blocks(count, 2 * _SAMPLES(heads * (heads + 1)) * section.view.width * 2)
-    b, variances = joined([_along_values(section, values, scores, q[at]) for at in parts])
+    soft = min(_LONGEST, 1 / scores.sizes.max(), 3 * soft)
+    b, variances = joined([_along_values(section, values, scores, q[at], soft) for at in parts])
 
     if full:
         basis = np.concatenate([section.basis, hidden])
@@ -85,7 +96,9 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores) -> Scores:
     )
 
 
-def _along_values(section: Section, values: np.ndarray, scores: Scores, q: np.ndarray) -> Logs:
+def _along_values(
+    section: Section, values: np.ndarray, scores: Scores, q: np.ndarray, soft: float
+) -> Logs:
     """[q, heads, hidden rows]. The first steps keep the sharpest head soft."""
     (keys, queries), positions, hidden, rng = *scores[:2], section.hidden, section.rng
     heads, q = len(values), q[:, None]
@@ -94,7 +107,6 @@ def _along_values(section: Section, values: np.ndarray, scores: Scores, q: np.nd
     own = scores_at(scores.scoring, positions, q, q[:, 0], np.array([[1, 0]]))
     constants = own[..., 0] - own[..., 1] - np.vecdot(vectors, q)
     x, shifts = np.zeros((len(q), 0, q.shape[2])), np.zeros((len(q), 0))
-    soft = min(_LONGEST, 1 / scores.sizes.max())
     for sine in (soft, _LONGEST) if soft < _LONGEST / 2 else (soft,):
         towards = rng.standard_normal((len(q), _SAMPLES(heads * (heads + 1)), heads)) @ hidden
         fresh = softened(tilted(q, towards, sine), vectors, constants, rng)

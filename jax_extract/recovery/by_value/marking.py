@@ -18,7 +18,7 @@ from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.reader import Logs, Reader
 from jax_extract.recovery.unmixing.sphere import tilted, unit
 
-_LONGEST, _TRIAL_STEP = 0.4, 0.02
+_LONGEST, TRIAL_STEP = 0.4, 0.02
 """Of a step along a marker. The first leaves a token nine tenths of its length, and the second
 keeps scores of ±100 soft."""
 
@@ -46,7 +46,7 @@ class Marked(Reader):
     marker: Float[np.ndarray, " width"]
     gain: float
     noise: float = 1.0
-    step: float = _TRIAL_STEP
+    step: float = TRIAL_STEP
 
     @classmethod
     def of(cls, sphere: Section, values: np.ndarray, heads: list[int], rank: int = 1) -> Self:
@@ -56,14 +56,14 @@ class Marked(Reader):
 
     def with_best_step(self) -> Self:
         q = self.sphere.draw(_TRIAL)
-        sharpness = _slope(*(self.but(step=s).logits(q, q) for s in (_TRIAL_STEP, -_TRIAL_STEP)))
-        return self.but(step=float(np.clip(_SOFT / (sharpness + TINY), _TRIAL_STEP, _LONGEST)))
+        sharpness = _slope(*(self.but(step=s).logits(q, q) for s in (TRIAL_STEP, -TRIAL_STEP)))
+        return self.but(step=float(np.clip(_SOFT / (sharpness + TINY), TRIAL_STEP, _LONGEST)))
 
     def packing(self) -> Packing:
         """The noise in a weight does not depend on x, so x goes as far as the gate stays soft."""
         (q, towards), problem = self.sphere.draw(2, _TRIAL), self.sphere.problem
         sharpness = _slope(
-            *(self.logits(tilted(q, towards, s), q) for s in (_TRIAL_STEP, -_TRIAL_STEP))
+            *(self.logits(tilted(q, towards, s), q) for s in (TRIAL_STEP, -TRIAL_STEP))
         )
         sine = min(_SOFT / (sharpness + TINY), _WIDEST)
         rounding = self.sphere.view.box.epsilon + problem.survey.relative_noise * sharpness / 2
@@ -131,4 +131,4 @@ def _slope(up: Logs, down: Logs) -> float:
     changes, variances = up.value - down.value, up.variance + down.variance
     changes, variances = (each[np.isfinite(variances)] for each in (changes, variances))
     clear = np.sum(changes**2 / variances) > BULK * len(changes)
-    return rms(changes) / (2 * _TRIAL_STEP) if clear else 0.0
+    return rms(changes) / (2 * TRIAL_STEP) if clear else 0.0

@@ -21,6 +21,9 @@ from jax_extract.recovery.unmixing.sphere import tilted
 _CONTEXTS_A_DIRECTION = 3
 """The singular values of noise then lie within a factor of 4."""
 
+_EFFORT = 0.6
+"""Of the samples for a precise mixture. It leaves a fifth more than the regression needs."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Slopes(Reader):
@@ -58,7 +61,7 @@ def rough_values(enclosure: Enclosure) -> Float[np.ndarray, "heads width"]:
     require_a_head(heads := int(np.sum(strengths > GROSS * noise)))
     span = right[:heads] @ rows
     contexts = contexts.showing(left[None, :, :heads], strengths[None, :heads])
-    return find_mixture(reader(span), np.eye(heads), contexts, 1).matrix @ span
+    return find_mixture(reader(span), np.eye(heads), contexts, _EFFORT).matrix @ span
 
 
 def _ask(reader: _Slopes, contexts: Contexts) -> Float[np.ndarray, "contexts directions"]:

@@ -27,12 +27,14 @@ def read_scores(sphere: Section, values: np.ndarray) -> Scores:
         return Marked.of(section, values, heads, rank).but(noise=noise).with_best_step()
 
     reach, window = find_reach(marked(heads))
-    found, rank = [], max(sphere.view.width // len(heads), 2)
+    found, rank, soft = [], max(sphere.view.width // len(heads), 2), 1.0
     for head in heads:
-        found.append(_read_head(marked([head], rank), reach))
+        reader = marked([head], rank)
+        found.append(_read_head(reader, reach))
+        soft = min(soft, reader.step)
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
         rank = max(each.scoring.right.shape[1] for each in found)
-    scores = with_rows(section.during("border"), values, _side_by_side(found))
+    scores = with_rows(section.during("border"), values, _side_by_side(found), soft)
     return scores._replace(positions=scores.positions._replace(window=window))
 
 

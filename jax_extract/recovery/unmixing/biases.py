@@ -46,7 +46,7 @@ def read_biases(packing: Packing, scores: Scores) -> Scores:
     count, full = (
         -(-_SAMPLES_AN_UNKNOWN * n // (packing.slots - 1)) for n in (fewest, reach + rank)
     )
-    count = full if sphere.plan.tables else count
+    count, hiding = (full, hiding) if sphere.plan.tables else (count, True)
     samples, asked = Reduced.prior(heads, rank, reach), 0
     # The other errors would hide whatever was gained beyond this.
     goal = max(goal_for(sphere.problem), np.max(doubts / sizes) / 2)

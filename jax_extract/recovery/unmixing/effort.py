@@ -47,7 +47,8 @@ class Plan(NamedTuple):
         room: The core's size as a multiple of the rank. Its error reaches the whole matrix
             multiplied by rank/(size − rank).
         near, strides: How many consecutive distances, and evenly spaced far ones, show a rotation.
-        tables: Whether every distance is asked about before any sign of a table of biases.
+        tables: Whether every distance is asked about before any sign of a table of biases. If not,
+            the few tokens that are asked are all lifted into sight.
     """
 
     oversampling: float

@@ -61,11 +61,11 @@ class Mixture(NamedTuple):
     leaks: Float[np.ndarray, "heads heads"]
 
 
-def find_mixture(reader: Reader, shape: np.ndarray, contexts: Contexts, effort: int) -> Mixture:
+def find_mixture(reader: Reader, shape: np.ndarray, contexts: Contexts, effort: float) -> Mixture:
     """With a reader of the mixed values, and the shape of the covariance of its weights."""
     heads, rng = reader.heads, reader.sphere.rng
     products = heads * (heads + 1) // 2
-    count = effort * (2 * products + _SAMPLES_A_HEAD * heads + NOISE_FREEDOM)
+    count = int(effort * (2 * products + _SAMPLES_A_HEAD * heads + NOISE_FREEDOM))
     limits.require_memory(3 * 8 * count * products)
     triples = _ask(reader, shape, contexts, count)
 
