@@ -15,7 +15,7 @@ from jax_extract.model.attention import Attention
 from jax_extract.recovery.by_value import IsolationByValue
 from jax_extract.recovery.diagnosis.natural import shows_a_norm
 from jax_extract.recovery.diagnosis.survey import Survey
-from jax_extract.recovery.driver import Deferring, Ending
+from jax_extract.recovery.driver import SHORTEST, Deferring, Ending
 from jax_extract.recovery.fit import Fit
 from jax_extract.recovery.fit.effort import first_count
 from jax_extract.recovery.fit.method import Finishing
@@ -64,7 +64,7 @@ def in_order(box: Interface) -> list[Method]:
 def narrowed(methods: list[Method], view: View, rng: np.random.Generator) -> list[Method]:
     """Only those that read norms, if there is one. The others' surveys would be misled by it."""
     readers = [each for each in methods if each.reads_norms]
-    if readers and not methods[0].reads_norms:
+    if readers and not methods[0].reads_norms and view.domain.max_length >= SHORTEST:
         with contextlib.suppress(Failure):  # The first method will meet it too, and explain it.
             view.require(methods[0].plan(view))
             return readers if shows_a_norm(view.checks(SURVEY), rng.spawn(1)[0]) else methods

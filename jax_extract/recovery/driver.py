@@ -21,7 +21,7 @@ from jax_extract.status import Failure, Status
 Deferring: TypeAlias = Callable[[Survey], bool]
 """Whether to give way to another method, on a black box that shows no positions."""
 
-_SHORTEST = 3
+SHORTEST = 3
 """Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection."""
 
 
@@ -76,10 +76,10 @@ def drive(
 
 
 def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float | None) -> Problem:
-    if view.domain.max_length < _SHORTEST:
+    if view.domain.max_length < SHORTEST:
         raise Failure(
             Status.LIMIT_EXCEEDED,
-            f"max_length is {view.box.max_length}. Sequences of {_SHORTEST} tokens are needed: "
+            f"max_length is {view.box.max_length}. Sequences of {SHORTEST} tokens are needed: "
             "shorter ones do not determine the heads.",
         )
     view.require(method.plan(view))

@@ -23,8 +23,8 @@ _LONGEST = 0.5
 _TRIAL = 4
 """Tokens that give the steepness along one value to a factor of 2."""
 
-_SAMPLES = FOR_VECTORS.samples
-"""The border is a small part of the unknowns, and needs no thrift."""
+_SAMPLES = FOR_VECTORS._replace(oversampling=1.15).samples
+"""These samples are random, and so need more to spare than the orthogonal ones elsewhere."""
 
 
 def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:

@@ -16,8 +16,9 @@ from jax_extract.recovery.unmixing.sphere import tilted, unit
 from jax_extract.status import Failure, Status
 
 _PAIR = np.array([[1, 0]])
+"""The places of [x, q], for tokens that are given as q and then x."""
 
-_CANDIDATES, _GLIMPSES = 32, 4
+_CANDIDATES, _GLIMPSES = 20, 3
 """Points for each gradient, which is taken where a few slopes show the most that is new."""
 
 _MISSES = 2

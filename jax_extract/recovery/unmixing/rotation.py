@@ -167,6 +167,19 @@ def settled(head: Rotation, found: Matrices) -> Rotation:
     return head
 
 
+def realiased(head: Rotation, near: Matrices, stride: int) -> Rotation:
+    """Each angle, moved by the whole turns a stride that two near matrices call for.
+
+    A rough start may give a weak pair the wrong number of turns, which no sweep can mend.
+    """
+    there = head._replace(queries=head.turned_queries(near.distances[:1])[0])
+    second = near.values[1:2] - head.residuals(near)[:1]
+    step = _angle_step(there, Matrices(np.array([1]), second, near.variances[1:2]))[0]
+    turn = 2 * np.pi / stride
+    moved = there._replace(angles=head.angles + turn * np.round(step / turn))
+    return _from_zero(moved, near.distances[0])
+
+
 def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A matrix with eigenvalues of modulus 1, near `step` when both sides are weighted.
 
