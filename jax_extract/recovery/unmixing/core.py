@@ -136,15 +136,10 @@ def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
     if start and len(far.values) == len(near.values) == 2:
         further = rotation.one_further(far, near, len(start.queries))
         starts += [rotation.realised_far(further, near)]
+        starts += map(rotation.realiased, starts[1:], [starts[0]] * 2, (far, further))
     fits = (rotation.fitted(each, every) for each in starts)
     best = min(fits, key=lambda head: head.misfit(every))
-    if len(every.distances) > _FEW or not len(best.angles):
-        return best
-    best = rotation.settled(best, every)
-    if start and len(far.values) == len(near.values) == 2:
-        moved = rotation.realiased(best, near, far.distances[1] - far.distances[0])
-        best = min(best, rotation.settled(moved, every), key=lambda head: head.misfit(every))
-    return best
+    return rotation.settled(best, every) if len(every.distances) <= _FEW else best
 
 
 def _in_sight(far: Matrices) -> Matrices:

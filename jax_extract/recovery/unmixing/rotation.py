@@ -167,17 +167,16 @@ def settled(head: Rotation, found: Matrices) -> Rotation:
     return head
 
 
-def realiased(head: Rotation, near: Matrices, stride: int) -> Rotation:
-    """Each angle, moved by the whole turns a stride that two near matrices call for.
+def realiased(head: Rotation, rough: Rotation, far: Matrices) -> Rotation:
+    """Each angle, moved by whole turns a stride towards that of the same rank in a `rough` fit.
 
-    A rough start may give a weak pair the wrong number of turns, which no sweep can mend.
+    Far matrices leave the number of turns open, and may give a weak pair the wrong one.
     """
-    there = head._replace(queries=head.turned_queries(near.distances[:1])[0])
-    second = near.values[1:2] - head.residuals(near)[:1]
-    step = _angle_step(there, Matrices(np.array([1]), second, near.variances[1:2]))[0]
-    turn = 2 * np.pi / stride
-    moved = there._replace(angles=head.angles + turn * np.round(step / turn))
-    return _from_zero(moved, near.distances[0])
+    (first, second), order = far.distances[:2], np.argsort(-abs(head.angles))[: len(rough.angles)]
+    turn, angles = 2 * np.pi / (second - first), head.angles.copy()
+    wanted = np.copysign(np.sort(abs(rough.angles))[::-1][: len(order)], angles[order])
+    angles[order] += turn * np.round((wanted - angles[order]) / turn)
+    return _from_zero(Rotation(head.keys, head.turned_queries(np.array([first]))[0], angles), first)
 
 
 def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
