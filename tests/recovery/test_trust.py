@@ -168,13 +168,14 @@ def test_a_failure_names_its_true_cause(fn, words):
     assert "LayerNorm" not in result.message
 
 
-def test_a_norm_is_named_on_a_layer_too_wide_to_fit():
+def test_a_norm_is_read_on_a_wide_layer_whose_keys_span_its_values():
     def normed(X):
         return ANSWER((X / np.sqrt(np.mean(X**2, axis=2, keepdims=True) + 1e-6))[..., :8])
 
     result = attempt(lambda X: normed(X) + X[:, -1, 0], width=130)
-    assert result.status is jx.Status.NOT_ATTENTION
-    assert "RMSNorm" in result.message
+    assert (result.ok, result.model.norm) == (True, "rms")
+    corner = jx.Attention(result.model.W[:, :8, :8], result.model.v[:, :8])
+    assert jx.compare(corner, BOX) < 1e-8
 
 
 def test_one_decimal_is_no_defence():

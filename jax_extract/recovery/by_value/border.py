@@ -8,13 +8,13 @@ from jax_extract.model.positions import Positions, turned
 from jax_extract.recovery.by_value.marking import TRIAL_STEP
 from jax_extract.recovery.by_value.network import Side, fit_network, softened
 from jax_extract.recovery.by_value.section import Section
-from jax_extract.recovery.significance import TINY
+from jax_extract.recovery.significance import BULK, GROSS, SLACK, TINY
 from jax_extract.recovery.unmixing.belief import Scores, spread_gram
 from jax_extract.recovery.unmixing.effort import FOR_VECTORS
 from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.reader import Logs
-from jax_extract.recovery.unmixing.regression import excess, regress
+from jax_extract.recovery.unmixing.regression import Fit, excess, regress
 from jax_extract.recovery.unmixing.sphere import blocks, tilted, unit
 
 _LONGEST = 0.5
@@ -56,44 +56,52 @@ def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
     )
 
 
-def with_rows(section: Section, values: np.ndarray, scores: Scores, soft: float) -> Scores:
+def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step: float) -> Scores:
     """All heads'. Each q gives their b_h along the values, and those are regressed on q.
 
-    A step of `soft` along a head's own marker moves its score by under 1.
-    A head of full rank has rows there that are new, and no mixture of those that it has.
+    As a rule these rows are mixtures of those that a head has. They are new if its rank is full,
+    or if its keys span some of the values.
     """
     (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
     dimensions, (heads, rank, _) = len(section.basis), queries.shape
-    full = not positions.angles.any() and rank >= dimensions
-    count = _SAMPLES(section.view.width + 1 if full else rank)
-    q = unit(
-        section.draw(count)
-        + full * section.rng.normal(size=(count, heads)) @ hidden / dimensions**0.5
-    )
-    parts = blocks(count, 2 * _SAMPLES(heads * (heads + 1)) * section.view.width * 2)
-    soft = min(_LONGEST, 1 / scores.sizes.max(), 3 * soft)
-    b, variances = joined([_along_values(section, values, scores, q[at], soft) for at in parts])
+    # A head's own marker is the steepest of these directions.
+    soft = min(_LONGEST, 1 / scores.sizes.max(), BULK * marker_step)
 
-    if full:
-        basis = np.concatenate([section.basis, hidden])
-        features = np.append(q @ basis.T, np.ones((count, 1)), axis=1)[None].repeat(heads, axis=0)
-        metric = np.diag(np.append(np.full(len(basis), 1 / len(basis)), 1))[None]
-    else:
+    def asked(unknowns: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        count = _SAMPLES(unknowns)
+        along = section.rng.normal(size=(count, heads)) @ hidden / dimensions**0.5
+        q = unit(section.draw(count) + along)
+        parts = blocks(count, 4 * _SAMPLES(heads * (heads + 1)) * section.view.width)
+        found = joined([_along_values(section, values, scores, q[at], soft) for at in parts])
+        return q, [each.transpose(1, 2, 0) for each in found]
+
+    def with_errors(found: Fit) -> Scores:
+        variance = np.sum(found.variance * np.maximum(excess(found, axis=1), 1), axis=1)
+        return scores._replace(errors=np.sqrt(scores.errors**2 + variance / dimensions))
+
+    if positions.angles.any() or rank < dimensions:
+        q, (b, variances) = asked(rank)
         z = score_vectors(Factored(None, queries), q).swapaxes(0, 1)
-        features = turned(z, positions.angles[:, None])
         units = np.append(np.full(section.view.width, dimensions**-0.5), 1)
         metric = spread_gram((queries * units).mT, positions.angles, scores.reach)
-    found = regress(features, b.transpose(1, 2, 0), variances.transpose(1, 2, 0), metric)
-    variance = np.sum(found.variance * np.maximum(excess(found, axis=1), 1), axis=1) / dimensions
-    scores = scores._replace(errors=np.sqrt(scores.errors**2 + variance))
-    if not full:
-        return scores._replace(scoring=Factored(keys + hidden.T @ found.solution, queries))
+        found = regress(turned(z, positions.angles[:, None]), b, variances, metric)
+        mixed = with_errors(found)._replace(
+            scoring=Factored(keys + hidden.T @ found.solution, queries)
+        )
+        tolerable = np.all(mixed.errors < section.problem.tolerance * scores.sizes / SLACK)
+        if positions.angles.any() or tolerable or excess(found, axis=1).max() < GROSS**2:
+            return mixed
+
+    q, (b, variances) = asked(section.view.width + 1)
+    basis = np.concatenate([section.basis, hidden])
+    features = np.append(q @ basis.T, np.ones((len(q), 1)), axis=1)[None].repeat(heads, axis=0)
+    metric = np.diag(np.append(np.full(len(basis), 1 / len(basis)), 1))[None]
+    found = regress(features, b, variances, metric)
     rows = np.append(found.solution[..., :-1] @ basis, found.solution[..., -1:], axis=2)
     scoring = in_pairs(Factored(None, keys @ queries + hidden.T @ rows))
     idle = Positions.none(*scoring.right.shape[:2])
-    return scores._replace(
-        scoring=scoring, positions=positions._replace(angles=idle.angles, key_bias=idle.key_bias)
-    )
+    positions = positions._replace(angles=idle.angles, key_bias=idle.key_bias)
+    return with_errors(found)._replace(scoring=scoring, positions=positions)
 
 
 def _along_values(
