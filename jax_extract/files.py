@@ -89,7 +89,8 @@ def to_json(value: Any) -> str:
             return {key: strict(entry) for key, entry in item.items()}
         if isinstance(item, list | tuple):
             return [strict(entry) for entry in item]
-        item = item.item() if hasattr(item, "item") else item
+        if hasattr(item, "tolist"):
+            return strict(item.tolist())
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(strict(value), indent=2) + "\n"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mpmath
@@ -113,6 +113,7 @@ class Oracle(BlackBox):
         max_token_norm: float | None = None,
         max_length: int | None = None,
         scope: str = "attention",
+        assume: Mapping[str, Any] | None = None,
     ) -> "Oracle":
         """Run one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
@@ -122,10 +123,13 @@ class Oracle(BlackBox):
 
         `readout` is a vector, the index of one output, or "all". Without it, a bare layer is read
         through a random unit vector drawn from `seed`, and anything else gives all its outputs.
-        """
-        from jax_extract.checkpoints.scopes import open_scope  # Flax is slow to import.
 
-        target = open_scope(path, scope, layer=layer, step=step, readout=readout, seed=seed)
+        `assume` states what the file does not record, as in `{"heads": 3, "rotary": 10_000}`.
+        """
+        from jax_extract.checkpoints.locate import open_checkpoint
+        from jax_extract.checkpoints.scopes import scope_of  # Flax is slow to import.
+
+        target = scope_of(open_checkpoint(path, step, assume), scope, layer, readout, seed)
         box = target.black_box(dtype, digits)
         longest = box.max_length if max_length is None else max_length
         return cls.of(box, max_token_norm=max_token_norm, max_length=longest)
@@ -142,16 +146,26 @@ class Oracle(BlackBox):
         seed: int = 0,
         max_token_norm: float | None = None,
         max_length: int | None = None,
+        submodule: str | None = None,
+        example: Any = None,
+        batched: bool | None = None,
     ) -> "Oracle":
         """Run a live linen module with its variables, or a live NNX module.
 
-        The module gets one sequence [length, width]. If it answers at every position, the last
-        is read. `readout` is as for `from_checkpoint`.
+        The module gets one sequence [length, width], or [1, length, width] if it is `batched`. By
+        default it gets the batch axis if it fails without one, or ignores the earlier tokens. If
+        it answers at every position, the last is read. `readout` is as for `from_checkpoint`.
+
+        `submodule` is the path of a part to run alone, such as "blocks_0/attn". A linen model is
+        traced to find it: on `example`, if it takes neither embeddings nor token ids.
         """
         from jax_extract.checkpoints.live import live_black_box
+        from jax_extract.checkpoints.submodules import part_of
 
         limits.whole_number("width", width, most=limits.MAX_WIDTH)
-        box = live_black_box(module, variables, width, readout, float_type(dtype), seed)
+        if submodule is not None:
+            module, variables = part_of(module, variables, submodule, width, example)
+        box = live_black_box(module, variables, width, readout, float_type(dtype), seed, batched)
         return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
     @classmethod

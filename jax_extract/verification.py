@@ -1,13 +1,15 @@
 """Compare a saved result with the checkpoint that it came from."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import rms
 from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.locate import checkpoint_of
 from jax_extract.checkpoints.stacks import StackTarget, stack_of
 from jax_extract.checkpoints.target import Target, target_of
 from jax_extract.files import PathLike
@@ -36,14 +38,20 @@ class Verification:
 
 
 def verify_result(
-    result: Result, path: PathLike, *, layer: str | None, step: int | None, digits: int | None
+    result: Result,
+    path: PathLike,
+    *,
+    layer: str | None,
+    step: int | None,
+    digits: int | None,
+    assume: Mapping[str, Any],
 ) -> Verification:
     model = result.model
     if model is None:
         raise ValueError(f"the result holds no model to verify ({result.status})")
     if digits is None:
         digits = min((model.digits or 16) + 20, limits.MAX_DIGITS)
-    target = _reopen(result, path, layer, step)
+    target = _reopen(result, path, layer, step, assume)
     if (truth := target.truth(model.digits)).width != model.width:
         raise ValueError(f"the result has width {model.width} and the layer {truth.width}")
     # Heads from a whole model answer no query of it, so they are run beside its own heads.
@@ -72,19 +80,13 @@ def verify_result(
 
 
 def _reopen(
-    result: Result, path: PathLike, layer: str | None, step: int | None
+    result: Result, path: PathLike, layer: str | None, step: int | None, assume: Mapping[str, Any]
 ) -> Target | StackTarget:
-    """The same layer, step and readout as before. A path to the step itself needs no step."""
-    checkpoint, saved_step = open_checkpoint(path, step), result.source.get("step")
-    if step is None and checkpoint.step is not None and saved_step not in (None, checkpoint.step):
-        checkpoint = open_checkpoint(path, saved_step)
-    found = catalogue(checkpoint)
-    transformer = result.model.kind == Transformer.kind
+    """The same layer, step and readout as before."""
+    checkpoint = checkpoint_of(result.source, path, step, assume)
+    found, transformer = catalogue(checkpoint), result.model.kind == Transformer.kind
     readout = "all" if result.model.attention.outputs else result.readout
-    if layer is None and "layer" in result.source:
-        names = [each.name for each in found.every]
-        # The same weights can go by another name in another format.
-        layer = result.source["layer"] if result.source["layer"] in names else None
+    layer = found.same_as(result.source.get("layer")) if layer is None else layer
     if result.model.kind == Heads.kind:
         whole = result.source.get("scope", "block" if layer else "model")
         return stack_of(checkpoint, layer, "model" if whole == "model" else "block")

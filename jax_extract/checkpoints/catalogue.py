@@ -1,14 +1,20 @@
 """All the attention layers of a checkpoint, and the choice of one."""
 
+import contextlib
 import dataclasses
 import re
+from typing import Any
 
-from jax_extract.checkpoints.flax_layout import flax_layers
-from jax_extract.checkpoints.hub_config import config_refusal
-from jax_extract.checkpoints.hub_layout import hub_layers
-from jax_extract.checkpoints.layer import Layer
+from jax_extract.checkpoints.adapters import with_adapters
+from jax_extract.checkpoints.assumptions import Assumptions
+from jax_extract.checkpoints.config import Config, type_refusal
+from jax_extract.checkpoints.finding import Site, sites
+from jax_extract.checkpoints.formats import keras_config
+from jax_extract.checkpoints.layer import Layer, Unread
+from jax_extract.checkpoints.layouts import NAMING, known_layouts
 from jax_extract.checkpoints.locate import Checkpoint
-from jax_extract.checkpoints.tree import CheckpointError, Key, natural
+from jax_extract.checkpoints.reading import Context, layers_at, name_of
+from jax_extract.checkpoints.tree import CheckpointError, Key, key_of, natural
 from jax_extract.files import read_json
 
 _OPTIMISER = re.compile(
@@ -21,15 +27,25 @@ _EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
 class Catalogue:
     """`layers` are the model's own. `averaged` are moving averages, used only if named."""
 
-    layers: list[Layer]
-    averaged: list[Layer]
+    layers: list[Layer | Unread]
+    averaged: list[Layer | Unread]
 
     @property
-    def every(self) -> list[Layer]:
+    def every(self) -> list[Layer | Unread]:
         return self.layers + self.averaged
 
     def choose(self, wanted: int | str | None) -> Layer:
-        """The layer with this name or index. With None, the only one."""
+        """The layer with this name, index or end of a name. With None, the only one."""
+        found = self._find(wanted)
+        if isinstance(found, Unread):
+            raise CheckpointError(f"layer {found.name} cannot be extracted: {found.obstacle}")
+        return found
+
+    def same_as(self, name: str | None) -> str | None:
+        """A saved layer's name, if it is here. In another format it may go by another."""
+        return name if any(each.name == name for each in self.every) else None
+
+    def _find(self, wanted: int | str | None) -> Layer | Unread:
         if isinstance(wanted, bool) or not (
             wanted is None or isinstance(wanted, str) or hasattr(wanted, "__index__")
         ):
@@ -40,32 +56,69 @@ class Catalogue:
             return named[0]
         if str(wanted).isdecimal() and int(str(wanted)) < len(self.layers):
             return self.layers[int(str(wanted))]
-        listed = [f"{k} = {layer.name}" for k, layer in enumerate(self.layers)]
+        end = () if wanted is None or str(wanted).lstrip("-").isdecimal() else key_of(wanted)
+        ending = [
+            [layer for layer in layers if end and key_of(layer.name)[-len(end) :] == end]
+            for layers in (self.layers, self.averaged)
+        ]
+        if len(matches := ending[0] or ending[1]) == 1:
+            return matches[0]
+        names = {layer.name for layer in matches or self.layers}
+        listed = [f"{k} = {each.name}" for k, each in enumerate(self.layers) if each.name in names]
         listing = ", ".join(listed or [layer.name for layer in self.averaged])
         problem = (
             f"there are {len(self.layers)} layers"
             if wanted is None
+            else f"{len(matches)} layers end in {wanted!r}"
+            if matches
             else f"there is no layer {wanted!r}"
         )
         raise CheckpointError(f"{problem}; choose with --layer: {listing}")
 
 
 def catalogue(checkpoint: Checkpoint) -> Catalogue:
+    assume = checkpoint.assume
     tree = {key: leaf for key, leaf in checkpoint.tree.items() if not _under(key, _OPTIMISER)}
-    prefixes = [key[:-2] for key in tree if key[-2:] == ("query", "kernel")]
-    found = [layer for prefix in prefixes for layer in flax_layers(tree, prefix)]
-    found += hub_layers(tree, checkpoint.config)
-    config = read_json(checkpoint.config) if not found and checkpoint.config.is_file() else {}
-    if reason := config_refusal(config):
-        raise CheckpointError(f"{checkpoint.location} cannot be extracted: {reason}")
-    if not found:
-        raise CheckpointError(
-            f"{checkpoint.location} has no attention layer in its {len(checkpoint.tree)} arrays; "
-            "expected query, key, value and out kernels, or a Hugging Face layout"
-        )
+    layouts = known_layouts(assume)
+    config = _config(checkpoint, sites(tree, layouts), assume)
+    adapted = with_adapters(tree, checkpoint.folder, assume.lora_scale, config.kind == "gpt2")
+    every = sites(adapted.tree, layouts)
+    prefixes = {site.prefix for site in every}
+    loose = [key for key in adapted.tree if prefixes.isdisjoint(key[:n] for n in range(len(key)))]
+    context, found = Context(adapted, config, assume, loose), list[Layer | Unread]()
+    for site in every:
+        try:
+            found += list(layers_at(site, context))
+        except CheckpointError as error:
+            found.append(Unread(name_of(site), site.prefix, str(error)))
     found.sort(key=lambda layer: natural(layer.name))
+    if not any(isinstance(layer, Layer) for layer in found):
+        if reason := type_refusal(config.options) or (found and found[0].obstacle):
+            raise CheckpointError(f"{checkpoint.location} cannot be extracted: {reason}")
+        raise CheckpointError(
+            f"no attention layer was recognised among the {len(checkpoint.tree)} arrays of "
+            f"{checkpoint.location}; if it has one, {NAMING}"
+        )
     own = [layer for layer in found if not _under(layer.prefix, _EMA)]
     return Catalogue(own, [layer for layer in found if _under(layer.prefix, _EMA)])
+
+
+def _config(checkpoint: Checkpoint, found: list[Site], assume: Assumptions) -> Config:
+    """A broken file matters only to layers that do not give their own heads."""
+    path = checkpoint.folder / "config.json"
+    options = keras_config(checkpoint.location)
+    if not isinstance(options, dict):
+        needed = not all(site.readings and site.readings[0][1].sizes for site in found)
+        options = {}
+        with contextlib.nullcontext() if needed else contextlib.suppress(ValueError):
+            options = read_json(path) if path.is_file() else {}
+    return Config(_without(options, assume), path)
+
+
+def _without(options: Any, assume: Assumptions) -> Any:
+    if isinstance(options, dict):
+        return {n: _without(each, assume) for n, each in options.items() if not assume.ignores(n)}
+    return [_without(each, assume) for each in options] if isinstance(options, list) else options
 
 
 def _under(key: Key, pattern: re.Pattern[str]) -> bool:

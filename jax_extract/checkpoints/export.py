@@ -1,7 +1,7 @@
 """A recovered model as an ordinary Orbax checkpoint for stock Flax."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 from jax_extract import files
 from jax_extract.arithmetic import norm, to_float
 from jax_extract.checkpoints import export_folder
-from jax_extract.checkpoints.layer import Weights
+from jax_extract.checkpoints.export_back import export_back
+from jax_extract.checkpoints.storage import Weights
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.extended import ExtendedAttention
@@ -29,21 +30,52 @@ class Export:
         arguments: Its constructor's arguments, also saved as module.json.
         skip: The file of the residual term [width, outputs], if there is one and the module has
             no place for it. Add `X @ skip` to its output.
+        errors: In a copy of a checkpoint, how far each rewritten layer is from its result.
     """
 
     folder: Path
     module: str
     arguments: dict[str, Any]
     skip: Path | None
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Export:
+def export(
+    result: Result | Sequence[Result],
+    folder: files.PathLike,
+    *,
+    force: bool = False,
+    into: files.PathLike | None = None,
+    layer: int | str | None = None,
+    assume: Mapping[str, Any] | None = None,
+) -> Export:
     """Write a recovered model as an Orbax checkpoint, factored at the recovered rank.
 
     Bare attention is written for `flax.linen.MultiHeadDotProductAttention`, attention with a norm
     or positions for `jax_extract_models.RecoveredAttention`, and a Transformer for
     `jax_extract_models.OneLayerTransformer`, in float64. `force` replaces an earlier export.
+
+    With `into`, `folder` gets a copy of that checkpoint instead, in its own layout and dtype, with
+    the result in place of `layer`. That is by default the layer it came from, and several results
+    may then be given. The original is only read, and nothing is replaced.
     """
+    folder = files.absolute(folder)
+    if into is not None:
+        results = [_exportable(e) for e in (result if isinstance(result, Sequence) else [result])]
+        if not results or (len(results) > 1 and layer is not None):
+            raise ValueError("give one result for a named layer, or several for their own layers")
+        copy = export_back(results, folder, into, layer, assume)
+        return Export(copy.location, "the checkpoint's own", {}, None, copy.errors)
+    if layer is not None or assume:
+        raise ValueError("a layer and assumptions describe the checkpoint to export into")
+    result = _exportable(result)
+    noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
+    module, params, arguments, skip = _EXPORTERS[result.model.kind](result.model, noise)
+    export_folder.write(folder, params, arguments, skip, force)
+    return Export(folder, module, arguments, None if skip is None else folder / export_folder.SKIP)
+
+
+def _exportable(result: Any) -> Result:
     if not isinstance(result, Result):
         raise TypeError(f"expected a Result, not {type(result).__name__}")
     if not result.ok:
@@ -54,11 +86,7 @@ def export(result: Result, folder: files.PathLike, *, force: bool = False) -> Ex
         raise ValueError(f"a result of extract_heads is not exported. {ONLY_HEADS}")
     if not result.error_estimate < 1:
         raise ValueError("the result has no usable error_estimate, so its rank is unknown")
-    folder = files.absolute(folder)
-    noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
-    module, params, arguments, skip = _EXPORTERS[result.model.kind](result.model, noise)
-    export_folder.write(folder, params, arguments, skip, force)
-    return Export(folder, module, arguments, None if skip is None else folder / export_folder.SKIP)
+    return result
 
 
 class _Contents(NamedTuple):

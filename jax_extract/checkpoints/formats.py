@@ -1,10 +1,12 @@
-"""Single files: msgpack, safetensors and npz, told apart by content. Nothing is unpickled."""
+"""Single files: msgpack, safetensors, npz and HDF5, told by content. Nothing is unpickled."""
 
 import contextlib
 import functools
+import io
+import json
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,9 +15,11 @@ import numpy as np
 import safetensors
 
 from jax_extract import memory
+from jax_extract.checkpoints import overwriting
 from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of, walk
 from jax_extract.files import read_json, require_regular
 
+_KERAS_WEIGHTS = "model.weights.h5"
 _SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -45,19 +49,23 @@ def open_file(path: Path) -> Tree:
         return _open_safetensors(path)
     if head.startswith(b"PK"):
         return _open_zip(path)
+    if head.startswith(b"\x89HDF"):
+        return _open_hdf5(path, lambda: path.open("rb"))
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        raise CheckpointError(
+            f"{path} holds arrays without names, as Equinox's .eqx files do. Save them with names: "
+            "numpy.savez(FILE, **{jax.tree_util.keystr(at, simple=True, separator='.'): array for "
+            "at, array in jax.tree.leaves_with_path(eqx.filter(model, eqx.is_array))})"
+        )
     if (head[0] == 0x80 and len(head) > 1 and 2 <= head[1] <= 5) or path.suffix in (
         ".pkl",
         ".pickle",
     ):
         raise _pickle(path)
     if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF:
-        return {
-            key_of(*at): Leaf.of(leaf)
-            for at, leaf in read_msgpack(path)
-            if isinstance(leaf, np.ndarray)
-        }
+        return arrays_in_msgpack(path, read_msgpack(path))
     raise CheckpointError(
-        f"{path} is not a msgpack, safetensors or npz checkpoint, or is truncated"
+        f"{path} is not a msgpack, safetensors, npz or Keras checkpoint, or is truncated"
     )
 
 
@@ -68,6 +76,14 @@ def read_msgpack(path: Path) -> list[tuple[tuple[object, ...], Any]]:
         raise CheckpointError(f"{path} {shortage}")
     with reading(path, "msgpack"):
         return list(walk(serialization.msgpack_restore(path.read_bytes())))
+
+
+def arrays_in_msgpack(path: Path, leaves: list[tuple[tuple[object, ...], Any]]) -> Tree:
+    return {
+        key_of(*at): Leaf.of(leaf, functools.partial(overwriting.in_msgpack, path, at))
+        for at, leaf in leaves
+        if isinstance(leaf, np.ndarray)
+    }
 
 
 def shard_names(index: Path) -> list[str]:
@@ -105,7 +121,10 @@ def _open_safetensors(path: Path) -> Tree:
             entry = file.get_slice(name)
             dtype = safetensors_type(entry.get_dtype())
             tree[key_of(name)] = Leaf(
-                tuple(entry.get_shape()), dtype, functools.partial(read, name)
+                tuple(entry.get_shape()),
+                dtype,
+                functools.partial(read, name),
+                functools.partial(overwriting.in_safetensors, path, name),
             )
     return tree
 
@@ -118,6 +137,8 @@ def _open_zip(path: Path) -> Tree:
 
     tree, pickled = {}, False
     with reading(path, "npz"), zipfile.ZipFile(path) as archive:
+        if _KERAS_WEIGHTS in archive.namelist():
+            return _open_hdf5(path, lambda: io.BytesIO(_unzipped(path, _KERAS_WEIGHTS)))
         for name in archive.namelist():
             pickled |= name.endswith(".pkl")
             if not name.endswith(".npy"):
@@ -127,10 +148,53 @@ def _open_zip(path: Path) -> Tree:
             pickled |= dtype.hasobject
             if not dtype.hasobject:
                 tree[key_of(name[:-4])] = Leaf(
-                    shape, _real_type(dtype).name, functools.partial(read, name)
+                    shape,
+                    _real_type(dtype).name,
+                    functools.partial(read, name),
+                    functools.partial(overwriting.in_npz, path, name),
                 )
     if pickled and not any(len(leaf.shape) > 1 for leaf in tree.values()):
         raise _pickle(path)
+    return tree
+
+
+def keras_config(path: Path) -> Any:
+    """What a .keras archive says of its layers, or None for any other file."""
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return None
+    with reading(path, "zip"), zipfile.ZipFile(path) as archive:
+        whole = {_KERAS_WEIGHTS, "config.json"} <= set(archive.namelist())
+        return json.loads(_unzipped(path, "config.json")) if whole else None
+
+
+def _unzipped(path: Path, name: str) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        if shortage := memory.shortage(2 * archive.getinfo(name).file_size):
+            raise CheckpointError(f"{path} {shortage}")
+        return archive.read(name)
+
+
+def _open_hdf5(path: Path, opened: Callable[[], IO[bytes]]) -> Tree:
+    try:
+        import h5py
+    except ImportError:
+        raise CheckpointError(f"{path} is HDF5, which needs h5py; install the `h5` extra") from None
+
+    def read(name: str) -> np.ndarray:
+        with reading(path, "HDF5"), opened() as source, h5py.File(source, "r") as file:
+            array = file[name][()]
+        return array.view(_real_type(array.dtype))
+
+    def note(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset) and entry.shape is not None:
+            if entry.external or entry.is_virtual:
+                raise CheckpointError(f"{path} keeps the array {name} in another file")
+            key, dtype = key_of(name.removesuffix(":0")), _real_type(entry.dtype).name
+            tree[key] = Leaf(entry.shape, dtype, functools.partial(read, name))
+
+    tree: Tree = {}
+    with reading(path, "HDF5"), opened() as source, h5py.File(source, "r") as file:
+        file.visititems(note)
     return tree
 
 
@@ -168,6 +232,7 @@ def _real_type(dtype: np.dtype) -> np.dtype:
 
 def _pickle(path: Path) -> CheckpointError:
     return CheckpointError(
-        f"{path} is a pickle, which can run code when it is opened; "
-        "save the weights as safetensors, msgpack or Orbax"
+        f"{path} is a pickle, which can run code when it is opened. If you trust it, save its "
+        "weights as msgpack, Orbax or safetensors: safetensors.torch.save_file(torch.load(PATH, "
+        "weights_only=True), 'model.safetensors')"
     )

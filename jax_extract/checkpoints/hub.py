@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jax_extract.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from jax_extract.checkpoints.addresses import Repository
+from jax_extract.checkpoints.config import type_refusal
 from jax_extract.checkpoints.formats import open_file, safetensors_type, shard_names
-from jax_extract.checkpoints.hub_config import config_refusal
 from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, Tree, key_of
 from jax_extract.files import read_json
 
@@ -23,6 +25,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _REASONS = {
     "GatedRepoError": f"it is gated; accept its terms on its page, and {_LOG_IN}",
     "RepositoryNotFoundError": f"no such model; check the name or, if it is private, {_LOG_IN}",
+    "RevisionNotFoundError": "it has no such branch, tag or commit",
     "HFValidationError": "that is not a model's name; write hf:ORG/NAME",
     "OfflineModeIsEnabled": "it is not in the cache, and HF_HUB_OFFLINE is set",
 }
@@ -32,9 +35,12 @@ class _AbsentError(CheckpointError):
     """The hub has the model, and not this file of it."""
 
 
-def open_repository(repository: str) -> tuple[Tree, Path]:
-    """A model's arrays, and the folder that holds its config."""
+def open_repository(repository: Repository) -> tuple[Tree, Path]:
+    """A model's arrays, and the folder that holds its config or the file that was named."""
     failures: list[CheckpointError] = []
+    folder, _, last = repository.within.rpartition("/")
+    if named := last.endswith((".safetensors", ".msgpack", ".npz", ".h5", ".index.json")):
+        repository = repository._replace(within=folder)
 
     def attempt(name: str) -> Path | None:
         try:
@@ -44,19 +50,25 @@ def open_repository(repository: str) -> tuple[Tree, Path]:
             return None
 
     config = attempt("config.json")
-    if config and (refusal := config_refusal(read_json(config))):
+    at_the_top = not (named or repository.within or repository.revision)
+    if config and at_the_top and (refusal := type_refusal(read_json(config))):
         return _remote_tree(repository, refusal), config.parent
-    for name in WEIGHT_FILES:
+    for name in [last] if named else WEIGHT_FILES:
         if path := attempt(name):
             for shard in shard_names(path) if name.endswith(".json") else ():
                 _fetch(repository, shard)
-            return open_file(path), path.parent
+            if attempt(ADAPTER_CONFIG):
+                _fetch(repository, ADAPTER_WEIGHTS)
+            return open_file(path), path if named else path.parent
+    where = f" in {repository.within}" if repository.within else ""
     raise next((error for error in failures if not isinstance(error, _AbsentError)), None) or (
-        CheckpointError(f"hf:{repository} has no safetensors or Flax weights; pickles are not read")
+        CheckpointError(
+            f"{repository} has no safetensors or Flax weights{where}; pickles are not read"
+        )
     )
 
 
-def _remote_tree(repository: str, refusal: str) -> Tree:
+def _remote_tree(repository: Repository, refusal: str) -> Tree:
     """The arrays of a model that its config rules out, from their headers alone.
 
     That is enough to list its layers. A file is fetched only if an array of it is read after all.
@@ -66,12 +78,12 @@ def _remote_tree(repository: str, refusal: str) -> Tree:
         return open_file(_fetch(repository, file))[key].read()
 
     for name in WEIGHT_FILES[::2]:
-        if isinstance(cached := _client().try_to_load_from_cache(repository, name), str):
+        if isinstance(cached := _client().try_to_load_from_cache(repository.name, name), str):
             return open_file(Path(cached))
     try:
-        headers = _client().get_safetensors_metadata(repository).files_metadata
+        headers = _client().get_safetensors_metadata(repository.name).files_metadata
     except Exception as error:  # Whatever kept the headers from us, the config's reason stands.
-        raise CheckpointError(f"hf:{repository} cannot be extracted: {refusal}") from error
+        raise CheckpointError(f"{repository} cannot be extracted: {refusal}") from error
     return {
         key_of(name): Leaf(
             tuple(tensor.shape),
@@ -83,10 +95,11 @@ def _remote_tree(repository: str, refusal: str) -> Tree:
     }
 
 
-def _fetch(repository: str, name: str) -> Path:
-    client = _client()
+def _fetch(repository: Repository, name: str) -> Path:
+    client, name = _client(), f"{repository.within}/{name}".lstrip("/")
+    revision = {"revision": repository.revision} if repository.revision else {}
     try:
-        return Path(client.hf_hub_download(repository, name))
+        return Path(client.hf_hub_download(repository.name, name, **revision))
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
         causes = list(_causes(error))
         # By name, since the classes have moved between the client's versions.
@@ -98,7 +111,7 @@ def _fetch(repository: str, name: str) -> Path:
             f"{said}; check the name and the connection, or give a local folder",
         )
         failure = _AbsentError if absent else CheckpointError
-        raise failure(f"could not download {name} of hf:{repository}: {reason}") from error
+        raise failure(f"could not download {name} of {repository}: {reason}") from error
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,19 +1,16 @@
 """One attention layer of a checkpoint, in the shape that Flax gives it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_extract import limits, memory
-from jax_extract.checkpoints.norms import NormWeights
-from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, finite
-
-Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
-"""query, key, value and out, each with a kernel and perhaps a bias."""
-
-PARTS = ("query", "key", "value", "out")
+from jax_extract.checkpoints.assumptions import Assumptions
+from jax_extract.checkpoints.config import Config
+from jax_extract.checkpoints.families import Family
+from jax_extract.checkpoints.storage import Storage, Weights
+from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, Tree, children, finite
 
 
 class RelativeBias(NamedTuple):
@@ -24,45 +21,92 @@ class RelativeBias(NamedTuple):
     two_sided: bool
 
 
+class Unread(NamedTuple):
+    """A layer of which not even the shape is clear. It keeps its place in the numbering."""
+
+    name: str
+    prefix: Key
+    obstacle: str
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer:
     """Attributes:
-    read_norm: Gives the norm in front, or raises with the reason why there is none.
-    key_heads: How many heads of keys and values the queries share.
-    angles: Of its rotary pairs, each of which is two coordinates half their span apart.
+    tree: The whole checkpoint, with its adapters merged.
+    angles: Of its rotary pairs.
     refusal: Why it cannot be extracted, or None if it can.
     assumption: What the checkpoint does not record, and we take for granted.
     """
 
     name: str
     prefix: Key
-    width: int
-    heads: int
-    head_size: int
-    outputs: int
-    dtype: str
-    biases: bool
-    read: Callable[[], Weights]
-    read_norm: Callable[[], NormWeights]
-    key_heads: int
+    storage: Storage
+    tree: Tree = dataclasses.field(repr=False)
+    family: Family
+    config: Config
+    assume: Assumptions
     angles: tuple[float, ...] = ()
+    window: int | None = None
     relative_bias: RelativeBias | None = None
     refusal: str | None = None
     assumption: str | None = None
 
     @property
+    def width(self) -> int:
+        return self.storage.shape.width
+
+    @property
+    def heads(self) -> int:
+        return self.storage.shape.heads
+
+    @property
+    def key_heads(self) -> int:
+        """How many heads of keys and values the queries share."""
+        return self.storage.shape.key_heads
+
+    @property
+    def head_size(self) -> int:
+        """The larger of the keys' and the values'."""
+        return max(self.storage.shape.key_size, self.storage.shape.value_size)
+
+    @property
+    def outputs(self) -> int:
+        return self.storage.shape.outputs
+
+    @property
+    def dtype(self) -> str:
+        """That of its first kernel, or of any array that is not in floating point."""
+        kinds = [self.storage.arrays[array.kernel].dtype for array in self.storage.layout.arrays]
+        kinds += [leaf.dtype for leaf in self.storage.arrays.values()]
+        odd = (kind for kind in kinds if "float" not in kind or "float8" in kind)
+        return next(odd, kinds[0])
+
+    @property
+    def layout(self) -> str:
+        return self.storage.layout.name
+
+    @property
+    def biases(self) -> bool:
+        return len(self.storage.arrays) > len(self.storage.layout.arrays)
+
+    @property
     def positions(self) -> str | None:
-        return "rotary" if self.angles else "relative bias" if self.relative_bias else None
+        kinds: dict[str, object] = {"rotary": self.angles, "relative bias": self.relative_bias}
+        kinds[f"a window of {self.window}"] = self.window
+        return ", ".join(kind for kind, used in kinds.items() if used) or None
+
+    def beside(self, name: Key) -> Tree:
+        """The arrays of a module in the same block."""
+        found = children(self.tree, self.prefix[:-1] + name)
+        return {key: self.storage.sliced(leaf) for key, leaf in found.items()}
 
     @property
     def obstacle(self) -> str | None:
         """The refusal, or a limit that the layer is over."""
         if self.refusal:
             return self.refusal
-        if "float" not in self.dtype:
+        if "float" not in self.dtype or "float8" in self.dtype:
             return f"its weights are {self.dtype}; dequantise them first"
-        if min(self.width, self.heads, self.head_size, self.outputs) < 1:
-            return "its weights are empty"
         if self.width > limits.MAX_WIDTH:
             return f"its width is over the limit of {limits.MAX_WIDTH:,}"
         if self.heads > limits.MAX_HEADS:
@@ -82,15 +126,17 @@ class Layer:
         if shortage := memory.shortage(8 * numbers):
             raise CheckpointError(f"layer {self.name} {shortage}")
         weights: Weights = {}
-        for part, arrays in self.read().items():
+        # Zeros bring keys and values to one size, by whose root the scores are then divided.
+        factor = (self.head_size / self.storage.shape.key_size) ** 0.5
+        for part, arrays in self.storage.read().items():
             kernel = finite(arrays["kernel"], f"{self.name}/{part}")
-            shape = kernel.shape[2:] if part == "out" else kernel.shape[1:]
-            bias = finite(arrays.get("bias", np.zeros(shape)), f"{self.name}/{part}")
-            if bias.shape != shape:
-                raise CheckpointError(f"the bias of {self.name}/{part} does not fit its kernel")
-            repeats = self.heads // len(bias) if part in ("key", "value") else 1
-            weights[part] = {
-                "kernel": kernel.repeat(repeats, axis=1),
-                "bias": bias.repeat(repeats, axis=0),
-            }
+            zeros = np.zeros(kernel.shape[2 if part == "out" else 1 :])
+            bias = finite(arrays.get("bias", zeros), f"{self.name}/{part}")
+            gap = (0, self.head_size - self.storage.shape.of(part)[1])
+            if part == "out":
+                weights[part] = {"kernel": np.pad(kernel, ((0, 0), gap, (0, 0))), "bias": bias}
+                continue
+            both = np.pad(np.append(kernel, bias[None], axis=0), ((0, 0), (0, 0), gap))
+            both = both.repeat(self.heads // len(bias), axis=1) * (factor if part == "query" else 1)
+            weights[part] = {"kernel": both[:-1], "bias": both[-1]}
         return weights

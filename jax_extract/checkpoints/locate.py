@@ -1,19 +1,30 @@
 """From the path that a user gives to the tree that they mean."""
 
 import dataclasses
-import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jax_extract.checkpoints import hub
+from jax_extract.checkpoints.adapters import ADAPTER_WEIGHTS
+from jax_extract.checkpoints.addresses import Repository, address
+from jax_extract.checkpoints.assumptions import Assumptions
 from jax_extract.checkpoints.formats import open_file
 from jax_extract.checkpoints.orbax_folder import is_orbax, open_orbax
 from jax_extract.checkpoints.tree import CheckpointError, Tree
-from jax_extract.files import PathLike, absolute
+from jax_extract.files import PathLike, read_bytes
 
-_SUFFIXES = (".index.json", ".safetensors", ".msgpack", ".npz", ".bin", ".pt", ".pkl")
-_STEP = re.compile(r"(?:.*[_-]|[A-Za-z]*)(\d+)(?:\.(?:msgpack|safetensors|npz))?")
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_SUFFIXES = (".index.json", ".safetensors", ".msgpack", ".npz", ".h5", ".keras")
+_UNREAD = (".eqx", ".bin", ".pt", ".pth", ".pkl")
+"""Opened only to say why they are not read."""
+
+_STEP = re.compile(
+    r"(.*[_-]|[a-z]*)(\d+)(?:\.(?:msgpack|safetensors|npz|keras|weights\.h5|h5))?", re.IGNORECASE
+)
+_UNFINISHED = re.compile(r"[.-]tmp([_-]\d+)?$")
+_NO_STEP = re.compile(rf"{_UNFINISHED.pattern}|-of-|^\.|^events\.|^ocdbt\.")
+_FINISHED = "commit_success.txt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,22 +34,22 @@ class Checkpoint:
     tree: Tree
     location: Path
     step: int | None = None
+    assume: Assumptions = dataclasses.field(default_factory=Assumptions)
 
     @property
-    def config(self) -> Path:
-        """Where a Hugging Face config would be."""
-        return (self.location if self.location.is_dir() else self.location.parent) / "config.json"
+    def folder(self) -> Path:
+        """Where a config or an adapter would be."""
+        return self.location if self.location.is_dir() else self.location.parent
 
 
-def open_checkpoint(path: PathLike, step: int | None = None) -> Checkpoint:
-    name = os.fspath(path)
-    if name.startswith("hf:"):
+def open_checkpoint(
+    path: PathLike, step: int | None = None, assume: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    stated = Assumptions.of(assume)
+    if isinstance(location := address(path), Repository):
         if step is not None:
-            raise CheckpointError(f"{name} has no step {step}; it has no steps")
-        return Checkpoint(*hub.open_repository(name[3:]))
-    location = absolute(path)
-    if not location.exists():
-        raise CheckpointError(f"{location} does not exist")
+            raise CheckpointError(f"{location} has no step {step}; it has no steps")
+        return Checkpoint(*hub.open_repository(location), assume=stated)
     whole = not location.is_dir() or is_orbax(location) or _hub_file(location)
     steps = {} if whole else _steps(location)
     if step is not None and step not in steps:
@@ -47,19 +58,59 @@ def open_checkpoint(path: PathLike, step: int | None = None) -> Checkpoint:
     if steps:
         step = max(steps) if step is None else step
         location = steps[step]
-    return Checkpoint(
-        _open_folder(location) if location.is_dir() else open_file(location), location, step
-    )
+    return Checkpoint(_open(location), location, step, stated)
+
+
+def checkpoint_of(
+    source: Mapping[str, Any], path: PathLike, step: int | None, assume: Mapping[str, Any] | None
+) -> Checkpoint:
+    """At the step and with the assumptions of a result's `source`, unless others are given.
+
+    A path to the step itself needs no step.
+    """
+    assume = {**source.get("assume", {}), **(assume or {})}
+    found, saved = open_checkpoint(path, step, assume), source.get("step")
+    if step is None and found.step is not None and saved not in (None, found.step):
+        return open_checkpoint(path, saved, assume)
+    return found
+
+
+def _open(location: Path) -> Tree:
+    return _open_folder(location) if location.is_dir() else open_file(location)
 
 
 def _steps(folder: Path) -> dict[int, Path]:
     """A run's finished steps. Shards such as `model-00001-of-00002` are not steps."""
-    matches = ((_STEP.fullmatch(entry.name), entry) for entry in sorted(folder.iterdir()))
-    return {
-        int(match[1]): entry
-        for match, entry in matches
-        if match and not re.search(rf"{_UNFINISHED}|-of-|^\.|^events\.|^ocdbt\.", entry.name)
+    runs: dict[str, dict[int, Path]] = {}
+    for entry in sorted(folder.iterdir()):
+        if (match := _STEP.fullmatch(entry.name)) and not _NO_STEP.search(entry.name):
+            runs.setdefault(match[1], {})[int(match[2])] = entry
+    found = [_finished(folder, stem, steps) for stem, steps in runs.items()]
+    if len(found) > 1:  # Logs and samples are numbered too.
+        found = [steps for steps in found if any(map(_opens, reversed(steps.values())))]
+    if len(found) > 1:
+        names = ", ".join(steps[max(steps)].name for steps in found[:5])
+        raise CheckpointError(f"{folder} holds several checkpoints ({names}); name one of them")
+    return found[0] if found else {}
+
+
+def _finished(folder: Path, stem: str, steps: dict[int, Path]) -> dict[int, Path]:
+    """Where saves are marked as finished, those that are."""
+    if (last := folder / f"{stem}LAST").is_file() and (text := read_bytes(last).strip()).isdigit():
+        return {step: entry for step, entry in steps.items() if step <= int(text)}
+    marked = {
+        step: entry
+        for step, entry in steps.items()
+        if entry.is_dir() and ((entry / _FINISHED).exists() or any(entry.glob(f"*/{_FINISHED}")))
     }
+    return marked or steps
+
+
+def _opens(location: Path) -> bool:
+    try:
+        return bool(_open(location))
+    except CheckpointError:
+        return False
 
 
 def _hub_file(folder: Path) -> Path | None:
@@ -71,14 +122,17 @@ def _open_folder(folder: Path) -> Tree:
         return open_orbax(folder)
     if hub_file := _hub_file(folder):
         return open_file(hub_file)
-    entries = sorted(entry for entry in folder.iterdir() if _UNFINISHED not in entry.name)
+    entries = sorted(entry for entry in folder.iterdir() if not _UNFINISHED.search(entry.name))
     if items := [entry for entry in entries if entry.is_dir() and is_orbax(entry)]:
         return {(item.name, *key): leaf for item in items for key, leaf in open_orbax(item).items()}
-    for suffix in _SUFFIXES:
-        files = [entry for entry in entries if entry.name.endswith(suffix) and entry.is_file()]
+    entries = [entry for entry in entries if entry.is_file() and entry.name != ADAPTER_WEIGHTS]
+    for suffix in _SUFFIXES + _UNREAD:
+        files = [entry for entry in entries if entry.name.lower().endswith(suffix)]
         if len(files) == 1:
             return open_file(files[0])
         if files:
             names = ", ".join(file.name for file in files[:5])
             raise CheckpointError(f"{folder} holds several checkpoints ({names}); name one of them")
+    if (folder / ADAPTER_WEIGHTS).is_file():
+        raise CheckpointError(f"{folder} holds only an adapter; put its base model's files there")
     raise CheckpointError(f"{folder} holds no finished checkpoint")

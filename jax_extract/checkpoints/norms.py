@@ -4,15 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.tree import CheckpointError, Key, Tree, children, finite
+from jax_extract.checkpoints.families import PreNorm
+from jax_extract.checkpoints.layer import Layer
+from jax_extract.checkpoints.tree import CheckpointError, Tree, finite, key_of
 from jax_extract.model.norm import NORM_NAMES
 
-_FLAX_EPSILON = 1e-6
 _FIRST_NORMS = (
     *("LayerNorm_0", "RMSNorm_0", "ln_1", "ln1", "norm1", "norm_1", "input_layernorm"),
     *("attention_norm", "attn_norm", "pre_attention_norm", "pre_attention_layer_norm"),
+    "pre_self_attention_layer_norm",
 )
-"""What Flax blocks call the norm that comes first. One that is alone may have any name."""
+"""What blocks call the norm that comes first. One that is alone may have any name."""
+
+_GAINS = (("scale",), ("weight",), ("w",), ("gamma",), ("vars", "0"))
+_SHIFTS = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
+_EPSILONS = {"keras": 1e-3} | dict.fromkeys(("haiku", "equinox", "torch", "transformer_lens"), 1e-5)
+"""The defaults of each layout's library. Flax's is 1e-6."""
 
 
 class NormWeights(NamedTuple):
@@ -24,31 +31,53 @@ class NormWeights(NamedTuple):
     assumption: str | None = None
 
 
-def read_norm(tree: Tree, prefix: Key, kind: str, epsilon: float, width: int) -> NormWeights:
-    own, name = children(tree, prefix), "/".join(prefix)
-    gain, shift = own.get(("weight",)) or own.get(("scale",)), own.get(("bias",))
-    if gain is None or any(leaf and leaf.shape != (width,) for leaf in (gain, shift)):
-        raise CheckpointError(f"expected a norm of width {width} at {name}; leave --scope out")
-    params = {"scale": finite(gain.read(), name)}
-    if kind == "layer":
-        params["bias"] = finite(shift.read(), name) if shift else np.zeros(width)
-    return NormWeights(kind, epsilon, params)
+def read_norm(own: Tree, norm: PreNorm, width: int) -> NormWeights:
+    """From the arrays of its module."""
+    gain, shift = (next((own[k] for k in keys if k in own), None) for keys in (_GAINS, _SHIFTS))
+    odd = len(own) > 1 + bool(shift) or (shift and norm.kind == "rms")
+    if gain is None or odd or any(leaf and leaf.shape != (width,) for leaf in (gain, shift)):
+        raise CheckpointError(f"expected a norm of width {width} at {norm.name}; leave --scope out")
+    params = {"scale": finite(gain.read(), norm.name) + norm.offset}
+    if norm.kind == "layer":
+        params["bias"] = finite(shift.read(), norm.name) if shift else np.zeros(width)
+    return NormWeights(norm.kind, norm.default, params)
 
 
-def flax_norm(tree: Tree, prefix: Key, width: int) -> NormWeights:
-    """The norm beside a Flax layer. A tree records neither its kind, nor its ε, nor its place."""
-    siblings = children(tree, prefix[:-1])
-    names = [key[0] for key in siblings if key[1:] == ("scale",)]
-    first = names if len(names) == 1 else [name for name in names if name in _FIRST_NORMS]
-    if len(first) != 1:
+def norm_in_front(layer: Layer) -> NormWeights:
+    family, config, assume = layer.family, layer.config, layer.assume
+    if not assume.norm and (family.post_norm or not config.switch("do_layer_norm_before", True)):
         raise CheckpointError(
-            f"cannot tell which norm stands in front of {'/'.join(prefix) or 'the layer'}: beside "
-            f"it there {'are ' + ', '.join(names) if names else 'is none'}. Wrap the norm and the "
-            "layer in a module, and use Oracle.from_flax"
+            "this model's norms come after their layers, so there is none in front; "
+            "leave --scope out"
         )
-    (name,) = first
-    kind = "layer" if (name, "bias") in siblings or name.startswith("LayerNorm") else "rms"
-    note = f"{name} is assumed to be {NORM_NAMES[kind]} in front of the layer, with ε = 1e-6."
-    return read_norm(tree, (*prefix[:-1], name), kind, _FLAX_EPSILON, width)._replace(
-        assumption=note
-    )
+    known = family.norm and assume.norm in (None, family.norm.name)
+    norm = family.norm if family.norm and known else _guessed(layer)
+    recorded = known and layer.storage.layout.family is None
+    epsilon = config.number(norm.default, norm.option) if assume.epsilon is None else assume.epsilon
+    norm = norm._replace(kind=assume.norm_kind or norm.kind, default=epsilon)
+    shown = f"{epsilon:g}".replace("e-0", "e-")
+    kind = NORM_NAMES[norm.kind]
+    note = f"{norm.name} is assumed to be {kind} in front of the layer, with ε = {shown}."
+    found = read_norm(layer.beside(key_of(norm.name)), norm, layer.width)
+    return found if recorded else found._replace(assumption=note)
+
+
+def _guessed(layer: Layer) -> PreNorm:
+    """Arrays record neither a norm's kind, nor its ε, nor its place."""
+    siblings, layout = layer.beside(()), layer.layout
+    names = [k[0] for k, leaf in siblings.items() if k[1:] in _GAINS and len(leaf.shape) == 1]
+    first = names if len(names) == 1 else [name for name in names if name in _FIRST_NORMS]
+    if layout == "torch" and not layer.assume.norm:
+        raise CheckpointError(
+            "PyTorch's layers put their norms after the attention, unless norm_first is set; if it "
+            "is, give --assume norm=norm1"
+        )
+    if not layer.assume.norm and len(first) != 1:
+        raise CheckpointError(
+            f"cannot tell which norm stands in front of {layer.name}: beside it there "
+            f"{'are ' + ', '.join(names) if names else 'is none'}. Give --assume norm=NAME, or "
+            "wrap the norm and the layer in a module and use Oracle.from_flax"
+        )
+    name = layer.assume.norm or first[0]
+    centred = any((name, *key) in siblings for key in _SHIFTS) or name.startswith("LayerNorm")
+    return PreNorm(name, "layer" if centred else "rms", _EPSILONS.get(layout, 1e-6))

@@ -1,7 +1,7 @@
-"""Orbax folders, old and new.
+"""Orbax folders, old and new, and the folders of zarr arrays that T5X and big_vision write.
 
 Arrays are opened with TensorStore, which Orbax stores them in. That reads one layer without the
-rest, keeps float64, ignores the devices a tree was saved on, and never writes.
+rest, keeps float64, ignores the devices a tree was saved on.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 import tensorstore
 
 from jax_extract import memory
-from jax_extract.checkpoints.formats import read_msgpack, reading
+from jax_extract.checkpoints.formats import arrays_in_msgpack, read_msgpack, reading
 from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of
 from jax_extract.files import read_json
 
@@ -24,7 +24,17 @@ _CHUNK_OVERHEAD = 2**12
 
 
 def is_orbax(folder: Path) -> bool:
-    return (folder / "_METADATA").is_file() or (folder / "checkpoint").is_file()
+    """TensorFlow's `checkpoint` is text that names a step, and holds no tree."""
+    if (folder / "_METADATA").is_file() or _zarr_arrays(folder):
+        return True
+    if not (folder / "checkpoint").is_file():
+        return False
+    with (folder / "checkpoint").open("rb") as file:
+        return not file.read(32).startswith((b"model_checkpoint_path", b"all_model_checkpoint"))
+
+
+def _zarr_arrays(folder: Path) -> list[str]:
+    return sorted(found.parent.name for found in folder.glob("*/.zarray"))
 
 
 def open_orbax(folder: Path) -> Tree:
@@ -33,27 +43,33 @@ def open_orbax(folder: Path) -> Tree:
     metadata = read_json(folder / "_METADATA") if (folder / "_METADATA").is_file() else {}
     # Old versions keep the tree, and small arrays themselves, in one msgpack file.
     if (folder / "checkpoint").is_file():
-        for path, leaf in read_msgpack(folder / "checkpoint"):
-            if isinstance(leaf, np.ndarray):
-                tree[key_of(*path)] = Leaf.of(leaf)
-            elif isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER) and not metadata:
+        leaves = read_msgpack(folder / "checkpoint")
+        tree = arrays_in_msgpack(folder / "checkpoint", leaves)
+        for path, leaf in leaves:
+            if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER) and not metadata:
                 stored[leaf.removeprefix(_PLACEHOLDER)] = path
+            elif isinstance(leaf, str) and path[-2:] == ("kvstore", "path"):  # T5X points to them.
+                stored[Path(leaf).name] = path[:-2]
+    if not metadata:
+        stored = {name: (name,) for name in _zarr_arrays(folder)} | stored
     with reading(folder, "Orbax"):
         for entry in metadata.get("tree_metadata", {}).values():
             value, path = entry["value_metadata"], tuple(k["key"] for k in entry["key_metadata"])
             if value["value_type"] in _ARRAY_TYPES and not value.get("skip_deserialize"):
                 stored[".".join(map(str, path))] = path
         context = tensorstore.Context()
-        opening = {
-            path: tensorstore.open(_spec(folder, name, metadata), read=True, context=context)
-            for name, path in stored.items()
-        }
-        for path, future in opening.items():
+        specs = {path: _spec(folder, name, metadata) for name, path in stored.items()}
+        opening = [tensorstore.open(spec, read=True, context=context) for spec in specs.values()]
+        for (path, spec), future in zip(specs.items(), opening, strict=True):
             store = future.result()
-            tree[key_of(*path)] = Leaf(
-                store.shape, store.dtype.name, functools.partial(_read, folder, store)
-            )
+            read, write = functools.partial(_read, folder, store), functools.partial(_write, spec)
+            tree[key_of(*path)] = Leaf(store.shape, store.dtype.name, read, write)
     return tree
+
+
+def _write(spec: dict[str, Any], array: np.ndarray) -> None:
+    whole = spec | {"store_data_equal_to_fill_value": True}
+    tensorstore.open(whole, write=True).result().write(array).result()
 
 
 def _read(folder: Path, store: Any) -> np.ndarray:

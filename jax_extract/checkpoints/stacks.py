@@ -1,20 +1,20 @@
 """A whole block or model of a checkpoint as a black box, and its heads as the truth."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jax_extract.checkpoints.catalogue import catalogue
+from jax_extract.checkpoints.config import Config
+from jax_extract.checkpoints.families import Block, PreNorm
 from jax_extract.checkpoints.folding import heads_of
-from jax_extract.checkpoints.hub_config import FAMILIES, Config
-from jax_extract.checkpoints.hub_layout import Projection
 from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import Checkpoint
 from jax_extract.checkpoints.norms import read_norm
 from jax_extract.checkpoints.target import forward_of, target_of
-from jax_extract.checkpoints.tree import CheckpointError, Key, children, finite
+from jax_extract.checkpoints.tree import CheckpointError, Tree, children, finite, key_of
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax
 from jax_extract.model.heads import Heads
 from jax_extract_models import Stack
@@ -22,45 +22,9 @@ from jax_extract_models import Stack
 WHOLE_SCOPES = ("block", "model")
 
 
-class _Wiring(NamedTuple):
-    """What a family has beside its attention. Names are below a block, or beside the blocks.
-
-    Attributes:
-        activation, parallel: The config's option, with its default.
-    """
-
-    norm: str
-    mlp: dict[str, str]
-    final_norm: str
-    activation: tuple[str, str]
-    parallel: tuple[str, bool] = ("", False)
-    positions: str | None = None
-
-
-_WIRINGS = {
-    "gpt2": _Wiring(
-        "ln_2",
-        {"up": "c_fc", "down": "c_proj"},
-        "ln_f",
-        ("activation_function", "gelu_new"),
-        positions="wpe",
-    ),
-    "llama": _Wiring(
-        "post_attention_layernorm",
-        {"up": "up_proj", "gate": "gate_proj", "down": "down_proj"},
-        "norm",
-        ("hidden_act", "silu"),
-    ),
-    "gpt_neox": _Wiring(
-        "post_attention_layernorm",
-        {"up": "dense_h_to_4h", "down": "dense_4h_to_h"},
-        "final_layer_norm",
-        ("hidden_act", "gelu"),
-        ("use_parallel_residual", True),
-    ),
-}
+_ADVICE = "Wrap the model with Oracle.from_flax or from_torch, and use extract_heads"
 _ACTIVATIONS = {
-    **{name: name for name in ("relu", "silu", "gelu")},
+    **{name: name for name in ("relu", "silu", "gelu", "quick_gelu")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     "swish": "silu",
 }
@@ -96,75 +60,88 @@ def stack_of(
 ) -> StackTarget:
     if not (readout is None or (isinstance(readout, str) and readout == "all")):
         raise ValueError(f"the scope {scope} needs all the outputs, so it takes no readout")
-    found, tree = catalogue(checkpoint), checkpoint.tree
+    found = catalogue(checkpoint)
     if scope == "model" and layer is not None:
         raise ValueError("the scope model is all the layers, so none can be chosen")
-    layers = found.layers if scope == "model" else [found.choose(layer)]
-    config, wiring = _wiring(checkpoint)
-    if len({(each.prefix[:-2], each.width, each.heads, each.head_size) for each in layers}) != 1:
+    layers = list(map(found.choose, range(len(found.layers)) if scope == "model" else [layer]))
+    first, params = layers[0], dict[str, Any]()
+    block, width, root = _block(first, scope), first.width, first.prefix[:-3]
+    if len({(e.prefix[:-2], e.width, e.heads, e.head_size, e.window) for e in layers}) != 1:
         raise CheckpointError("the layers are not one stack of blocks of the same shape")
-    width, root, params = layers[0].width, layers[0].prefix[:-3], dict[str, Any]()
 
-    def norm(prefix: Key) -> dict[str, np.ndarray]:
-        return read_norm(tree, prefix, str(attention.norm), attention.epsilon, width).params
+    def norm(own: Tree, name: str) -> dict[str, np.ndarray]:
+        return read_norm(own, PreNorm(name, str(attention.norm), attention.epsilon), width).params
 
     for k, each in enumerate(layers):
         attention, own = target_of(checkpoint, each, None, 0, False, "normed").sublayer()
-        params |= {f"attention_{k}": own, f"norm_{k}": norm((*each.prefix[:-1], wiring.norm))}
-        for part, name in wiring.mlp.items():
-            params[f"{part}_{k}"] = _dense(checkpoint, (*each.prefix[:-1], "mlp", name))
-    options: dict[str, Any] = {"gated": "gate" in wiring.mlp}
-    if scope == "model":
-        params["final_norm"], options["final_norm"] = (
-            norm((*root, wiring.final_norm)),
-            attention.norm,
-        )
-    if scope == "model" and wiring.positions:
-        params["positions"] = _embedding(checkpoint, (*root, wiring.positions))
+        _require_nothing_else(each, block)
+        names = {"up": block.up, "down": block.down, "gate": block.gate}
+        mlp = {part: _dense(each, name) for part, name in names.items() if name}
+        for (holder, part), name in zip([(own, "out"), (mlp, "down")], block.gains, strict=False):
+            gain = _array(each.beside((name,)), name)
+            holder[part] = {kind: array * gain for kind, array in holder[part].items()}
+        params |= {f"attention_{k}": own, f"norm_{k}": norm(each.beside((block.norm,)), block.norm)}
+        params |= {f"{part}_{k}": arrays for part, arrays in mlp.items()}
+    options: dict[str, Any] = {"gated": bool(block.gate)}
+    if scope == "model" and (name := block.final_norm or ""):
+        params["final_norm"] = norm(children(first.tree, (*root, name)), name)
+        options["final_norm"] = attention.norm
+    if scope == "model" and (name := block.positions or ""):
+        params["positions"] = _array(children(first.tree, (*root, name)), name)
         options["positions"] = len(params["positions"])
-    units, parallel = len(params["down_0"]["kernel"]), config.switch(*wiring.parallel)
-    stack = Stack(
-        attention, len(layers), units, _activation(config, wiring), parallel=parallel, **options
-    )
+    units, config = len(params["down_0"]["kernel"]), first.config
+    options["parallel"] = config.switch(*block.parallel)
+    stack = Stack(attention, len(layers), units, _activation(config, block), **options)
     _require_shapes(stack, params, width)
     return StackTarget(checkpoint, layers, scope, stack, params)
 
 
-def _wiring(checkpoint: Checkpoint) -> tuple[Config, _Wiring]:
-    advice = "Wrap the model with Oracle.from_flax or from_torch, and use extract_heads"
-    if not checkpoint.config.is_file():
-        raise CheckpointError(f"a tree of arrays does not say how its blocks are wired. {advice}")
-    config = Config.read(checkpoint.config)
-    if config.kind in FAMILIES and config.family.norm is None:
+def _block(layer: Layer, scope: str) -> Block:
+    if layer.family.post_norm:
         raise CheckpointError(
             "this is a post-norm model, whose layers never act side by side; extract them one at "
             "a time, with no --scope"
         )
-    if config.kind not in _WIRINGS:
-        raise CheckpointError(f"whole blocks are read for {', '.join(_WIRINGS)} only. {advice}")
-    return config, _WIRINGS[config.kind]
+    if (block := layer.family.block) is None:
+        raise CheckpointError(f"these arrays do not say how their blocks are wired. {_ADVICE}")
+    if scope == "model" and not block.final_norm:
+        raise CheckpointError(f"this family is read one block at a time (--scope block). {_ADVICE}")
+    return block
 
 
-def _activation(config: Config, wiring: _Wiring) -> str:
-    if (name := str(config.options.get(*wiring.activation))) not in _ACTIVATIONS:
+def _require_nothing_else(layer: Layer, block: Block) -> None:
+    first = layer.assume.norm or (layer.family.norm and layer.family.norm.name)
+    names = (first, layer.prefix[-1], block.norm, block.up, block.down, block.gate, *block.gains)
+    known = [key_of(name) for name in names if name]
+    for key in layer.beside(()):
+        if not (any(key[: len(each)] == each for each in known) or layer.assume.ignores(*key)):
+            name = "/".join(key)
+            raise CheckpointError(f"its block also holds {name}, which is not read. {_ADVICE}")
+
+
+def _activation(config: Config, block: Block) -> str:
+    if (name := str(config.options.get(*block.activation))) not in _ACTIVATIONS:
         raise CheckpointError(f"the activation {name[:40]!r} is not known")
     return _ACTIVATIONS[name]
 
 
-def _dense(checkpoint: Checkpoint, prefix: Key) -> dict[str, np.ndarray]:
-    found, name = Projection.find(children(checkpoint.tree, prefix), prefix[-1:]), "/".join(prefix)
-    if found is None or found.extras or "float" not in found.matrix.dtype:
+def _dense(layer: Layer, name: str) -> dict[str, np.ndarray]:
+    """Its matrix lies the same way round as the attention's first."""
+    own, first = layer.beside(key_of(name)), layer.storage.layout.arrays[0]
+    matrix = own.get(first.kernel[-1:])
+    plain = matrix and len(matrix.shape) == 2 and len(own) == 1 + (("bias",) in own)
+    if not (matrix and plain and "float" in matrix.dtype):
         raise CheckpointError(f"expected a plain floating-point projection at {name}")
-    return {"bias": np.zeros(found.shape[1])} | {
-        part: finite(array, name) for part, array in found.read().items()
-    }
+    kernel = finite(matrix.read() if first.axes[0] == "d" else matrix.read().T, name)
+    bias = finite(own["bias",].read(), name) if ("bias",) in own else np.zeros(kernel.shape[1])
+    return {"kernel": kernel, "bias": bias}
 
 
-def _embedding(checkpoint: Checkpoint, prefix: Key) -> np.ndarray:
-    own, name = children(checkpoint.tree, prefix), "/".join(prefix)
-    if (table := own.get(("weight",)) or own.get(("embedding",))) is None or not all(table.shape):
-        raise CheckpointError(f"expected embeddings of the positions at {name}")
-    return np.atleast_1d(finite(table.read(), name))
+def _array(own: Tree, name: str) -> np.ndarray:
+    """The only one of a module."""
+    if len(own) != 1 or not all((leaf := next(iter(own.values()))).shape):
+        raise CheckpointError(f"expected one array at {name}")
+    return np.atleast_1d(finite(leaf.read(), name))
 
 
 def _require_shapes(stack: Stack, params: dict[str, Any], width: int) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,10 +13,11 @@ from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import matmul
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.folding import folded
-from jax_extract.checkpoints.layer import Layer, Weights
+from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
-from jax_extract.checkpoints.norms import NormWeights
+from jax_extract.checkpoints.norms import NormWeights, norm_in_front
 from jax_extract.checkpoints.readout import choose_readout
+from jax_extract.checkpoints.storage import Weights
 from jax_extract.checkpoints.tree import CheckpointError, children, finite
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax, from_mpmath
 from jax_extract.files import PathLike
@@ -96,7 +97,9 @@ class Target:
         for part in ("key", "value"):
             each = np.s_[..., :: layer.heads // layer.key_heads, :]
             params[part] = {name: array[each] for name, array in params[part].items()}
-        options: dict[str, Any] = {"rotary": Rotary(layer.angles)} if layer.angles else {}
+        options: dict[str, Any] = {"window": layer.window}
+        if layer.angles:
+            options["rotary"] = Rotary(layer.angles, layer.assume.pairs == "neighbours")
         if norm:
             params["norm"] = norm.params
             options |= {"norm": norm.kind, "epsilon": norm.epsilon}
@@ -128,10 +131,9 @@ def open_target(
     seed: int = 0,
     transformer: bool = False,
     scope: str = "attention",
+    assume: Mapping[str, Any] | None = None,
 ) -> Target:
-    if scope not in SCOPES:
-        raise ValueError(f"scope must be attention, normed, block or model, not {scope!r}")
-    checkpoint = open_checkpoint(path, step)
+    checkpoint = open_checkpoint(path, step, assume)
     chosen = catalogue(checkpoint).choose(layer)
     return target_of(checkpoint, chosen, readout, seed, transformer, scope)
 
@@ -139,7 +141,9 @@ def open_target(
 def target_of(
     checkpoint: Checkpoint, chosen: Layer, readout: Any, seed: int, transformer: bool, scope: str
 ) -> Target:
-    weights, norm = chosen.weights(), chosen.read_norm() if scope == "normed" else None
+    if scope not in SCOPES:
+        raise ValueError(f"scope must be attention, normed, block or model, not {scope!r}")
+    weights, norm = chosen.weights(), norm_in_front(chosen) if scope == "normed" else None
     extended = bool(norm or chosen.positions)
     if not transformer:
         readout = "all" if readout is None and extended else readout

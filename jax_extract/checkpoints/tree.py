@@ -19,15 +19,19 @@ class CheckpointError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """An array that is only read when it is needed."""
+    """An array that is only read when it is needed.
+
+    `overwrite` replaces it in its file, if the format allows. It is only for our own copies.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     load: Callable[[], np.ndarray]
+    overwrite: Callable[[np.ndarray], None] | None = None
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Leaf":
-        return cls(array.shape, array.dtype.name, lambda: array)
+    def of(cls, array: np.ndarray, overwrite: Callable[[np.ndarray], None] | None = None) -> "Leaf":
+        return cls(array.shape, array.dtype.name, lambda: array, overwrite)
 
     def read(self) -> np.ndarray:
         """The array, unless its header claims more than can be held in float64."""
@@ -47,8 +51,8 @@ def finite(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def key_of(*names: object) -> Key:
-    """Split names at dots and slashes. Drop the final `value` of NNX and partitioned trees."""
-    key = tuple(part for name in names for part in re.split(r"[./]", str(name)) if part)
+    """Split names at . / and ~. Drop the final `value` of NNX and partitioned trees."""
+    key = tuple(part for name in names for part in re.split(r"[./~]", str(name)) if part)
     return key[:-1] if len(key) > 1 and key[-1] in ("value", "raw_value") else key
 
 

@@ -13,6 +13,7 @@ import typer
 
 import jax_extract as jx
 from jax_extract import files
+from jax_extract.checkpoints.norms import norm_in_front
 from jax_extract.checkpoints.stacks import StackTarget
 from jax_extract.checkpoints.target import Target
 from jax_extract.cli import terminal
@@ -54,8 +55,11 @@ class Origin:
 
 def of_checkpoint(target: Target | StackTarget, path: str) -> Origin:
     source: dict[str, Any] = {"path": path, "step": target.checkpoint.step, "layer": target.name}
+    source |= {"assume": assume} if (assume := target.checkpoint.assume.given) else {}
     if isinstance(target, StackTarget):
-        source |= {"scope": target.scope, "notes": [_SCOPES[target.scope]]}
+        first = target.layers[0]
+        guesses = first.assumption, norm_in_front(first).assumption
+        source |= {"scope": target.scope, "notes": [_SCOPES[target.scope], *filter(None, guesses)]}
         return Origin(source, target.truth, layers=len(target.layers))
     scope = "normed" if target.norm else "attention"
     extent = _SCOPES[scope] if target.network is None else _TRANSFORMER_SCOPE
@@ -64,13 +68,10 @@ def of_checkpoint(target: Target | StackTarget, path: str) -> Origin:
     return Origin(source | {"notes": list(filter(None, notes))}, target.truth, target.readout)
 
 
-def conclude(
-    result: jx.Result,
-    origin: Origin,
-    place: Destination | None,
-    as_json: bool = False,
-    distortions: dict[str, Any] | None = None,
-) -> None:
+def _compared(
+    result: jx.Result, origin: Origin, distortions: dict[str, Any] | None
+) -> tuple[jx.Result, Any, float | None]:
+    """With its source; the truth; and its error against that."""
     truth = origin.truth(result.model.digits) if origin.truth and result.model else None
     error = summary.error_against(result, truth)
     found: dict[str, Any] = {
@@ -84,6 +85,32 @@ def conclude(
     result = dataclasses.replace(
         result, source=origin.source | found, arrays=result.arrays | readout
     )
+    return result, truth, error
+
+
+def saved_quietly(
+    result: jx.Result, origin: Origin, place: Destination, distortions: dict[str, Any]
+) -> jx.Result:
+    result, truth, _ = _compared(result, origin, distortions)
+    saved, trouble = _save(result, place, truth)
+    if trouble:
+        raise OSError(_unsaved(saved, trouble)) from trouble
+    return result
+
+
+def _unsaved(saved: Path | None, trouble: OSError) -> str:
+    outcome = f"it is in {saved} instead" if saved else "no other folder could take it either"
+    return f"the result was not saved as asked ({trouble}); {outcome}"
+
+
+def conclude(
+    result: jx.Result,
+    origin: Origin,
+    place: Destination | None,
+    as_json: bool = False,
+    distortions: dict[str, Any] | None = None,
+) -> None:
+    result, truth, error = _compared(result, origin, distortions)
     rows = summary.facts(result, error)
     saved, trouble = _save(result, place, truth) if place else (None, None)
     if saved:
@@ -92,8 +119,7 @@ def conclude(
     if as_json:
         terminal.show_json(storage.record(result) | {"error": error, "saved": saved and str(saved)})
     if trouble:
-        outcome = f"it is in {saved} instead" if saved else "no other folder could take it either"
-        terminal.tell(f"error: the result was not saved as asked ({trouble}); {outcome}")
+        terminal.tell(f"error: {_unsaved(saved, trouble)}")
     raise typer.Exit(2 if trouble else 0 if result.ok else 1)
 
 

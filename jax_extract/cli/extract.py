@@ -1,15 +1,23 @@
 """`jax-extract extract`"""
 
+import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 import jax_extract as jx
-from jax_extract.checkpoints.scopes import open_scope
+from jax_extract.checkpoints.assumptions import from_flags
+from jax_extract.checkpoints.catalogue import catalogue
+from jax_extract.checkpoints.layer import Layer
+from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.scopes import scope_of
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES
-from jax_extract.cli import conclusion, options
+from jax_extract.cli import conclusion, every_layer, options
 from jax_extract.cli.function import load_function
+from jax_extract.destination import Destination
+from jax_extract.engine.blackbox import BlackBox
 from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation.method import too_many_for
 from jax_extract.recovery.method import Method
@@ -46,15 +54,16 @@ def extract(
         typer.Argument(metavar="[PATH]", help="A checkpoint, a run's folder, or hf:ORG/NAME."),
     ] = None,
     layer: Annotated[
-        str | None, typer.Option(help="A name or an index, as inspect lists them.")
+        str | None, typer.Option(help="A name, its end or an index, as inspect lists them; or all.")
     ] = None,
     step: options.Step = None,
+    assume: options.Assume = None,
     scope: Annotated[
         options.Scope | None,
         typer.Option(help="normed adds the norm in front; block and model give all their heads."),
     ] = None,
     readout: Annotated[
-        str | None, typer.Option(help="FILE.npy, an output's index, or all.")
+        str | None, typer.Option(help="A .npy or text file, an output's index, or all.")
     ] = None,
     seed: options.Seed = 0,
     method: Annotated[
@@ -108,9 +117,10 @@ def extract(
         raise ValueError("give either a checkpoint's PATH or --python MODULE:FUNCTION")
     chosen = _choose_method(method, heads, max_heads, digits)
     for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
+    for_checkpoints["--assume"] = assume[0] if assume else None
     # One's own function may be a whole block or model, but the other scopes would say nothing.
     for_checkpoints["--scope"] = None if (whole := scope in WHOLE_SCOPES) else scope
-    if whole and (transformer or (chosen and not chosen.reads_positions)):
+    if whole and (transformer or (chosen and not isinstance(chosen, jx.Unmixing))):
         raise ValueError(
             f"--scope {scope} is read by unmixing, and takes no other method's options"
         )
@@ -122,19 +132,48 @@ def extract(
     computes_in = None if digits is not None else str(precision or "float64")
     if refusal := too_many_for(heads, computes_in):
         raise ValueError(refusal)
-    place = conclusion.claim(out, force, journal)
+    rounding = {"round_digits": round_digits, "round_bits": round_bits}
+    job = _Job(
+        jx.extract_transformer if transformer else jx.extract_heads if whole else jx.extract,
+        chosen,
+        {"seed": seed, "max_queries": max_queries, "tolerance": tolerance},
+        {"max_token_norm": max_token_norm, "max_length": max_length, "max_batch": max_batch},
+        retries,
+        (
+            {}
+            if noise is None
+            else {"noise": noise, "noise_kind": noise_kind, "relative_noise": relative_noise}
+        )
+        | ({} if round_digits is None and round_bits is None else rounding)
+        | ({} if round_decimals is None else {"round_decimals": round_decimals}),
+    )
+    place = None if layer == "all" else conclusion.claim(out, force, journal)
     with options.on_device(device):
         if path is not None:
             readout = "all" if readout is None and method is MethodName.UNMIXING else readout
-            choice = {"layer": layer, "step": step, "readout": options.parse_readout(readout)}
-            extent = str(scope or options.Scope.ATTENTION)
-            target = open_scope(path, extent, **choice, seed=seed, transformer=transformer)
+            checkpoint = open_checkpoint(path, step, from_flags(assume))
             for folder in filter(None, (out, journal)):
-                options.require_outside(folder, target.checkpoint.location)
-            origin, box = (
-                conclusion.of_checkpoint(target, path),
-                target.black_box(computes_in, digits),
-            )
+                options.require_outside(folder, checkpoint.location)
+            extent, vector = str(scope or options.Scope.ATTENTION), options.parse_readout(readout)
+
+            def opened(name: str | None) -> tuple[conclusion.Origin, BlackBox]:
+                target = scope_of(checkpoint, extent, name, vector, seed, transformer)
+                return conclusion.of_checkpoint(target, path), target.black_box(computes_in, digits)
+
+            def one_of_all(each: Layer, place: Destination, name: str) -> jx.Result:
+                (origin, box), kept = opened(each.name), journal and f"{journal}/{name}"
+                place.rehearse()
+                result = job.run(box, progress=False, journal=kept)
+                return conclusion.saved_quietly(result, origin, place, job.distortions)
+
+            if place is None:
+                asked = {"scope": extent, "readout": vector, "precision": computes_in or digits}
+                settings = job.settings | asked | every_layer.identity(checkpoint)
+                layers = catalogue(checkpoint).layers
+                return every_layer.extract_all(
+                    layers, one_of_all, out, journal, settings, force, as_json
+                )
+            origin, box = opened(layer)
         elif python is not None and width is not None:
             origin = conclusion.Origin({"python": python})
             box = jx.Oracle.from_batched(
@@ -142,41 +181,41 @@ def extract(
             )
         else:
             raise ValueError("--python needs --width, the length of a token")
+        assert place
         place.rehearse()
-        accepts = {
-            "max_token_norm": max_token_norm,
-            "max_length": box.max_length if max_length is None else max_length,
-            "max_batch": max_batch,
-        }
-        oracle = jx.Oracle.of(box, **accepts, retries=retries)
-        distortions: dict[str, Any] = {}
-        if noise is not None:
-            oracle = oracle.with_noise(
-                noise, kind=noise_kind.value, relative=relative_noise, seed=seed
-            )
-            distortions |= {
-                "noise": noise,
-                "noise_kind": noise_kind,
-                "relative_noise": relative_noise,
-            }
-        if round_digits is not None or round_bits is not None:
-            oracle = oracle.rounded(digits=round_digits, bits=round_bits)
-            distortions |= {"round_digits": round_digits, "round_bits": round_bits}
-        if round_decimals is not None:
-            oracle = oracle.rounded(decimals=round_decimals)
-            distortions |= {"round_decimals": round_decimals}
-        run = jx.extract_transformer if transformer else jx.extract_heads if whole else jx.extract
-        result = run(
-            oracle,
-            chosen,
-            seed=seed,
-            throw=False,
-            max_queries=max_queries,
-            tolerance=tolerance,
-            progress=True,
-            journal=journal,
+        result = job.run(box, progress=True, journal=journal)
+    conclusion.conclude(result, origin, place, as_json, job.distortions)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """What is done to each black box: its limits, its distortions, and the extraction."""
+
+    extract: Callable[..., jx.Result]
+    method: Method | None
+    arguments: dict[str, Any]
+    limits: dict[str, Any]
+    retries: int
+    distortions: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        way = {"function": self.extract.__name__, "method": repr(self.method)}
+        return way | self.arguments | self.limits | self.distortions
+
+    def run(self, box: BlackBox, progress: bool, journal: str | None) -> jx.Result:
+        limits = {name: value for name, value in self.limits.items() if value is not None}
+        oracle, given = jx.Oracle.of(box, **limits, retries=self.retries), self.distortions
+        if "noise" in given:
+            kind = {"kind": given["noise_kind"].value, "relative": given["relative_noise"]}
+            oracle = oracle.with_noise(given["noise"], **kind, seed=self.arguments["seed"])
+        if "round_digits" in given:
+            oracle = oracle.rounded(digits=given["round_digits"], bits=given["round_bits"])
+        if "round_decimals" in given:
+            oracle = oracle.rounded(decimals=given["round_decimals"])
+        return self.extract(
+            oracle, self.method, **self.arguments, throw=False, progress=progress, journal=journal
         )
-    conclusion.conclude(result, origin, place, as_json, distortions)
 
 
 def _choose_method(

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +37,13 @@ CheckpointPath = Annotated[
 ]
 ResultFolder = Annotated[str, typer.Argument(metavar="DIR", help="A result folder.")]
 Step = Annotated[int | None, typer.Option(help="The step of a run. By default, the last.")]
+Assume = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="What the file does not record: heads, scale, rotary, …. May be repeated.",
+    ),
+]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes every random choice.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an earlier output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
@@ -71,7 +79,21 @@ def parse_readout(text: str | None) -> Any:
         return text
     if text.removeprefix("-").isdecimal():
         return int(text)
+    if "," in text and (numbers := _numbers(text)):
+        return numbers
     file = files.absolute(text)
     if not file.is_file():
-        raise ValueError(f"--readout takes a .npy file, an index or all; {file} does not exist")
-    return open_npy(file).read()
+        raise ValueError(f"--readout takes a file, an index or all; {file} does not exist")
+    if file.suffix.lower() not in (".txt", ".csv", ".json"):
+        return open_npy(file).read()
+    data = files.read_bytes(file)
+    if numbers := _numbers(data.decode(files.encoding_of(data), "replace")):
+        return numbers
+    raise ValueError(f"{file} must hold numbers, between commas, spaces or lines")
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in re.findall(r"[^\s,;\[\]\ufeff]+", text)]
+    except ValueError:
+        return []

@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jax_extract import files, limits
-from jax_extract.checkpoints.scopes import open_scope
+from jax_extract.checkpoints.assumptions import from_flags
+from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
+from jax_extract.checkpoints.scopes import scope_of
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES, StackTarget
 from jax_extract.cli import options, terminal
 from jax_extract.cli.function import load_function
@@ -41,6 +43,7 @@ def sweep(
     layer: Annotated[str | None, _target("A checkpoint's layer, as inspect lists them.")] = None,
     step: Annotated[int | None, _target("The step of a run. By default, the last.")] = None,
     scope: Annotated[options.Scope | None, _target("As for extract.")] = None,
+    assume: Annotated[list[str] | None, _target("As for extract.", "KEY=VALUE")] = None,
     readout: Annotated[str | None, _target("FILE.npy, an output's index, or all.")] = None,
     python: Annotated[str | None, _target("Your own function.", "MODULE:FUNCTION")] = None,
     width: Annotated[str | None, _several("Token widths; 3,8 by default.", _TARGET)] = None,
@@ -84,10 +87,13 @@ def sweep(
         "tolerance": _parse("--tolerance", tolerance, float, None),
     }
     of_checkpoints = {"--layer": layer, "--step": step, "--readout": readout}
+    of_checkpoints |= {"--assume": assume[0] if assume else None}
     if path is not None:
         shape = {"--python": python, "--width": width, "--heads": heads, "--outputs": outputs}
         options.refuse(shape, "a checkpoint")
-        target, widths, counts = _checkpoint(path, scope, layer, step, readout, out)
+        checkpoint = open_checkpoint(path, step, from_flags(assume))
+        options.require_outside(out, checkpoint.location)
+        target, widths, counts = _checkpoint(checkpoint, path, scope, layer, readout)
     elif python is not None:
         whole = scope in WHOLE_SCOPES
         options.refuse(
@@ -120,12 +126,11 @@ def sweep(
 
 
 def _checkpoint(
-    path: str, scope: str | None, layer: str | None, step: int | None, readout: str | None, out: str
+    checkpoint: Checkpoint, path: str, scope: str | None, layer: str | None, readout: str | None
 ) -> tuple[targets.Subject, list[Any], list[Any]]:
     """All trials share one readout, so that seeds differ only in their queries and noise."""
-    choice = {"layer": layer, "step": step, "readout": options.parse_readout(readout)}
-    opened = open_scope(path, str(scope or options.Scope.ATTENTION), **choice, seed=0)
-    options.require_outside(out, opened.checkpoint.location)
+    extent = str(scope or options.Scope.ATTENTION)
+    opened = scope_of(checkpoint, extent, layer, options.parse_readout(readout), seed=0)
     layers = opened.layers if isinstance(opened, StackTarget) else [opened.layer]
     subject = targets.of_checkpoint(files.absolute(path).name, opened)
     return subject, [layers[0].width], [sum(each.heads for each in layers)]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
+from jax_extract.checkpoints.assumptions import from_flags
 from jax_extract.cli import options, terminal
 from jax_extract.verification import verify_result
 
@@ -21,10 +22,13 @@ def verify(
     step: Annotated[
         int | None, typer.Option(help="By default, the step that was extracted.")
     ] = None,
+    assume: options.Assume = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare a result with its checkpoint, on fresh queries in mpmath and weight by weight."""
-    found = verify_result(jx.load(folder), path, layer=layer, step=step, digits=digits)
+    found = verify_result(
+        jx.load(folder), path, layer=layer, step=step, digits=digits, assume=from_flags(assume)
+    )
     rows = [
         ("Fresh queries", f"{found.queries} at {found.digits} digits, off by {found.residual:.1e}"),
         ("Error against the weights", f"{found.error:.1e}"),

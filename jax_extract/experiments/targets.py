@@ -96,8 +96,9 @@ def of_checkpoint(name: str, target: Target | StackTarget) -> Subject:
         scope = "normed" if target.norm else "attention"
         outputs = target.layer.outputs if target.readout is None else None
         arrays = target.sublayer()[1], [target.layer.angles, target.readout]
+    first = target.layers[0] if isinstance(target, StackTarget) else target.layer
     checksum = hashlib.sha256()
-    for array in jax.tree.leaves(arrays):
+    for array in jax.tree.leaves([arrays, first.window, first.assume.pairs]):
         checksum.update(np.asarray(array).tobytes())
     words = (
         f"{name}:{target.name}",

@@ -48,7 +48,8 @@ def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
     features = turned(x[:, :, 0] @ keys[0], -packing.distances[0] * positions.angles)
     features = np.append(features, np.ones((*features.shape[:2], 1)), axis=2)
     metric = spread_gram(keys, -positions.angles, scores.reach)
-    found = regress(features, *(each.reshape(len(x), 1, -1) for each in change), metric)
+    targets, variances = (each.reshape(len(x), 1, -1) for each in change)
+    found = regress(features, targets, variances, metric)
     queries = queries + np.pad(found.solution[:, 0].T @ hidden, ((0, 0), (0, 1)))
     variance = np.sum(found.variance * excess(found, axis=0)) / len(section.basis) ** 2
     return scores._replace(

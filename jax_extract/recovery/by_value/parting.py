@@ -36,7 +36,7 @@ class _Slopes(Reader):
     def weights(
         self, x: np.ndarray, q: np.ndarray, places: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        tokens, moved = np.concatenate([q[:, None], x], axis=1), 1 + np.arange(x.shape[1])
+        tokens, moved = np.concatenate([q[:, None], x], axis=1), range(1, 1 + x.shape[1])
         found = [self.sphere.slopes(tokens, places, i, self.directions, self.step) for i in moved]
         return np.stack(found, axis=2), np.full((len(x), self.heads, len(moved)), 1 / self.step)
 

@@ -61,6 +61,7 @@ def _side_by_side(heads: Sequence[Scores]) -> Scores:
     return Scores(
         Factored(*map(stacked, zip(*scoring, strict=True))),
         Positions(*map(stacked, (angles, key_bias, table, slope))),
-        *map(stacked, (sizes, errors)),
+        stacked(sizes),
+        stacked(errors),
         reach[0],
     )

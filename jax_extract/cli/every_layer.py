@@ -1,0 +1,135 @@
+"""`--layer all`: a result for each layer and a summary, in one folder. The same command resumes."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+import jax_extract as jx
+from jax_extract import files
+from jax_extract.checkpoints.layer import Layer, Unread
+from jax_extract.checkpoints.locate import Checkpoint
+from jax_extract.cli import conclusion, terminal
+from jax_extract.destination import Destination
+from jax_extract.results import storage
+
+SUMMARY = "summary.json"
+_FORMAT = "jax-extract layers 1"
+
+Extraction = Callable[[Layer, Destination, str], jx.Result]
+"""Given a layer, its place and a name for its folder, recovers and saves it."""
+
+
+def extract_all(
+    layers: list[Layer | Unread],
+    extract: Extraction,
+    out: str,
+    journal: str | None,
+    settings: dict[str, Any],
+    force: bool,
+    as_json: bool,
+) -> None:
+    """A layer that is refused or not recovered does not stop the others."""
+    folder, rows = files.absolute(out), list[dict[str, Any]]()
+    place = Destination(folder, (SUMMARY,), lambda at: [SUMMARY] * bool(_summary(at)), True)
+    place.require_unused(None if journal is None else files.absolute(journal))
+    settings = json.loads(files.to_json(settings))
+    if (before := _summary(folder)) and not force and before.get("settings") != settings:
+        raise FileExistsError(
+            f"{folder} was started with other options or weights; choose another folder, or start "
+            "again with --force"
+        )
+    done = {row.get("folder") for row in before["layers"]} if before and not force else set()
+
+    def write() -> dict[str, Any]:
+        whole = len(rows) == len(layers)
+        summary = {"format": _FORMAT, "settings": settings, "finished": whole, "layers": rows}
+        summary["ok"] = whole and all(row["ok"] for row in rows if row["status"] != "skipped")
+        with place.writing() as fresh:
+            fresh.mkdir()
+            (fresh / SUMMARY).write_text(files.to_json(summary), encoding="utf-8")
+        return summary
+
+    if not done:
+        write()
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        for index, layer in enumerate(bar.track(layers, description="layers")):
+            name = f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer.name)[-80:].strip("._")
+            row = {"index": index, "name": layer.name}
+            if layer.obstacle or isinstance(layer, Unread):
+                crossing = "cross-attention" in str(layer.obstacle)
+                status = "skipped" if crossing else "refused"
+                rows.append(row | {"ok": False, "status": status, "message": layer.obstacle})
+            elif name in done and (folder / name / storage.RECORD).is_file():
+                rows.append(row | _figures(jx.load(folder / name), name))
+                continue
+            else:
+                found = extract(layer, conclusion.claim(str(folder / name), force=True), name)
+                rows.append(row | _figures(found, name))
+            if len(rows) >= len(before["layers"] if done and before else ()):
+                write()
+    _show(write(), folder, as_json)
+
+
+def identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What tells this checkpoint from another, or from itself once it is saved again."""
+    location = checkpoint.location
+    inside = [entry for entry in (location, *location.rglob("*")) if entry.is_file()]
+    return {
+        "checkpoint": str(location),
+        "modified": max((entry.stat().st_mtime for entry in inside), default=0),
+        "assume": checkpoint.assume.given,
+    }
+
+
+def results_in(folder: Path) -> list[jx.Result]:
+    """The recovered layers, if this is such a folder."""
+    rows = summary["layers"] if (summary := _summary(folder)) else []
+    return [jx.load(folder / Path(row["folder"]).name) for row in rows if row.get("ok")]
+
+
+def _summary(folder: Path) -> dict[str, Any] | None:
+    try:
+        found = files.read_json(folder / SUMMARY)
+    except (OSError, ValueError):
+        return None
+    rows = found.get("layers")
+    whole = isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
+    return found if found.get("format") == _FORMAT and whole else None
+
+
+def _figures(result: jx.Result, name: str) -> dict[str, Any]:
+    return {
+        "folder": name,
+        **{key: getattr(result, key) for key in ("ok", "status", "message", "method", "seconds")},
+        "queries": result.queries + result.check_queries,
+        "error_estimate": result.error_estimate,
+        "error": result.source.get("error"),
+    }
+
+
+def _show(summary: dict[str, Any], folder: Path, as_json: bool) -> None:
+    def described(row: dict[str, Any]) -> str:
+        if not row["ok"]:
+            return f"{row['name']}: {row['status'].replace('_', ' ')}: {row['message']}"
+        error = row["error_estimate"] if row["error"] is None else row["error"]
+        return f"{row['name']}: error {error:.1e}, {row['queries']:,} queries"
+
+    rows = summary["layers"]
+    due = [row["ok"] for row in rows if row["status"] != "skipped"]
+    facts = [(f"Layer {row['index']}", described(row)) for row in rows]
+    facts.append(("Saved", f"{folder}, with {SUMMARY}"))
+    headline = f"Recovered {sum(due)} of {len(due)} layers"
+    terminal.show_facts(headline, summary["ok"], facts, stderr=as_json)
+    if as_json:
+        terminal.show_json(summary)
+    raise typer.Exit(0 if summary["ok"] else 1)
