@@ -69,7 +69,7 @@ def outlines(layout: Layout, own: Tree) -> list[Outline]:
         return []
     first = layout.arrays[0]
     shape = own[first.kernel].shape
-    if (extra := len(shape) - len(first.axes)) < 0:
+    if (extra := len(shape) - len(first.axes)) < 0 or 0 in shape:
         return []
     stackings = (Stacking(start, shape[start : start + extra]) for start in range(1 + bool(extra)))
     return [found for stacking in stackings if (found := _outline(layout, own, stacking))]

@@ -16,7 +16,9 @@ _CLIP_TOWERS = {"text": 8, "vision": 12}
 """With the heads that each has if its section leaves them out."""
 
 _TOPICS = {
+    "angles": r"rope_(scaling|parameters|type|interleave|factor)|rotary_(pct|dim)|partial_rotary",
     "rotary": r"(?<![a-z])rope|rotary",
+    "positions": r"^position_embedding_type$",
     "window": r"window",
     "scale": r"scal.*(attn|attention|qk|query)|(attn|attention|qk|query).*(scal|multipl|temper)",
     "table": r"relative_(attention|pos)",
@@ -173,7 +175,7 @@ def option_refusal(options: Mapping[str, Any], understood: frozenset[str]) -> st
     for name, value in _in_use(options):
         for topic, pattern in _TOPICS.items():
             if re.search(pattern, name.lower()) and understood.isdisjoint((topic, name)):
-                stated = f"--assume {topic}=…, or " if topic not in ("", "table") else ""
+                stated = f"--assume {topic}=…, or " if topic in ("rotary", "window", "scale") else ""
                 return (
                     f"its config sets {name} to {str(value)[:40]}, which is not read for such a "
                     f"layer; give {stated}--assume ignore={name} if it has no effect"
@@ -185,7 +187,7 @@ def _in_use(options: Any) -> Iterator[tuple[str, Any]]:
     """At any depth, since Keras and training scripts nest their options."""
     if isinstance(options, Mapping):
         for name, value in options.items():
-            if value and name not in _INERT:
+            if value and name not in _INERT and value != "absolute":
                 yield name, value
             if name not in ("label2id", "id2label", "rope_scaling", "rope_parameters"):
                 yield from _in_use(value)

@@ -11,7 +11,6 @@ import numpy as np
 from jax_extract import files
 from jax_extract.arithmetic import norm, to_float
 from jax_extract.checkpoints import export_folder
-from jax_extract.checkpoints.export_back import export_back
 from jax_extract.checkpoints.storage import Weights
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
@@ -61,6 +60,8 @@ def export(
     """
     folder = files.absolute(folder)
     if into is not None:
+        from jax_extract.checkpoints.export_back import export_back  # Flax is slow to import.
+
         results = [_exportable(e) for e in (result if isinstance(result, Sequence) else [result])]
         if not results or (len(results) > 1 and layer is not None):
             raise ValueError("give one result for a named layer, or several for their own layers")

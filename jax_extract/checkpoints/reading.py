@@ -22,6 +22,8 @@ from jax_extract.checkpoints.storage import Storage
 from jax_extract.checkpoints.strays import stray_refusal
 from jax_extract.checkpoints.tree import CheckpointError, Key
 
+CROSS_ATTENTION = "it is cross-attention, whose keys come from another sequence"
+
 _CROSS = re.compile(r"cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn", re.IGNORECASE)
 
 
@@ -112,6 +114,10 @@ def _reading(site: Site, context: Context) -> tuple[Layout, Outline]:
         for layout, outline in readings
         if axis in (None, outline.stacking.start) or not outline.stacking.lengths
     ]
+    if context.assume.scan_axis is not None:
+        readings = [each for each in readings if each[1].stacking.lengths] or readings
+    # Where head axes fit, a stack of flat matrices does only by a coincidence of sizes.
+    readings = [each for each in readings if each[1].sizes] or readings
     # Two readings are one if the axes between which they differ have length 1.
     distinct = {
         (layout.arrays, o.width, o.inner, o.sizes, _moves(o.stacking)) for layout, o in readings
@@ -154,7 +160,7 @@ def _misfit(site: Site) -> str:
     shapes = [site.own[array.kernel].shape for array in whole[0].arrays]
     if any(0 in shape for shape in shapes):
         return "its weights are empty"
-    return f"its kernels {shapes} and their biases do not fit together as self-attention"
+    return f"its kernels {shapes} and their biases do not fit together, or are not stacked alike"
 
 
 def _cross_refusal(prefix: Key, context: Context) -> str | None:
@@ -163,7 +169,7 @@ def _cross_refusal(prefix: Key, context: Context) -> str | None:
     names = [part for part in prefix[-2:] if _CROSS.search(part)]
     names += ["multihead_attn"] * (prefix[-1:] == ("multihead_attn",) and paired)
     if names and not context.assume.ignores(*names):
-        return "it is cross-attention, whose keys come from another sequence"
+        return CROSS_ATTENTION
     return None
 
 

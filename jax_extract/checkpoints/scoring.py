@@ -65,7 +65,8 @@ def scoring_of(
             factor = config.gpt2_factor(prefix, size)
         angles = config.angles(family.rotary, size) if family.rotary else ()
         window = config.window(family, prefix)
-        uses = {"rotary": family.rotary, "window": family.window, "table": family.table}
+        uses = dict.fromkeys(("rotary", "angles"), bool(family.rotary))
+        uses |= {"window": bool(family.window), "table": bool(family.table), "positions": True}
         understood |= {topic for topic, used in uses.items() if used}
     elif not config.switch("scale_attn_weights", True) and assume.scale is None:
         raise CheckpointError("its config turns scale_attn_weights off; give --assume scale=1")

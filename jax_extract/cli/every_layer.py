@@ -14,6 +14,8 @@ import jax_extract as jx
 from jax_extract import files
 from jax_extract.checkpoints.layer import Layer, Unread
 from jax_extract.checkpoints.locate import Checkpoint
+from jax_extract.checkpoints.reading import CROSS_ATTENTION
+from jax_extract.checkpoints.tree import CheckpointError
 from jax_extract.cli import conclusion, terminal
 from jax_extract.destination import Destination
 from jax_extract.results import storage
@@ -21,13 +23,13 @@ from jax_extract.results import storage
 SUMMARY = "summary.json"
 _FORMAT = "jax-extract layers 1"
 
-Extraction = Callable[[Layer, Destination, str], jx.Result]
-"""Given a layer, its place and a name for its folder, recovers and saves it."""
+Extraction = Callable[[Destination], jx.Result]
+"""Recovers one layer, and saves it."""
 
 
 def extract_all(
     layers: list[Layer | Unread],
-    extract: Extraction,
+    prepare: Callable[[str], Extraction],
     out: str,
     journal: str | None,
     settings: dict[str, Any],
@@ -44,7 +46,8 @@ def extract_all(
             f"{folder} was started with other options or weights; choose another folder, or start "
             "again with --force"
         )
-    done = {row.get("folder") for row in before["layers"]} if before and not force else set()
+    earlier = before["layers"] if before and not force else []
+    done = {row.get("folder") for row in earlier}
 
     def write() -> dict[str, Any]:
         whole = len(rows) == len(layers)
@@ -55,8 +58,6 @@ def extract_all(
             (fresh / SUMMARY).write_text(files.to_json(summary), encoding="utf-8")
         return summary
 
-    if not done:
-        write()
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(
@@ -65,18 +66,23 @@ def extract_all(
         for index, layer in enumerate(bar.track(layers, description="layers")):
             name = f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer.name)[-80:].strip("._")
             row = {"index": index, "name": layer.name}
-            if layer.obstacle or isinstance(layer, Unread):
-                crossing = "cross-attention" in str(layer.obstacle)
-                status = "skipped" if crossing else "refused"
-                rows.append(row | {"ok": False, "status": status, "message": layer.obstacle})
-            elif name in done and (folder / name / storage.RECORD).is_file():
+            if name in done and (folder / name / storage.RECORD).is_file():
                 rows.append(row | _figures(jx.load(folder / name), name))
                 continue
-            else:
-                found = extract(layer, conclusion.claim(str(folder / name), force=True), name)
-                rows.append(row | _figures(found, name))
-            if len(rows) >= len(before["layers"] if done and before else ()):
+            try:
+                extract = prepare(layer.name)
+            except CheckpointError as error:
+                status = "skipped" if layer.obstacle == CROSS_ATTENTION else "refused"
+                message = layer.obstacle or str(error)
+                rows.append(row | {"ok": False, "status": status, "message": message})
+                continue
+            if len(rows) >= len(earlier):  # A shorter summary would forget finished layers.
                 write()
+            rows.append(row | _figures(extract(conclusion.claim(str(folder / name), True)), name))
+            if len(rows) >= len(earlier):
+                write()
+    if not any("folder" in row for row in rows):
+        raise CheckpointError(f"no layer can be extracted: {rows[0]['message']}")
     _show(write(), folder, as_json)
 
 

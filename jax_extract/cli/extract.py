@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -10,7 +11,6 @@ import typer
 import jax_extract as jx
 from jax_extract.checkpoints.assumptions import from_flags
 from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.layer import Layer
 from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.checkpoints.scopes import scope_of
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES
@@ -124,6 +124,8 @@ def extract(
         raise ValueError(
             f"--scope {scope} is read by unmixing, and takes no other method's options"
         )
+    if layer == "all" and scope is options.Scope.MODEL:
+        raise ValueError("--scope model is all the layers at once; leave --layer out")
     for_functions = {"--width": width, "--outputs": outputs}
     if path is None:
         options.refuse(for_checkpoints, "--python")
@@ -160,11 +162,8 @@ def extract(
                 target = scope_of(checkpoint, extent, name, vector, seed, transformer)
                 return conclusion.of_checkpoint(target, path), target.black_box(computes_in, digits)
 
-            def one_of_all(each: Layer, place: Destination, name: str) -> jx.Result:
-                (origin, box), kept = opened(each.name), journal and f"{journal}/{name}"
-                place.rehearse()
-                result = job.run(box, progress=False, journal=kept)
-                return conclusion.saved_quietly(result, origin, place, job.distortions)
+            def one_of_all(name: str) -> every_layer.Extraction:
+                return functools.partial(job.quietly, *opened(name), journal)
 
             if place is None:
                 asked = {"scope": extent, "readout": vector, "precision": computes_in or digits}
@@ -216,6 +215,14 @@ class _Job:
         return self.extract(
             oracle, self.method, **self.arguments, throw=False, progress=progress, journal=journal
         )
+
+    def quietly(
+        self, origin: conclusion.Origin, box: BlackBox, journals: str | None, place: Destination
+    ) -> jx.Result:
+        """One of many runs, each with a journal of its own."""
+        place.rehearse()
+        result = self.run(box, progress=False, journal=journals and f"{journals}/{place.folder.name}")
+        return conclusion.saved_quietly(result, origin, place, self.distortions)
 
 
 def _choose_method(

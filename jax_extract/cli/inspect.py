@@ -7,11 +7,12 @@ from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.layer import Layer, Unread
 from jax_extract.checkpoints.locate import open_checkpoint
 from jax_extract.cli import options, terminal
+from jax_extract.recovery.by_value import method as by_value
 from jax_extract.recovery.interpolation.schedule import Schedule
 from jax_extract.recovery.isolation.method import typical_queries
 from jax_extract.recovery.unmixing import method as unmixing
 
-_TOO_SMALL = "it has positions, and too few dimensions or outputs for the methods that read those"
+_TOO_SMALL = "it has positions, and too few dimensions for the methods that read those"
 _SHOWN = ("width", "heads", "head_size", "outputs", "dtype", "biases", "positions", "layout")
 
 
@@ -69,6 +70,7 @@ def _queries(layer: Layer) -> dict[str, int | None]:
     shape, bare = (layer.width, layer.heads, layer.head_size), layer.positions is None
     return {
         "unmixing": unmixing.typical_queries(*shape, layer.outputs, bool(layer.angles)),
+        "by-value": by_value.typical_queries(*shape),
         "isolation": typical_queries(*shape) if bare else None,
         "interpolation": Schedule(*shape[:2], affine=layer.biases).queries if bare else None,
     }

@@ -93,10 +93,10 @@ def attempts(
         ending = run(first, None)
     made = [Attempt(first, ending)]
     for method in rest:
-        if isinstance(method, Fit) and (start := _worth_finishing(best(made))):
-            made.append(Attempt(method, run(Finishing(start), None)))
-        elif _could_do_better(method, made):
+        if _could_do_better(method, made):
             made.append(Attempt(method, run(method, None)))
+    if rest and Fit() in methods and (start := _worth_finishing(best(made))):
+        made.append(Attempt(Fit(), run(Finishing(start), None)))
     return made
 
 
@@ -142,7 +142,7 @@ def _is_needed(method: Method, measured: Survey) -> bool:
 def _worth_finishing(standing: Attempt) -> Attention | None:
     """A model from under a cap, if the user gave a budget that would take it nearer the noise."""
     ending, measured = standing.ending, standing.ending.survey
-    if ending.failure or ending.ordered or isinstance(standing.method, Fit):
+    if ending.failure or ending.ordered:
         return None
     assert ending.estimate
     assert measured

@@ -16,11 +16,22 @@ from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.natural import natural_survey
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.isolation.method import unknowns
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.unmixing.assembly import estimate_of
 
 _NARROWEST = 10
 """One head takes four dimensions, four must be left, and LayerNorm and noise take one each."""
+
+_OVER_UNKNOWNS, _OVERHEAD = 1.3, 15_000
+"""Measured in float32: from 1.2 to 1.45 on pretrained layers, and the rest on small ones."""
+
+
+def typical_queries(width: int, heads: int, rank: int) -> int | None:
+    """About what a layer costs, checks included. None if it is too narrow."""
+    if width < max(_NARROWEST, 2 * heads + 6):
+        return None
+    return round(_OVERHEAD + _OVER_UNKNOWNS * unknowns(width, heads, rank))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +40,7 @@ class IsolationByValue(Method):
 
     It needs no hints. A norm and its ε, a residual connection, the heads and their ranks, rotary
     positions, biases by distance and a sliding window are all found by queries. The width must be
-    at least about three times the number of heads.
+    at least twice the number of heads, and six more.
     """
 
     name: ClassVar[str] = "by-value"

@@ -27,7 +27,7 @@ the tolerance, and otherwise the second, which takes a minute at width 16."""
 _GROWTH = 3
 """A round multiplies the samples by at most this, since it is steered by the round before."""
 
-_FOR_THE_CHECK = (0.2, 0.5)
+_FOR_THE_CHECK = (0.2, 0.4)
 """Where the noise is near the tolerance, the check must average it. It is left up to the first
 share of a budget in any case, and up to the second once the fit is within the tolerance."""
 

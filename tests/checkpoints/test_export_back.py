@@ -1,0 +1,105 @@
+"""A result goes into a copy of a checkpoint, which then computes what the result does."""
+
+import json
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+from flax import linen, serialization
+
+import jax_extract as jx
+from benchmarks.targets import flax_weights
+from checkpoints.writers import written
+from jax_extract.checkpoints.target import open_target
+from support import cli, cli_json, contents
+
+
+def result_of(path, **options):
+    """The layer's own truth, as a result. Recovery has its own tests."""
+    truth = open_target(path, readout="all", **options).truth()
+    return jx.check(truth, jx.Oracle.from_batched(truth, width=truth.width, outputs=truth.outputs))
+
+
+def save_msgpack(path, tree):
+    path.write_bytes(serialization.to_bytes(tree))
+    return lambda folder: serialization.from_bytes(tree, (folder / path.name).read_bytes())
+
+
+def save_orbax(path, tree):
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(path, tree)
+    return lambda folder: ocp.StandardCheckpointer().restore(folder, tree)
+
+
+@pytest.mark.parametrize("save", [save_msgpack, save_orbax])
+def test_stock_flax_restores_and_runs_the_copy(save, checkpoint, weights, tmp_path):
+    tree = {"params": {"attn": flax_weights(6, 2, 3, seed=1), "head": {"kernel": np.eye(6)}}}
+    restore = save(tmp_path / "mine", tree)
+    cli("extract", checkpoint, "--readout", "all", "--out", tmp_path / "R")
+    before = contents(tmp_path)
+    outcome = cli("export", tmp_path / "R", "--into", tmp_path / "mine", "--out", tmp_path / "C")
+    assert outcome.exit_code == 0, outcome.output
+    assert before.items() <= contents(tmp_path).items()
+
+    copy, X = restore(tmp_path / "C")["params"], np.random.default_rng(0).normal(size=(5, 6))
+    np.testing.assert_array_equal(copy["head"]["kernel"], np.eye(6))
+    with jax.enable_x64(True):
+        module = linen.MultiHeadDotProductAttention(2)
+        found, wanted = (module.apply({"params": each}, X) for each in (copy["attn"], weights))
+    assert {array.dtype.name for array in jax.tree.leaves(copy["attn"])} == {"float32"}
+    np.testing.assert_allclose(found, wanted, atol=np.finfo("float32").eps, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["bert", "gpt2", "gpt_neox", "llama", "maxtext fused", "t5x scanned", "gemma", "torch"]
+)
+def test_a_result_takes_the_place_of_another_models_layer(name, tmp_path):
+    groups = 2 if name in ("llama", "maxtext fused", "gemma") else 4
+    source, mine = (written(name, np.random.default_rng(0), (2, 16, 4, groups, 4)) for _ in "ab")
+    options = {"layer": 1, "assume": source.assume}
+    result = result_of(source.save(tmp_path / "source"), **options)
+    own = [key for key in mine.arrays if key.startswith(mine.prefixes[-1])]
+    mine.arrays |= {key: 2 * mine.arrays[key] for key in own}
+    written_to = jx.export(result, tmp_path / "C", into=mine.save(tmp_path / "mine"), **options)
+
+    X = np.random.default_rng(0).normal(size=(2, 4, 16))
+    copy = open_target(written_to.folder, readout="all", **options).truth()
+    np.testing.assert_allclose(copy(X), source.answers(1, X), atol=1e-9, rtol=0)
+    arrays = safetensors.numpy.load_file(written_to.folder / "model.safetensors")
+    assert {n: a.shape for n, a in arrays.items()} == {n: a.shape for n, a in mine.arrays.items()}
+    assert all((arrays[key] == array).all() for key, array in mine.arrays.items() if key not in own)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_neox", "t5"])
+def test_every_layer_behind_its_norm_goes_back_in_float32(name, tmp_path):
+    rng = np.random.default_rng(2)
+    model = written(name, rng, (2, 24, 2, 1 if name == "llama" else 2, 12))
+    for prefix in model.prefixes:
+        norm = prefix.rsplit(".", 2)[0] + (".layer_norm" if name == "t5" else ".input_layernorm")
+        model.arrays[f"{norm}.weight"] = rng.uniform(0.5, 2, 24)
+        model.arrays |= {f"{norm}.bias": rng.normal(size=24)} if name == "gpt_neox" else {}
+    model.arrays = {key: array.astype("float32") for key, array in model.arrays.items()}
+    mine, results, copy = model.save(tmp_path / "M"), tmp_path / "R", tmp_path / "C"
+    assert cli_json("extract", mine, "--layer", "all", "--scope", "normed", "--out", results)["ok"]
+    outcome = cli("export", results, "--into", mine, "--out", copy)
+    assert outcome.exit_code == 0, outcome.output
+    for index in range(2):
+        both = (open_target(each, layer=index, scope="normed").truth() for each in (copy, mine))
+        assert 0 < jx.compare(*both) < 1e-5
+    assert json.loads((copy / "config.json").read_text()) == model.config
+
+
+def test_what_a_layer_cannot_hold_is_refused_and_nothing_is_left(checkpoint, weights, tmp_path):
+    result = result_of(checkpoint)
+    save_msgpack(tmp_path / "unbiased", {n: {"kernel": a["kernel"]} for n, a in weights.items()})
+    save_msgpack(tmp_path / "narrow", flax_weights(6, 2, 1, seed=0))
+    save_msgpack(tmp_path / "other", flax_weights(5, 2, 3, seed=0))
+    before = contents(tmp_path)
+    for name, words in {"unbiased": "cannot hold", "narrow": "cannot hold", "other": "5"}.items():
+        with pytest.raises(ValueError, match=words):
+            jx.export(result, tmp_path / "C", into=tmp_path / name)
+    with pytest.raises(ValueError, match="overlaps"):
+        jx.export(result, tmp_path, into=checkpoint, force=True)
+    assert contents(tmp_path) == before

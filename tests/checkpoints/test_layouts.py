@@ -1,0 +1,137 @@
+"""Every layout, at random sizes: a layer is read exactly, or refused."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jax_extract as jx
+from checkpoints.writers import WRITERS, torch, written
+from jax_extract.checkpoints.catalogue import catalogue
+from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.tree import CheckpointError
+from support import cli, cli_json
+
+SEEDS = range(6)
+WITHIN = ["q_norm/scale", "distance_embedding/weight", "sinks", "gate/kernel", "temperature"]
+WITHIN += ["query/lora_a", "rel_pos_h", "bias_k", "never_heard_of/kernel"]
+OPTIONS = [{"attn_logit_softcapping": 30}, {"alibi": True}, {"qk_layernorm": True}]
+OPTIONS += [{"clip_qkv": 8}, {"query_pre_attn_scalar": 7}, {"attention_multiplier": 0.1}]
+OPTIONS += [{"use_sinks": True}, {"rope_scaling": {"rope_type": "yarn", "factor": 2}}]
+OPTIONS += [{"position_embedding_type": "relative_key"}, {"attention_chunk_size": 2}]
+HARMLESS = {"attention_dropout": 0.1, "hidden_act": "gelu", "use_cache": True, "alibi": False}
+
+
+def assert_exact(model, folder, index, assume):
+    """The truth that `verify` uses, which needs no compilation."""
+    truth = open_target(folder, layer=index, readout="all", assume=assume).truth()
+    X = np.random.default_rng(0).normal(size=(2, 4, len(model.layers[0].offset)))
+    assert truth.width == X.shape[2]
+    np.testing.assert_allclose(truth(X), model.answers(index, X), atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_layout_is_read_exactly(name, tmp_path):
+    for seed in SEEDS:
+        model = written(name, np.random.default_rng([seed, *name.encode()]))
+        model.config |= HARMLESS if seed % 2 else {}
+        model.arrays |= {"embed/embedding": np.ones((4, 4)), "step": np.array(3)}
+        folder, last = model.save(tmp_path / str(seed)), len(model.layers) - 1
+        assert len(catalogue(open_checkpoint(folder, assume=model.assume)).layers) == last + 1
+        assert_exact(model, folder, last, model.assume)
+
+
+@pytest.mark.parametrize("name", [name for name, w in WRITERS.items() if not w.model_type])
+def test_what_a_file_does_not_record_is_asked_for(name, tmp_path):
+    """Each refusal must name one more thing to assume, until the layer is read."""
+    for seed in SEEDS:
+        model, assume = written(name, np.random.default_rng([seed, *name.encode()])), {}
+        folder = model.save(tmp_path / str(seed))
+        while True:
+            try:
+                assert_exact(model, folder, 1, assume)
+                break
+            except CheckpointError as error:
+                named = [key for key in model.assume if f"--assume {key}=" in str(error)]
+                assert set(named) - set(assume), error
+                assume |= {key: model.assume[key] for key in named}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_stray_array_is_refused_and_keeps_the_numbering(name, tmp_path):
+    for seed in SEEDS:
+        rng = np.random.default_rng([seed, *name.encode()])
+        model, stray = written(name, rng), rng.choice(WITHIN)
+        model.arrays[model.prefixes[0] + stray] = rng.normal(size=rng.choice([2, 4], seed % 3 + 1))
+        folder = model.save(tmp_path / str(seed))
+        with pytest.raises(CheckpointError, match="plain attention lacks|normalises|adapter"):
+            open_target(folder, layer=0, assume=model.assume)
+        if len(model.prefixes) > 1:
+            assert_exact(model, folder, 1, model.assume)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_config_option_that_changes_attention_is_refused(name, tmp_path):
+    rng = np.random.default_rng(list(name.encode()))
+    model = written(name, rng)
+    folder = model.save(tmp_path / "M")
+    for option in OPTIONS:
+        (folder / "config.json").write_text(json.dumps(model.config | option))
+        with pytest.raises(CheckpointError, match="config|position"):
+            open_target(folder, layer=0, assume=model.assume)
+
+
+@pytest.mark.parametrize("name", ["maxtext fused", "t5x scanned", "gemma", "uva", "mpnet"])
+def test_the_black_box_is_the_layer_too(name, tmp_path):
+    model = written(name, np.random.default_rng(1))
+    folder = model.save(tmp_path / "M")
+    oracle = jx.Oracle.from_checkpoint(folder, layer=1, readout="all", assume=model.assume)
+    X = np.random.default_rng(0).normal(size=(2, 4, oracle.width))
+    np.testing.assert_allclose(oracle(X), model.answers(1, X), atol=1e-12, rtol=0)
+
+
+def test_a_vit_has_the_head_size_that_its_config_gives(tmp_path):
+    model = written("vit", np.random.default_rng(0), (1, 8, 2, 2, 8))
+    model.config["head_dim"] = 8
+    assert_exact(model, model.save(tmp_path / "M"), 0, {})
+
+
+def test_cross_attention_is_listed_and_refused(tmp_path):
+    model = written("bert", np.random.default_rng(0), (1, 4, 2, 2, 2))
+    model.arrays |= {n.replace("attention", "crossattention"): a for n, a in model.arrays.items()}
+    own, cross = cli_json("inspect", model.save(tmp_path / "M"))["layers"]
+    assert (own["supported"], "cross-attention" in cross["reason"]) == (True, True)
+
+
+def test_the_arrays_of_an_unknown_layout_are_named(tmp_path):
+    model = written("equinox", np.random.default_rng(0), (1, 5, 3, 3, 2))
+    model.arrays = {f"mix.{n}": a for n, a in torch("wq wk wv wo")(model.layers[0]).items()}
+    folder = model.save(tmp_path / "M")
+    assert "--assume query=wq.weight:Hk,d" in cli("inspect", folder).stderr
+    assume = {part: f"w{part[0]}.weight:Hk,d" for part in ("query", "key", "value")}
+    assume |= {"out": "wo.weight:o,Hk", "heads": 3}
+    assert_exact(model, folder, 0, assume)
+
+    flags = [word for pair in assume.items() for word in ("--assume", "{}={}".format(*pair))]
+    assert cli_json("extract", folder, *flags, "--out", tmp_path / "R")["error"] < 1e-8
+    assert cli_json("verify", tmp_path / "R", folder)["ok"], "the result keeps what was assumed"
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "words"),
+    [
+        ("haiku", "heads", "KEY=VALUE"),
+        ("haiku", "head=2", "choose from heads"),
+        ("haiku", "heads=two", "positive whole number"),
+        ("haiku", "heads=3", "do not divide"),
+        ("haiku", "layout=theano", "choose from"),
+        ("haiku", "query=wq", "query, key, value and out"),
+        ("flax", "heads=4", "records 2 heads"),
+        ("llama", "rotary=7", "fixes its scale"),
+    ],
+)
+def test_an_assumption_that_cannot_hold_is_refused(name, flag, words, tmp_path):
+    folder = written(name, np.random.default_rng(0), (1, 8, 2, 2, 4)).save(tmp_path / "M")
+    outcome = cli("extract", folder, "--assume", flag, "--out", tmp_path / "R")
+    assert (outcome.exit_code, words in outcome.stderr) == (2, True), outcome.stderr
