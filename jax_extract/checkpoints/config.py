@@ -175,7 +175,9 @@ def option_refusal(options: Mapping[str, Any], understood: frozenset[str]) -> st
     for name, value in _in_use(options):
         for topic, pattern in _TOPICS.items():
             if re.search(pattern, name.lower()) and understood.isdisjoint((topic, name)):
-                stated = f"--assume {topic}=…, or " if topic in ("rotary", "window", "scale") else ""
+                stated = (
+                    f"--assume {topic}=…, or " if topic in ("rotary", "window", "scale") else ""
+                )
                 return (
                     f"its config sets {name} to {str(value)[:40]}, which is not read for such a "
                     f"layer; give {stated}--assume ignore={name} if it has no effect"

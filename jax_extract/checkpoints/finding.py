@@ -73,7 +73,7 @@ def _unknown(tree: Tree, taken: set[Key]) -> Iterator[Key]:
     for key, leaf in tree.items():
         known = any(key[:end] in taken for end in range(len(key) + 1))
         if len(leaf.shape) > 1 and not known and not re.search(r"lora|/[ab]$", "/".join(key), re.I):
-            for end in range(max(len(key) - 2, 0), len(key)):
+            for end in range(max(len(key) - 2 - ("vars" in key), 0), len(key)):
                 holding.setdefault(key[:end], set()).add(key[end])
     layers = {module[:end] for module in taken for end in range(len(module))}
     for prefix, names in holding.items():

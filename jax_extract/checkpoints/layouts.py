@@ -93,9 +93,9 @@ LAYOUTS = [
     Layout("flax", _flax(_STOCK, *_FLAT)),
     Layout("nanodo", _flax("query key value attn_out_proj"), families.NANODO),
     Layout("keras", _flax("query key value attention_output")),
-    Layout(
-        "keras",
-        _arrays("query key value output", "_dense.vars.0", "_dense.vars.1", "d H k", "H k o"),
+    *(
+        Layout("keras", _arrays(names, "_dense.vars.0", "_dense.vars.1", "d H k", "H k o"))
+        for names in ("query key value output", "_query _key _value _output")
     ),
     Layout(
         "gemma",

@@ -56,13 +56,17 @@ def weights_for(model: Attention, target: Target) -> Weights:
 
     key, query = np.array(K), np.array(Q) * shape.key_size**0.5
     value = unfolded(np.array(V), np.zeros(1))
-    # The output's bias takes the place of the values', which some layouts lack.
-    carried = np.tensordot(value["bias"].repeat(len(groups[0]), axis=0), np.array(out), axes=2)
+    # Either of the output's bias and the values' can hold the offset. A layout may have only one.
+    through = np.reshape(out, (len(groups), -1, *out[0].shape)).sum(axis=1)
+    through = through.reshape(-1, shape.outputs)
+    offset, held = np.ravel(model.offset) + value["bias"].ravel() @ through, np.zeros(len(through))
+    if target.layer.storage.layout.arrays[-1].bias not in target.layer.storage.arrays:
+        held = np.linalg.lstsq(through.T, offset)[0]
     return {
         "query": unfolded(query[:, :-1], query[:, -1]),
         "key": unfolded(key[:, :-1], key[:, -1]),
-        "value": value | {"bias": 0 * value["bias"]},
-        "out": {"kernel": np.array(out), "bias": np.ravel(model.offset) + carried},
+        "value": value | {"bias": held.reshape(value["bias"].shape)},
+        "out": {"kernel": np.array(out), "bias": offset},
     }
 
 

@@ -221,7 +221,9 @@ class _Job:
     ) -> jx.Result:
         """One of many runs, each with a journal of its own."""
         place.rehearse()
-        result = self.run(box, progress=False, journal=journals and f"{journals}/{place.folder.name}")
+        result = self.run(
+            box, progress=False, journal=journals and f"{journals}/{place.folder.name}"
+        )
         return conclusion.saved_quietly(result, origin, place, self.distortions)
 
 

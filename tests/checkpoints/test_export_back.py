@@ -1,5 +1,6 @@
 """A result goes into a copy of a checkpoint, which then computes what the result does."""
 
+import itertools
 import json
 
 import jax
@@ -89,6 +90,17 @@ def test_every_layer_behind_its_norm_goes_back_in_float32(name, tmp_path):
         both = (open_target(each, layer=index, scope="normed").truth() for each in (copy, mine))
         assert 0 < jx.compare(*both) < 1e-5
     assert json.loads((copy / "config.json").read_text()) == model.config
+
+
+def test_the_values_bias_holds_the_offset_where_the_output_has_none(tmp_path):
+    rngs = map(np.random.default_rng, itertools.count())
+    models = (written("qwen2", rng, (1, 16, 4, 2, 4)) for rng in rngs)
+    model = next(each for each in models if each.layers[0].biased)
+    del model.arrays["layers.0.self_attn.o_proj.bias"]
+    result = result_of(mine := model.save(tmp_path / "M"))
+    copy = open_target(jx.export(result, tmp_path / "C", into=mine).folder).truth()
+    np.testing.assert_allclose(copy.offset, result.model.offset, atol=1e-10)
+    assert abs(copy.offset).max() > 0.01
 
 
 def test_what_a_layer_cannot_hold_is_refused_and_nothing_is_left(checkpoint, weights, tmp_path):

@@ -87,3 +87,47 @@ def test_a_failure_is_not_exported(tmp_path):
         jx.export(
             jx.extract(batched(gaussian(3, 2, 0)), max_queries=900, throw=False), tmp_path / "E"
         )
+
+
+class Batched(linen.Module):
+    @linen.compact
+    def __call__(self, X):
+        batch, length, _ = X.shape
+        return linen.MultiHeadDotProductAttention(2, name="attn")(X).reshape(batch, length, -1)
+
+
+class LastOfBatch(linen.Module):
+    @linen.compact
+    def __call__(self, X):
+        return linen.MultiHeadDotProductAttention(2, name="attn")(X)[:, -1]
+
+
+class LanguageModel(linen.Module):
+    @linen.compact
+    def __call__(self, ids, train):
+        X = linen.Dropout(0.5, deterministic=not train)(linen.Embed(5, 6)(ids))
+        return Batched(name="b1")(Batched(name="b0")(X))
+
+
+@pytest.mark.parametrize("module", [Batched(), LastOfBatch()])
+def test_a_module_that_expects_a_batch_axis(module, weights):
+    oracle = jx.Oracle.from_flax(module, {"attn": weights}, width=6, readout="all")
+    np.testing.assert_allclose(oracle(X), flax_truth(weights, np.eye(6))(X), atol=1e-12)
+
+
+def test_a_named_part_of_a_linen_model():
+    variables = LanguageModel().init(jax.random.key(0), np.zeros((1, 2), int), train=False)
+    truth = flax_truth(variables["params"]["b1"]["attn"], np.eye(6))
+    options = {"width": 6, "readout": "all"}
+    for name in ("b1/attn", "params.b1.attn", "b1"):
+        oracle = jx.Oracle.from_flax(LanguageModel(), variables, submodule=name, **options)
+        np.testing.assert_allclose(oracle(X), truth(X), atol=1e-12)
+    with pytest.raises(ValueError, match="choose from b0/attn, b1/attn"):
+        jx.Oracle.from_flax(LanguageModel(), variables, submodule="attn", **options)
+
+
+def test_a_named_part_of_an_nnx_model():
+    parts = [nnx.MultiHeadAttention(2, 6, decode=False, rngs=nnx.Rngs(seed)) for seed in range(2)]
+    oracle = jx.Oracle.from_flax(nnx.Sequential(*parts), width=6, readout=0, submodule="layers.1")
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(oracle(X), parts[1](X)[:, -1, 0], atol=1e-5)

@@ -145,7 +145,9 @@ WRITERS = {
     "opt": hub("opt", "decoder.layers{}.self_attn.", BART),
     "whisper": hub("whisper", "encoder.layers{}.self_attn.", BART),
     "gpt2": hub("gpt2", "h{}.attn.", "c_attn c_proj", by_part, "flat"),
-    "gpt_neox": hub("gpt_neox", "layers{}.attention.", "query_key_value dense", by_head, rotary=0.5),
+    "gpt_neox": hub(
+        "gpt_neox", "layers{}.attention.", "query_key_value dense", by_head, rotary=0.5
+    ),
     **{n: hub(n, "layers{}.self_attn.", LLAMA, **GROUPED) for n in ("llama", "mistral", "qwen2")},
     "mpnet": hub(
         "mpnet",
@@ -196,7 +198,9 @@ class Written:
             for each in (q, k):
                 pairs = (each[..., :half] + 1j * each[..., half : 2 * half]) * turn
                 each[..., : 2 * half] = np.concatenate([pairs.real, pairs.imag], axis=-1)
-        scores = np.einsum("bnhk,bhk->bnh", k, q[:, -1]) / (1 if self.writer.unscaled else size**0.5)
+        scores = np.einsum("bnhk,bhk->bnh", k, q[:, -1]) / (
+            1 if self.writer.unscaled else size**0.5
+        )
         weights = np.exp(scores + (0 if self.table is None else self.table[:length][::-1]))
         weights /= weights.sum(axis=1, keepdims=True)
         return np.einsum("bnh,bnhk,hko->bo", weights, v, layer.out) + layer.offset
@@ -214,7 +218,9 @@ def drawn(rng, width, heads, groups, size, biased):
 def written(name, rng, sizes=None):
     """`sizes` are the layers, width, heads, key heads and head size. By default many are equal."""
     writer = WRITERS[name]
-    count, width, heads, size = map(int, rng.choice([2, 3, 4], 4) if rng.random() < 0.6 else [4] * 4)
+    count, width, heads, size = map(
+        int, rng.choice([2, 3, 4], 4) if rng.random() < 0.6 else [4] * 4
+    )
     size = 4 if writer.rotary else size
     width = heads * size if writer.model_type or rng.random() < 0.3 else width
     groups = heads if writer.fused or rng.random() < 0.5 else 1
