@@ -104,9 +104,13 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
 
 
-def most_queries(heads: int) -> int:
-    """About what a closer look takes, if it averages as far as it may."""
-    return _MOST_REPEATS * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))
+def most_queries(heads: int, share: float) -> float:
+    """About what a closer look takes, with this share of the averaging that it may do.
+
+    A weak head calls for one even where there is little noise.
+    """
+    repeats = max(share * _MOST_REPEATS, BULK + 2)
+    return repeats * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))
 
 
 def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evidence) -> bool:
@@ -117,7 +121,9 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
     refused = evidence.claim <= problem.tolerance and _shortfall(evidence, problem.tolerance)
     model = estimate.model.attention
     floats = model is estimate.model and not (model.digits or problem.view.box.digits)
-    return bool(refused and floats and model.heads and max(evidence.excess.values()) <= BULK)
+    # One token is averaged with no other, so noise in proportion to the answer is largest there.
+    excess = max(each for length, each in evidence.excess.items() if length > 1)
+    return bool(refused and floats and model.heads and excess <= BULK)
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:

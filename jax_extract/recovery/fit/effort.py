@@ -52,7 +52,7 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
         return 0
     spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
     near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
-    for_check = near * check.most_queries(student.heads)
+    for_check = check.most_queries(student.heads, near)
     least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
     for_aim, possible = spare - most, spare - least
     if view.remaining == math.inf:

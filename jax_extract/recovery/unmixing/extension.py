@@ -131,19 +131,21 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
         steps = tilted(origin, carried.tokens, 1.0)
     signs = rng.choice([-1.0, 1.0], (len(outside), 1))
     cosine = (1 - sine**2) ** 0.5
-    every = np.append(origin @ inside, cosine * origin @ inside + sine * signs * outside, axis=0)
+    every = cosine * origin @ inside + sine * signs * outside
+    every = np.append(origin @ inside, every, axis=0) if cosine else every
     sent, parts = length * steps @ inside, []
     for part in blocks(len(every), packs * slots * sphere.view.width):
         last = every[part, None]
         parts.append(packing.scores(sent + (1 - length**2) ** 0.5 * last[:, None], last))
     value, variance = (np.moveaxis(a, 2, 0).reshape(heads, len(every), -1) for a in joined(parts))
     if cosine:  # The scores of q₀ are taken from the answers, which know them better than the core.
-        value, variance = value - cosine * value[:, :1], variance + cosine**2 * variance[:, :1]
+        value = value[:, 1:] - cosine * value[:, :1]
+        variance = variance[:, 1:] + cosine**2 * variance[:, :1]
 
     phases = -packing.distances[:, None] * core.angles[:, None, None]
     features = with_slots(carried.step * turned(steps @ core.keys[:, None], phases))
     metric = spread_gram(core.keys, -core.angles, reach) / size
-    found = regress(features, value[:, 1:], variance[:, 1:], metric)
+    found = regress(features, value, variance, metric)
     of_bias = (1 - cosine) / sine * core.queries[:, None, :, -1]
     return _as_reading(found._replace(solution=signs * (found.solution - of_bias)))
 
