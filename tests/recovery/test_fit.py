@@ -60,6 +60,13 @@ def test_extract_gets_past_a_cap_with_rough_answers(defence, outputs):
     assert np.linalg.matrix_rank(result.model.scoring).tolist() == [3, 3]
 
 
+def test_a_budget_leaves_enough_to_confirm_a_weak_head_under_slight_noise():
+    even = secret(9)
+    truth = jx.Attention(**even.arrays() | {"v": even.v * [[1], [0.03]]})
+    oracle = boxed(truth, max_token_norm=CAP).with_noise(3e-4)
+    assert jx.compare(jx.extract(oracle, max_queries=20_000).model, truth) < 1e-2
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_answers_that_round_to_zero_do_not_shrink_the_tokens(seed):
     truth = jx.Attention(secret(seed).W, secret(seed).v)

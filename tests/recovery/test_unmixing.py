@@ -130,6 +130,15 @@ def test_a_cap_under_the_natural_size(norm):
     assert box.largest <= 2
 
 
+@pytest.mark.parametrize("sharpness", [0.1, 1, 5])
+def test_directions_beyond_the_core_are_read_under_a_tight_cap(sharpness):
+    layer, params = random_layer(WIDTH, HEADS, 0, head_size=3)
+    params["query"]["kernel"] *= sharpness
+    oracle, truth, box = of_params(layer, params, limits={"max_token_norm": WIDTH**0.5})
+    assert jx.compare(jx.extract(oracle, jx.Unmixing()).model, truth) < 1e-9
+    assert box.largest <= WIDTH**0.5
+
+
 @pytest.mark.parametrize("size", [1e-3, 1e3])
 def test_a_bare_layer_whose_natural_tokens_are_not_of_size_1(size):
     truth = target(None)[1].rescaled(np.full(WIDTH, 1 / size))

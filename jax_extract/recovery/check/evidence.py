@@ -107,7 +107,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
 def most_queries(heads: int, share: float) -> float:
     """About what a closer look takes, with this share of the averaging that it may do.
 
-    A weak head calls for one even where there is little noise.
+    Even with little noise to average, it asks each probe a few times.
     """
     repeats = max(share * _MOST_REPEATS, BULK + 2)
     return repeats * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))

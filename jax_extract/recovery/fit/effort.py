@@ -51,7 +51,9 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
     if not (student.heads and error < 1):
         return 0
     spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
-    near = min(1, BULK * float(problem.survey.relative_noise) / problem.tolerance) ** 2
+    _, values, largest = estimate.yardsticks
+    noise_on_weakest = float(problem.survey.relative_noise * largest / values.min())
+    near = min(1, BULK * noise_on_weakest / problem.tolerance) ** 2
     for_check = check.most_queries(student.heads, near)
     least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
     for_aim, possible = spare - most, spare - least
