@@ -11,6 +11,7 @@ import pytest
 from flax import linen
 
 import jax_extract as jx
+from jax_extract.checkpoints.reading import CROSS_ATTENTION
 from jax_extract.checkpoints.target import open_target
 from support import cli, cli_json
 
@@ -93,3 +94,26 @@ def test_an_exported_minilm_layer_is_a_drop_in_replacement(tmp_path):
     print(f"largest difference {abs(found - original).max():.1e}")
     np.testing.assert_allclose(found, original, atol=1e-8, rtol=0)
     np.testing.assert_allclose(found, library_layer(MINILM, 0, X), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "self_attention", "cross_attention"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 30, 0),
+        ("google-t5/t5-small", 12, 6),
+        ("openai/whisper-tiny", 8, 4),
+        ("facebook/dinov2-small", 12, 0),
+    ],
+)
+def test_every_self_attention_layer_is_listed_and_one_is_extracted(
+    name, self_attention, cross_attention, tmp_path
+):
+    layers = cli_json("inspect", f"hf:{name}")["layers"]
+    supported = [layer["index"] for layer in layers if layer["supported"]]
+    refused = [layer["reason"] for layer in layers if not layer["supported"]]
+    assert (len(supported), refused) == (self_attention, [CROSS_ATTENTION] * cross_attention)
+    options = "--layer", supported[-2], "--scope", "normed", "--precision", "float32"
+    found = cli_json("extract", f"hf:{name}", *options, "--out", tmp_path / "R")
+    print(name, found["source"]["layer"], found["error"], found["queries"] + found["check_queries"])
+    assert found["ok"]
+    assert found["error"] < 1e-3
