@@ -26,7 +26,6 @@ def examples(page):
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if list(examples(page))])
 def test_examples_run(name, tmp_path, monkeypatch):
-    (tmp_path / "models").symlink_to(ROOT / "models")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in examples(PAGES[name]):

@@ -4,6 +4,7 @@ import os
 import re
 import urllib.parse
 import urllib.request
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,12 +44,21 @@ def address(path: PathLike) -> Path | Repository:
         return location.parent
     if location.exists():
         return location
+    if text.startswith("demo:"):
+        return _demo(text.removeprefix("demo:"))
     # big_vision is given a stem, and keeps the number of its last step beside it.
     if (last := location.with_name(f"{location.name}-LAST")).is_file():
         return last.parent
     named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not location.parent.exists()
     advice = f"; for a model on Hugging Face, write hf:{text}" if named else ""
     raise CheckpointError(f"{location} does not exist{advice}")
+
+
+def _demo(name: str) -> Path:
+    folder = Path(str(resources.files("jax_extract_models") / "checkpoints"))
+    if name not in (names := sorted(entry.name for entry in folder.iterdir())):
+        raise CheckpointError(f"there is no demo:{name}; choose demo:{' or demo:'.join(names)}")
+    return folder / name
 
 
 def _repository(text: str) -> Repository:

@@ -1,6 +1,5 @@
 """`jax-extract demo`"""
 
-from importlib import resources
 from typing import Annotated
 
 import jax
@@ -45,7 +44,7 @@ def demo(
             result, origin = _whole_model()
         return conclude(result, origin, place, as_json)
     name = "transformer" if transformer else "attention"
-    path = str(resources.files("jax_extract_models") / "checkpoints" / name)
+    path = f"demo:{name}"
     with options.on_device(device):
         target = open_target(path, transformer=transformer)
         terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")

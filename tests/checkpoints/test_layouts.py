@@ -53,9 +53,10 @@ def test_what_a_file_does_not_record_is_asked_for(name, tmp_path):
                 assert_exact(model, folder, 1, assume)
                 break
             except CheckpointError as error:
-                named = [key for key in model.assume if f"--assume {key}=" in str(error)]
-                assert set(named) - set(assume), error
-                assume |= {key: model.assume[key] for key in named}
+                refusal = str(error)
+            named = [key for key in model.assume if f"--assume {key}=" in refusal]
+            assert set(named) - set(assume), refusal
+            assume |= {key: model.assume[key] for key in named}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -65,7 +66,7 @@ def test_a_stray_array_is_refused_and_keeps_the_numbering(name, tmp_path):
         model, stray = written(name, rng), rng.choice(WITHIN)
         model.arrays[model.prefixes[0] + stray] = rng.normal(size=rng.choice([2, 4], seed % 3 + 1))
         folder = model.save(tmp_path / str(seed))
-        with pytest.raises(CheckpointError, match="plain attention lacks|normalises|adapter"):
+        with pytest.raises(CheckpointError, match=r"plain attention lacks|normalises|adapter"):
             open_target(folder, layer=0, assume=model.assume)
         if len(model.prefixes) > 1:
             assert_exact(model, folder, 1, model.assume)
@@ -78,7 +79,7 @@ def test_a_config_option_that_changes_attention_is_refused(name, tmp_path):
     folder = model.save(tmp_path / "M")
     for option in OPTIONS:
         (folder / "config.json").write_text(json.dumps(model.config | option))
-        with pytest.raises(CheckpointError, match="config|position"):
+        with pytest.raises(CheckpointError, match=r"config|position"):
             open_target(folder, layer=0, assume=model.assume)
 
 

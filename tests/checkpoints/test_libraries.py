@@ -1,4 +1,4 @@
-"""Layers as other libraries save them, against those libraries. `make test-downloads` runs these."""
+"""Layers as other libraries save them, and as those run them. `make test-downloads` runs these."""
 
 import os
 

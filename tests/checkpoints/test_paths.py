@@ -105,3 +105,10 @@ def test_a_readout_as_text_or_in_bfloat16(name, checkpoint, tmp_path):
     cli("extract", checkpoint, "--readout", tmp_path / name, "--out", tmp_path / "R")
     truth = open_target(checkpoint, readout=readout).truth()
     assert jx.compare(jx.load(tmp_path / "R").model, truth) < 1e-8
+
+
+def test_the_demos_checkpoints_are_found_from_anywhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert open_target("demo:attention").layer.heads == 2
+    with pytest.raises(ValueError, match="choose demo:attention or demo:transformer"):
+        address("demo:../..")

@@ -1,4 +1,4 @@
-"""Each Hugging Face family, built small, against `transformers`. `make test-downloads` runs these."""
+"""Each family, built small, against `transformers`. `make test-downloads` runs these."""
 
 import functools
 
