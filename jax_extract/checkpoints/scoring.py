@@ -18,8 +18,9 @@ from jax_extract_models import Rotary
 
 _PLAIN = (
     "These arrays do not record rotary positions, a mask or a custom scale. What --assume does not "
-    "state is taken to be absent: scores are divided by the square root of the head size."
+    "state is taken to be absent."
 )
+_SCALED = "Scores are divided by the square root of the head size."
 _ENCODER = (
     "An encoder layer also attends to later tokens. The last token has none, so the bias is "
     "recovered for earlier ones alone."
@@ -91,6 +92,7 @@ def scoring_of(
     plain = not typed and not (family.unscaled or family.rotary)
     notes = {
         _PLAIN: plain,
+        _SCALED: plain and assume.scale is None,
         f"It is read as {layout.name} saves it.": not (typed or plain),
         _ENCODER: bias and bias.two_sided,
     }

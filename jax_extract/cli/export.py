@@ -29,7 +29,7 @@ def export(
     if several := every_layer.results_in(files.absolute(folder)):
         if into is None:
             raise ValueError(f"{folder} holds a result for each layer; name one, or give --into")
-        terminal.tell(f"{len(several)} recovered layers are written; the others stay as they are.")
+        terminal.tell("Layers that were not recovered stay as they are.")
     result = several or jx.load(folder)
     if files.is_inside(files.absolute(folder), files.absolute(out)):
         raise ValueError(f"--out {out} holds the result itself; choose a folder apart from it")

@@ -41,8 +41,8 @@ def inspect(
         rows = [("Shape", shape), ("Layout", layer["layout"])] if layer["layout"] else []
         rows += [("Positions", layer["positions"])] if layer["positions"] else []
         if layer["supported"]:
-            counts = (f"{count:,} by {name}" for name, count in layer["queries"].items() if count)
-            rows.append(("Can be extracted", "yes, in queries: about " + ", ".join(counts)))
+            counts = (f"{name} {count:,}" for name, count in layer["queries"].items() if count)
+            rows += [("Can be extracted", "yes"), ("Typical queries", "; ".join(counts))]
         else:
             rows.append(("Can be extracted", f"no: {layer['reason']}"))
         terminal.show_facts(f"{layer['index']}: {layer['name']}", layer["supported"], rows)
