@@ -49,6 +49,10 @@ class Attempt(NamedTuple):
     def error(self) -> float:
         return float(self.ending.evidence.error if self.ending.evidence else "inf")
 
+    @property
+    def claim(self) -> float:
+        return float(self.ending.evidence.claim if self.ending.evidence else "inf")
+
 
 def for_one_number(box: Interface) -> Method:
     return Isolation() if box.digits is None else Interpolation(affine=None)
@@ -95,8 +99,12 @@ def attempts(
     for method in rest:
         if _could_do_better(method, made):
             made.append(Attempt(method, run(method, None)))
-    if rest and Fit() in methods and (start := _worth_finishing(best(made))):
-        made.append(Attempt(Fit(), run(Finishing(start), None)))
+    if rest and Fit() in methods and (start := _worth_finishing(standing := best(made))):
+        finished = Attempt(Fit(), run(Finishing(start), None))
+        # The check's bounds on two such models are mostly noise, and so cannot rank them.
+        return (
+            [finished] if not finished.ending.failure and finished.claim < standing.claim else made
+        )
     return made
 
 
@@ -146,8 +154,10 @@ def _worth_finishing(standing: Attempt) -> Attention | None:
         return None
     assert ending.estimate
     assert measured
-    left = measured.view.meter.remaining
-    wanted = _is_capped(measured) and ending.open_ended and first_count(measured.view.box) < left
+    left, spent = measured.view.meter.remaining, measured.view.meter.spent
+    # It starts with no samples, so it betters another fit only if it can ask for more than that did.
+    least = max(first_count(measured.view.box), spent * isinstance(standing.method, Fit))
+    wanted = _is_capped(measured) and ending.open_ended and least < left
     return ending.estimate.model.attention if wanted and left < math.inf else None
 
 
