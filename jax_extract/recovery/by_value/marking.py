@@ -49,10 +49,10 @@ class Marked(Reader):
     step: float = TRIAL_STEP
 
     @classmethod
-    def of(cls, sphere: Section, values: np.ndarray, heads: list[int], rank: int = 1) -> Self:
+    def of(cls, sphere: Section, values: np.ndarray, heads: list[int]) -> Self:
         """The mean weight of several `heads` is read as if they were one."""
         marker = unit(np.linalg.pinv(values)[:, heads].sum(axis=1))
-        return cls(sphere, np.array([rank]), np.zeros(1), marker, np.sum(values @ marker))
+        return cls(sphere, np.ones(1, int), np.zeros(1), marker, np.sum(values @ marker))
 
     def with_best_step(self) -> Self:
         q = self.sphere.draw(_TRIAL)

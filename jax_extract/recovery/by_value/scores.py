@@ -12,6 +12,7 @@ from jax_extract.recovery.by_value.section import Section
 from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.biases import read_biases
 from jax_extract.recovery.unmixing.drift import with_drift
+from jax_extract.recovery.unmixing.packing import Packing, turns_with_distance
 from jax_extract.recovery.unmixing.reach import find_reach
 from jax_extract.recovery.unmixing.scores import first_reading
 
@@ -23,28 +24,30 @@ def read_scores(sphere: Section, values: np.ndarray) -> Scores:
     section, heads = sphere.during("probes").without(values), list(range(len(values)))
     noise = section.typical_shift()
 
-    def marked(heads: list[int], rank: int = 1) -> Marked:
-        return Marked.of(section, values, heads, rank).but(noise=noise).with_best_step()
+    def marked(heads: list[int]) -> Marked:
+        return Marked.of(section, values, heads).but(noise=noise).with_best_step()
 
     reach, window = find_reach(marked(heads))
-    found, rank, soft = [], max(sphere.view.width // len(heads), 2), 1.0
-    for head in heads:
-        reader = marked([head], rank)
-        found.append(_read_head(reader, reach))
-        soft = min(soft, reader.step)
+    readers = [marked([head]) for head in heads]
+    packings, soft = [each.packing() for each in readers], min(each.step for each in readers)
+    # A slow turn that a weak head hides shows on a strong one.
+    rotary = any(turns_with_distance(each, reach) for each in packings)
+    found, rank = [], max(sphere.view.width // len(heads), 2)
+    for packing in packings:
+        ranked = packing._replace(reader=packing.reader.but(ranks=np.array([rank])))
+        found.append(_read_head(ranked, section, rotary, reach))
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
         rank = max(each.scoring.right.shape[1] for each in found)
     scores = with_rows(section.during("border"), values, _side_by_side(found), soft)
     return scores._replace(positions=scores.positions._replace(window=window))
 
 
-def _read_head(reader: Marked, reach: int) -> Scores:
-    packing = reader.packing()
-    _, scores = first_reading(packing, reach)
+def _read_head(packing: Packing, section: Section, rotary: bool, reach: int) -> Scores:
+    _, scores = first_reading(packing, rotary, reach)
     slots = min(_SLOTS, reach - 1)
     far = packing.during("distances")._replace(distances=1 + np.arange(slots), most=slots)
     scores = with_drift(far, read_biases(far, scores))
-    return with_columns(packing.during("border"), reader.sphere, scores)
+    return with_columns(packing.during("border"), section, scores)
 
 
 def _side_by_side(heads: Sequence[Scores]) -> Scores:

@@ -14,16 +14,12 @@ from jaxtyping import Float
 from scipy.special import logsumexp
 
 from jax_extract.model import formula
-from jax_extract.recovery.significance import BULK, TINY
+from jax_extract.recovery.significance import BULK, SAFETY, TINY
 from jax_extract.recovery.unmixing.asking import TRIAL
 from jax_extract.recovery.unmixing.belief import Scores
 from jax_extract.recovery.unmixing.levelling import Levels
 from jax_extract.recovery.unmixing.packing import Packing
 from jax_extract.recovery.unmixing.sphere import blocks
-
-_BLIND_SPOT = 70
-"""Times the error of a near score: the least change that one far score shows. That is three
-deviations of a difference, for a token with a sixteenth of the weight."""
 
 _ROUNDS, _MOST_GROWTH = 4, 8
 """Each is sized from those before, and may be so many times as large as they were together."""
@@ -40,7 +36,7 @@ class _Sums(NamedTuple):
 def with_drift(packing: Packing, scores: Scores) -> Scores:
     """Ask until such an error is shown to be within the tolerance, or claim all that it may be."""
     sphere, (_, _, sizes, errors, reach) = packing.reader.sphere, scores
-    if _BLIND_SPOT * packing.noise <= sphere.problem.tolerance:
+    if SAFETY * _blind_spot(packing, reach) <= sphere.problem.tolerance:
         return scores
     room = (sphere.problem.tolerance * sizes) ** 2 - errors**2
     slots = math.isqrt(packing.slots * packing.most)
@@ -60,6 +56,15 @@ def with_drift(packing: Packing, scores: Scores) -> Scores:
         count = math.ceil(min(asked * np.clip(growth, 1, _MOST_GROWTH), spare - asked + TRIAL))
     claimed = np.where(found + doubt <= room, np.maximum(found - doubt, 0), found + doubt)
     return scores._replace(errors=np.sqrt(errors**2 + claimed))
+
+
+def _blind_spot(packing: Packing, reach: int) -> float:
+    """The least relative change that the difference of two far scores shows.
+
+    A score errs as one over its token's weight. That is 1/reach far away, and near q it is shared
+    only with the other slots and two copies of q.
+    """
+    return BULK * 2**0.5 * packing.noise * max(reach / (packing.slots + 2), 1)
 
 
 def _ask(packing: Packing, scores: Scores, slots: int, count: int) -> Iterator[_Sums]:

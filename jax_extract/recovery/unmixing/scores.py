@@ -19,7 +19,7 @@ from jax_extract.recovery.unmixing.weights import VectorReader
 def read_scores(reader: VectorReader) -> Scores:
     reach, window = find_reach(reader := reader.during("probes"))
     packing = choose_packing(reader, reach)
-    core, found = first_reading(packing, reach)
+    core, found = first_reading(packing, turns_with_distance(packing, reach), reach)
     far, sizes = packing.during("distances"), found.sizes
     if np.max(found.errors / sizes) > NEAR_ENOUGH * goal_for(reader.sphere.problem, stages=1):
         # Tokens can be levelled only where the biases are roughly known.
@@ -30,9 +30,9 @@ def read_scores(reader: VectorReader) -> Scores:
     return found._replace(positions=found.positions._replace(window=window))
 
 
-def first_reading(packing: Packing, reach: int) -> tuple[Core, Scores]:
+def first_reading(packing: Packing, rotary: bool, reach: int) -> tuple[Core, Scores]:
     """The core, and the scores everywhere but without their biases."""
-    core = read_core(packing.during("core"), turns_with_distance(packing, reach), reach)
+    core = read_core(packing.during("core"), rotary, reach)
     (scoring, errors), root = extend(packing, core, reach), len(packing.reader.sphere.basis) ** 0.5
     small = scoring.compact() / root
     sizes = yardsticks(np.hypot(norms(small[..., :-1]) / root, norms(small[..., -1])))
