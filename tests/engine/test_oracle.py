@@ -71,6 +71,15 @@ def test_noise_is_measured_and_not_read_from_the_dtype(oracle, low, high):
         assert low < survey(view_of(oracle()), np.random.default_rng(0)).relative_noise < high
 
 
+def test_relative_noise_is_measured_on_answers_of_typical_size():
+    found = [
+        survey(view_of(batched(MODEL).with_noise(1e-3, relative=True, seed=seed)), rng, 1.0)
+        for seed, rng in enumerate(np.random.default_rng(0).spawn(200))
+    ]
+    ratios = [each.noise / (1e-3 * np.sqrt(np.mean(each.answers**2))) for each in found]
+    assert 1 / 2 < min(ratios) < max(ratios) < 2
+
+
 @pytest.mark.parametrize("factor", [1e-8, 1, 1e8])
 def test_the_scale_of_the_weights_is_found(factor):
     model = gaussian(6, 2, 0)

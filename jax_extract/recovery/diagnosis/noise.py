@@ -46,13 +46,14 @@ def measure_noise(
     view: View, X: np.ndarray, answers: np.ndarray, rng: np.random.Generator
 ) -> Noise:
     """Along lines through some of the sequences X, whose answers are given."""
-    if view.box.digits is not None:
-        # Rounding to digits is coarsest for the largest answers.
-        largest = np.argsort(-arithmetic.to_float(arithmetic.norms(answers)))[:_EXACT_LINES]
-        return _exact_noise(view, X[largest], rms(answers), rng)
+    X = X[np.argsort(-arithmetic.to_float(arithmetic.norms(answers)))]
+    if view.box.digits is not None:  # Rounding to digits is coarsest for the largest answers.
+        return _exact_noise(view, X[:_EXACT_LINES], rms(answers), rng)
+    # Noise may be relative, so the lines' answers must be as large as the rest.
+    X = X[[part[len(part) // 3] for part in np.array_split(range(len(X)), min(_LINES, len(X)))]]
     gaps = np.diff(np.sort(answers, axis=0), axis=0)
     for step in _STEPS:
-        scatter, flat = _scatter(view, X[:_LINES], step, rng)
+        scatter, flat = _scatter(view, X, step, rng)
         if not (flat and gaps.any()):
             return Noise(scatter, step > _STEPS[0])
     # Rounding to a grid errs uniformly within one gap.
