@@ -20,6 +20,7 @@ from scipy.special import expit
 from jax_extract.arithmetic import norms, rms
 from jax_extract.engine.view import View
 from jax_extract.model.attention import Attention
+from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, TINY
@@ -43,6 +44,9 @@ MARGIN = 1 + 2 / (2 * _PROBES) ** 0.5
 """Two deviations of such a bound. These are so tight that one which fell short would let a model
 pass that is just over the tolerance."""
 
+_SECOND_LOOK = 4
+"""Times the repeats, for the parts that a first look leaves in doubt. It halves their noise."""
+
 _DECIDED = 4.0
 """A score at which a head gives a token 2% of its weight, or 98%."""
 
@@ -59,6 +63,15 @@ class _Look(NamedTuple):
     owner: Bool[np.ndarray, "pairs heads"]
     repeats: int
     rng: np.random.Generator
+
+    @property
+    def heads(self) -> Bool[np.ndarray, " heads"]:
+        """Those that are probed."""
+        return self.owner.sum(axis=0) > 0
+
+    def at(self, heads: Bool[np.ndarray, " heads"], repeats: float) -> "_Look":
+        kept = self.owner[:, heads].any(axis=1)
+        return self._replace(X=self.X[kept], owner=self.owner[kept], repeats=int(repeats))
 
     def mean(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         return _averaged(measure, self.X, self.repeats, self.rng)
@@ -78,9 +91,9 @@ class _Look(NamedTuple):
     def residual(self, X: np.ndarray) -> np.ndarray:
         return self.view.ask(X) - self.model(X).reshape(len(X), -1)
 
-    def by_head(self, found: np.ndarray) -> Float[np.ndarray, " heads"]:
+    def by_head(self, found: np.ndarray) -> Float[np.ndarray, " probed"]:
         """The RMS over each head's probes."""
-        return np.sqrt(np.mean(found.reshape(self.model.heads, -1) ** 2, axis=1))
+        return np.sqrt(np.mean(found.reshape(self.heads.sum(), -1) ** 2, axis=1))
 
 
 def mean_residual(
@@ -100,15 +113,29 @@ def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
     model, rng, view = estimate.model, problem.rng, problem.view.but(readout=None)
     sizes, values, largest = estimate.yardsticks
     owner = np.eye(model.heads, dtype=bool).repeat(_probes(model.heads), axis=0)
-    size = min(problem.survey.scale, view.domain.room)
+    size = min(_token_size(model, problem.survey.scale), view.domain.room)
     X = size * NATURAL(rng.standard_normal((len(owner), 2, model.width)))
     look = _Look(view, model, X, owner, repeats, rng)
     of_values, of_scores = _value_errors(look) / values, _steered_errors(look, sizes) / sizes
-    of_linear = _linear_error(look) / largest
-    if model.outputs and MARGIN * of_scores.max() > problem.tolerance:
+    of_linear, most = _linear_error(look) / largest, problem.tolerance / MARGIN
+    weak, rough = of_values > most, of_scores > most
+    cost = _probes(model.heads) * (2 * weak.sum() + rough.sum())
+    if cost and (more := min(_SECOND_LOOK * repeats, view.remaining / cost)) >= repeats + 2:
+        if weak.any():
+            of_values[weak] = _value_errors(look.at(weak, more)) / values[weak]
+        if rough.any():
+            of_scores[rough] = _steered_errors(look.at(rough, more), sizes[rough]) / sizes[rough]
+    if model.outputs and of_scores.max() > most:
         fewer = look._replace(repeats=int(min(repeats, view.remaining / (2 * len(X)))))
         of_scores = np.minimum(of_scores, _score_errors(fewer) / sizes if fewer.repeats else np.inf)
     return MARGIN * np.concatenate([of_scores, of_values, of_linear])
+
+
+def _token_size(model: Attention, scale: float) -> float:
+    """Noise can make the survey's scale too small, and the model then knows better."""
+    if model.norm:
+        return scale
+    return max(scale, float(telling_sizes(model, scale).prod(axis=1).min(initial=1)) ** 0.5)
 
 
 def _probes(heads: int) -> int:
@@ -168,7 +195,7 @@ def _steered_errors(look: _Look, sizes: np.ndarray) -> Float[np.ndarray, " heads
         return np.stack([np.vecdot(look.residual(X), along) / pulls, pulls * steps, pulls * scores])
 
     residuals, felt, stretched = look._replace(X=X).mean(measure)
-    r, s = (each.reshape(model.heads, -1) for each in (residuals, stretched))
+    r, s = (each.reshape(len(sizes), -1) for each in (residuals, stretched))
     weights = s / (np.sum(s**2, axis=1, keepdims=True) + TINY)
     factors = np.vecdot(weights, r)
     factors = abs(factors) + BULK * norms(weights * (r - factors[:, None] * s))
@@ -183,7 +210,9 @@ def _value_errors(look: _Look) -> Float[np.ndarray, " heads"]:
     def alone(X: np.ndarray) -> np.ndarray:
         return pushed(model, X, np.where(owner, _DECIDED, -_DECIDED), np.ones_like(owner))
 
-    errors = look.lasting(lambda X: look.residual(alone(X)) - look.residual(X[:, 1:]), model.heads)
+    errors = look.lasting(
+        lambda X: look.residual(alone(X)) - look.residual(X[:, 1:]), look.heads.sum()
+    )
     X = alone(look.X)
     felt = look.by_head(expit(pair_scores(model, X)[owner])[:, None] * pair_steps(model, X))
     return errors / (felt + TINY)

@@ -37,6 +37,9 @@ that part's bound has no slack, and would fall short half the time."""
 _MOST_REPEATS = 36
 """They cut the noise to a sixth, at a tenth of what recovery from such rough answers costs."""
 
+_FIRST_LOOK = 0.5
+"""Of the budget that is left. The rest is for the parts that are then still in doubt."""
+
 _BLIND = 0.3
 """With a higher detection floor, a head as strong as the others could have gone unseen."""
 
@@ -98,7 +101,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     ):
         return evidence
     wanted = min((closer.MARGIN * evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
-    repeats = int(min(wanted, problem.view.remaining / cost))
+    repeats = int(max(min(wanted, _FIRST_LOOK * problem.view.remaining / cost), 2))
     found = [each.averaged(counts, repeats) for each in examiners]
     by_head = closer.head_bounds(problem, estimate, repeats)
     return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
