@@ -13,6 +13,7 @@ from jax_extract.model.canonical import read_out
 from jax_extract.model.positions import turned
 from jax_extract.recovery.diagnosis.norm import find_norm
 from jax_extract.recovery.unmixing import core, rotation
+from jax_extract_models import Rotary
 from support import Counted
 
 WIDTH = 20
@@ -84,6 +85,23 @@ def test_one_number_tells_the_two_norms_apart(seed):
         view = View.of(Meter(target(norm, dtype="float32", seed=seed)[0], None, seed=seed))
         kinds = {find_norm(view, np.random.default_rng(each)).norm.kind for each in range(4)}
         assert kinds == {norm}
+
+
+@pytest.mark.parametrize(
+    ("offset", "status"), [(100, "recovered"), (300, "insufficient_precision")]
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_slow_rotation_under_the_noise_is_found_or_claimed_as_an_error(seed, offset, status):
+    layer, params = random_layer(WIDTH, 2, seed, "rms", head_size=4, rotary=Rotary((1.2e-4,)))
+    params["out"]["bias"] += offset  # It uses up the answers' digits.
+    oracle = jx.Oracle.from_batched(
+        lambda X: sublayer(layer, params, X)[:, 0], width=WIDTH, dtype="float32"
+    )
+    result = jx.extract(oracle, jx.IsolationByValue(), throw=False, seed=seed)
+    error = jx.compare(result.model, read_out(folded(layer, params), np.eye(WIDTH)[0]))
+    assert result.status == status
+    assert error < (1e-2 if result.ok else 2 * result.error_estimate)
+    assert result.model.positions or not result.ok
 
 
 def test_too_many_heads_are_named():
