@@ -155,7 +155,7 @@ def _worth_finishing(standing: Attempt) -> Attention | None:
     assert ending.estimate
     assert measured
     left, spent = measured.view.meter.remaining, measured.view.meter.spent
-    # It starts with no samples, so it betters another fit only if it can ask for more than that did.
+    # It starts with no samples, so it betters another fit only if it can ask more than that did.
     least = max(first_count(measured.view.box), spent * isinstance(standing.method, Fit))
     wanted = _is_capped(measured) and ending.open_ended and least < left
     return ending.estimate.model.attention if wanted and left < math.inf else None

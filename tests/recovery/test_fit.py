@@ -74,6 +74,14 @@ def test_answers_that_round_to_zero_do_not_shrink_the_tokens(seed):
     assert jx.Fit().survey(view, np.random.default_rng(seed)).scale > 0.7
 
 
+@pytest.mark.parametrize("budget", [15_000, 60_000])
+def test_finishing_never_makes_a_fit_worse(budget):
+    truth = secret(4)
+    oracle = boxed(truth, max_token_norm=CAP).rounded(decimals=4)
+    alone, chosen = (jx.extract(oracle, how, max_queries=budget) for how in (jx.Fit(), None))
+    assert jx.compare(chosen.model, truth) < 1.5 * jx.compare(alone.model, truth)
+
+
 def test_clean_answers_are_fitted_to_their_last_digits():
     result = jx.extract(boxed(truth := secret(0)), jx.Fit())
     assert jx.compare(result.model, truth) < 1e-12

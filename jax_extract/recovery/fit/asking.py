@@ -11,8 +11,9 @@ from jax_extract.recovery.fit.samples import Samples
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import TINY
 
-_COPIES = (1, 1, 2)
-"""Of q. Pairs show the most, and a third token tells (W, v) from (−W, −v)."""
+_TRIPLES_AT_RANDOM, _TRIPLES_STEERED = 1 / 3, 0.1
+"""The share of queries with two copies of q. Pairs show the most, but only a third token tells
+(W, v) from (−W, −v), which matters most while heads are sought."""
 
 _NEAR, _NEAREST = 0.25, 0.1
 """The share of random pairs whose x is near q, and the least step: heads that are ten times too
@@ -43,7 +44,7 @@ def ask_at_random(problem: Problem, count: int) -> Samples:
     X[:, 0] = token_size(problem) * steering.NATURAL(
         steps * X[:, 0] + (1 - steps**2) ** 0.5 * X[:, 1]
     )
-    return _ask(problem, X)
+    return _ask(problem, X, _TRIPLES_AT_RANDOM)
 
 
 def ask_steered(problem: Problem, model: Attention, errors: np.ndarray, count: int) -> Samples:
@@ -52,7 +53,7 @@ def ask_steered(problem: Problem, model: Attention, errors: np.ndarray, count: i
     owners = rng.choice(model.heads, count, p=shares / shares.sum())
     parts = np.array_split(owners, -(-count // _STEERED_AT_ONCE))
     X = [steering.telling_pairs(model, token_size(problem), each, rng).X for each in parts]
-    return _ask(problem, np.concatenate(X))
+    return _ask(problem, np.concatenate(X), _TRIPLES_STEERED)
 
 
 def tied(problem: Problem, samples: Samples) -> Samples:
@@ -77,12 +78,12 @@ def reweighted(student: Student, samples: Samples) -> Samples:
     return samples._replace(weights=(unit * (terms(samples.answers) @ parts + _QUIETEST)) ** -0.5)
 
 
-def _ask(problem: Problem, X: np.ndarray) -> Samples:
+def _ask(problem: Problem, X: np.ndarray, triples: float) -> Samples:
     survey, view, rng, count = problem.survey, problem.view, problem.rng, len(X)
     if survey.norm and survey.residual:  # Only a token's size tells the two ways through apart.
         X = X * rng.uniform(0.25, 1, (count, 1, 1))
     X = X.astype(view.box.dtype).astype(float)  # So that the rounding of tokens is not noise.
-    lengths = np.unique(copies := rng.choice(_COPIES, count))
+    lengths = np.unique(copies := 1 + (rng.random(count) < triples))
     found = view.ask_each(*(X[copies == m][:, [0] + [1] * m] for m in lengths))
     answers = np.empty((count, found[0].shape[1]))
     answers[np.argsort(copies, kind="stable")] = np.concatenate(found)

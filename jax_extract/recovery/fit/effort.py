@@ -27,9 +27,9 @@ the tolerance, and otherwise the second, which takes a minute at width 16."""
 _GROWTH = 3
 """A round multiplies the samples by at most this, since it is steered by the round before."""
 
-_FOR_THE_CHECK = (0.2, 0.4)
-"""Where the noise is near the tolerance, the check must average it. It is left up to the first
-share of a budget in any case, and up to the second once the fit is within the tolerance."""
+_FOR_ONE_NUMBER, _FOR_VECTORS = 0.4, 0.25
+"""The most of a budget that is left for the check, which must average noise near the tolerance.
+Its bound is the fit's error and its own noise together, and was least at about these shares."""
 
 
 def first_count(box: Interface) -> int:
@@ -53,10 +53,11 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
     spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
     _, values, largest = estimate.yardsticks
     noise_on_weakest = float(problem.survey.relative_noise * largest / values.min())
-    near = min(1, BULK * noise_on_weakest / problem.tolerance) ** 2
-    for_check = check.most_queries(student.heads, near)
-    least, most = (min(for_check, share * (view.remaining + size)) for share in _FOR_THE_CHECK)
-    for_aim, possible = spare - most, spare - least
+    outputs = min(view.box.outputs or 1, FEW_HEADS)
+    near = min(1, (BULK * noise_on_weakest / problem.tolerance) ** 2 / outputs)
+    share = _FOR_VECTORS if outputs > 1 else _FOR_ONE_NUMBER
+    for_check = min(check.most_queries(student.heads, near), share * (view.remaining + size))
+    for_aim = possible = spare - for_check
     if view.remaining == math.inf:
         for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
     possible = min(possible, room(student))

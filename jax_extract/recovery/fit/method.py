@@ -179,8 +179,11 @@ def _found(problem: Problem, start: np.ndarray) -> Student:
 
 def _excess(problem: Problem, student: Student) -> float:
     """The misfit to expect on fresh samples, in units of the survey's noise."""
-    left = student.misfits / student.samples.weights[:, None]
-    return float(rms(left) / problem.survey.noise / max(1 - student.share_fitted, TINY))
+    samples, found = student.samples, problem.survey
+    # Noise may be relative, and pairs give larger answers than the survey's triples.
+    noise = found.noise * max(1, rms(samples.answers) / (rms(found.answers) + TINY))
+    left = student.misfits / samples.weights[:, None]
+    return float(rms(left) / noise / max(1 - student.share_fitted, TINY))
 
 
 def _vouched_for(problem: Problem, estimate: Estimate, length: int) -> Estimate:

@@ -29,19 +29,24 @@ def grown(known: Student, rng: np.random.Generator) -> Student:
     found = _selected(np.concatenate([known.scoring, search(samples, left, rng)]), samples)
     if not _score(found) < _score(known) - _price(samples) / 2:
         return known
-    found = _settled(found.descended(STEPS // 2))
-    # Two heads can share the work of one, and neither can then go until the other has moved.
-    while found.heads > 1:
-        fewer = (start := _without_weakest(found)).descended(_TRIAL_STEPS)
-        if fewer.cost - found.cost > _RECOVERED * (start.cost - found.cost) and _score(
-            fewer
-        ) > _score(found):
+    return min(known, pruned(found.descended(STEPS // 2)), key=_score)
+
+
+def pruned(student: Student) -> Student:
+    """The best student on the way down, as one head after another is dropped.
+
+    Two heads can share the work of one, and neither can then go until the other has moved. Spare
+    heads also prop each other up, so the way goes on past a loss of up to one head's price.
+    """
+    best = student = _settled(student)
+    while student.heads > 1:
+        worst = _score(best) + _price(student.samples)
+        fewer = (start := _without_weakest(student)).descended(_TRIAL_STEPS)
+        lasting = fewer.cost - student.cost > _RECOVERED * (start.cost - student.cost)
+        if (lasting and _score(fewer) > worst) or _score(student := _settled(fewer)) > worst:
             break
-        fewer = _settled(fewer)
-        if not _score(fewer) < _score(found):
-            break
-        found = fewer
-    return min(known, found, key=_score)
+        best = min(best, student, key=_score)
+    return best
 
 
 def _settled(student: Student) -> Student:
