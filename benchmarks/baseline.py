@@ -38,7 +38,8 @@ def train(
     out = jax.random.normal(second, (heads, rank, y.shape[1])) / rank**0.5
     params = {"Q": Q, "K": K, "bias": jnp.zeros((heads, size)), "V": V, "O": out}
     params = jax.tree.map(lambda each: each.astype(X.dtype), params | {"offset": y.mean(axis=0)})
-    adam, lbfgs = optax.adam(optax.cosine_decay_schedule(1e-2, steps)), optax.lbfgs()
+    rate = 1e-2 * min(1, 32 / width) ** 2  # At 1e-2, a wider student's scores blow up.
+    adam, lbfgs = optax.adam(optax.cosine_decay_schedule(rate, steps)), optax.lbfgs()
 
     def loss(params: Any, rows: Any = ...) -> jax.Array:
         return jnp.mean((student(params, X[rows]) - y[rows]) ** 2)
