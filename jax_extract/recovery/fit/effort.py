@@ -17,8 +17,8 @@ _FIRST = 4.5
 _FEWEST = 1024
 """Samples, for the tiniest layers."""
 
-_MOST_FEATURES = 2**26
-"""The numbers in the features of all samples: half a gigabyte."""
+_MOST_FEATURES = 2**27
+"""The numbers in the features of all samples: a gigabyte, and a descent holds about three copies."""
 
 _MOST_FOR_AIM, _MOST_UNASKED = 4, 32
 """Without a budget, a fit gets up to so many times its first samples: the first once it is within
@@ -38,11 +38,9 @@ def first_count(box: Interface) -> int:
     return max(_FEWEST, round(equations / min(box.outputs or 1, FEW_HEADS)))
 
 
-def room(student: Student) -> int:
-    """How many more samples fit in memory."""
-    return (
-        _MOST_FEATURES // (sum(student.linear.shape) + student.samples.width) - student.samples.size
-    )
+def most_samples(box: Interface, heads: int) -> int:
+    """As many as fit in memory."""
+    return _MOST_FEATURES // ((heads + 2) * box.width + 1 + (box.outputs or 1))
 
 
 def next_count(problem: Problem, student: Student, estimate: Estimate, first: int) -> int:
@@ -60,7 +58,7 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
     for_aim = possible = spare - for_check
     if view.remaining == math.inf:
         for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
-    possible = min(possible, room(student))
+    possible = min(possible, most_samples(view.box, student.heads) - size)
     # Errors fall as the root of the samples, and faster when steered ones first join random ones.
     if (
         size > first

@@ -126,6 +126,14 @@ class Fit(Method):
         spent, remaining = problem.view.meter.spent, problem.view.meter.remaining
         # The check's own share grows too, so even a fit that is good enough needs twice as many.
         needed = spent * max(2, (SAFETY * float(estimate.error) / problem.tolerance) ** 2)
+        most = effort.most_samples(problem.view.box, estimate.model.heads)
+        if float(estimate.error) * min(spent / most, 1) ** 0.5 > problem.tolerance:
+            return Failure(
+                failure.status,
+                f"The fit's own error is about {float(estimate.error):.1e}. It holds up to "
+                f"{most:,} answers in memory, too few to reach {problem.tolerance:.1e} through "
+                "this noise. Raise the tolerance.",
+            )
         if needed <= spent + remaining:
             return failure
         return Failure(
@@ -159,7 +167,8 @@ def _found(problem: Problem, start: np.ndarray) -> Student:
     student = Student(start, samples).descended(STEPS)
     for _ in range(_SEARCHES):
         before, student = student, grown(student, problem.rng).descended(2 * STEPS)
-        count = int(min(student.samples.size, problem.view.remaining / 2, effort.room(student)))
+        size, most = student.samples.size, effort.most_samples(problem.view.box, student.heads)
+        count = int(min(size, problem.view.remaining / 2, most - size))
         # A search that leaves most of the misfit, or uses all of its heads, is only mimicking.
         stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
         if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
