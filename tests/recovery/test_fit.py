@@ -133,7 +133,7 @@ def test_a_failure_says_what_was_tried_and_that_more_queries_would_help():
 
 def test_a_fit_that_memory_stops_does_not_ask_for_a_larger_budget(monkeypatch):
     monkeypatch.setattr("jax_extract.recovery.fit.effort._MOST_FEATURES", 100_000)
-    oracle = boxed(secret(3), max_token_norm=CAP).with_noise(1e-2)
+    oracle = boxed(secret(3), max_token_norm=CAP).rounded(decimals=1)
     result = jx.extract(oracle, jx.Fit(), max_queries=10_000, throw=False)
     assert result.status == "insufficient_precision"
     assert "2,941 answers in memory" in result.message

@@ -18,7 +18,7 @@ _FEWEST = 1024
 """Samples, for the tiniest layers."""
 
 _MOST_FEATURES = 2**27
-"""The numbers in the features of all samples: a gigabyte, and a descent holds about three copies."""
+"""The numbers in the features of all samples: a gigabyte. A descent's peak is five times that."""
 
 _MOST_FOR_AIM, _MOST_UNASKED = 4, 32
 """Without a budget, a fit gets up to so many times its first samples: the first once it is within
