@@ -43,9 +43,12 @@ def pruned(student: Student) -> Student:
         worst = _score(best) + _price(student.samples)
         fewer = (start := _without_weakest(student)).descended(_TRIAL_STEPS)
         lasting = fewer.cost - student.cost > _RECOVERED * (start.cost - student.cost)
-        if (lasting and _score(fewer) > worst) or _score(student := _settled(fewer)) > worst:
+        if lasting and _score(fewer) > worst:
             break
-        best = min(best, student, key=_score)
+        fewer = _settled(fewer)  # This may bring back a uniform head, and the way must not circle.
+        if not _score(fewer) < (worst if fewer.heads < student.heads else _score(best)):
+            break
+        best, student = min(best, fewer, key=_score), fewer
     return best
 
 
