@@ -31,6 +31,10 @@ _FOR_ONE_NUMBER, _FOR_VECTORS = 0.4, 0.25
 """The most of a budget that is left for the check, which must average noise near the tolerance.
 Its bound is the fit's error and its own noise together, and was least at about these shares."""
 
+_ONCE_WITHIN = 0.5
+"""How much more a fit of vectors leaves, once it is well within the tolerance. One number cannot
+part the heads' errors, so there a better fit lowers the bound more than a longer check does."""
+
 
 def first_count(box: Interface) -> int:
     """Each answer gives an equation for every head that its outputs can tell apart."""
@@ -55,7 +59,8 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
     near = min(1, (BULK * noise_on_weakest / problem.tolerance) ** 2 / outputs)
     share = _FOR_VECTORS if outputs > 1 else _FOR_ONE_NUMBER
     for_check = min(check.most_queries(student.heads, near), share * (view.remaining + size))
-    for_aim = possible = spare - for_check
+    possible = spare - for_check
+    for_aim = possible - near * _ONCE_WITHIN * for_check * (outputs > 1)
     if view.remaining == math.inf:
         for_aim, possible = _MOST_FOR_AIM * first - size, _MOST_UNASKED * first - size
     possible = min(possible, most_samples(view.box, student.heads) - size)
