@@ -39,13 +39,13 @@ def address(path: PathLike) -> Path | Repository:
             fetch = f" (`{_FETCHERS[scheme]} {text} .`)" if scheme in _FETCHERS else ""
             raise CheckpointError(f"{text} is remote; copy it here{fetch}, and give that path")
         text = urllib.request.url2pathname(urllib.parse.urlsplit(text).path)
+    if text.startswith("demo:") and not Path(text).exists():
+        return _demo(text.removeprefix("demo:"))
     location = absolute(text)
     if location.name in _BESIDE_WEIGHTS and location.is_file():
         return location.parent
     if location.exists():
         return location
-    if text.startswith("demo:"):
-        return _demo(text.removeprefix("demo:"))
     # big_vision is given a stem, and keeps the number of its last step beside it.
     if (last := location.with_name(f"{location.name}-LAST")).is_file():
         return last.parent
