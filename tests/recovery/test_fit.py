@@ -82,6 +82,16 @@ def test_finishing_never_makes_a_fit_worse(budget):
     assert jx.compare(chosen.model, truth) < 1.5 * jx.compare(alone.model, truth)
 
 
+@pytest.mark.parametrize("size", [20, 1000])
+@pytest.mark.parametrize("seed", range(2))
+def test_noise_does_not_pass_for_the_bend_of_a_layer_that_takes_large_tokens(seed, size):
+    truth = jx.Attention(secret(seed, 3).W / size**2, secret(seed, 3).v)
+    oracle = boxed(truth, 3, max_token_norm=size * CAP).with_noise(1e-2)
+    result = jx.extract(oracle, jx.Fit(), max_queries=8000, seed=seed, throw=False)
+    assert result.largest_token > size
+    assert not result.ok or jx.compare(result.model, truth) < 1e-2
+
+
 def test_clean_answers_are_fitted_to_their_last_digits():
     result = jx.extract(boxed(truth := secret(0)), jx.Fit())
     assert jx.compare(result.model, truth) < 1e-12

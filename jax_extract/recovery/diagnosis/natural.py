@@ -1,13 +1,16 @@
 """The survey of a black box that is only to be asked tokens of natural size."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from jax_extract.arithmetic import rms
 from jax_extract.engine.view import View
 from jax_extract.recovery.diagnosis.norm import find_norm
+from jax_extract.recovery.diagnosis.scale import guessed_scale
 from jax_extract.recovery.diagnosis.survey import Survey, survey
+from jax_extract.recovery.significance import NOISE_DOUBT
 
 NARROWEST = 4
 """Under LayerNorm, narrower tokens lie on a circle, where a step leaves q no freedom."""
@@ -34,9 +37,12 @@ def natural_survey(view: View, rng: np.random.Generator) -> Survey:
         measured = survey(view, rng, front.size)
         return dataclasses.replace(measured, norm=front.norm, residual=front.residual)
     measured = survey(modest, rng)
-    if max(_bend(modest, size, rng) for size in (1.0, measured.scale)) > _SOFT:
+    if max(_bend(modest, size, measured.noise, rng) for size in (1.0, measured.scale)) > _SOFT:
         return measured
     measured = survey(view, rng)
+    if measured.scale == guessed_scale(view.domain):
+        # No size is known to be natural, so the check must be free to try any.
+        return _at_the_cap(view, rng) or measured
     return dataclasses.replace(measured, view=view.capped(_LARGEST * root * max(measured.scale, 1)))
 
 
@@ -49,8 +55,17 @@ def shows_a_norm(view: View, rng: np.random.Generator) -> bool:
     return bool(bent and find_norm(modest, rng))
 
 
-def _bend(view: View, size: float, rng: np.random.Generator) -> float:
-    """How far f([x, q]) − f([q]) is from being proportional to the size of the tokens."""
+def _at_the_cap(view: View, rng: np.random.Generator) -> Survey | None:
+    """A layer that takes large tokens may bend through the noise only at the largest."""
+    if view.box.max_token_norm is None or (size := view.domain.room) <= _LARGEST:
+        return None
+    measured = survey(view, rng, size)
+    return measured if _bend(view, size, measured.noise, rng) > _SOFT else None
+
+
+def _bend(view: View, size: float, noise: float, rng: np.random.Generator) -> float:
+    """How far f([x, q]) − f([q]) is, beyond the noise, from proportion to the tokens' size."""
     X = view.domain.draw(rng, size, _PAIRS, 2)
     pair, last, half_pair, half_last = view.ask_each(X, X[:, 1:], X / 2, X[:, 1:] / 2)
-    return rms(pair - last - 2 * (half_pair - half_last)) / (rms(pair - last) or 1)
+    defect = rms(pair - last - 2 * (half_pair - half_last))
+    return (defect - NOISE_DOUBT * math.hypot(1, 1, 2, 2) * noise) / (rms(pair - last) or 1)
