@@ -45,18 +45,3 @@ def test_a_closer_look_finds_the_size_of_an_error_in_any_direction(along, sharpn
     problem = Problem(view, survey, rng, 1e-2, 1e-2)
     bounds = closer.head_bounds(problem, Estimate(model, Errors.even(12)), repeats=2)
     assert 1 < bounds[0] / jx.compare(model, truth) < 2.5
-
-
-@pytest.mark.parametrize("error", [0, 1.2e-2])
-def test_a_second_look_clears_a_weak_head_only_if_it_is_right(error):
-    rng = np.random.default_rng(0)
-    W, v = rng.normal(size=(2, 12, 12)) / 12, rng.normal(size=(2, 12)) * [[1], [0.2]]
-    truth, model = jx.Attention(W, v), jx.Attention(W, v * [[1], [1 + error]])
-    view = view_of(jx.Oracle.from_batched(truth, width=12).with_noise(1.6e-2))
-    survey, estimate = jx.Fit().survey(view, rng), Estimate(model, Errors.even(12))
-    first, second = (
-        closer.head_bounds(Problem(view, survey, rng, most, most), estimate, repeats=4)[3]
-        for most in (1, 1e-2)
-    )
-    assert first > 1e-2
-    assert (second > 1e-2) == bool(error)

@@ -9,23 +9,24 @@ u = x − q:
 - If all other heads ignore x, an error in v_h is all that is wrong with f([x, q]) − f([q]).
 """
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy.special import expit
 
-from jax_extract.arithmetic import norms, rms
+from jax_extract.arithmetic import joined, norms, rms
 from jax_extract.engine.view import View
 from jax_extract.model.attention import Attention
 from jax_extract.recovery.check.probes import telling_sizes
+from jax_extract.recovery.check.tally import MARGIN, Tally
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.significance import BULK, TINY
+from jax_extract.recovery.significance import TINY
 from jax_extract.recovery.steering import (
     NATURAL,
+    Telling,
     derivatives,
     nudged,
     pair_scores,
@@ -35,17 +36,20 @@ from jax_extract.recovery.steering import (
 )
 
 _PROBES = 16
-"""For each part of each head. They give its bound to about 20%."""
+"""For each part of each head, at first. They give its bound to about 20%."""
 
 _FEWEST_IN_ALL = 128
 """A small layer's error has few directions, and so scatters up to twice as much between probes."""
 
-MARGIN = 1 + 2 / (2 * _PROBES) ** 0.5
-"""Two deviations of such a bound. These are so tight that one which fell short would let a model
-pass that is just over the tolerance."""
+MOST_REPEATS = 36
+"""They cut the noise to a sixth, at a tenth of what recovery from such rough answers costs."""
 
-_SECOND_LOOK = 4
-"""Times the repeats, for the parts that a first look leaves in doubt. It halves their noise."""
+_IN_DOUBT = 8
+"""A part in doubt gets up to this many times the queries of the longest first look."""
+
+_DRAWN = 2
+"""Pairs for each that is asked, if an answer is one number. The smaller half of normal draws
+has a seventh of their mean square. A vector's size varies too little to choose by."""
 
 _DECIDED = 4.0
 """A score at which a head gives a token 2% of its weight, or 98%."""
@@ -54,81 +58,85 @@ _SOFT = 1.5
 """The score s at which an error in proportion to it shows most: the peak of s·g(1 − g)."""
 
 
-class _Look(NamedTuple):
-    """Random pairs [x, q], each of which probes the one head that is its owner."""
+class _Part(NamedTuple):
+    """One head's scores or values, or the linear part. Errors are relative to `yardstick`."""
 
     view: View
     model: Attention
-    X: Float[np.ndarray, "pairs 2 width"]
-    owner: Bool[np.ndarray, "pairs heads"]
-    repeats: int
     rng: np.random.Generator
+    token_size: float
+    yardstick: float
+    head: int = 0
+
+    def pairs(self, count: int) -> Float[np.ndarray, "count 2 width"]:
+        return self.token_size * NATURAL(self.rng.standard_normal((count, 2, self.model.width)))
 
     @property
-    def heads(self) -> Bool[np.ndarray, " heads"]:
-        """Those that are probed."""
-        return self.owner.sum(axis=0) > 0
+    def owner(self) -> np.ndarray:
+        return np.arange(self.model.heads)[None] == self.head
 
-    def at(self, heads: Bool[np.ndarray, " heads"], repeats: float) -> "_Look":
-        kept = self.owner[:, heads].any(axis=1)
-        return self._replace(X=self.X[kept], owner=self.owner[kept], repeats=int(repeats))
+    def copies(self, X: np.ndarray, repeats: int) -> np.ndarray:
+        return nudged(np.tile(X, (repeats, 1, 1)), self.rng)
 
-    def mean(self, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        return _averaged(measure, self.X, self.repeats, self.rng)
+    def residual(self, X: np.ndarray) -> Float[np.ndarray, "count outputs"]:
+        return _residual(self.view, self.model, X).reshape(len(X), -1)
 
-    def lasting(self, measure: Callable[[np.ndarray], np.ndarray], groups: int) -> np.ndarray:
-        """A bound on the RMS of what averaging would leave, in each of so many groups of probes.
 
-        Two halves of the repeats share that, and not their noise. With many outputs, their
-        product shows it far under the noise of their mean.
-        """
-        a, b = (self._replace(repeats=self.repeats // 2).mean(measure) for _ in range(2))
-        whole, noise = (np.mean(each**2, axis=1).reshape(groups, -1) / 4 for each in (a + b, a - b))
-        doubt = BULK * np.std(noise, axis=1) * (2 / noise.shape[1]) ** 0.5
-        less_noise = np.maximum(np.mean(whole - noise, axis=1), 0) + doubt
-        return np.sqrt(np.minimum(whole.mean(axis=1), less_noise))
-
-    def residual(self, X: np.ndarray) -> np.ndarray:
-        return self.view.ask(X) - self.model(X).reshape(len(X), -1)
-
-    def by_head(self, found: np.ndarray) -> Float[np.ndarray, " probed"]:
-        """The RMS over each head's probes."""
-        return np.sqrt(np.mean(found.reshape(self.heads.sum(), -1) ** 2, axis=1))
+_Probing: TypeAlias = Callable[[_Part, int, int], Tally]
+"""Draws so many probes of a part, and asks each so many times."""
 
 
 def mean_residual(
     view: View, model: Attention, X: np.ndarray, repeats: int, rng: np.random.Generator
 ) -> np.ndarray:
-    return _averaged(lambda near: view.ask(near) - model(near), X, repeats, rng)
+    return np.mean([_residual(view, model, nudged(X, rng)) for _ in range(repeats)], axis=0)
 
 
 def queries_a_repeat(heads: int) -> int:
     """A probe takes a pair for the scores, and a pair and its last token for the values."""
-    return 3 * heads * _probes(heads) + 2 * _PROBES
+    return (3 * heads + 1) * _probes(heads)
 
 
 def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.ndarray, " parts"]:
     """The relative error of each head's scores, of its values, and of the linear part, if that
     alone is to blame. It takes two `repeats` or more."""
-    model, rng, view = estimate.model, problem.rng, problem.view.but(readout=None)
+    model, view = estimate.model, problem.view.but(readout=None)
     sizes, values, largest = estimate.yardsticks
-    owner = np.eye(model.heads, dtype=bool).repeat(_probes(model.heads), axis=0)
     size = min(_token_size(model, problem.survey.scale), view.domain.room)
-    X = size * NATURAL(rng.standard_normal((len(owner), 2, model.width)))
-    look = _Look(view, model, X, owner, repeats, rng)
-    of_values, of_scores = _value_errors(look) / values, _steered_errors(look, sizes) / sizes
-    of_linear, most = _linear_error(look) / largest, problem.tolerance / MARGIN
-    weak, rough = of_values > most, of_scores > most
-    cost = _probes(model.heads) * (2 * weak.sum() + rough.sum())
-    if cost and (more := min(_SECOND_LOOK * repeats, view.remaining / cost)) >= repeats + 2:
-        if weak.any():
-            of_values[weak] = _value_errors(look.at(weak, more)) / values[weak]
-        if rough.any():
-            of_scores[rough] = _steered_errors(look.at(rough, more), sizes[rough]) / sizes[rough]
-    if model.outputs and of_scores.max() > most:
-        fewer = look._replace(repeats=int(min(repeats, view.remaining / (2 * len(X)))))
-        of_scores = np.minimum(of_scores, _score_errors(fewer) / sizes if fewer.repeats else np.inf)
-    return MARGIN * np.concatenate([of_scores, of_values, of_linear])
+    linear, count = _Part(view, model, problem.rng, size, largest), _probes(model.heads)
+    parts: list[tuple[_Probing, _Part]] = [
+        (probing, linear._replace(yardstick=yardstick, head=head))
+        for probing, yardsticks in ((_of_scores, sizes), (_of_values, values))
+        for head, yardstick in enumerate(yardsticks)
+    ]
+    # Behind a norm, the check's own probes must bound the linear part, and ε with it.
+    parts += [] if model.norm else [(_of_linear, linear)]
+    bounds = _settled(problem, parts, count, repeats)
+    for head in np.flatnonzero(bounds[: model.heads] > problem.tolerance) if model.outputs else ():
+        if fewer := int(min(repeats, view.remaining / (2 * count))):
+            bounds[head] = min(bounds[head], MARGIN * _beside_zero(parts[head][1], count, fewer))
+    return np.append(bounds, np.inf) if model.norm else bounds
+
+
+def _settled(
+    problem: Problem, parts: list[tuple[_Probing, _Part]], count: int, repeats: int
+) -> Float[np.ndarray, " parts"]:
+    """Parts that may yet prove to be within the tolerance get more probes, the worst first."""
+    tallies = [probing(part, count, repeats) for probing, part in parts]
+    tolerance, limit = problem.tolerance, _IN_DOUBT * MOST_REPEATS * count
+    while doubtful := [
+        k
+        for k, each in enumerate(tallies)
+        if each.least < tolerance < each.most and each.copies.sum() + 2 * count <= limit
+    ]:
+        k = max(doubtful, key=lambda k: tallies[k].most)
+        spent, (probing, part) = tallies[k].copies.sum(), parts[k]
+        affordable = problem.view.remaining / (2 if probing is _of_values else 1)
+        if (more := min(spent / 2 + count, limit - spent, affordable)) < 2 * count:
+            break
+        copies = int(np.clip(tallies[k].best_copies(tolerance), 2, more / count))
+        tallies[k] = joined([tallies[k], probing(part, int(more / copies), copies)])
+    return np.array([each.most for each in tallies])
 
 
 def _token_size(model: Attention, scale: float) -> float:
@@ -142,85 +150,79 @@ def _probes(heads: int) -> int:
     return max(_PROBES, _FEWEST_IN_ALL // max(heads, 1))
 
 
-def _averaged(
-    measure: Callable[[np.ndarray], np.ndarray],
-    X: np.ndarray,
-    repeats: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    return np.mean([measure(nudged(X, rng)) for _ in range(repeats)], axis=0)
+def _residual(view: View, model: Attention, X: np.ndarray) -> np.ndarray:
+    """Tokens are rounded first, where they stay legal, so that their rounding is not noise."""
+    units = 1.0 if view.units is None else view.units
+    rounded = (X * units).astype(view.box.dtype).astype(float) / units
+    X = rounded if norms(rounded.reshape(-1, view.width)).max() <= view.domain.radius else X
+    answers = view.ask(X)
+    return answers - model(X).reshape(answers.shape)
 
 
-def _score_errors(look: _Look) -> Float[np.ndarray, " heads"]:
-    """Each pair is moved to either side of its head's score of 0, and the other heads are let be.
-
-    The mean of the two errors misses any that grows with the score, as when W is too large by a
-    factor. Their difference shows that, and is stretched to the scores of random pairs.
-    """
-    model, owner = look.model, look.owner
-    natural = look.by_head(pair_scores(model, look.X)[owner])
-    reach = np.minimum(natural, _SOFT)
-
-    def measure(wanted: np.ndarray, X: np.ndarray) -> np.ndarray:
-        X = pushed(model, X, wanted, owner)
-        scores, along = derivatives(model, X, owner.argmax(axis=1))
-        error = np.vecdot(look.residual(X), along) / (np.vecdot(along, along) + TINY)
-        return np.stack([scores, error])
-
-    above, below = (look.mean(functools.partial(measure, side)) for side in (reach, -reach))
-    span, rise = map(look.by_head, above - below)
-    # Scores that can hardly be moved are all bias, and vary no more between random pairs.
-    stretched = rise * natural / np.maximum(span, reach + TINY)
-    # The error may lie in W or in w: whichever shows less.
-    last = np.minimum(np.mean(model.normalised(look.X)[:, 1:] ** 2, axis=2), 1)
-    felt = look.by_head(pair_steps(model, look.X) * last**0.5)
-    return np.hypot(look.by_head(above[1] + below[1]) / 2, stretched) / felt
-
-
-def _steered_errors(look: _Look, sizes: np.ndarray) -> Float[np.ndarray, " heads"]:
-    """On pairs that lie along the owner's values, so that even one number shows little else.
+def _of_scores(part: _Part, count: int, repeats: int) -> Tally:
+    """On pairs that lie along the head's values, so that even one number shows little else.
 
     The whole residual is blamed on a random error in its scores. One that grows with them shows
     less on a sharp head, and is regressed on its own.
     """
-    model, owners = look.model, look.owner.argmax(axis=1)
-    X, wanted, _, random = telling_pairs(model, rms(look.X), owners, look.rng)
-    wanted = np.clip(wanted, -_SOFT, _SOFT)[:, None]
-
-    def measure(X: np.ndarray) -> np.ndarray:
-        X = pushed(model, X, wanted, look.owner)  # A nudge is enough to saturate a sharp head.
-        scores, along = derivatives(model, X, owners)
-        pulls, last = norms(along) + TINY, np.mean(model.normalised(X)[:, 1] ** 2, axis=1)
-        steps = np.sqrt(np.mean(pair_steps(model, X) ** 2, axis=1) * np.minimum(last, 1))
-        return np.stack([np.vecdot(look.residual(X), along) / pulls, pulls * steps, pulls * scores])
-
-    residuals, felt, stretched = look._replace(X=X).mean(measure)
-    r, s = (each.reshape(len(sizes), -1) for each in (residuals, stretched))
-    weights = s / (np.sum(s**2, axis=1, keepdims=True) + TINY)
-    factors = np.vecdot(weights, r)
-    factors = abs(factors) + BULK * norms(weights * (r - factors[:, None] * s))
-    return np.maximum(
-        look.by_head(residuals) / (look.by_head(felt * random) + TINY), factors * sizes
-    )
+    model, owners = part.model, np.full(count * repeats, part.head)
+    X, wanted, _, random = _quiet_pairs(part, count)
+    wanted = np.tile(np.clip(wanted, -_SOFT, _SOFT), repeats)[:, None]
+    # A nudge is enough to saturate a sharp head.
+    X = pushed(model, part.copies(X, repeats), wanted, part.owner)
+    scores, along = derivatives(model, X, owners)
+    pulls, last = norms(along) + TINY, np.mean(model.normalised(X)[:, 1] ** 2, axis=1)
+    steps = np.sqrt(np.mean(pair_steps(model, X) ** 2, axis=1) * np.minimum(last, 1))
+    residuals = np.vecdot(part.residual(X), along) / pulls
+    felt, stretch = np.reshape([pulls * steps, pulls * scores], (2, repeats, count)).mean(axis=1)
+    return Tally.of(residuals.reshape(repeats, count, 1), felt * random * part.yardstick, stretch)
 
 
-def _value_errors(look: _Look) -> Float[np.ndarray, " heads"]:
-    model, owner = look.model, look.owner
-
-    def alone(X: np.ndarray) -> np.ndarray:
-        return pushed(model, X, np.where(owner, _DECIDED, -_DECIDED), np.ones_like(owner))
-
-    errors = look.lasting(
-        lambda X: look.residual(alone(X)) - look.residual(X[:, 1:]), look.heads.sum()
-    )
-    X = alone(look.X)
-    felt = look.by_head(expit(pair_scores(model, X)[owner])[:, None] * pair_steps(model, X))
-    return errors / (felt + TINY)
+def _quiet_pairs(part: _Part, count: int) -> Telling:
+    """Relative noise is least in small answers. So is the error of a bias in 16 bits, which no
+    nudge averages away, since it is rounded alike in all sums of one size."""
+    drawn = count * (1 if part.model.outputs else _DRAWN)
+    pairs = telling_pairs(part.model, part.token_size, np.full(drawn, part.head), part.rng)
+    kept = np.argsort(norms(part.model(pairs.X).reshape(drawn, -1)))[:count]
+    return Telling(*(each[kept] for each in pairs))
 
 
-def _linear_error(look: _Look) -> Float[np.ndarray, " 1"]:
-    """Of skip and offset. Behind a norm, the check's own probes must bound it, and ε with it."""
-    if look.model.norm:
-        return np.full(1, np.inf)
-    single = look._replace(X=look.X[: 2 * _PROBES, 1:])
-    return single.lasting(look.residual, 1) / min(rms(single.X), 1)
+def _of_values(part: _Part, count: int, repeats: int) -> Tally:
+    model, X = part.model, part.copies(part.pairs(count), repeats)
+    X = pushed(model, X, np.where(part.owner, _DECIDED, -_DECIDED), np.ones_like(part.owner))
+    residuals = part.residual(X) - part.residual(X[:, 1:])
+    steps = np.sqrt(np.mean(pair_steps(model, X) ** 2, axis=1))
+    felt = (expit(pair_scores(model, X)[:, part.head]) * steps).reshape(repeats, count).mean(axis=0)
+    return Tally.of(residuals.reshape(repeats, count, -1), felt * part.yardstick)
+
+
+def _of_linear(part: _Part, count: int, repeats: int) -> Tally:
+    """Of skip and offset, from single tokens."""
+    X = part.copies(part.pairs(count)[:, 1:], repeats)
+    return Tally.of(part.residual(X).reshape(repeats, count, -1), min(rms(X), 1) * part.yardstick)
+
+
+def _beside_zero(part: _Part, count: int, repeats: int) -> float:
+    """A head's scores again, from pairs that are moved to either side of its score of 0.
+
+    The mean of the two errors misses any that grows with the score, as when W is too large by a
+    factor. Their difference shows that, and is stretched to the scores of random pairs.
+    """
+    model, pairs = part.model, part.pairs(count)
+    natural = rms(pair_scores(model, pairs)[:, part.head])
+    reach = min(natural, _SOFT)
+
+    def measure(wanted: float) -> Float[np.ndarray, "2 count"]:
+        X = pushed(model, part.copies(pairs, repeats), np.array(wanted), part.owner)
+        scores, along = derivatives(model, X, np.full(len(X), part.head))
+        error = np.vecdot(part.residual(X), along) / (np.vecdot(along, along) + TINY)
+        return np.reshape([scores, error], (2, repeats, count)).mean(axis=1)
+
+    above, below = measure(reach), measure(-reach)
+    span, rise = map(rms, above - below)
+    # Scores that can hardly be moved are all bias, and vary no more between random pairs.
+    stretched = rise * natural / max(span, reach + TINY)
+    # The error may lie in W or in w: whichever shows less.
+    last = np.minimum(np.mean(model.normalised(pairs)[:, 1:] ** 2, axis=2), 1)
+    felt = rms(pair_steps(model, pairs) * last**0.5) * part.yardstick
+    return np.hypot(rms(above[1] + below[1]) / 2, stretched) / felt

@@ -21,6 +21,7 @@ import numpy as np
 from jax_extract.arithmetic import Real, joined, norm, rms, to_float
 from jax_extract.recovery.check import closer, frames, probes
 from jax_extract.recovery.check.comparison import Comparison, Examiner
+from jax_extract.recovery.check.tally import MARGIN
 from jax_extract.recovery.diagnosis.causes import length_effect
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
@@ -33,9 +34,6 @@ _GLANCE = {2: 32, 3: 32}
 _DEVIATIONS = 2
 """Of its own scatter, by which the final check raises a bound. Where all the error is in one part,
 that part's bound has no slack, and would fall short half the time."""
-
-_MOST_REPEATS = 36
-"""They cut the noise to a sixth, at a tenth of what recovery from such rough answers costs."""
 
 _FIRST_LOOK = 0.5
 """Of the budget that is left. The rest is for the parts that are then still in doubt."""
@@ -100,8 +98,9 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
         _deserves_a_closer_look(problem, estimate, evidence) and 2 * cost <= problem.view.remaining
     ):
         return evidence
-    wanted = min((closer.MARGIN * evidence.error / problem.tolerance) ** 2 + BULK, _MOST_REPEATS)
-    repeats = int(max(min(wanted, _FIRST_LOOK * problem.view.remaining / cost), 2))
+    wanted = (MARGIN * evidence.error / problem.tolerance) ** 2 + BULK
+    affordable = _FIRST_LOOK * problem.view.remaining / cost
+    repeats = int(max(min(wanted, closer.MOST_REPEATS, affordable), 2))
     found = [each.averaged(counts, repeats) for each in examiners]
     by_head = closer.head_bounds(problem, estimate, repeats)
     return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
@@ -112,7 +111,7 @@ def most_queries(heads: int, share: float) -> float:
 
     Even with little noise to average, it asks each probe a few times.
     """
-    repeats = max(share * _MOST_REPEATS, BULK + 2)
+    repeats = max(share * closer.MOST_REPEATS, BULK + 2)
     return repeats * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))
 
 
