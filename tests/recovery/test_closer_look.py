@@ -60,16 +60,17 @@ def test_one_number_with_relative_noise_is_judged_on_a_budget(rank, seed):
     assert (bounds.max() > 1e-2) == bool(rank)
 
 
-@pytest.mark.parametrize(("seed", "noise"), [(1, 4e-3), (5, 1.5e-2)])
-def test_a_cap_on_scores_that_noise_hides_is_not_absorbed_into_the_weights(seed, noise):
-    rng = np.random.default_rng(seed)
-    W, v = rng.normal(size=(3, 8, 8))[:2] / 4, rng.normal(size=(2, 8)) / 8**0.5
+@pytest.mark.parametrize("seed", [11, 13, 16, 21])
+def test_a_cap_on_scores_that_noise_hides_is_not_absorbed_into_the_weights(seed):
+    rng = np.random.default_rng([seed, 7])
+    W, v = rng.normal(size=(2, 8, 8)) / 4, rng.normal(size=(2, 8)) / 8**0.5
+    cap, noise = rng.uniform(9, 14), float(rng.choice([4e-3, 1e-2]))
 
     def capped(X):
-        scores = 8 * np.tanh(np.einsum("bnd,hde,be->bhn", X, W, X[:, -1]) / 8)
+        scores = cap * np.tanh(np.einsum("bnd,hde,be->bhn", X, W, X[:, -1]) / cap)
         return np.einsum("bhn,bnd,hd->b", softmax(scores, axis=2), X, v)
 
     oracle = jx.Oracle.from_batched(capped, width=8, max_token_norm=3.0).with_noise(noise)
     result = jx.extract(oracle, jx.Fit(), throw=False, seed=seed, max_queries=30_000)
-    assert 1e-2 < jx.compare(result.model, jx.Attention(W, v)) < 5e-2
+    assert 1e-2 < jx.compare(result.model, jx.Attention(W, v)) < 2e-2
     assert not result.ok

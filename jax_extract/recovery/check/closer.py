@@ -18,6 +18,7 @@ from scipy.special import expit
 
 from jax_extract.arithmetic import joined, norms, rms
 from jax_extract.engine.view import View
+from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.recovery.check.tally import MARGIN, Tally
@@ -174,8 +175,16 @@ def _of_scores(part: _Part, count: int, repeats: int) -> Tally:
     pulls, last = norms(along) + TINY, np.mean(model.normalised(X)[:, 1] ** 2, axis=1)
     steps = np.sqrt(np.mean(pair_steps(model, X) ** 2, axis=1) * np.minimum(last, 1))
     residuals = np.vecdot(part.residual(X), along) / pulls
-    felt, stretch = np.reshape([pulls * steps, pulls * scores], (2, repeats, count)).mean(axis=1)
-    return Tally.of(residuals.reshape(repeats, count, 1), felt * random * part.yardstick, stretch)
+    own = _own_scores(part, X)
+    moves = pulls * np.array([steps, scores, (own + scores) ** 3 - own**3])
+    felt, *growth = moves.reshape(3, repeats, count).mean(axis=1)
+    return Tally.of(residuals.reshape(repeats, count, 1), felt * random * part.yardstick, *growth)
+
+
+def _own_scores(part: _Part, X: np.ndarray) -> Float[np.ndarray, " pairs"]:
+    """What each last token scores for itself, as far as the model knows."""
+    q, scoring = part.model.normalised(X)[:, 1], part.model.of_heads([part.head]).parameters.scoring
+    return np.vecdot(formula.score_vectors(scoring, q)[:, 0], q)
 
 
 def _quiet_pairs(part: _Part, count: int) -> Telling:

@@ -6,12 +6,15 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtr, stdtrit
 
-from jax_extract.arithmetic import norm
+from jax_extract.arithmetic import norms
 from jax_extract.recovery.significance import BULK, TINY
 
 MARGIN = 1.35
 """Steered probes favour some directions. In layers of width 4 to 16, the least favoured of random
 errors showed at about 0.7 of their size. It is also two deviations of the RMS of 16 probes."""
+
+_CAP_DEVIATIONS = 1.0
+"""A false alarm of a cap costs only more probes, so little evidence is asked for one."""
 
 
 class Tally(NamedTuple):
@@ -23,6 +26,7 @@ class Tally(NamedTuple):
         felt: The square to expect from a relative error of 1 in a random direction.
         residual: The mean residual of the first output.
         stretch: How that moves as the part grows by one factor, if this can show less than `felt`.
+        bend: How it moves with the cubes of the scores, which is how a cap on them begins.
         copies: How often it was asked.
     """
 
@@ -31,6 +35,7 @@ class Tally(NamedTuple):
     felt: Float[np.ndarray, " probes"]
     residual: Float[np.ndarray, " probes"]
     stretch: Float[np.ndarray, " probes"]
+    bend: Float[np.ndarray, " probes"]
     copies: Float[np.ndarray, " probes"]
 
     @classmethod
@@ -39,11 +44,12 @@ class Tally(NamedTuple):
         residuals: Float[np.ndarray, "copies probes outputs"],
         felt: np.ndarray | float,
         stretch: np.ndarray | float = 0.0,
+        bend: np.ndarray | float = 0.0,
     ) -> Self:
         mean, copies = residuals.mean(axis=0), len(residuals)
         noise = np.var(residuals, axis=0, ddof=1).mean(axis=1) / copies
-        columns = np.mean(mean**2, axis=1), noise, np.square(felt), mean[:, 0], stretch, copies
-        return cls(*np.broadcast_arrays(*columns))
+        squares = np.mean(mean**2, axis=1), noise, np.square(felt)
+        return cls(*np.broadcast_arrays(*squares, mean[:, 0], stretch, bend, copies))
 
     @property
     def most(self) -> float:
@@ -74,10 +80,21 @@ class Tally(NamedTuple):
         return mean, np.std(unexpected, ddof=1) / len(each) ** 0.5
 
     def _factor(self) -> float:
-        """The most by which the part may be too large or too small as a whole."""
-        weights = self.stretch / (np.sum(self.stretch**2) + TINY)
-        factor = weights @ self.residual
-        return abs(factor) + BULK * norm(weights * (self.residual - factor * self.stretch))
+        """The most by which the part may be too large or too small as a whole.
+
+        A fit absorbs a cap on scores by shrinking them all. So where a cap shows, the factor is
+        taken at small scores, which it leaves alone.
+        """
+        (plain,), (error,) = self._regressed(self.stretch)
+        (small, bend), (of_small, of_bend) = self._regressed(self.stretch, self.bend)
+        capped = bend < -_CAP_DEVIATIONS * of_bend
+        return max(abs(plain) + BULK * error, abs(small) + BULK * of_small if capped else 0)
+
+    def _regressed(self, *columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The residual's coefficients on these, and their standard errors."""
+        weights = np.linalg.pinv(terms := np.column_stack(columns))
+        found = weights @ self.residual
+        return found, norms(weights * (self.residual - terms @ found))
 
     def _relative(self, square: float) -> float:
         return float(square**0.5 / (self.felt.mean() ** 0.5 + TINY))
