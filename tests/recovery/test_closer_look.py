@@ -28,13 +28,22 @@ def test_a_tally_seldom_falls_short_of_the_error(probes, noise):
         Tally.of(rng.normal(size=(probes, 1)) + noise * rng.normal(size=(4, probes, 1)), 1.0)
         for _ in range(400)
     ]
-    assert np.mean([each.most < 1 for each in tallies]) < 0.03
+    assert np.mean([each.most(16) < 1 for each in tallies]) < 0.03
 
 
 def test_a_tally_takes_out_noise_that_is_larger_than_the_error():
     rng = np.random.default_rng(0)
     tally = Tally.of(rng.normal(size=(8000, 1)) + 3 * rng.normal(size=(4, 8000, 1)), 1.0)
-    assert tally.most == pytest.approx(MARGIN, rel=0.1)
+    assert tally.most(16) == pytest.approx(MARGIN, rel=0.1)
+
+
+def test_many_probes_do_not_clear_a_factor_that_other_errors_may_cancel():
+    rng = np.random.default_rng(0)
+    stretch, others = 0.15 * rng.normal(size=2000), 0.03 * rng.normal(size=2000)
+    factor = 0.07 * stretch
+    others -= factor
+    residuals = np.tile(factor + others, (2, 1))[..., None]
+    assert Tally.of(residuals, 1.0, stretch).most(16) > 0.07
 
 
 @pytest.mark.parametrize("error", [0, 1.2e-2])

@@ -128,16 +128,17 @@ def _settled(
     while doubtful := [
         k
         for k, each in enumerate(tallies)
-        if each.least < tolerance < each.most and each.copies.sum() + 2 * count <= limit
+        if each.least(count) < tolerance < each.most(count)
+        and each.copies.sum() + 2 * count <= limit
     ]:
-        k = max(doubtful, key=lambda k: tallies[k].most)
+        k = max(doubtful, key=lambda k: tallies[k].most(count))
         spent, (probing, part) = tallies[k].copies.sum(), parts[k]
         affordable = problem.view.remaining / (2 if probing is _of_values else 1)
         if (more := min(spent / 2 + count, limit - spent, affordable)) < 2 * count:
             break
         copies = int(np.clip(tallies[k].best_copies(tolerance), 2, more / count))
         tallies[k] = joined([tallies[k], probing(part, int(more / copies), copies)])
-    return np.array([each.most for each in tallies])
+    return np.array([each.most(count) for each in tallies])
 
 
 def _token_size(model: Attention, scale: float) -> float:

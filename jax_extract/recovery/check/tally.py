@@ -51,21 +51,20 @@ class Tally(NamedTuple):
         squares = np.mean(mean**2, axis=1), noise, np.square(felt)
         return cls(*np.broadcast_arrays(*squares, mean[:, 0], stretch, bend, copies))
 
-    @property
-    def most(self) -> float:
-        """The largest relative error that the probes allow."""
+    def most(self, first: int) -> float:
+        """The largest relative error that the probes allow, if a first look has so many."""
         lasting, scatter = self._lasting()
         doubt = stdtrit(len(self.whole) - 1, ndtr(BULK)) * scatter
         # Squares that came out small by chance also scatter less, so the root is what is raised.
         doubt *= 1 + doubt / (4 * self.whole.mean() + TINY)
         square = max(lasting + doubt, MARGIN**2 * (lasting + scatter))
-        return max(self._relative(square), MARGIN * self._factor())
+        return max(self._relative(square), MARGIN * self._factor(first))
 
-    @property
-    def least(self) -> float:
+    def least(self, first: int) -> float:
         """How low `most` may still come with many more probes, to two deviations."""
         lasting, scatter = self._lasting()
-        return MARGIN * self._relative(max(lasting - 2 * scatter, 0))
+        low = max(lasting - 2 * scatter, 0)
+        return MARGIN * max(self._relative(low), BULK * self._cancelled(low, first))
 
     def best_copies(self, tolerance: float) -> float:
         """For a given number of queries, a bound is tightest if each probe's noise is averaged down
@@ -79,7 +78,7 @@ class Tally(NamedTuple):
         unexpected = each - mean * self.felt / (self.felt.mean() + TINY)
         return mean, np.std(unexpected, ddof=1) / len(each) ** 0.5
 
-    def _factor(self) -> float:
+    def _factor(self, first: int) -> float:
         """The most by which the part may be too large or too small as a whole.
 
         A fit absorbs a cap on scores by shrinking them all. So where a cap shows, the factor is
@@ -87,8 +86,18 @@ class Tally(NamedTuple):
         """
         (plain,), (error,) = self._regressed(self.stretch)
         (small, bend), (of_small, of_bend) = self._regressed(self.stretch, self.bend)
+        error = max(error, self._cancelled(self._lasting()[0], first))
         capped = bend < -_CAP_DEVIATIONS * of_bend
         return max(abs(plain) + BULK * error, abs(small) + BULK * of_small if capped else 0)
+
+    def _cancelled(self, lasting: float, first: int) -> float:
+        """The least doubt about the factor: what a first look would leave without noise.
+
+        In a sharp head other errors can cancel it, however many probes there are. One of SmolLM2's
+        from bfloat16 was 7% too large, and 400 probes put that at 1%, give or take 1%.
+        """
+        squares = first * np.mean(self.stretch**2)
+        return float(lasting / squares) ** 0.5 if squares else 0.0
 
     def _regressed(self, *columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residual's coefficients on these, and their standard errors."""
