@@ -13,6 +13,8 @@ MAX_LAYERS = 4096
 MAX_TRIALS = 10**6
 LONGEST_AXIS = 2**20
 """Of any array in a file. With a zero beside it, an axis of any length takes no bytes."""
+USUAL_LENGTH = 1024
+"""The longest sequence of the final check, if the black box declares no limit."""
 DEFAULT_TOLERANCE = 1e-2
 """The estimated error at which a model is accepted, unless the user sets another."""
 

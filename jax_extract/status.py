@@ -7,6 +7,8 @@ class Status(enum.StrEnum):
     """The outcome of an extraction. `Result.message` gives the details and the remedy."""
 
     RECOVERED = "recovered"
+    UNCONFIRMED = "unconfirmed"
+    WRONG_MODEL = "wrong_model"
     INSUFFICIENT_PRECISION = "insufficient_precision"
     TOO_MANY_HEADS = "too_many_heads"
     TOO_FEW_HEADS = "too_few_heads"

@@ -19,7 +19,7 @@ from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.results.result import Result
-from jax_extract.results.summary import judged_length
+from jax_extract.results.truth import judged_length
 
 _LENGTHS = (1, 2, 3, 8)
 _QUERIES_A_LENGTH = 6

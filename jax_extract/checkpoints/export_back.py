@@ -21,7 +21,7 @@ from jax_extract.checkpoints.tree import CheckpointError
 from jax_extract.model import canonical
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
-from jax_extract.results.summary import judged_length
+from jax_extract.results.truth import judged_length
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.ot", "*.h5", "*.onnx", "*.gguf", "onnx", "openvino")
 """Copies of a Hugging Face model in other formats, which would keep the old weights."""

@@ -1,4 +1,7 @@
-"""The `jax-extract` command. Exit status: 0 recovered, 1 not recovered, 2 bad input."""
+"""The `jax-extract` command.
+
+Exit status: 0 recovered, 1 not recovered, 2 bad input, 3 a model fits but is unconfirmed.
+"""
 
 import contextlib
 import io

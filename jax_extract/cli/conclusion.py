@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,7 @@ from jax_extract.engine.journal import NAME as JOURNAL
 from jax_extract.model.canonical import errors_by_head
 from jax_extract.model.heads import Heads
 from jax_extract.results import storage, summary
+from jax_extract.results.truth import error_against, judged, judged_length
 
 _SCOPES = {
     "attention": "The black box is the attention sub-layer alone, without any norm around it.",
@@ -31,6 +31,11 @@ _SCOPES = {
     "model": "The black box is the whole model, from embeddings to the last hidden state.",
 }
 _TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
+
+
+def exit_status(status: jx.Status) -> int:
+    """A model that fits has a status of its own, so that no script takes it for a defence."""
+    return {jx.Status.RECOVERED: 0, jx.Status.UNCONFIRMED: 3}.get(status, 1)
 
 
 def claim(out: str, force: bool, journal: str | None = None) -> Destination:
@@ -73,19 +78,16 @@ def _compared(
 ) -> tuple[jx.Result, Any, float | None]:
     """With its source; the truth; and its error against that."""
     truth = origin.truth(result.model.digits) if origin.truth and result.model else None
-    error = summary.error_against(result, truth)
-    found: dict[str, Any] = {
-        "distortions": distortions or {},
-        "error": None if error == math.inf else error,
-    }
+    error = error_against(result, truth)
+    found: dict[str, Any] = {"distortions": distortions or {}}
     if truth and result.model.kind == Heads.kind:
-        errors = errors_by_head(result.model, truth, summary.judged_length(result))
+        errors = errors_by_head(result.model, truth, judged_length(result))
         found["errors_by_layer"] = errors.reshape(origin.layers, -1).tolist()
     readout = {} if origin.readout is None else {"readout": origin.readout}
     result = dataclasses.replace(
         result, source=origin.source | found, arrays=result.arrays | readout
     )
-    return result, truth, error
+    return judged(result, truth), truth, error
 
 
 def saved_quietly(
@@ -120,7 +122,7 @@ def conclude(
         terminal.show_json(storage.record(result) | {"error": error, "saved": saved and str(saved)})
     if trouble:
         terminal.tell(f"error: {_unsaved(saved, trouble)}")
-    raise typer.Exit(2 if trouble else 0 if result.ok else 1)
+    raise typer.Exit(2 if trouble else exit_status(result.status))
 
 
 def _save(result: jx.Result, place: Destination, truth: Any) -> tuple[Path | None, OSError | None]:

@@ -12,7 +12,7 @@ from jax_extract.extraction import extract, extract_heads
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.results.summary import error_against
+from jax_extract.results.truth import error_against
 
 _OTHER_STREAM = 2**32
 """Added to the seed of the absolute noise, so that it is independent of the relative noise."""

@@ -62,7 +62,7 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
-        """Whether the model passed the final check."""
+        """Whether the model passed the final check, or matched the true weights where known."""
         return self.status is Status.RECOVERED
 
     @property

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from jax_extract.model import canonical
 from jax_extract.results import figures, summary
 from jax_extract.results.outcome import Outcome
+from jax_extract.results.truth import error_against, judged_length
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -25,7 +26,7 @@ _MOST_DRAWN = 36
 
 
 def render(result: Outcome, truth: Any = None) -> str:
-    error = summary.error_against(result, truth)
+    error = error_against(result, truth)
     truth = None if error is None else truth
     rows = "".join(
         f"<tr><th>{html.escape(label)}</th><td>{html.escape(text)}</td></tr>"
@@ -42,7 +43,7 @@ def render(result: Outcome, truth: Any = None) -> str:
         found, wanted = _matched(result.model, truth)
         charts.append(_image(figures.singular_values(found), "Singular values of each head"))
         if positions := result.model.positions:
-            drawn = figures.position_charts(positions, summary.judged_length(result))
+            drawn = figures.position_charts(positions, judged_length(result))
             charts += [_image(figure, name) for name, figure in drawn.items()]
         which = (
             "Each head's" if len(found) == result.model.heads else f"The first {len(found)} heads'"

@@ -1,12 +1,10 @@
 """A result in plain words, for the terminal and for the report."""
 
 import math
-from typing import Any
 
-from jax_extract.model.canonical import as_attention, compare
 from jax_extract.model.heads import ONLY_HEADS, Heads
-from jax_extract.model.positions import LONG
 from jax_extract.results.outcome import Outcome
+from jax_extract.status import Status
 
 _QUERIES_FOR_ONE = {"attention": 1, "transformer": 2}
 _BOUND = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"
@@ -22,20 +20,9 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def judged_length(result: Outcome) -> int:
-    """A model with positions says nothing of sequences that the black box would not take."""
-    return min(result.checked_length or LONG, LONG)
-
-
-def error_against(result: Outcome, truth: Any) -> float | None:
-    """None with no truth or no model, or if a failed run got no further than one readout."""
-    if truth is None or result.model is None:
-        return None
-    partial = not result.ok and result.model.attention.outputs != as_attention(truth).outputs
-    return None if partial else compare(result.model, truth, length=judged_length(result))
-
-
 def headline(result: Outcome) -> str:
+    if result.status is Status.UNCONFIRMED:
+        return "Fits, but unconfirmed: the model may well have been recovered"
     if not result.ok:
         return f"Not recovered: {result.status.replace('_', ' ')}"
     return "Recovered the attention heads" if result.model.kind == Heads.kind else "Recovered"

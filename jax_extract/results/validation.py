@@ -72,6 +72,8 @@ _RECORD: Rule = {
         "layer?": _text,
         "python?": _text,
         "scope?": _text,
+        "error?": _or_null(_size),
+        "check_status?": lambda status: status in list(Status),
         "errors_by_layer?": _grid,
         "step?": _or_null(_count),
         "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
@@ -95,7 +97,9 @@ def require_valid(saved: dict[str, Any]) -> None:
         raise ValueError("ok does not agree with status")
     if recovered and saved["model"] is None:
         raise ValueError("it is called recovered, and model is null")
-    estimate = math.inf if saved["error_estimate"] is None else saved["error_estimate"]
+    by_the_weights = "check_status" in saved["source"]
+    estimate = saved["source"].get("error") if by_the_weights else saved["error_estimate"]
+    estimate = math.inf if estimate is None else estimate
     if recovered and estimate > (saved["settings"]["tolerance"] or limits.DEFAULT_TOLERANCE):
         raise ValueError("it is called recovered, and error_estimate is not within the tolerance")
 
