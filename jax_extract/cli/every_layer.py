@@ -97,10 +97,19 @@ def identity(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def results_in(folder: Path) -> list[jx.Result]:
-    """The recovered layers, if this is such a folder."""
-    rows = summary["layers"] if (summary := _summary(folder)) else []
-    return [jx.load(folder / Path(row["folder"]).name) for row in rows if row.get("ok")]
+def results_in(folder: Path, *, unconfirmed: bool = False) -> list[jx.Result]:
+    """Loads the recovered layers of a `--layer all` folder. Any other folder gives none.
+
+    With `unconfirmed`, layers that fit the answers but could not be confirmed are loaded too.
+    """
+    summary = _summary(folder)
+    if summary is None:
+        return []
+    return [
+        jx.load(folder / Path(row["folder"]).name)
+        for row in summary["layers"]
+        if row.get("ok") or (unconfirmed and row.get("status") == jx.Status.UNCONFIRMED)
+    ]
 
 
 def _summary(folder: Path) -> dict[str, Any] | None:
