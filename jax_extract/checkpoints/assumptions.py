@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -11,6 +12,10 @@ _WHOLE = ("heads", "scan_axis", "window", "max_distance")
 _REAL = ("scale", "rotary", "epsilon", "lora_scale")
 _MAY_BE_ZERO = ("scan_axis", "window", "rotary", "epsilon", "lora_scale")
 _CHOICES = {"pairs": ("halves", "neighbours"), "norm_kind": ("layer", "rms")}
+_ANY_CASE = (*_CHOICES, "layout")
+"""Other values name the checkpoint's own arrays and options, in which case matters."""
+
+_NEXT_ASSUMPTION = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +60,13 @@ class Assumptions:
 
 
 def from_flags(flags: Iterable[str] | None) -> dict[str, str]:
-    """KEY=VALUE, any number of times. Only `ignore` adds up."""
+    """Reads KEY=VALUE pairs, in separate flags or with commas between. Only `ignore` adds up."""
     found: dict[str, str] = {}
-    for flag in flags or ():
+    for flag in (pair for text in flags or () for pair in _NEXT_ASSUMPTION.split(text)):
         name, equals, value = (part.strip() for part in flag.partition("="))
         if not (equals and value):
             raise CheckpointError(f"--assume takes KEY=VALUE, such as heads=3, not {flag!r}")
-        name = name.replace("-", "_")
+        name = name.lower().replace("-", "_")
         if found.get(name, value) != value and name != "ignore":
             raise CheckpointError(f"--assume gives {name} twice")
         found[name] = f"{found[name]},{value}" if name == "ignore" and name in found else value
@@ -71,6 +76,10 @@ def from_flags(flags: Iterable[str] | None) -> dict[str, str]:
 def _parsed(name: str, value: Any) -> Any:
     if name not in _WHOLE + _REAL:
         text = ",".join(value) if isinstance(value, list | tuple) else str(value).strip()
+        if name in _ANY_CASE:
+            text = text.lower()
+        if name == "ignore":
+            text = ",".join(part.strip() for part in text.split(","))
         if text not in _CHOICES.get(name, (text,)):
             raise CheckpointError(f"{name} is {' or '.join(_CHOICES[name])}, not {text!r}")
         return text
@@ -81,5 +90,8 @@ def _parsed(name: str, value: Any) -> Any:
     positive = 0 < number < math.inf or (number == 0 and name in _MAY_BE_ZERO)
     if not positive or (name in _WHOLE and not (number.is_integer() and number < 2**31)):
         kind = "whole number" if name in _WHOLE else "number"
-        raise CheckpointError(f"the assumed {name} must be a positive {kind}, not {value!r}")
+        advice = "; write it with no comma, as in 10000 or 0.5" if "," in str(value) else ""
+        raise CheckpointError(
+            f"the assumed {name} must be a positive {kind}, not {value!r}{advice}"
+        )
     return int(number) if name in _WHOLE else number
