@@ -41,7 +41,8 @@ def main(out: Path) -> None:
     checkpoint, result = out / "checkpoint", out / "result"
     save_layer(checkpoint)
     command = [sys.executable, "-m", "jax_extract"]
-    options = ["--method", "interpolation", "--heads", str(HEADS), "--out", str(result)]
+    method = ["--method", "interpolation", "--heads", str(HEADS)]
+    options = [*method, "--readout", "random", "--out", str(result)]
     subprocess.run([*command, "extract", str(checkpoint), *options], check=True)
     subprocess.run([*command, "verify", str(result), str(checkpoint)], check=True)
 

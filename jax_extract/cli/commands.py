@@ -3,13 +3,14 @@
 import contextlib
 import os
 import signal
+import typing
 from collections.abc import Iterator
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
-from jax_extract.cli import demo, export, extract, inspect, sweep, terminal, verify
+from jax_extract.cli import demo, export, extract, inspect, options, sweep, terminal, typed, verify
 
 _DEBUG = "JAX_EXTRACT_TRACEBACK"
 
@@ -53,7 +54,7 @@ def _describe(error: Exception) -> str:
 
 class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta["as_json"] = "--json" in args
+        ctx.meta["as_json"] = "--json" in map(str.lower, args)
         with _guarded(ctx.meta["as_json"]) if args else contextlib.nullcontext():
             return super().parse_args(ctx, args)
 
@@ -62,8 +63,27 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
 
 
+class _Command(TyperCommand):
+    """Looks at the commas in a command's options before the parser converts their values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        lists = {
+            parameter.opts[0]
+            for parameter in self.params
+            if parameter.metavar == options.LIST or parameter.name in ("assume", "readout")
+        }
+        args = typed.rejoined(args, lists)
+        given, _, _ = self.make_parser(ctx).parse_args(list(args))
+        for name, hint in typing.get_type_hints(self.callback).items():
+            for kind in (int, float):
+                if hint in (kind, kind | None) and isinstance(given.get(name), str):
+                    typed.require_no_comma(f"--{name.replace('_', '-')}", given[name], kind)
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     cls=_Commands,
+    context_settings={"token_normalize_func": str.lower},
     help="Recover the parameters of a multi-head attention layer from black-box queries.",
     no_args_is_help=True,
     add_completion=False,
@@ -77,4 +97,4 @@ for command in (
     export.export,
     sweep.sweep,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)

@@ -1,11 +1,14 @@
 """`--layer all`: a result for each layer and a summary, in one folder. The same command resumes."""
 
+import contextlib
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -13,18 +16,33 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 import jax_extract as jx
 from jax_extract import files
 from jax_extract.checkpoints.layer import Layer, Unread
-from jax_extract.checkpoints.locate import Checkpoint
 from jax_extract.checkpoints.reading import CROSS_ATTENTION
 from jax_extract.checkpoints.tree import CheckpointError
 from jax_extract.cli import conclusion, terminal
 from jax_extract.destination import Destination
 from jax_extract.results import storage
+from jax_extract.results.truth import error_against, judged
 
 SUMMARY = "summary.json"
 _FORMAT = "jax-extract layers 1"
 
-Extraction = Callable[[Destination], jx.Result]
-"""Recovers one layer, and saves it."""
+_FORMER_SETTINGS = ("checkpoint", "modified", "assume", "readout")
+"""Earlier summaries hold these too. The checksum in each result covers them."""
+
+_ROUNDING = 1e-13
+"""How far an error that is measured again may differ, on another machine, in float64."""
+
+_START_AGAIN = "choose another folder, or start again with --force"
+
+
+class Extraction(NamedTuple):
+    """Attributes:
+    origin: Its `source` has a `checksum` of the layer's content, which the result keeps.
+    run: Recovers the layer, and saves it.
+    """
+
+    origin: conclusion.Origin
+    run: Callable[[Destination], jx.Result]
 
 
 def extract_all(
@@ -41,13 +59,11 @@ def extract_all(
     place = Destination(folder, (SUMMARY,), lambda at: [SUMMARY] * bool(_summary(at)), True)
     place.require_unused(None if journal is None else files.absolute(journal))
     settings = json.loads(files.to_json(settings))
-    if (before := _summary(folder)) and not force and before.get("settings") != settings:
-        raise FileExistsError(
-            f"{folder} was started with other options or weights; choose another folder, or start "
-            "again with --force"
-        )
-    earlier = before["layers"] if before and not force else []
-    done = {row.get("folder") for row in earlier}
+    before = None if force else _summary(folder)
+    earlier = before["layers"] if before else []
+    if earlier and before and _options(before) != settings:
+        raise FileExistsError(f"{folder} was started with other options; {_START_AGAIN}")
+    done = _finished(folder, earlier, layers, prepare)
 
     def write() -> dict[str, Any]:
         whole = len(rows) == len(layers)
@@ -64,13 +80,13 @@ def extract_all(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         for index, layer in enumerate(bar.track(layers, description="layers")):
-            name = f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer.name)[-80:].strip("._")
+            name = _folder_name(index, layer)
             row = {"index": index, "name": layer.name}
-            if name in done and (folder / name / storage.RECORD).is_file():
-                rows.append(row | _figures(jx.load(folder / name), name))
+            if name in done:
+                rows.append(row | done[name])
                 continue
             try:
-                extract = prepare(layer.name)
+                extract = prepare(layer.name).run
             except CheckpointError as error:
                 status = "skipped" if layer.obstacle == CROSS_ATTENTION else "refused"
                 message = layer.obstacle or str(error)
@@ -86,15 +102,64 @@ def extract_all(
     _show(write(), folder, as_json)
 
 
-def identity(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What tells this checkpoint from another, or from itself once it is saved again."""
-    location = checkpoint.location
-    inside = [entry for entry in (location, *location.rglob("*")) if entry.is_file()]
-    return {
-        "checkpoint": str(location),
-        "modified": max((entry.stat().st_mtime for entry in inside), default=0),
-        "assume": checkpoint.assume.given,
-    }
+def _folder_name(index: int, layer: Layer | Unread) -> str:
+    return f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer.name)[-80:].strip("._")
+
+
+def _options(summary: dict[str, Any]) -> dict[str, Any] | None:
+    settings = summary.get("settings")
+    if not isinstance(settings, dict):
+        return None
+    return {name: value for name, value in settings.items() if name not in _FORMER_SETTINGS}
+
+
+def _finished(
+    folder: Path,
+    rows: list[dict[str, Any]],
+    layers: list[Layer | Unread],
+    prepare: Callable[[str], Extraction],
+) -> dict[str, dict[str, Any]]:
+    """Gives the figures of the saved results by their folders, or refuses if any is out of date."""
+    present = {_folder_name(index, layer): layer for index, layer in enumerate(layers)}
+    names = [Path(row["folder"]).name for row in rows if "folder" in row]
+    done = {}
+    for name in names:
+        if not (folder / name / storage.RECORD).is_file():
+            continue
+        result = jx.load(folder / name)
+        if not (result.ok or "checksum" in result.source):
+            continue  # Nothing shows which weights this failure is from, so the layer runs again.
+        origin = None
+        if name in present:
+            with contextlib.suppress(CheckpointError):
+                origin = prepare(present[name].name).origin
+        if origin is None or not _is_from(result, origin):
+            raise FileExistsError(
+                f"{folder / name} was extracted with other options or weights; {_START_AGAIN}"
+            )
+        if "checksum" in result.source or judged(result, _truth(result, origin)).ok:
+            done[name] = _figures(result, name)
+    return done
+
+
+def _is_from(result: jx.Result, origin: conclusion.Origin) -> bool:
+    """Tells whether a saved result is of this layer as it is now.
+
+    A result of an earlier release has no checksum. It must be as close to the weights as it was.
+    """
+    if "checksum" in result.source:
+        return result.source["checksum"] == origin.source["checksum"]
+    if not np.array_equal(result.readout, origin.readout):  # type: ignore[arg-type]
+        return False
+    error = error_against(result, _truth(result, origin))
+    recorded = result.source.get("error")
+    if error is None or recorded is None:
+        return False
+    return math.isclose(error, recorded, abs_tol=_ROUNDING)
+
+
+def _truth(result: jx.Result, origin: conclusion.Origin) -> Any:
+    return origin.truth and origin.truth(result.model.digits)
 
 
 def results_in(folder: Path, *, unconfirmed: bool = False) -> list[jx.Result]:
@@ -134,17 +199,26 @@ def _figures(result: jx.Result, name: str) -> dict[str, Any]:
 
 def _show(summary: dict[str, Any], folder: Path, as_json: bool) -> None:
     def described(row: dict[str, Any]) -> str:
+        if row["status"] == jx.Status.UNCONFIRMED:
+            return f"{row['name']}: fits, but unconfirmed: {row['message']}"
         if not row["ok"]:
             return f"{row['name']}: {row['status'].replace('_', ' ')}: {row['message']}"
         error = row["error_estimate"] if row["error"] is None else row["error"]
         return f"{row['name']}: error {error:.1e}, {row['queries']:,} queries"
 
     rows = summary["layers"]
-    due = [row["ok"] for row in rows if row["status"] != "skipped"]
+    statuses = [row["status"] for row in rows if row["status"] != "skipped"]
+    recovered = statuses.count(jx.Status.RECOVERED)
+    unconfirmed = statuses.count(jx.Status.UNCONFIRMED)
     facts = [(f"Layer {row['index']}", described(row)) for row in rows]
     facts.append(("Saved", f"{folder}, with {SUMMARY}"))
-    headline = f"Recovered {sum(due)} of {len(due)} layers"
+    headline = f"Recovered {recovered} of {len(statuses)} layers"
+    if unconfirmed:
+        headline += f"; {unconfirmed} more may well have been, but could not be confirmed"
     terminal.show_facts(headline, summary["ok"], facts, stderr=as_json)
     if as_json:
         terminal.show_json(summary)
-    raise typer.Exit(0 if summary["ok"] else 1)
+    if recovered + unconfirmed < len(statuses):
+        raise typer.Exit(1)
+    worst = jx.Status.UNCONFIRMED if unconfirmed else jx.Status.RECOVERED
+    raise typer.Exit(conclusion.exit_status(worst))

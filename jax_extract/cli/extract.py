@@ -4,20 +4,22 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import jax_extract as jx
+from jax_extract import files
 from jax_extract.checkpoints.assumptions import from_flags
 from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.scopes import scope_of
 from jax_extract.checkpoints.stacks import WHOLE_SCOPES
-from jax_extract.cli import conclusion, every_layer, options
+from jax_extract.cli import conclusion, every_layer, journals, options
 from jax_extract.cli.function import load_function
 from jax_extract.destination import Destination
 from jax_extract.engine.blackbox import BlackBox
+from jax_extract.experiments import checksums
 from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation.method import too_many_for
 from jax_extract.recovery.method import Method
@@ -62,9 +64,7 @@ def extract(
         options.Scope | None,
         typer.Option(help="normed adds the norm in front; block and model give all their heads."),
     ] = None,
-    readout: Annotated[
-        str | None, typer.Option(help="A .npy or text file, an output's index, or all.")
-    ] = None,
+    readout: Annotated[str | None, typer.Option(help=options.READOUT_HELP)] = None,
     seed: options.Seed = 0,
     method: Annotated[
         MethodName, typer.Option(help="auto picks by the outputs, the precision and the defences.")
@@ -84,6 +84,9 @@ def extract(
     journal: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep every answer here, and resume from it.")
     ] = None,
+    no_journal: Annotated[
+        bool, typer.Option("--no-journal", help="With --python, keep no journal inside --out.")
+    ] = False,
     python: Annotated[
         str | None,
         _own(metavar="MODULE:FUNCTION", help="From NumPy [batch, length, width] to [batch]."),
@@ -95,7 +98,7 @@ def extract(
     max_batch: Annotated[int | None, _own(help="The most sequences in one call.")] = None,
     max_length: Annotated[int | None, _own(help="The longest sequence.")] = None,
     retries: Annotated[int, _own(help="How often to repeat a call that raises.")] = 0,
-    noise: Annotated[float | None, _approximate(help="Add noise of this size.")] = None,
+    noise: Annotated[float | None, _approximate(help="Add noise of this absolute size.")] = None,
     noise_kind: Annotated[NoiseKind, _approximate(help="Its distribution.")] = NoiseKind.GAUSSIAN,
     relative_noise: Annotated[
         bool, _approximate("--relative-noise", help="Scale it by each answer.")
@@ -115,6 +118,9 @@ def extract(
         raise ValueError("--relative-noise and --noise-kind need --noise SIZE")
     if (path is None) == (python is None):
         raise ValueError("give either a checkpoint's PATH or --python MODULE:FUNCTION")
+    if no_journal and journal is not None:
+        raise ValueError("give --journal or --no-journal, not both")
+    every = layer is not None and layer.lower() == "all"
     chosen = _choose_method(method, heads, max_heads, digits)
     for_checkpoints = {"--layer": layer, "--step": step, "--readout": readout, "--digits": digits}
     for_checkpoints["--assume"] = assume[0] if assume else None
@@ -124,7 +130,7 @@ def extract(
         raise ValueError(
             f"--scope {scope} is read by unmixing, and takes no other method's options"
         )
-    if layer == "all" and scope is options.Scope.MODEL:
+    if every and scope is options.Scope.MODEL:
         raise ValueError("--scope model is all the layers at once; leave --layer out")
     for_functions = {"--width": width, "--outputs": outputs}
     if path is None:
@@ -149,41 +155,62 @@ def extract(
         | ({} if round_digits is None and round_bits is None else rounding)
         | ({} if round_decimals is None else {"round_decimals": round_decimals}),
     )
-    place = None if layer == "all" else conclusion.claim(out, force, journal)
-    with options.on_device(device):
-        if path is not None:
-            readout = "all" if readout is None and method is MethodName.UNMIXING else readout
-            checkpoint = open_checkpoint(path, step, from_flags(assume))
-            for folder in filter(None, (out, journal)):
-                options.require_outside(folder, checkpoint.location)
-            extent, vector = str(scope or options.Scope.ATTENTION), options.parse_readout(readout)
-
-            def opened(name: str | None) -> tuple[conclusion.Origin, BlackBox]:
-                target = scope_of(checkpoint, extent, name, vector, seed, transformer)
-                return conclusion.of_checkpoint(target, path), target.black_box(computes_in, digits)
-
-            def one_of_all(name: str) -> every_layer.Extraction:
-                return functools.partial(job.quietly, *opened(name), journal)
-
-            if place is None:
-                asked = {"scope": extent, "readout": vector, "precision": computes_in or digits}
-                settings = job.settings | asked | every_layer.identity(checkpoint)
-                layers = catalogue(checkpoint).layers
-                return every_layer.extract_all(
-                    layers, one_of_all, out, journal, settings, force, as_json
-                )
-            origin, box = opened(layer)
-        elif python is not None and width is not None:
-            origin = conclusion.Origin({"python": python})
-            box = jx.Oracle.from_batched(
-                load_function(python), width=width, dtype=computes_in, outputs=outputs
-            )
-        else:
+    if path is None:
+        if python is None or width is None:
             raise ValueError("--python needs --width, the length of a token")
-        assert place
+        function = _Function(python, width, outputs, computes_in)
+        with options.on_device(device):
+            if journal is None and not no_journal:
+                return _with_default_journal(job, function, out, force, as_json)
+            return _with_given_journal(job, function, out, force, as_json, journal)
+
+    place = None if every else conclusion.claim(out, force, journal)
+    with options.on_device(device):
+        if readout is None and method is MethodName.UNMIXING:
+            readout = "all"
+        checkpoint = open_checkpoint(path, step, from_flags(assume))
+        for folder in filter(None, (out, journal)):
+            options.require_outside(folder, checkpoint.location)
+
+        def one_of_all(name: str) -> every_layer.Extraction:
+            target = options.open_scope(checkpoint, scope, name, readout, seed, transformer)
+            origin = conclusion.of_checkpoint(target, path)
+            source = origin.source | {"checksum": checksums.of_content(target)}
+            origin = dataclasses.replace(origin, source=source)
+            box = target.black_box(computes_in, digits)
+            run = functools.partial(job.quietly, origin, box, journal)
+            return every_layer.Extraction(origin, run)
+
+        if place is None:
+            settings = job.settings | {
+                "scope": str(scope or options.Scope.ATTENTION),
+                "precision": computes_in or digits,
+            }
+            layers = catalogue(checkpoint).layers
+            return every_layer.extract_all(
+                layers, one_of_all, out, journal, settings, force, as_json
+            )
+        target = options.open_scope(checkpoint, scope, layer, readout, seed, transformer)
+        origin = conclusion.of_checkpoint(target, path)
+        box = target.black_box(computes_in, digits)
         place.rehearse()
         result = job.run(box, progress=True, journal=journal)
     conclusion.conclude(result, origin, place, as_json, job.distortions)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """A user's function, as `--python` and the options beside it describe it."""
+
+    name: str
+    width: int
+    outputs: int | None
+    dtype: str | None
+
+    def black_box(self) -> BlackBox:
+        return jx.Oracle.from_batched(
+            load_function(self.name), width=self.width, dtype=self.dtype, outputs=self.outputs
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +229,7 @@ class _Job:
         way = {"function": self.extract.__name__, "method": repr(self.method)}
         return way | self.arguments | self.limits | self.distortions
 
-    def run(self, box: BlackBox, progress: bool, journal: str | None) -> jx.Result:
+    def run(self, box: BlackBox, progress: bool, journal: str | Path | None) -> jx.Result:
         limits = {name: value for name, value in self.limits.items() if value is not None}
         oracle, given = jx.Oracle.of(box, **limits, retries=self.retries), self.distortions
         if "noise" in given:
@@ -217,14 +244,54 @@ class _Job:
         )
 
     def quietly(
-        self, origin: conclusion.Origin, box: BlackBox, journals: str | None, place: Destination
+        self, origin: conclusion.Origin, box: BlackBox, folder: str | None, place: Destination
     ) -> jx.Result:
-        """One of many runs, each with a journal of its own."""
+        """One of many runs, each with a journal of its own inside `folder`."""
         place.rehearse()
-        result = self.run(
-            box, progress=False, journal=journals and f"{journals}/{place.folder.name}"
-        )
+        result = self.run(box, progress=False, journal=folder and f"{folder}/{place.folder.name}")
         return conclusion.saved_quietly(result, origin, place, self.distortions)
+
+
+def _with_given_journal(
+    job: _Job, function: _Function, out: str, force: bool, as_json: bool, journal: str | None
+) -> None:
+    """Extracts a function with the journal that the user named, or with none."""
+    inside = journal is not None and files.is_inside(files.absolute(journal), files.absolute(out))
+    default = str(files.absolute(out) / journals.FOLDER)  # An earlier run may have left it there.
+    place = conclusion.claim(out, force, journal if inside else default)
+    box = function.black_box()
+    place.rehearse()
+    result = job.run(box, progress=True, journal=journal)
+    origin = conclusion.Origin({"python": function.name})
+    conclusion.conclude(result, origin, place, as_json, job.distortions)
+
+
+def _with_default_journal(
+    job: _Job, function: _Function, out: str, force: bool, as_json: bool
+) -> None:
+    """Extracts a function with a journal inside `out`.
+
+    A result that stopped early needs no `--force` to be replaced by the run that continues it.
+    """
+    noise_seed = job.arguments["seed"] if "noise" in job.distortions else None
+    kept = journals.Journals.of(out, vars(function) | job.distortions | {"seed": noise_seed})
+    folder = str(kept.out / journals.FOLDER)
+    place = conclusion.claim(out, force or kept.behind_stopped_result() is not None, folder)
+    box = function.black_box()
+    place.rehearse()
+    result, journal = kept.run(
+        lambda journal: job.run(box, progress=True, journal=journal),
+        before_another=lambda: conclusion.claim(out, force, folder),
+    )
+    name = kept.name_of(journal)
+    note = f"The answers are kept beside the result, in {name}. --journal can use them again."
+    origin = conclusion.Origin({"python": function.name, "journal": name, "notes": [note]})
+    try:
+        conclusion.conclude(result, origin, place, as_json, job.distortions)
+    except typer.Exit as end:
+        if end.exit_code == conclusion.exit_status(result.status):  # The result has been saved.
+            journals.close(journal, result)
+        raise
 
 
 def _choose_method(

@@ -10,7 +10,17 @@ import jax
 import typer
 
 from jax_extract import files
+from jax_extract.checkpoints.catalogue import catalogue
 from jax_extract.checkpoints.formats import open_npy
+from jax_extract.checkpoints.locate import Checkpoint
+from jax_extract.checkpoints.readout import choose_readout
+from jax_extract.checkpoints.stacks import WHOLE_SCOPES, StackTarget, stack_of
+from jax_extract.checkpoints.target import Target, target_of
+
+LIST = "A,B,…"
+"""How the help shows an option that takes a list."""
+
+READOUT_HELP = "all (the default), random, an output's index, or a .npy or text file."
 
 
 class Device(enum.StrEnum):
@@ -74,16 +84,49 @@ def require_outside(folder: str, checkpoint: Path) -> None:
         raise ValueError(f"{folder} is inside the checkpoint; choose a folder outside it")
 
 
-def parse_readout(text: str | None) -> Any:
+def open_scope(
+    checkpoint: Checkpoint,
+    scope: Scope | None,
+    layer: str | None,
+    readout: str | None,
+    seed: int,
+    transformer: bool = False,
+) -> Target | StackTarget:
+    """Opens the black box that `--scope`, `--layer` and `--readout` describe.
+
+    A layer with several outputs gives them all by default: that takes far fewer queries than one
+    number does, and only such a result can be exported back.
+    """
+    extent = str(scope or Scope.ATTENTION)
+    wanted = _parse_readout(readout)
+    if extent in WHOLE_SCOPES:
+        return stack_of(checkpoint, layer, extent, wanted)
+    chosen = catalogue(checkpoint).choose(layer)
+    if wanted is None and chosen.outputs > 1 and not transformer:
+        wanted = "all"
+    elif isinstance(wanted, str) and wanted == "random":
+        wanted = choose_readout(None, chosen.outputs, seed)
+    elif isinstance(wanted, list) and len(wanted) != chosen.outputs:
+        raise ValueError(
+            f"--readout {readout} holds {len(wanted)} numbers, and the layer needs length "
+            f"{chosen.outputs}; give a weight for each output, with a point for decimals, or one "
+            "output's index, or all"
+        )
+    return target_of(checkpoint, chosen, wanted, seed, transformer, extent)
+
+
+def _parse_readout(text: str | None) -> Any:
     if text is None or text == "all":
         return text
+    if text.lower() in ("all", "random") and not Path(text).is_file():
+        return text.lower()
     if text.removeprefix("-").isdecimal():
         return int(text)
     if "," in text and (numbers := _numbers(text)):
         return numbers
     file = files.absolute(text)
     if not file.is_file():
-        raise ValueError(f"--readout takes a file, an index or all; {file} does not exist")
+        raise ValueError(f"--readout takes all, random, an index or a file; {file} does not exist")
     if file.suffix.lower() not in (".txt", ".csv", ".json"):
         return open_npy(file).read()
     data = files.read_bytes(file)

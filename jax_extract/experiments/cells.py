@@ -16,6 +16,9 @@ from jax_extract.status import Status
 AXES = tuple(name for name in SETTINGS if name != "seed")
 CONFIDENCE = 0.95
 
+_HEADINGS = {"noise": "relative_noise"}
+"""The log's `noise` is relative. Tables say so, because `--noise` alone is absolute."""
+
 
 class Interval(NamedTuple):
     """NaN stands for whatever the trials do not give."""
@@ -44,15 +47,22 @@ class Cell(NamedTuple):
     """The trials that differ only in their seed.
 
     Attributes:
-        recovered: Those that said so, and whose true error, if known, is within the tolerance.
-        wrong: Those that said so, and whose true error is not.
+        recovered: Those whose true error is within the tolerance, or, where that is not known,
+            that passed the final check.
+        unconfirmed: Those whose model fits the answers, with neither the check nor a true error
+            to confirm it. They are no failures: the model may well have been recovered.
+        wrong: Those whose model fits the answers, but whose true error is over the tolerance.
+        share: Of the recovered trials.
+        possible_share: Of the recovered and the unconfirmed ones together.
     """
 
     settings: dict[str, Any]
     trials: int
     recovered: int
+    unconfirmed: int
     wrong: int
     share: Interval
+    possible_share: Interval
     error: Interval
     error_estimate: Interval
     queries: Interval
@@ -62,20 +72,32 @@ class Cell(NamedTuple):
     def of(cls, rows: list[dict[str, Any]]) -> Self:
         settings = {name: rows[0][name] for name in AXES}
         tolerance = settings["tolerance"] or limits.DEFAULT_TOLERANCE
-        claims = [row["error"] for row in rows if row["status"] is Status.RECOVERED]
-        wrong = sum(error > tolerance for error in claims)
-        failures = (row["status"].value for row in rows if row["status"] is not Status.RECOVERED)
+        outcomes = collections.Counter(_outcome(row, tolerance) for row in rows)
+        recovered = outcomes.pop(Status.RECOVERED, 0)
+        unconfirmed = outcomes.pop(Status.UNCONFIRMED, 0)
+        wrong = outcomes.pop(Status.WRONG_MODEL, 0)
         return cls(
             settings,
             len(rows),
-            len(claims) - wrong,
+            recovered,
+            unconfirmed,
             wrong,
-            Interval.of_share(len(claims) - wrong, len(rows)),
+            Interval.of_share(recovered, len(rows)),
+            Interval.of_share(recovered + unconfirmed, len(rows)),
             Interval.of_median([row["error"] for row in rows]),
             Interval.of_median([row["error_estimate"] for row in rows]),
             Interval.of_median([row["queries"] + row["check_queries"] for row in rows]),
-            dict(collections.Counter(failures).most_common()),
+            {status.value: count for status, count in outcomes.most_common()},
         )
+
+
+def _outcome(row: dict[str, Any], tolerance: float) -> Status:
+    """Lets a known true error overrule a row's status, which in earlier logs is the check's."""
+    if row["error"] <= tolerance:
+        return Status.RECOVERED
+    if row["error"] > tolerance and row["status"] in (Status.RECOVERED, Status.UNCONFIRMED):
+        return Status.WRONG_MODEL
+    return row["status"]
 
 
 def gather(rows: list[dict[str, Any]]) -> list[Cell]:
@@ -115,11 +137,13 @@ def as_markdown(cells: list[Cell]) -> str:
     """The settings that all cells share stand above the table."""
     axes = varied(cells) or ["method"]
     shared = {name: value for name, value in cells[0].settings.items() if name not in axes}
-    header = [*axes, "recovered", "share", "error", "estimate", "queries", "failures"]
+    any_unconfirmed = any(cell.unconfirmed for cell in cells)
+    counts = ["recovered", "unconfirmed"] if any_unconfirmed else ["recovered"]
+    header = [*map(_heading, axes), *counts, "share", "error", "estimate", "queries", "failures"]
     rows = [
         [
             *(shown(cell.settings[name]) for name in axes),
-            f"{cell.recovered}/{cell.trials}",
+            *(f"{getattr(cell, name)}/{cell.trials}" for name in counts),
             _bracketed(cell.share, ".2f"),
             _bracketed(cell.error, ".1e"),
             _bracketed(cell.error_estimate, ".1e"),
@@ -129,24 +153,40 @@ def as_markdown(cells: list[Cell]) -> str:
         for cell in cells
     ]
     table = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-    common = ", ".join(f"{n} {shown(v)}" for n, v in shared.items() if v is not None and v != 0.0)
-    return (
+    in_use = {name: value for name, value in shared.items() if not _is_off(name, value)}
+    common = ", ".join(f"{_heading(name)} {shown(value)}" for name, value in in_use.items())
+    text = (
         f"Every trial has: {common}.\n\n{table}\n"
         f"Errors and queries are medians over the seeds, and queries include the checks. Brackets "
         f"hold {CONFIDENCE:.0%} confidence intervals. A failure is no proof that a model is safe.\n"
     )
+    if any_unconfirmed:
+        text += (
+            "\nAn unconfirmed trial found a model that fits the answers. The defence may well have "
+            "failed there.\n"
+        )
+    return text
+
+
+def _is_off(name: str, value: Any) -> bool:
+    return value is None or (value == 0 and name in ("noise", "absolute_noise"))
+
+
+def _heading(name: str) -> str:
+    return _HEADINGS.get(name, name)
 
 
 def _record(cell: Cell) -> dict[str, Any]:
-    record = cell.settings | {n: getattr(cell, n) for n in ("trials", "recovered", "wrong")}
+    record = {_heading(name): value for name, value in cell.settings.items()}
+    record |= {name: getattr(cell, name) for name in ("trials", "recovered", "wrong")}
     for name in ("share", "error", "error_estimate", "queries"):
         for suffix, value in zip(("", "_low", "_high"), getattr(cell, name), strict=True):
             record[name + suffix] = None if math.isnan(value) else value
-    return record | {"failures": _failures(cell)}
+    return record | {"failures": _failures(cell), "unconfirmed": cell.unconfirmed}
 
 
 def _failures(cell: Cell) -> str:
-    counts = cell.failures | ({"ok but over the tolerance": cell.wrong} if cell.wrong else {})
+    counts = cell.failures | ({Status.WRONG_MODEL.value: cell.wrong} if cell.wrong else {})
     return "; ".join(f"{count} {name}" for name, count in counts.items())
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import struct
 from pathlib import Path
 
 from jax_extract import files, staging
@@ -14,27 +13,12 @@ _SIGNED = ("success.png", "error.png")
 """These are known by a signature inside them, and all others by their checksums."""
 
 _SIGNATURE = "jax-extract sweep"
-_UNSIGNED_SIZE = struct.pack(">II", 975, 520)
-"""Release 0.1.0 left its plots unsigned: they are known by their size, beside their log."""
-
 _DOTS_AN_INCH = 200
 
 
 def destination(log: Path) -> Destination:
-    """Call this before the log is started."""
-    resumed = log.exists() and log.stat().st_size > 0
-
-    def is_signed(path: Path) -> bool:
-        with path.open("rb") as file:
-            head = file.read(256)
-        unsigned = resumed and head[16:24] == _UNSIGNED_SIZE and b"Software\0Matplotlib" in head
-        return unsigned or f"Software\0{_SIGNATURE}".encode() in head
-
-    def recognise(folder: Path) -> list[str]:
-        signed = [n for n in _SIGNED if staging.is_plain(folder / n) and is_signed(folder / n)]
-        return signed + _unchanged(folder)
-
-    return Destination(log.parent, (*_SIGNED, _MANIFEST), recognise, force=True)
+    """Gives the place for the tables and plots of this log."""
+    return Destination(log.parent, (_MANIFEST,), _recognise, force=True)
 
 
 def write(found: list[cells.Cell], across: str | None, place: Destination) -> list[str]:
@@ -48,13 +32,24 @@ def write(found: list[cells.Cell], across: str | None, place: Destination) -> li
                 new / f"{name}.png", dpi=_DOTS_AN_INCH, metadata={"Software": _SIGNATURE}
             )
             figure.savefig(new / f"{name}.svg", metadata={"Date": None})
-        others = set(staging.files_in(new)) - {*_SIGNED, *_unchanged(place.folder)}
+        others = set(staging.files_in(new)) - set(_recognise(place.folder))
         taken = sorted(name for name in others if os.path.lexists(place.folder / name))
         for name in taken:
             (new / name).unlink()
         digests = {n: staging.digest(new / n) for n in staging.files_in(new) if n not in _SIGNED}
         (new / _MANIFEST).write_text(files.to_json({"written_by": _SIGNATURE, "sha256": digests}))
     return taken
+
+
+def _recognise(folder: Path) -> list[str]:
+    return [name for name in _SIGNED if _is_signed(folder / name)] + _unchanged(folder)
+
+
+def _is_signed(path: Path) -> bool:
+    if not staging.is_plain(path):
+        return False
+    with path.open("rb") as file:
+        return f"Software\0{_SIGNATURE}".encode() in file.read(256)
 
 
 def _unchanged(folder: Path) -> list[str]:

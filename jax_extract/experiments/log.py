@@ -25,8 +25,8 @@ FIGURES = ("ok", "status", "error_estimate", "residual", "queries", "check_queri
 COLUMNS = (*SETTINGS, "error", *FIGURES)
 _REQUIRED = tuple(name for name in COLUMNS if name not in OPTIONAL)
 
-_SECONDS = re.compile(r"\d[.,]\d{6}e[+-]\d\d")
-"""We write the last cell at a fixed length, so that a row which was cut short shows it."""
+_CUT_SHORT = "# cut short"
+"""Ends a line that stopped in the middle of a row. It is kept, since it may be a user's."""
 
 _LINES_ABOVE_THE_HEADER = 20
 
@@ -114,6 +114,7 @@ class Log:
                 raise ValueError(
                     f"{self.path} has no column of ours for {name}; give another --out, or add "
                     f"empty columns named {', '.join(OPTIONAL)}"
+                    + (". Its noise is that of --relative-noise" * (name == "absolute_noise"))
                 )
 
     def append(self, row: dict[str, Any]) -> None:
@@ -148,7 +149,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def resume(path: Path) -> Log:
-    """Open a log, or start one. A last row of ours that was cut short is removed."""
+    """Open a log, or start one. A last line with no ending gets one, and is never removed."""
     data = files.read_bytes(path) if os.path.lexists(path) else b""
     if not data:
         log = Log(path, [])
@@ -159,14 +160,14 @@ def resume(path: Path) -> Log:
     top, log = _find_header(path, lines, encoding)
     table = _cells(log, lines, top + 1)
     unended = not lines[-1].endswith(("\r", "\n"))
-    torn = unended and len(table) > 0 and _is_torn(log, [cells for _, cells in table])
+    torn = unended and len(table) > 0 and _is_torn(log, table[-1][1])
     table = table[: len(table) - torn]
     rows = [_read_row(log, *numbered) for numbered in table if _is_trial(log, numbered[1])]
     commas = any(re.fullmatch(r"\d+,\d+.*", cell) for _, cells in table for cell in cells)
-    if torn:
-        os.truncate(path, len("".join(lines[:-1]).encode(encoding)))
-    elif unended:
-        log.write(log.newline)
+    if encoding.startswith("utf-16") and len(data) % 2:
+        os.truncate(path, len(data) + 1)  # Adds a zero byte, to complete half a character.
+    if unended:
+        log.write(f" {_CUT_SHORT}" * torn + log.newline)
     return dataclasses.replace(log, rows=rows, decimal_mark="," if commas else ".")
 
 
@@ -193,18 +194,18 @@ def _cells(log: Log, lines: list[str], start: int) -> list[tuple[int, list[str]]
 
 
 def _is_trial(log: Log, cells: list[str]) -> bool:
-    """Blank rows, comments, and rows that only fill a user's own columns are passed over."""
+    """Passes over blank rows, comments, rows cut short, and those with only a user's columns."""
+    if any(cell.endswith(_CUT_SHORT) for cell in cells):
+        return False
     filled = (cell for name, cell in zip(log.columns, cells, strict=False) if name in log.ours)
     return any(filled) and not cells[0].startswith("#")
 
 
-def _is_torn(log: Log, table: list[list[str]]) -> bool:
-    """Whether the last row, which has no line ending, is the start of one that we were writing."""
-    *earlier, last = (dict(zip(log.columns, cells, strict=False)) for cells in table)
-    if len(table[-1]) >= len(log.columns):
-        ours = all(_SECONDS.fullmatch(row.get("seconds", "")) for row in earlier[-1:])
-        ours = ours and log.columns[-1] == "seconds"
-        return ours and bool(re.fullmatch(r"(\d([.,]\d{0,6}(e[+-]?\d?)?)?)?", last["seconds"]))
+def _is_torn(log: Log, cells: list[str]) -> bool:
+    """Whether a line with no ending reads as the start of a trial's row, and lacks some cells."""
+    if len(cells) >= len(log.columns) or not _is_trial(log, cells):
+        return False
+    last = dict(zip(log.columns, cells, strict=False))
     try:
         for name in list(last)[: max(len(last) - 1, 1)]:
             (_READERS | _OF_A_FUNCTION).get(name, str)(last[name])

@@ -11,6 +11,7 @@ from jax_extract.experiments.cells import AXES, CONFIDENCE, Cell, Interval, rank
 
 _MEANINGS = {"noise": "relative noise", "max_token_norm": "token cap", "max_queries": "budget"}
 _MEANINGS |= {"round_digits": "significant digits", "round_decimals": "decimals"}
+_UNCONFIRMED = "hollow: with unconfirmed trials, which may well have been recovered"
 _MARKERS = "os^Dv<>"
 """Seven, against ten colours, so that seventy lines all differ."""
 
@@ -50,7 +51,13 @@ def draw(cells: list[Cell], across: str | None = None) -> dict[str, Figure]:
         for index, (label, points) in enumerate(lines.items()):
             places = np.array([place for place, _ in points]) + _shift(index, len(lines))
             _line(axes, places, [getattr(cell, field) for _, cell in points], name, index, label)
-        _finish(figure, axes, name, list(map(shown, values[across])), list(lines))
+            if name == "success":
+                _unconfirmed(axes, places, [cell for _, cell in points], index)
+        labels = list(lines)
+        if name == "success" and any(cell.unconfirmed for cell in cells):
+            axes.plot([], [], "o", color="0.3", markerfacecolor="white", label=_UNCONFIRMED)
+            labels.append(_UNCONFIRMED)
+        _finish(figure, axes, name, list(map(shown, values[across])), labels)
     return figures
 
 
@@ -76,6 +83,17 @@ def _line(
     axes.vlines(places, low, high, color=colour, lw=1, alpha=0.6)
     dashes = _DASHES[index % len(_DASHES)]
     axes.plot(places, value, dashes, marker=marker, color=colour, ms=5, lw=1.2, label=label)
+
+
+def _unconfirmed(axes: Axes, places: np.ndarray, cells: list[Cell], index: int) -> None:
+    """Draws a band from the share recovered up to a hollow marker, at the share that may be."""
+    colour = f"C{index % 10}"
+    marker = _MARKERS[index % len(_MARKERS)]
+    for place, cell in zip(places, cells, strict=True):
+        if cell.unconfirmed:
+            top = cell.possible_share.value
+            axes.vlines(place, cell.share.value, top, color=colour, lw=7, alpha=0.25)
+            axes.plot(place, top, marker, color=colour, markerfacecolor="white", ms=7)
 
 
 def _finish(figure: Figure, axes: Axes, name: str, ticks: list[str], labels: list[str]) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jax_extract import limits
 from jax_extract.engine.blackbox import BlackBox, Interface
-from jax_extract.experiments import log
+from jax_extract.experiments import labels, log
 from jax_extract.experiments.settings import SETTINGS, Trial
 from jax_extract.extraction import extract, extract_heads
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.choice import IN_FLOATS
 from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.results.truth import error_against
+from jax_extract.results.truth import error_against, judged
 
 _OTHER_STREAM = 2**32
 """Added to the seed of the absolute noise, so that it is independent of the relative noise."""
@@ -51,17 +52,29 @@ def run_trial(trial: Trial) -> dict[str, Any]:
         tolerance=trial.tolerance,
     )
     error = error_against(result, truth)
-    found = {"error": math.inf if error is None and truth is not None else error}
-    return trial.settings | found | {name: getattr(result, name) for name in log.FIGURES}
+    result = judged(result, truth)
+    if truth is not None and not result.ok:
+        # Readers of the log take a small error for a recovery, and here the weights deny that.
+        misleading = error is None or error <= (trial.tolerance or limits.DEFAULT_TOLERANCE)
+        error = math.inf if misleading else error
+    figures = {name: getattr(result, name) for name in log.FIGURES}
+    return trial.settings | {"error": error} | figures
 
 
-def run_sweep(trials: list[Trial], path: Path, on_row: Callable[[], None]) -> list[dict[str, Any]]:
-    """Run the trials that the log at `path` lacks, and return all its rows."""
+def run_sweep(
+    trials: list[Trial],
+    path: Path,
+    on_row: Callable[[], None],
+    tell: Callable[[str], None] = lambda notice: None,
+) -> list[dict[str, Any]]:
+    """Run the trials of one target that the log at `path` lacks, and return all its rows."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with log.locked(path):
         held = log.resume(path)
         for trial in trials:
             held.require_columns(trial.settings)
+        logged = list(dict.fromkeys(row["target"] for row in held.rows))
+        trials = labels.relabelled(trials, logged, path.parent, tell)
         done = {(row["rounded"], *(row[name] for name in SETTINGS)) for row in held.rows}
         roundings = {row["rounded"] for row in held.rows}
         for trial in dict.fromkeys(trials):

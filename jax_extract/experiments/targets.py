@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import hashlib
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
@@ -21,8 +20,12 @@ from jax_extract.engine.blackbox import (
     from_jax,
     from_mpmath,
 )
+from jax_extract.experiments import checksums
 from jax_extract.model.attention import Attention
 from jax_extract_models import PaperAttention
+
+CHECKSUM_LENGTH = 8
+"""The hex digits in a label. Two targets share them by chance once in four billion times."""
 
 _COPIES = 3
 """A target's weights are held as drawn, in their dtype, and on the device."""
@@ -51,6 +54,9 @@ class Subject:
     exact: Whether it can run in mpmath.
     whole: Whether it is a block or a model, of which only the heads are wanted.
     affine: Whether it has biases, or None if only queries may tell.
+    kind: How a resumed sweep knows it: by its label, its content or its answers.
+    name: The start of its label, which says where it came from and not what it computes.
+    earlier_label: Gives the label that a checkpoint has in the logs of earlier releases.
     """
 
     label: str
@@ -59,6 +65,9 @@ class Subject:
     exact: bool = False
     whole: bool = False
     affine: bool | None = None
+    kind: Literal["random", "checkpoint", "function"] = "random"
+    name: str = ""
+    earlier_label: Callable[[], str] = str
 
 
 def random_layers(outputs: int | None = None) -> Subject:
@@ -85,35 +94,32 @@ def random_layers(outputs: int | None = None) -> Subject:
 
 
 def of_checkpoint(name: str, target: Target | StackTarget) -> Subject:
-    """Its label ends with a checksum, so that other weights of the same name get their own rows."""
+    """Its label ends with a checksum, so that other content of the same name gets its own rows."""
     whole = isinstance(target, StackTarget)
     outputs: int | None
-    arrays: tuple[Any, ...]
     if isinstance(target, StackTarget):
         scope, outputs = target.scope, target.layers[0].width
-        arrays = target.params, [layer.angles for layer in target.layers]
     else:
         scope = "normed" if target.norm else "attention"
         outputs = target.layer.outputs if target.readout is None else None
-        arrays = target.sublayer()[1], [target.layer.angles, target.readout]
-    first = target.layers[0] if isinstance(target, StackTarget) else target.layer
-    checksum = hashlib.sha256()
-    for array in jax.tree.leaves([arrays, first.window, first.assume.pairs]):
-        checksum.update(np.asarray(array).tobytes())
-    words = (
-        f"{name}:{target.name}",
-        scope,
-        "vector" if outputs else "scalar",
-        checksum.hexdigest()[:8],
-    )
+    name = _plain(f"{name}:{target.name}")
+
+    def label(checksum: str) -> str:
+        return f"{name} {scope} {'vector' if outputs else 'scalar'} {checksum[:CHECKSUM_LENGTH]}"
 
     @functools.lru_cache(maxsize=1)
     def at(precision: str, digits: Any) -> tuple[BlackBox, Any]:
         return target.black_box(precision, digits), target.truth(digits)
 
-    label = _plain(" ".join(words))
     return Subject(
-        label, lambda trial: at(trial.precision, trial.digits), outputs, not whole, whole
+        label(checksums.of_content(target)),
+        lambda trial: at(trial.precision, trial.digits),
+        outputs,
+        exact=not whole,
+        whole=whole,
+        kind="checkpoint",
+        name=name,
+        earlier_label=lambda: label(checksums.of_weights(target)),
     )
 
 
@@ -123,7 +129,8 @@ def of_function(
     def build(trial: Shape) -> tuple[BlackBox, None]:
         return from_batched(function, trial.width, trial.precision, outputs), None
 
-    return Subject(_plain(f"{name}{' whole' * whole}"), build, outputs, whole=whole)
+    label = _plain(f"{name}{' whole' * whole}")
+    return Subject(label, build, outputs, whole=whole, kind="function", name=label)
 
 
 def limited(subject: Subject, **given: int | None) -> Subject:
@@ -136,7 +143,12 @@ def limited(subject: Subject, **given: int | None) -> Subject:
         return dataclasses.replace(box, **accepts), truth
 
     longest = f" up to {accepts['max_length']} tokens" if "max_length" in accepts else ""
-    return dataclasses.replace(subject, label=subject.label + longest, build=build)
+    return dataclasses.replace(
+        subject,
+        label=subject.label + longest,
+        build=build,
+        earlier_label=lambda: subject.earlier_label() + longest,
+    )
 
 
 def _plain(label: str) -> str:

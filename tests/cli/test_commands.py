@@ -31,6 +31,7 @@ def test_demo(options):
     ],
 )
 def test_extract_then_verify(options, method, within, checkpoint, weights, tmp_path):
+    options = ("--readout", "random", *options)
     found = cli_json("extract", checkpoint, "--out", tmp_path / "R", *options)
     assert {
         "ok",
@@ -46,6 +47,32 @@ def test_extract_then_verify(options, method, within, checkpoint, weights, tmp_p
     result = jx.load(tmp_path / "R")
     assert jx.compare(result.model, flax_truth(weights, result.readout)) < max(within, 1e-14)
     assert cli_json("verify", tmp_path / "R", checkpoint)["ok"]
+
+
+@pytest.mark.parametrize(
+    ("options", "method"), [((), "unmixing"), (("--digits", 40, "--heads", 2), "interpolation")]
+)
+def test_all_outputs_are_read_by_default(options, method, checkpoint, tmp_path):
+    found = cli_json("extract", checkpoint, "--out", tmp_path / "R", *options)
+    result = jx.load(tmp_path / "R")
+    assert (found["method"], result.model.outputs, result.readout) == (method, 6, None)
+    X = np.random.default_rng(0).normal(size=(4, 3, 6))
+    wanted = jx.Oracle.from_checkpoint(checkpoint, readout="all")(X)
+    np.testing.assert_allclose(result.model(X).astype(float), wanted, atol=1e-8)
+
+
+def test_the_random_readout_is_pythons_default(checkpoint, tmp_path):
+    options = ("--readout", "Random", "--seed", 3, "--max-queries", 0)
+    cli_json("extract", checkpoint, "--out", tmp_path / "R", *options, status=1)
+    X = np.random.default_rng(0).normal(size=(4, 3, 6))
+    outputs = jx.Oracle.from_checkpoint(checkpoint, readout="all")(X)
+    by_default = jx.Oracle.from_checkpoint(checkpoint, seed=3)(X)
+    np.testing.assert_allclose(outputs @ jx.load(tmp_path / "R").readout, by_default, atol=1e-12)
+
+
+def test_a_layer_with_one_output_answers_with_a_number(tmp_path):
+    found = cli_json("extract", "demo:attention", "--out", tmp_path, "--max-queries", 0, status=1)
+    assert found["settings"]["oracle"]["outputs"] is None
 
 
 def test_verify_notices_other_weights(checkpoint, weights, tmp_path):

@@ -1,5 +1,6 @@
 """A sweep's confidence intervals and plots, from made-up rows."""
 
+import csv
 import itertools
 import math
 
@@ -43,7 +44,40 @@ def test_a_claim_that_the_truth_refutes_is_no_success():
     failed = row(2, math.inf, Status.BUDGET_SPENT)
     (cell,) = cells.gather([row(0), row(0), row(1, error=0.3), failed])
     assert (cell.trials, cell.recovered, cell.wrong, cell.queries.value) == (3, 1, 1, 100)
-    assert "1 budget_spent; 1 ok but over the tolerance" in cells.as_markdown([cell])
+    assert "1 budget_spent; 1 wrong_model" in cells.as_markdown([cell])
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "tolerance", "counts"),
+    [
+        (Status.INSUFFICIENT_PRECISION, 2.9e-3, None, (1, 0, 0, {})),
+        (Status.INSUFFICIENT_PRECISION, 2.9e-3, 1e-3, (0, 0, 0, {"insufficient_precision": 1})),
+        (Status.UNCONFIRMED, 2.9e-3, None, (1, 0, 0, {})),
+        (Status.UNCONFIRMED, 0.3, None, (0, 0, 1, {})),
+        (Status.UNCONFIRMED, math.nan, None, (0, 1, 0, {})),
+        (Status.WRONG_MODEL, 0.3, None, (0, 0, 1, {})),
+        (Status.RECOVERED, math.nan, None, (1, 0, 0, {})),
+    ],
+)
+def test_a_known_error_decides_the_outcome(status, error, tolerance, counts):
+    (cell,) = cells.gather([row(status=status, error=error, tolerance=tolerance)])
+    assert (cell.recovered, cell.unconfirmed, cell.wrong, cell.failures) == counts
+
+
+def test_unconfirmed_trials_stand_apart_in_tables_and_in_the_plot():
+    statuses = (Status.RECOVERED, Status.UNCONFIRMED, Status.UNCONFIRMED, Status.BUDGET_SPENT)
+    found = cells.gather([row(seed, math.nan, status) for seed, status in enumerate(statuses)])
+    assert "| recovered | unconfirmed |" in cells.as_markdown(found)
+    assert "| 1/4 | 2/4 |" in cells.as_markdown(found)
+    (record,) = csv.DictReader(cells.as_csv(found).splitlines())
+    assert (record["unconfirmed"], record["failures"]) == ("2", "1 budget_spent")
+    figure = plots.draw(found)["success"]
+    assert [y for line in figure.axes[0].lines for y in line.get_ydata()] == [0.25, 0.75]
+    assert "unconfirmed" in figure.legends[0].get_texts()[-1].get_text()
+
+
+def test_rounding_to_whole_numbers_is_named_as_a_shared_setting():
+    assert "round_decimals 0" in cells.as_markdown(cells.gather([row(round_decimals=0)]))
 
 
 def test_the_axis_is_filled_and_equal_lines_lie_apart():

@@ -1,12 +1,17 @@
 """`jax-extract sweep`: its targets, its defences, its log and the files beside that."""
 
 import csv
+import dataclasses
+import io
+import math
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from flax import serialization
+from matplotlib.figure import Figure
 
+import jax_extract as jx
 from jax_extract.experiments import folder, sweep, targets
 from jax_extract.experiments.settings import OPTIONAL
 from support import cli
@@ -73,9 +78,10 @@ def test_an_interrupted_sweep_resumes_with_no_row_lost_or_doubled(tmp_path, monk
     monkeypatch.setattr(sweep, "run_trial", interrupted)
     assert cli(*arguments).exit_code == 130
     kept = log.read_text().splitlines()[:3]
-    log.write_bytes(log.read_bytes()[:-5])
+    log.write_bytes(log.read_bytes()[:-20])
     assert cli(*arguments).exit_code == 0
-    rows = list(csv.DictReader(log.read_text().splitlines()))
+    whole = [line for line in log.read_text().splitlines() if not line.endswith("# cut short")]
+    rows = list(csv.DictReader(whole))
     assert len({(row["method"], row["precision"], row["seed"]) for row in rows}) == len(rows) == 6
     assert log.read_text().splitlines()[:3] == kept
     assert len(ran) == 4 + 4
@@ -190,6 +196,107 @@ def test_a_changed_or_foreign_table_or_plot_stays(tmp_path):
     assert "| 0/2 |" in (tmp_path / "summary.md").read_text()
 
 
+@pytest.mark.parametrize("name", ["error.png", "success.png"])
+def test_a_users_picture_of_the_size_of_ours_stays(name, tmp_path):
+    picture = io.BytesIO()
+    Figure(figsize=(7.5, 4), dpi=130).savefig(picture)  # 975 × 520
+    (tmp_path / name).write_bytes(picture.getvalue())
+    (tmp_path / "trials.csv").write_text(FIRST_RELEASE)
+    outcome = cli("sweep", "--out", tmp_path, *SMALL)
+    assert (outcome.exit_code, outcome.stderr.split()[0]) == (0, name)
+    assert (tmp_path / name).read_bytes() == picture.getvalue()
+    assert "| 1/1 |" in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "relative", "absolute"),
+    [
+        (("--noise", 1e-3), "0.0", "0.001"),
+        (("--noise", 1e-3, "--relative-noise"), "0.001", "0.0"),
+        (("--absolute-noise", 1e-3), "0.0", "0.001"),
+        (("--noise", 1e-3, "--relative-noise", "--absolute-noise", 0.5), "0.001", "0.5"),
+    ],
+)
+def test_noise_is_absolute_unless_it_is_called_relative(
+    options, relative, absolute, tmp_path, no_plots
+):
+    arguments = tmp_path, *SMALL, "--max-queries", 0, *options
+    (row,) = swept(*arguments)
+    assert (row["noise"], row["absolute_noise"]) == (relative, absolute)
+    (cell,) = swept(*arguments, table="summary.csv")
+    assert (cell["relative_noise"], cell["absolute_noise"]) == (relative, absolute)
+    table = (tmp_path / "summary.md").read_text()
+    assert (f"relative_noise {relative}" in table) == (relative != "0.0")
+
+
+@pytest.mark.parametrize(
+    ("options", "axis"),
+    [
+        (("--noise", "0,1e-3", "--across", "noise"), "absolute_noise"),
+        (("--noise", "0,1e-3", "--relative-noise", "--across", "Noise"), "noise"),
+        (("--noise", "1e-3", "--relative-noise", "--across", "relative-noise"), "noise"),
+    ],
+)
+def test_across_noise_follows_the_noise_that_was_swept(options, axis, tmp_path, monkeypatch):
+    axes = []
+    monkeypatch.setattr(folder.plots, "draw", lambda found, across: axes.append(across) or {})
+    swept(tmp_path, *SMALL, "--max-queries", 0, *options)
+    swept(tmp_path, *SMALL, "--max-queries", 0, "--across", "noise")
+    assert axes == [axis, axis]
+
+
+def test_a_log_with_only_relative_noise_names_the_switch(tmp_path):
+    (tmp_path / "trials.csv").write_text(FIRST_RELEASE)
+    refused = cli("sweep", "--out", tmp_path, *SMALL, "--noise", "0,1e-6")
+    assert (refused.exit_code, "--relative-noise" in refused.stderr) == (2, True)
+
+
+@pytest.fixture
+def ends_with(monkeypatch):
+    """Makes every extraction end with a given status, and with its W scaled by a given factor."""
+
+    def arrange(status, factor=1.0):
+        def extract(*arguments, **options):
+            result = jx.extract(*arguments, **options)
+            model = jx.Attention(factor * result.model.W, result.model.v)
+            return dataclasses.replace(result, status=status, model=model)
+
+        monkeypatch.setattr(sweep, "extract", extract)
+
+    return arrange
+
+
+@pytest.mark.parametrize(
+    ("status", "factor", "logged", "recovered"),
+    [
+        (jx.Status.INSUFFICIENT_PRECISION, 1.001, ("True", "recovered"), "1"),
+        (jx.Status.RECOVERED, 1.5, ("False", "wrong_model"), "0"),
+    ],
+)
+def test_the_true_weights_decide_a_row(
+    status, factor, logged, recovered, ends_with, tmp_path, no_plots
+):
+    ends_with(status, factor)
+    (row,) = swept(tmp_path, *SMALL)
+    assert (row["ok"], row["status"]) == logged
+    assert swept(tmp_path, *SMALL, table="summary.csv")[0]["recovered"] == recovered
+
+
+def test_a_small_error_that_the_weights_do_not_accept_is_no_recovery(ends_with, monkeypatch):
+    ends_with(jx.Status.INSUFFICIENT_PRECISION)
+    monkeypatch.setattr(sweep, "judged", lambda result, truth: result)
+    assert sweep.run_trial(sweep.Trial(2, 1, "isolation", "float64", 0.0, 0))["error"] == math.inf
+
+
+def test_an_unconfirmed_function_is_not_called_a_failure(ends_with, tmp_path, no_plots):
+    ends_with(jx.Status.UNCONFIRMED)
+    (tmp_path / "box.py").write_text(FUNCTION)
+    box = ("--python", f"{tmp_path}/box.py:ask", "--width", 2, "--max-length", 5, "--seeds", 1)
+    shown = cli("sweep", "--out", tmp_path / "S", *box).stdout
+    assert "1, which may well have been recovered" in shown
+    assert "failure" not in shown
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -203,6 +310,8 @@ def test_a_changed_or_foreign_table_or_plot_stays(tmp_path):
         (("--max-length", 0), "at least 1"),
         (("--method", "guess"), "unmixing"),
         (("--across", "seed"), "max_queries"),
+        (("--relative-noise",), "needs --noise"),
+        (("--noise", 0.1, "--absolute-noise", 0.2), "add --relative-noise"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_written(arguments, words, tmp_path):

@@ -1,6 +1,5 @@
 """A user's mistake, or a damaged file, gets one line and exit status 2."""
 
-import csv
 import io
 import json
 import os
@@ -122,7 +121,8 @@ def test_a_bias_that_is_not_stacked_like_its_kernel(weights, tmp_path):
     assert "stacked" in refusal("extract", tmp_path / "model", "--out", tmp_path / "R")
 
 
-SWEEP = ("sweep", "--width", 1, "--heads", 1, "--method", "isolation", "--noise", "0,3.162e-6")
+NOISE = ("--noise", "0,3.162e-6", "--relative-noise")
+SWEEP = ("sweep", "--width", 1, "--heads", 1, "--method", "isolation", *NOISE)
 HEADER = "width,heads,method,precision,noise,seed,error,ok,status,error_estimate,residual,queries,"
 LOG = f"""{HEADER}check_queries,seconds
 1,1,isolation,float64,0.0,0,1e-15,True,recovered,1e-14,1e-15,900,600,0.25
@@ -154,14 +154,51 @@ def test_a_log_resumes_however_it_was_saved(form, tmp_path, monkeypatch):
     assert (tmp_path / "trials.csv").read_bytes().startswith(SAVED[form])
 
 
-def test_a_row_cut_short_anywhere_is_run_again(tmp_path):
+def test_a_row_cut_short_anywhere_is_kept_and_counts_only_with_all_its_cells(tmp_path):
     path, trials = tmp_path / "trials.csv", [sweep.Trial(1, 1, "isolation", "float64", 0.0, 0)]
     sweep.run_sweep(trials, path, lambda: None)
     whole = path.read_text()
-    for cut in range(whole.index("\n") + 2, len(whole) - 1):
+    for cut in range(whole.index("\n") + 2, len(whole)):
         path.write_text(whole[:cut])
-        assert sweep.run_sweep([], path, lambda: None) == []
-    assert len(list(csv.reader(path.read_text().splitlines()))) == 1
+        for _ in range(2):
+            assert len(sweep.run_sweep([], path, lambda: None)) == (cut > whole.rindex(","))
+        assert path.read_text().startswith(whole[:cut])
+    path.write_text(whole[:-30])
+    assert len(sweep.run_sweep(trials, path, lambda: None)) == 1
+
+
+WITH_NOTES = SAVED["a column of notes"].decode()
+OURS = LOG.replace(",0.25", ",2.500000e-01").replace(",0.5", ",5.000000e-01")
+WHOLE_ROW = "1,1,isolation,float64,0.0,7,1e-15,True,recovered,1e-14,1e-15,900,600,"
+
+
+@pytest.mark.parametrize(
+    ("text", "trials"),
+    [
+        (OURS + WHOLE_ROW + "3", 3),
+        (OURS + WHOLE_ROW + "0.25", 3),
+        (OURS + WHOLE_ROW, 3),
+        (OURS + "42", 2),
+        (OURS + "8,4,fit", 2),
+        (WITH_NOTES + "try more seeds next", 2),
+        (WITH_NOTES + "# a comment", 2),
+    ],
+    ids=lambda value: str(value)[-12:],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_last_line_with_no_ending_is_never_deleted(text, trials, encoding, tmp_path):
+    path = tmp_path / "trials.csv"
+    path.write_bytes(text.encode(encoding))
+    for _ in range(2):
+        assert len(sweep.run_sweep([], path, lambda: None)) == trials
+    assert path.read_bytes().startswith(text.encode(encoding))
+
+
+def test_a_log_cut_in_the_middle_of_a_character_resumes(tmp_path):
+    path = tmp_path / "trials.csv"
+    path.write_bytes(f"{LOG}1,1,iso".encode("utf-16")[:-1])
+    assert len(sweep.run_sweep([], path, lambda: None)) == 2
+    assert path.read_text("utf-16") == f"{LOG}1,1,iso # cut short\n"
 
 
 def test_a_blank_cell_is_named_with_its_file_and_row(tmp_path):
