@@ -64,11 +64,14 @@ class Destination:
         return own
 
     @contextlib.contextmanager
-    def writing(self, done: Callable[[], bool] = lambda: False) -> Iterator[Path]:
+    def writing(
+        self, done: Callable[[], bool] = lambda: False, confirm: Callable[[], None] = lambda: None
+    ) -> Iterator[Path]:
         """Yield a path at which to build a folder, whose files then move to the destination.
 
-        An interruption or a full disk leaves everything as it was. If `done()` by then, another
-        process has written the same output, and that stays.
+        `confirm` is called once they are there, to read them back. An error from it, an
+        interruption or a full disk leaves everything as it was. If `done()` before the move,
+        another process has written the same output, and that stays.
         """
         with self._scratch() as scratch:
             yield scratch / "new"
@@ -77,6 +80,7 @@ class Destination:
                     own = self.replaceable()
                     self._require_room(tuple(staging.files_in(scratch / "new")), own)
                     staging.swap(scratch, own, last=self.names[0])
+                    confirm()
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:

@@ -24,8 +24,8 @@ import filelock
 
 _PREFIX = ".jax-extract-"
 _NOTE = "jax-extract was writing here, and removes this folder when it next does.\n"
-_PATIENCE = 60.0
-"""Seconds to wait for another writer's renames, which take milliseconds."""
+_PATIENCE = 300.0
+"""Seconds to wait for another writer's renames and read-back, which take seconds."""
 
 
 def files_in(folder: Path, name: str = "") -> list[str]:
@@ -109,9 +109,14 @@ def _move(source: Path, target: Path, name: str) -> None:
         raise FileExistsError(f"{target / name} is in the way")
     (target / name).parent.mkdir(parents=True, exist_ok=True)
     (source / name).rename(target / name)
-    with contextlib.suppress(OSError):
-        for parent in Path(name).parents[:-1]:
-            (source / parent).rmdir()
+    _prune(source, name)
+
+
+def _prune(folder: Path, name: str) -> None:
+    """Remove the subfolders on the way to `name` that are empty."""
+    for parent in Path(name).parents[:-1]:
+        with contextlib.suppress(OSError):
+            (folder / parent).rmdir()
 
 
 def _discard(scratch: Path) -> None:
@@ -125,10 +130,13 @@ def _discard(scratch: Path) -> None:
         for name, expected in incoming.items():
             if not (new / name).exists() and digest(folder / name) == expected:
                 _move(folder, new, name)
+            _prune(folder, name)  # Its subfolders are made before it moves.
         for name in files_in(old):
             if not os.path.lexists(folder / name):
                 _move(old, folder, name)
-    shutil.rmtree(scratch, ignore_errors=True)
+    # The note goes last, so that a removal which is cut short is taken up again.
+    for part in (old, new, scratch / "replaced", scratch):
+        shutil.rmtree(part, ignore_errors=True)
 
 
 def _scratches(folder: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import re
 from pathlib import Path
@@ -53,19 +54,36 @@ def destination(folder: files.PathLike, force: bool) -> Destination:
 
 
 def save(result: Outcome, place: Destination, truth: Any) -> None:
+    """Write a result, and keep it only if it opens again as the same result."""
     from jax_extract.results.report import render  # Matplotlib is slow to import.
 
+    with place.writing(confirm=lambda: _require_saved(result, place.folder)) as new:
+        new.mkdir()
+        (new / ARRAYS).write_bytes(_encoded_arrays(result))
+        (new / RECORD).write_text(files.to_json(record(result)))
+        (new / REPORT).write_text(render(result, truth), encoding="utf-8", errors="replace")
+
+
+def _encoded_arrays(result: Outcome) -> bytes:
+    """Return the content of arrays.safetensors."""
     arrays = dict(result.arrays)
     for name, array in result.model.arrays().items() if result.model else ():
         arrays[name] = to_float(array)
         if is_exact(array):
             arrays[f"{name}.exact"] = np.frombuffer(pack(array), dtype=np.uint8)
     contiguous = {name: np.array(array, order="C") for name, array in arrays.items()}
-    with place.writing() as new:
-        new.mkdir()
-        (new / ARRAYS).write_bytes(safetensors.numpy.save(contiguous))
-        (new / RECORD).write_text(files.to_json(record(result)))
-        (new / REPORT).write_text(render(result, truth), encoding="utf-8", errors="replace")
+    return safetensors.numpy.save(contiguous)
+
+
+def _require_saved(result: Outcome, folder: Path) -> None:
+    """Raise `OSError` unless `load` gives this result's record, and its arrays bit for bit."""
+    try:
+        loaded = load(folder)
+    except ValueError as error:
+        raise OSError(f"the result was not saved, since it would not open: {error}") from error
+    found, wanted = (json.loads(files.to_json(record(each))) for each in (loaded, result))
+    if found != wanted or _encoded_arrays(loaded) != _encoded_arrays(result):
+        raise OSError(f"the result was not saved, since it read back changed from {folder}")
 
 
 def _recognise(folder: Path) -> list[str]:

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import shutil
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ from benchmarks.targets import gaussian
 from jax_extract.checkpoints.folding import folded
 from jax_extract.results import storage
 from jax_extract_models import Buckets, Rotary, SubLayer
-from support import batched, exact
+from support import batched, contents, exact
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FIXTURE_TRUTH = jx.Attention(
@@ -143,6 +144,25 @@ def test_nothing_is_replaced_without_force_and_nothing_else_with_it(result, tmp_
     assert (tmp_path / "R" / "notes.txt").read_text() == "mine"
     with pytest.raises(FileExistsError, match="not written by jax-extract"):
         result.save(tmp_path, force=True)
+
+
+@pytest.mark.parametrize("fault", ["a flipped bit", "a short write", "a record that is not valid"])
+def test_a_result_that_does_not_read_back_is_not_saved(fault, result, tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "page")
+    shutil.copytree(FIXTURES / "format1_float", tmp_path / "R")
+    before, write = contents(tmp_path), Path.write_bytes
+
+    def faulty(path, data):
+        if path.name == "arrays.safetensors":
+            flipped = data[:-8] + bytes([data[-8] ^ 1]) + data[-7:]
+            data = {"a flipped bit": flipped, "a short write": data[:-8]}.get(fault, data)
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", faulty)
+    given = dataclasses.replace(result, seed=-1) if "record" in fault else result
+    with pytest.raises(OSError, match="was not saved"):
+        given.save(tmp_path / "R", force=True)
+    assert contents(tmp_path) == before
 
 
 def test_damaged_and_newer_results_are_named(result, tmp_path):
