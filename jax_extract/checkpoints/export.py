@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jax_extract import files
-from jax_extract.arithmetic import norm, to_float
-from jax_extract.checkpoints import export_folder
+from jax_extract.arithmetic import to_float
+from jax_extract.checkpoints import balancing, export_folder
 from jax_extract.checkpoints.storage import Weights
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
@@ -18,6 +18,11 @@ from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
+from jax_extract.status import Status
+
+_MOST_DROPPED = 1e-3
+"""The largest share of any weights that is dropped as noise, however rough the result. A rough
+result is often much better than its estimate says."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +52,7 @@ def export(
     into: files.PathLike | None = None,
     layer: int | str | None = None,
     assume: Mapping[str, Any] | None = None,
+    unconfirmed: bool = False,
 ) -> Export:
     """Write a recovered model as an Orbax checkpoint, factored at the recovered rank.
 
@@ -57,37 +63,66 @@ def export(
     With `into`, `folder` gets a copy of that checkpoint instead, in its own layout and dtype, with
     the result in place of `layer`. That is by default the layer it came from, and several results
     may then be given. The original is only read, and nothing is replaced.
+
+    What is written is read back from `folder`, and kept only if it computes what the result does.
+    A result whose status is `UNCONFIRMED` is exported only with `unconfirmed=True`.
     """
+    # These import Flax, which is slow to import.
+    from jax_extract.checkpoints.export_back import export_back
+    from jax_extract.checkpoints.export_check import require_faithful
+
     folder = files.absolute(folder)
     if into is not None:
-        from jax_extract.checkpoints.export_back import export_back  # Flax is slow to import.
-
-        results = [_exportable(e) for e in (result if isinstance(result, Sequence) else [result])]
+        given = result if isinstance(result, Sequence) else [result]
+        results = [_exportable(each, unconfirmed) for each in given]
         if not results or (len(results) > 1 and layer is not None):
             raise ValueError("give one result for a named layer, or several for their own layers")
         copy = export_back(results, folder, into, layer, assume)
         return Export(copy.location, "the checkpoint's own", {}, None, copy.errors)
     if layer is not None or assume:
         raise ValueError("a layer and assumptions describe the checkpoint to export into")
-    result = _exportable(result)
-    noise = max(result.error_estimate, 1e-15 * result.model.width**0.5)
-    module, params, arguments, skip = _EXPORTERS[result.model.kind](result.model, noise)
-    export_folder.write(folder, params, arguments, skip, force)
+    result = _exportable(result, unconfirmed)
+    model = _in_floats(result.model)
+    noise = _noise(result)
+    module, params, arguments, skip = _EXPORTERS[model.kind](model, noise)
+    export_folder.write(
+        folder, params, arguments, skip, force, lambda: require_faithful(folder, model, noise)
+    )
     return Export(folder, module, arguments, None if skip is None else folder / export_folder.SKIP)
 
 
-def _exportable(result: Any) -> Result:
+def _exportable(result: Any, unconfirmed: bool) -> Result:
     if not isinstance(result, Result):
         raise TypeError(f"expected a Result, not {type(result).__name__}")
-    if not result.ok:
+    if result.status is Status.UNCONFIRMED and result.model is not None:
+        if not unconfirmed:
+            raise ValueError(
+                "the result is unconfirmed: its model fits the answers, but may be wrong. To "
+                "export it anyway, give unconfirmed=True (--unconfirmed)"
+            )
+    elif not result.ok:
         raise ValueError(
             f"the result is not a recovered model ({result.status}), so it is not exported"
         )
     if result.model.kind == Heads.kind:
         raise ValueError(f"a result of extract_heads is not exported. {ONLY_HEADS}")
-    if not result.error_estimate < 1:
-        raise ValueError("the result has no usable error_estimate, so its rank is unknown")
+    if not all(np.isfinite(to_float(array)).all() for array in result.model.arrays().values()):
+        raise ValueError("the result's model holds NaN or infinity, so it is not exported")
     return result
+
+
+def _noise(result: Result) -> float:
+    """Return the share of the model's weights that may be dropped as the result's own error."""
+    true_error = result.source.get("error") if "check_status" in result.source else None
+    error = result.error_estimate if true_error is None else true_error
+    rounding = 1e-15 * result.model.width**0.5
+    return max(rounding, min(_MOST_DROPPED, error))
+
+
+def _in_floats(model: Any) -> Any:
+    if model.kind == Transformer.kind:
+        return Transformer(**{name: to_float(array) for name, array in model.arrays().items()})
+    return canonical.in_floats(model)
 
 
 class _Contents(NamedTuple):
@@ -98,7 +133,6 @@ class _Contents(NamedTuple):
 
 
 def _attention(model: Attention, noise: float) -> _Contents:
-    model = canonical.in_floats(model)
     outputs = int(np.size(model.offset))
     layer = _factor(model, model.v.reshape(model.heads, model.width, outputs), noise)
     layer["out"]["bias"] = np.reshape(model.offset, outputs)
@@ -133,7 +167,7 @@ def _extended(model: ExtendedAttention, noise: float) -> _Contents:
         "table": a["table"],
         "slope": a["slope"],
     }
-    skip = _residual(model, 0.0 if model.norm else noise)
+    skip = _residual(model, noise)
     params |= {} if skip is None else {"skip": skip}
     arguments = {"heads": model.heads, "head_size": size, "out_features": len(out)}
     arguments |= {name: settings[name] for name in ("norm", "epsilon", "window")}
@@ -154,19 +188,30 @@ def _balanced(left: np.ndarray, right: np.ndarray, together: int) -> tuple[np.nd
 
 
 def _residual(model: Attention, noise: float) -> np.ndarray | None:
-    """With no norm, skip is the linear part less every v_h, so it has all of their errors."""
-    doubt = 3 * noise * (model.heads + 1) ** 0.5 * canonical.yardsticks(model)[2]
-    return model.skip.reshape(model.width, -1) if norm(model.skip) > doubt else None
+    """Return the residual term, unless noise explains it in every output and for every token.
+
+    With no norm, skip is the linear part less every v_h, so it has all of their errors.
+    """
+    skip = model.skip.reshape(model.width, -1)
+    if model.norm:
+        return skip if skip.any() else None
+    values = model.parameters.values.dense()
+    doubt = 3 * noise * (model.heads + 1) ** 0.5
+    for size in balancing.token_sizes(model):
+        largest = np.linalg.norm(values * size[:, None], axis=1).max(axis=0, initial=0)
+        if (np.linalg.norm(skip * size[:, None], axis=0) > doubt * largest).any():
+            return skip
+    return None
 
 
 def _transformer(model: Transformer, noise: float) -> _Contents:
     """The units' weights span at most `width` dimensions, which become the attention's outputs."""
-    a, b = to_float(model.a), to_float(model.b)
-    if not b.size:
+    a, b = model.a, model.b
+    if not b.any():
         raise ValueError("the Transformer has no units, so there is nothing to export")
-    hidden, mixing = _low_rank(b.reshape(len(a), -1), noise)
+    hidden, mixing = balancing.low_rank(b.reshape(len(a), -1), noise)
     values = mixing.T.reshape(model.heads, model.width, -1)
-    layer = _factor(canonical.in_floats(model.attention), values, noise)
+    layer = _factor(model.attention, values, noise)
     params = {
         "attention": {part: {"kernel": arrays["kernel"]} for part, arrays in layer.items()},
         "hidden": {"kernel": np.ascontiguousarray(hidden.T)},
@@ -186,8 +231,9 @@ _EXPORTERS: dict[str, Callable[[Any, float], _Contents]] = {
 
 def _factor(model: Attention, values: np.ndarray, noise: float) -> Weights:
     """Kernels with [W_h | w_h] = K_h [Q_hᵀ | b_h] / √k and values_h = V_h O_h."""
-    scoring = [_low_rank(matrix, noise) for matrix in model.scoring]
-    mixing = [_low_rank(matrix, noise) for matrix in values]
+    sizes = balancing.token_sizes(model)
+    scoring = [balancing.low_rank_scoring(matrix, noise, sizes) for matrix in model.scoring]
+    mixing = [balancing.low_rank(matrix, noise) for matrix in values]
     heads, size = max(model.heads, 1), max([1, *(len(right) for _, right in scoring + mixing)])
     query = np.zeros((model.width + 1, heads, size))
     key, value = np.zeros((2, model.width, heads, size))
@@ -201,11 +247,3 @@ def _factor(model: Attention, values: np.ndarray, noise: float) -> Weights:
         "value": {"kernel": value, "bias": np.zeros((heads, size))},
         "out": {"kernel": out},
     }
-
-
-def _low_rank(matrix: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
-    """Balanced factors, without the singular values that the estimated error could explain."""
-    left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
-    rank = int(np.sum(strengths > noise * norm(strengths)))
-    roots = np.sqrt(strengths[:rank])
-    return left[:, :rank] * roots, roots[:, None] * right[:rank]

@@ -24,7 +24,7 @@ _STEP = re.compile(
 )
 _UNFINISHED = re.compile(r"[.-]tmp([_-]\d+)?$")
 _NO_STEP = re.compile(rf"{_UNFINISHED.pattern}|-of-|^\.|^events\.|^ocdbt\.")
-_FINISHED = "commit_success.txt"
+FINISHED = "commit_success.txt"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _finished(folder: Path, stem: str, steps: dict[int, Path]) -> dict[int, Path
     marked = {
         step: entry
         for step, entry in steps.items()
-        if entry.is_dir() and ((entry / _FINISHED).exists() or any(entry.glob(f"*/{_FINISHED}")))
+        if entry.is_dir() and ((entry / FINISHED).exists() or any(entry.glob(f"*/{FINISHED}")))
     }
     return marked or steps
 

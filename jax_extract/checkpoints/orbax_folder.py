@@ -14,6 +14,7 @@ import tensorstore
 
 from jax_extract import memory
 from jax_extract.checkpoints.formats import arrays_in_msgpack, read_msgpack, reading
+from jax_extract.checkpoints.orbax_paths import require_readable
 from jax_extract.checkpoints.tree import CheckpointError, Leaf, Tree, key_of
 from jax_extract.files import read_json
 
@@ -38,6 +39,7 @@ def _zarr_arrays(folder: Path) -> list[str]:
 
 
 def open_orbax(folder: Path) -> Tree:
+    require_readable(folder)
     tree: Tree = {}
     stored: dict[str, tuple[object, ...]] = {}
     metadata = read_json(folder / "_METADATA") if (folder / "_METADATA").is_file() else {}

@@ -1,12 +1,13 @@
-"""A recovered model as weights of a given layer's form: its heads, groups, angles and norm."""
+"""A recovered model as factors of a given layer's form: its heads, groups, angles and norm."""
 
 from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from jax_extract.checkpoints.balancing import strong_scales
+from jax_extract.checkpoints.factors import Factors
 from jax_extract.checkpoints.folding import folded
-from jax_extract.checkpoints.storage import Weights
 from jax_extract.checkpoints.target import Target
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored, in_pairs
@@ -17,8 +18,8 @@ _DISTANCES = np.unique(np.geomspace(1, LONG, 16).astype(int)) - 1
 """At which queries are fitted to their group's keys. Slow pairs differ only at far ones."""
 
 
-def weights_for(model: Attention, target: Target) -> Weights:
-    """Of the target, only its shape, its positions and its norm are used, and not its weights."""
+def refactored(model: Attention, target: Target) -> Factors:
+    """Return new factors for the model, with the target's shape and positions."""
     shape, (module, params) = target.layer.storage.shape, target.sublayer()
     factors, maps = _padded(model.parameters.scoring, shape.heads), model.parameters.values
     values = _with_heads(maps.dense().reshape(model.heads, model.width, -1), shape.heads)
@@ -42,32 +43,10 @@ def weights_for(model: Attention, target: Target) -> Weights:
     for group in groups:
         own = Factored(keys[group], factors.right[group])
         shared, queries = _scores(own, angles[group], wanted, shape.key_size)
-        span = _span(np.hstack(values[group]), shape.value_size)
-        size = max(float(np.linalg.norm(values[group]) / np.linalg.norm(span)), 1e-300) ** 0.5
         K, Q = [*K, shared[:, np.argsort(order)]], [*Q, *queries[:, np.argsort(order)].mT]
-        V, out = [*V, span * size], [*out, *(span.T @ values[group] / size)]
-
-    norm = target.norm.params if target.norm else {}
-    gain, shift = norm.get("scale", np.ones(model.width)), norm.get("bias", np.zeros(model.width))
-
-    def unfolded(factors: np.ndarray, bias: np.ndarray) -> dict[str, np.ndarray]:
-        kernel = factors.swapaxes(0, 1) / np.where(gain == 0, np.inf, gain)[:, None, None]
-        return {"kernel": kernel, "bias": bias - np.tensordot(shift, kernel, axes=1)}
-
-    key, query = np.array(K), np.array(Q) * shape.key_size**0.5
-    value = unfolded(np.array(V), np.zeros(1))
-    # Either of the output's bias and the values' can hold the offset. A layout may have only one.
-    through = np.reshape(out, (len(groups), -1, *out[0].shape)).sum(axis=1)
-    through = through.reshape(-1, shape.outputs)
-    offset, held = np.ravel(model.offset) + value["bias"].ravel() @ through, np.zeros(len(through))
-    if target.layer.storage.layout.arrays[-1].bias not in target.layer.storage.arrays:
-        held = np.linalg.lstsq(through.T, offset)[0]
-    return {
-        "query": unfolded(query[:, :-1], query[:, -1]),
-        "key": unfolded(key[:, :-1], key[:, -1]),
-        "value": value | {"bias": held.reshape(value["bias"].shape)},
-        "out": {"kernel": np.array(out), "bias": offset},
-    }
+        shared, mixing = _with_shared_factor(values[group], shape.value_size)
+        V, out = [*V, np.pad(shared, ((0, 1), (0, 0)))], [*out, *mixing]
+    return Factors(np.array(Q), np.array(K), np.array(V), np.array(out))
 
 
 def _positions(module: SubLayer, params: dict[str, Any]) -> Positions:
@@ -82,8 +61,7 @@ def _scores(
     keys, queries = heads
     if not wanted.any():
         whole = np.append(keys[:, :-1], 0 * keys[:, -1:], axis=1) @ queries
-        shared = _span(np.hstack(whole), size)
-        return _balanced(shared, shared.T @ whole)
+        return _with_shared_factor(whole, size)
 
     # The head with the most pairs gives the keys. Each pair goes to the nearest angle.
     best = np.argmax(np.count_nonzero(keys.any(axis=1), axis=1))
@@ -96,15 +74,25 @@ def _scores(
     shared[:, theirs] = pairs[:, ours] / np.where(strengths, strengths, 1)[ours, None]
     shared = shared.reshape(len(pairs), -1)
 
+    rows, _ = strong_scales(np.hstack(list(keys)))
+
     # A key's last row is its bias, which scores only as it differs from that at distance 0.
     def at_distances(factor: np.ndarray, turns: np.ndarray) -> np.ndarray:
         moved = turned(factor, -_DISTANCES[:, None, None] * turns)
         moved[:, -1] -= factor[-1]
-        return np.concatenate(moved)
+        return np.concatenate(moved / rows[:, None])
 
     inverse = np.linalg.pinv(at_distances(shared, wanted)[:, :size])
     mixing = np.stack([inverse @ at_distances(*each) for each in zip(keys, angles, strict=True)])
     return _balanced(shared[:, :size], mixing @ queries)
+
+
+def _with_shared_factor(matrices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Factor matrices [heads, rows, columns] as one [rows, size] times one [size, columns] each."""
+    whole = np.hstack(list(matrices))
+    rows, columns = strong_scales(whole)
+    span = _span(whole / rows[:, None] / columns, size)
+    return _balanced(span * rows[:, None], span.T @ (matrices / rows[:, None]))
 
 
 def _balanced(keys: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,6 +112,8 @@ def _groups(values: np.ndarray, count: int, size: int) -> np.ndarray:
     left, members, groups = list(range(len(values))), len(values) // count, []
     if members == 1:
         return np.array(left)[:, None]
+    rows, columns = strong_scales(np.sqrt(np.sum(values**2, axis=0)))
+    values = values / rows[:, None] / columns
     while left:
         span, own = _span(values[left[0]], size), values[left]
         outside = np.linalg.norm(own - span @ (span.T @ own), axis=(1, 2))

@@ -16,7 +16,7 @@ from jax_extract.checkpoints.layouts import Layout
 from jax_extract.checkpoints.tree import CheckpointError, Key, Leaf, Tree, children
 from jax_extract_models import Rotary
 
-_PLAIN = (
+UNRECORDED = (
     "These arrays do not record rotary positions, a mask or a custom scale. What --assume does not "
     "state is taken to be absent."
 )
@@ -91,7 +91,7 @@ def scoring_of(
     bias = _bias(prefix, family, config, assume, shape, table) if family.table else None
     plain = not typed and not (family.unscaled or family.rotary)
     notes = {
-        _PLAIN: plain,
+        UNRECORDED: plain,
         _SCALED: plain and assume.scale is None,
         f"It is read as {layout.name} saves it.": not (typed or plain),
         _ENCODER: bias and bias.two_sided,

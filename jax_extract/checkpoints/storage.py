@@ -39,6 +39,13 @@ class Storage:
                 return False
         return True
 
+    def has_bias(self, part: str) -> bool:
+        """Whether the checkpoint has an array for this part's bias."""
+        places_held = (
+            (name, kind) for name, kind, key in places(self.layout) if key in self.arrays
+        )
+        return (part, "bias") in places_held
+
     def sliced(self, leaf: Leaf) -> Leaf:
         """This layer's part of any array that is stacked as its own are."""
         if (shape := self.stacking.inner(leaf.shape)) is None:

@@ -24,16 +24,35 @@ def export(
     ] = None,
     assume: options.Assume = None,
     force: options.Force = False,
+    unconfirmed: Annotated[
+        bool,
+        typer.Option(
+            "--unconfirmed", help="Export a model that fits the answers but was not confirmed."
+        ),
+    ] = False,
 ) -> None:
     """Write a recovered model as an Orbax checkpoint for Flax, or into a copy of your own."""
-    if several := every_layer.results_in(files.absolute(folder)):
-        if into is None:
-            raise ValueError(f"{folder} holds a result for each layer; name one, or give --into")
-        terminal.tell("Layers that were not recovered stay as they are.")
-    result = several or jx.load(folder)
+    several = every_layer.results_in(files.absolute(folder), unconfirmed=True)
+    if several and into is None:
+        raise ValueError(f"{folder} holds a result for each layer; name one, or give --into")
+    # With no recovered layer, the unconfirmed ones go on to be refused with the remedy.
+    chosen = [each for each in several if each.ok or unconfirmed] or several or [jx.load(folder)]
     if files.is_inside(files.absolute(folder), files.absolute(out)):
         raise ValueError(f"--out {out} holds the result itself; choose a folder apart from it")
-    written = jx.export(result, out, force=force, into=into, layer=layer, assume=from_flags(assume))
+    written = jx.export(
+        chosen if several else chosen[0],
+        out,
+        force=force,
+        into=into,
+        layer=layer,
+        assume=from_flags(assume),
+        unconfirmed=unconfirmed,
+    )
+    if several:
+        kept = "neither recovered nor unconfirmed" if unconfirmed else "not recovered"
+        terminal.tell(f"Layers that were {kept} stay as they are.")
+    if len(chosen) < len(several):
+        terminal.tell("So do unconfirmed layers; give --unconfirmed to replace them too.")
     arguments = ", ".join(f"{name}={value!r}" for name, value in written.arguments.items())
     rows = [("Checkpoint", str(written.folder))]
     rows += [] if into else [("Module", f"{written.module}({arguments})")]
@@ -43,4 +62,8 @@ def export(
         rows.append(
             ("Residual term", f"not part of that module: add X @ skip, from {written.skip}")
         )
-    terminal.show_facts("Exported", True, rows)
+    doubtful = [each for each in chosen if not each.ok]
+    for result in doubtful:
+        name = result.source.get("layer", "the model")
+        rows.append(("Unconfirmed", f"{name} fits the answers, but may be wrong"))
+    terminal.show_facts("Exported, but unconfirmed" if doubtful else "Exported", True, rows)

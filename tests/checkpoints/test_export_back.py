@@ -88,7 +88,8 @@ def test_every_layer_behind_its_norm_goes_back_in_float32(name, tmp_path):
     assert outcome.exit_code == 0, outcome.output
     for index in range(2):
         both = (open_target(each, layer=index, scope="normed").truth() for each in (copy, mine))
-        assert 0 < jx.compare(*both) < 1e-5
+        assert jx.compare(*both) < 1e-5
+    assert outcome.stdout.count("Replaced") == 2
     assert json.loads((copy / "config.json").read_text()) == model.config
 
 

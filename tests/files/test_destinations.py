@@ -96,14 +96,18 @@ def test_an_export_does_not_go_over_its_own_source(result, tmp_path):
     assert (outcome.exit_code, contents(tmp_path)) == (2, before)
 
 
-def test_force_replaces_what_the_first_release_wrote(result, tmp_path):
-    shutil.copytree(FIXTURES / "export_without_manifest", tmp_path / "E")
+def test_force_replaces_a_result_of_the_first_release(result, tmp_path):
     shutil.copytree(FIXTURES / "format1_mpmath", tmp_path / "R")
-    old = contents(tmp_path / "E")
-    jx.export(result, tmp_path / "E", force=True)
     result.save(tmp_path / "R", force=True)
-    assert not {name for name in old if "d/" in name} & contents(tmp_path / "E").keys()
     assert jx.compare(jx.load(tmp_path / "R").model, result.model) == 0
+
+
+def test_an_export_without_a_manifest_is_left_alone_and_still_opens(result, tmp_path):
+    old = contents(shutil.copytree(FIXTURES / "export_without_manifest", tmp_path / "E"))
+    with pytest.raises(FileExistsError, match="move it away"):
+        jx.export(result, tmp_path / "E", force=True)
+    assert contents(tmp_path / "E") == old
+    assert cli_json("inspect", tmp_path / "E")["layers"]
 
 
 def test_an_old_residual_term_does_not_outlive_its_export(result, tmp_path):
@@ -206,6 +210,26 @@ def test_the_next_run_undoes_and_clears_a_killed_save(call, tmp_path):
     assert process.returncode == -signal.SIGKILL
     staging.clear_abandoned(tmp_path)
     assert contents(tmp_path) == {"a": b"old", "b": b"old"}
+
+
+def test_a_removal_that_is_cut_short_is_taken_up_again(tmp_path, monkeypatch):
+    unlink = os.unlink
+
+    def interrupted(path, **options):
+        if Path(path).name == "large":
+            raise KeyboardInterrupt
+        unlink(path, **options)
+
+    def write():
+        with staging.scratch_in(tmp_path) as scratch:
+            (scratch / "new").mkdir()
+            (scratch / "new" / "large").write_text("weights")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(os, "unlink", interrupted)
+        write()
+    staging.clear_abandoned(tmp_path)
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_live_writers_scratch_is_not_cleared(tmp_path):

@@ -1,0 +1,45 @@
+"""Results with a chosen model and error, and exports run with Flax and Orbax alone."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from flax import linen
+
+import jax_extract as jx
+
+_TEMPLATE = Path(__file__).parents[1] / "fixtures" / "format1_float"
+
+
+def result_with(model, error=1e-12, **changes):
+    """A recovered result that holds this model. Recovery has its own tests."""
+    template = jx.load(_TEMPLATE)
+    fields = {"model": model, "error_estimate": error, "source": {}, "arrays": {}}
+    fields["settings"] = template.settings | {"tolerance": None}
+    return dataclasses.replace(template, **fields | changes)
+
+
+def with_noise(model, error, seed=0):
+    """The model with this relative error in every entry, as a dense recovery leaves it."""
+    rng = np.random.default_rng(seed)
+    arrays = model.arrays().items()
+    return jx.Attention(**{n: a * (1 + error * rng.normal(size=a.shape)) for n, a in arrays})
+
+
+def run_exported(folder, X, module=linen.MultiHeadDotProductAttention):
+    """The outputs at every position, with the residual term if one was written."""
+    with jax.enable_x64(True):
+        variables = ocp.StandardCheckpointer().restore(folder)
+        layer = module(**json.loads((folder / "module.json").read_text()))
+        outputs = np.asarray(jax.jit(layer.apply)(variables, X))
+    skip = folder / "skip.npy"
+    return outputs + X @ np.load(skip) if skip.exists() else outputs
+
+
+def off(found, wanted):
+    """The worst output's RMS error, relative to its own spread."""
+    found, wanted = (np.reshape(each, (len(wanted), -1)) for each in (found, wanted))
+    return np.max(np.sqrt(np.mean((found - wanted) ** 2, axis=0)) / wanted.std(axis=0))
