@@ -45,7 +45,9 @@ def aligned(model: Attention, own: Factors, error: float) -> Factors | None:
     if (wanted := _in_slots(model, held)) is None:
         return None
     # A slot that the model leaves empty must add nothing. Its values may serve other heads too.
-    out = own.out * (wanted.values.any(axis=(1, 2)) | ~held.values.any(axis=(1, 2)))[:, None, None]
+    emptied = held.values.any(axis=(1, 2)) & ~wanted.values.any(axis=(1, 2))
+    out = own.out.copy()
+    out[emptied] = 0
     moved = Factors(own.queries.copy(), own.keys.copy(), own.values.copy(), out)
     for group in range(len(own.keys)):
         heads = slice(group * members, (group + 1) * members)

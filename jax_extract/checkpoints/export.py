@@ -121,7 +121,7 @@ def _noise(result: Result) -> float:
 
 def _in_floats(model: Any) -> Any:
     if model.kind == Transformer.kind:
-        return Transformer(**{name: to_float(array) for name, array in model.arrays().items()})
+        return Transformer(to_float(model.attention.W), to_float(model.a), to_float(model.b))
     return canonical.in_floats(model)
 
 

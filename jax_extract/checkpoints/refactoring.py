@@ -70,9 +70,9 @@ def _scores(
     pairs = pairs * np.stack([np.ones(len(strengths)), np.copysign(1, angles[best])], axis=1)
     gaps = (abs(angles[best])[:, None] - wanted) ** 2 + (strengths == 0)[:, None]
     ours, theirs = linear_sum_assignment(gaps * (strengths > 0)[:, None])
-    shared = np.zeros((len(pairs), len(wanted), 2))
-    shared[:, theirs] = pairs[:, ours] / np.where(strengths, strengths, 1)[ours, None]
-    shared = shared.reshape(len(pairs), -1)
+    placed = np.zeros((len(pairs), len(wanted), 2))
+    placed[:, theirs] = pairs[:, ours] / np.where(strengths, strengths, 1)[ours, None]
+    shared = placed.reshape(len(pairs), -1)
 
     rows, _ = strong_scales(np.hstack(list(keys)))
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jax_extract as jx
 from jax_extract.checkpoints.catalogue import catalogue
@@ -165,6 +166,10 @@ def test_the_library_loads_a_copy_with_a_recovered_layer(kind, tmp_path):
     (model := built(kind, options)).save_pretrained(mine := tmp_path / "M")
     layer = second_layer(mine, attention).name
     result = jx.extract(jx.Oracle.from_checkpoint(mine, layer=layer, scope="normed"))
+    # The file's layer is changed, so that only a copy which holds the result matches the model.
+    arrays = safetensors.numpy.load((mine / "model.safetensors").read_bytes())
+    arrays[f"{layer}.{projection}.weight"] = 1.1 * arrays[f"{layer}.{projection}.weight"]
+    safetensors.numpy.save_file(arrays, mine / "model.safetensors", {"format": "pt"})
     copy = jx.export(result, tmp_path / "C", into=mine, layer=layer).folder
     both = transformers.AutoModel.from_pretrained(copy, attn_implementation="eager"), model
     X = np.random.default_rng(0).normal(size=(1, LENGTH, WIDTH))
