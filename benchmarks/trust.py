@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import multiprocessing
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +12,19 @@ import numpy as np
 import threadpoolctl
 
 import jax_extract as jx
-from benchmarks import boxes, shipped_boxes, stack_boxes
+from benchmarks import boxes, edge_boxes, shipped_boxes, stack_boxes
 from benchmarks.boxes import Case
 from benchmarks.measure import WRONG, Row, Tables, seeds
-from jax_extract.arithmetic import norms
+from jax_extract.arithmetic import norms, rms
+from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import canonicalise
 
 KINDS = {
-    group: kinds | shipped_boxes.KINDS[group] | stack_boxes.KINDS[group]
+    group: kinds | shipped_boxes.KINDS[group] | stack_boxes.KINDS[group] | edge_boxes.KINDS[group]
     for group, kinds in boxes.KINDS.items()
 }
 LENGTHS = (1, 2, 3, 7, 20, 60, 150, 256)
+WIDE_LENGTHS = (1, 2, 5, 12, 33, 70, 129, 300, 600, 1024)
 
 
 class Verdict(NamedTuple):
@@ -38,7 +41,7 @@ class Verdict(NamedTuple):
     seconds: float
 
 
-def function_error(model: jx.Attention, case: Case, longest: int) -> float:
+def function_error(model: jx.Attention, case: Case, longest: int, cap: float) -> float:
     """At the worst length, on tokens of about their natural size: RMS error ÷ the
     answers' spread."""
     rng, errors = np.random.default_rng(0), []
@@ -48,13 +51,49 @@ def function_error(model: jx.Attention, case: Case, longest: int) -> float:
             * rng.uniform(0.5, 1.5, (48, 1, 1))
             * rng.normal(size=(48, length, model.width))
         )
+        X = Domain(model.width, cap).shrink(X)
         wanted = case.function(X)
-        # Heads that cancel answer with rounding alone, which is no yardstick.
-        spread = max(
-            np.std(wanted - wanted.mean(axis=0)), 1e-3 * np.abs(case.truth.v * case.sizes[0]).min()
-        )
-        errors.append(np.sqrt(np.mean((model(X) - wanted) ** 2)) / spread)
+        errors.append(rms(model(X) - wanted) / _spread(case, wanted))
     return float(np.max(errors))
+
+
+def wide_inputs(case: Case, length: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """A batch of each kind of input that a result vouches for, drawn apart from its own check."""
+    shape = (min(24, 4096 // length), length, case.truth.width)
+    for size in (0.01, 1, 3, 20, 300):
+        yield size * rng.normal(size=shape)
+    yield rng.normal(size=shape) + 20 * np.eye(shape[2])[rng.integers(shape[2])]
+    yield rng.standard_t(2, size=shape)
+    yield rng.normal(size=shape) * (np.arange(length) >= length // 2)[:, None]
+    yield rng.normal(size=shape)[:, np.sort(rng.integers(min(length, 3), size=length))]
+
+
+def domain_error(result: jx.Result, case: Case) -> float:
+    """On the worst batch from the stated domain: RMS error ÷ the answers' spread.
+
+    Among huge scores, even weights that are within the tolerance now and then pick another token.
+    So a batch also passes if the black box is, on that batch, the layer that has the true weights.
+    """
+    rng, errors = np.random.default_rng(1), [0.0]
+    caps = result.diagnostics.get("token_cap", np.inf), case.options.get("max_token_norm", np.inf)
+    for length in {min(length, result.checked_length) for length in WIDE_LENGTHS}:
+        for X in wide_inputs(case, length, rng):
+            X = Domain(case.truth.width, min(caps)).shrink(case.sizes * X)
+            with np.errstate(invalid="ignore"):  # With an ε of 0, a zero token has no answer.
+                wanted = case.function(X)
+            X, wanted = (
+                a[np.isfinite(wanted.reshape(len(X), -1)).all(axis=1)] for a in (X, wanted)
+            )
+            if len(X) > 1:
+                gap = min(rms(model(X) - wanted) for model in (result.model, case.truth))
+                errors.append(gap / _spread(case, wanted))
+    return float(np.max(errors))
+
+
+def _spread(case: Case, answers: np.ndarray) -> float:
+    """Heads that cancel answer with rounding alone, which is no yardstick."""
+    least = 1e-3 * np.abs(case.truth.v * case.sizes[0]).min()
+    return max(np.std(answers - answers.mean(axis=0)), least)
 
 
 def judge(group: str, kind: str, seed: int) -> Verdict:
@@ -64,9 +103,9 @@ def judge(group: str, kind: str, seed: int) -> Verdict:
     error = off = 0.0
     excused = False
     if result.ok:
-        longest = case.options.get("max_length", 256)
+        longest, cap = result.checked_length, result.diagnostics.get("token_cap", np.inf)
         error = jx.compare(result.model, case.truth, length=longest)
-        off = function_error(result.model, case, longest)
+        off = max(function_error(result.model, case, longest, cap), domain_error(result, case))
         values = norms(case.truth.v.swapaxes(1, -1) * case.sizes)
         faint = values.min() / np.linalg.norm(values) < result.detection_floor
         unseen = faint or case.gap < result.resolution

@@ -23,6 +23,7 @@ from jax_extract.model import canonical
 from jax_extract.model.base import Model
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.recovery import choice
+from jax_extract.recovery.account import with_account
 from jax_extract.recovery.driver import Ending, drive
 from jax_extract.recovery.given import Given, as_batches
 from jax_extract.recovery.heads import SideBySide
@@ -234,7 +235,7 @@ class _Run:
             )
             method, ending = choice.best(made)
             if inputs is None:
-                ending = choice.with_account(ending, made, meter.spent)
+                ending = with_account(ending, made, meter, rng)
             extra = {"replayed": meter.replayed, "resuming": recognising, "retried": meter.retried}
             counts = {f"{name}_queries": float(count) for name, count in extra.items() if count}
             result = self._result(meter, method, ending, counts, time.perf_counter() - started)
@@ -249,8 +250,10 @@ class _Run:
         figures: dict[str, Any] = {
             name: _figure(getattr(evidence, source, math.inf)) for name, source in names.items()
         }
-        if ending.survey and ending.survey.cap < math.inf:
-            counts = counts | {"token_cap": ending.survey.own_cap}
+        coverage = evidence and evidence.coverage
+        cap = coverage.token_cap if coverage else ending.survey and ending.survey.own_cap
+        if cap and cap < math.inf:
+            counts = counts | {"token_cap": cap}
         settings = {
             "method": method.options(),
             "tolerance": self.tolerance,
@@ -267,6 +270,7 @@ class _Run:
             tokens=meter.tokens,
             longest=meter.longest,
             checked_length=evidence.length if evidence else 0,
+            domain=coverage.describe(meter.box.width) if coverage else "",
             largest_token=meter.largest_token,
             **figures,
             noise=_figure(ending.survey.relative_noise) if ending.survey else math.inf,
@@ -282,22 +286,15 @@ class _Run:
 def _success(ending: Ending) -> str:
     assert ending.estimate
     assert ending.evidence
-    assert ending.survey
-    heads, evidence = ending.estimate.model.heads, ending.evidence
-    message = (
-        f"Recovered {heads} head{'' if heads == 1 else 's'}, to an estimated error of "
-        f"{_figure(evidence.error):.1e}, checked on up to {evidence.length} tokens. A head "
-        f"contributing under {_figure(evidence.floor):.0e} of the answers would not have been "
-        f"seen, and heads closer than {_figure(evidence.resolution):.0e} may have been merged."
+    assert ending.evidence.coverage
+    model, evidence = ending.estimate.model, ending.evidence
+    return (
+        f"Recovered {model.heads} head{'' if model.heads == 1 else 's'}, to an estimated error of "
+        f"{_figure(evidence.error):.1e}. A head contributing under {_figure(evidence.floor):.0e} "
+        "of the answers would not have been seen, and heads closer than "
+        f"{_figure(evidence.resolution):.1e} may have been merged. Checked on: "
+        f"{ending.evidence.coverage.describe(model.width)}"
     )
-    if (floor := ending.estimate.diagnostics.get("position_floor", 0)) > evidence.error:
-        message += f" Nor would positions that change the scores by under {floor:.0e} have shown."
-    if ending.survey.cap < math.inf:
-        message += (
-            f" The black box clips or overflows on large tokens, so the model holds only up to a "
-            f"norm of about {ending.survey.own_cap:.3g}."
-        )
-    return message
 
 
 def _figure(number: Real) -> float:

@@ -15,8 +15,15 @@ LONGEST_AXIS = 2**20
 """Of any array in a file. With a zero beside it, an axis of any length takes no bytes."""
 USUAL_LENGTH = 1024
 """The longest sequence of the final check, if the black box declares no limit."""
+LONGEST_CHECKED = 4096
+"""The same, whatever limit is declared. A black box may hold length² scores for each head."""
 DEFAULT_TOLERANCE = 1e-2
 """The estimated error at which a model is accepted, unless the user sets another."""
+
+
+def length_to_check(declared: int | None) -> int:
+    """The longest sequence of the final check, for a black box with this limit or with none."""
+    return min(declared or USUAL_LENGTH, LONGEST_CHECKED)
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:

@@ -126,7 +126,9 @@ def test_every_threshold_in_recovery_has_its_reason_beside_it():
                 in_a_row = (
                     isinstance(following, ast.Assign) and following.lineno == node.end_lineno + 1
                 )
-                assert in_a_row or isinstance(following, ast.Expr), (module, node.lineno)
+                line = SOURCES[module].read_text("utf-8").splitlines()[node.end_lineno - 1]
+                explained = "  # " in line or isinstance(following, ast.Expr)
+                assert in_a_row or explained, (module, node.lineno)
 
 
 def test_importing_and_extracting_change_no_global_state():

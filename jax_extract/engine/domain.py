@@ -22,9 +22,13 @@ class Domain:
 
     @classmethod
     def of(cls, box: Interface) -> Self:
-        return cls(
-            box.width, _MARGIN * (box.max_token_norm or math.inf), box.max_length or math.inf
-        )
+        radius = cls.just_inside(box.max_token_norm or math.inf)
+        return cls(box.width, radius, box.max_length or math.inf)
+
+    @staticmethod
+    def just_inside(cap: float) -> float:
+        """The radius of the probes under a cap on the norm of a token."""
+        return _MARGIN * cap
 
     @property
     def room(self) -> float:

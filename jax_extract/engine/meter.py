@@ -30,6 +30,7 @@ class Request:
     checking: Whether they count as check queries, and not as recovery.
     reserve: How much of the budget must be left after them.
     may_overflow: Whether NaN and infinity are answers, and not a failure.
+    fresh: Whether the black box itself must answer, even if a journal could.
     """
 
     batch: Batch
@@ -37,6 +38,7 @@ class Request:
     checking: bool = False
     reserve: int = 0
     may_overflow: bool = False
+    fresh: bool = False
 
 
 class Meter:
@@ -105,7 +107,7 @@ class Meter:
         Unless a refusal is `expected`, it must be given twice, with a short sequence answered in
         between. Any other exception is the black box's own trouble, and propagates.
         """
-        key, before = self._journal and self._key(request.batch), self.spent
+        key, before = self._key(request.batch, request.fresh), self.spent
         if self._journal and key and (spent := self._journal.refusal(key)) is not None:
             self._tally(request, spent)
             return None
@@ -121,7 +123,10 @@ class Meter:
         return None
 
     def _refuses(self, request: Request) -> bool:
-        self.ask([dataclasses.replace(request, batch=queries.written_out(request.batch)[:1, -1:])])
+        short = queries.written_out(request.batch)[:1, -1:]
+        # It may be the size of the tokens that is refused, so this one has entries under 1.
+        mild = short / max(1.0, queries.largest_token(short))
+        self.ask([dataclasses.replace(request, batch=mild)])
         try:
             self._ask_group([request], retries=0)
         except Failure:
@@ -138,7 +143,7 @@ class Meter:
         largest = self._admit(batch)
         self.largest_token = max(self.largest_token, largest)
         owed = collections.deque((request, queries.count(request.batch)) for request in requests)
-        key = self._journal and self._key(batch)
+        key = self._key(batch, any(request.fresh for request in requests))
         parts = self._journal.recall(key) if self._journal and key else []
         done = sum(map(len, parts))
         self.replayed += done
@@ -213,8 +218,13 @@ class Meter:
         self.box.require_legal(largest, queries.length(batch))
         return largest
 
-    def _key(self, batch: Batch) -> str:
-        """A batch that is asked again on purpose gets a key of its own each time."""
+    def _key(self, batch: Batch, fresh: bool) -> str | None:
+        """Where the journal keeps the answers, if it does.
+
+        A batch that is asked again on purpose gets a key of its own each time.
+        """
+        if fresh or not self._journal:
+            return None
         digest = queries.digest(batch)
         return f"{digest}:{self._completed[digest]}"
 

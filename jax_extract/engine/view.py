@@ -21,7 +21,7 @@ class View(Immutable):
 
     Attributes:
         domain: The tokens that may be sent, in the view's own units.
-        stage, checking, reserve, may_overflow: As for a `Request`.
+        stage, checking, reserve, may_overflow, fresh: As for a `Request`.
         units: Each coordinate of a token is multiplied by this before it is sent.
         readout: If set, an answer is the one number readout·f. Otherwise it is a vector.
         odd: Whether an answer is f(X) − f(−X), at two queries for one.
@@ -33,6 +33,7 @@ class View(Immutable):
     checking: bool = False
     reserve: int = 0
     may_overflow: bool = False
+    fresh: bool = False
     units: Float[np.ndarray, " width"] | None = None
     readout: Float[np.ndarray, " outputs"] | None = None
     odd: bool = False
@@ -108,7 +109,9 @@ class View(Immutable):
         return accepted
 
     def _request(self, batch: Batch) -> Request:
-        return Request(batch, self.stage, self.checking, self.reserve, self.may_overflow)
+        return Request(
+            batch, self.stage, self.checking, self.reserve, self.may_overflow, self.fresh
+        )
 
     def _parts(self, batch: Batch) -> list[Batch]:
         """What is sent. mpmath gets all lengths of a pair in a row, so that it can reuse

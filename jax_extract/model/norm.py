@@ -19,7 +19,9 @@ class Norm(NamedTuple):
         """Normalise along the last axis of an array of JAX or of NumPy."""
         if self.kind == "layer":
             X = X - X.mean(axis=-1, keepdims=True)
-        return X / ((X * X).mean(axis=-1, keepdims=True) + self.epsilon) ** 0.5
+        square = (X * X).mean(axis=-1, keepdims=True) + self.epsilon
+        # An ε that was too small to measure is held as 0, and still takes a zero token to zero.
+        return X / (square + (square == 0)) ** 0.5
 
     def describe(self) -> str:
         return f"{NORM_NAMES[self.kind]} (ε = {self.epsilon:.3g})"

@@ -1,7 +1,6 @@
 """The methods to try when the user names none, and which of their endings stands."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -32,7 +31,6 @@ IN_FLOATS: dict[str, type[Method]] = {
 
 _FALLBACKS = (IsolationByValue, Fit)
 _FINAL = (Status.BUDGET_SPENT, Status.WRONG_SHAPE)
-_FAULTS = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
 
 _ROUGH, _CLEAN = 1e-4, 1e-5
 """Relative noise. float16 has several times the first, and float32 stays under the second."""
@@ -52,6 +50,10 @@ class Attempt(NamedTuple):
     @property
     def claim(self) -> float:
         return float(self.ending.evidence.claim if self.ending.evidence else "inf")
+
+    @property
+    def unconfirmed(self) -> bool:
+        return bool(self.ending.failure and self.ending.failure.status is Status.UNCONFIRMED)
 
 
 def for_one_number(box: Interface) -> Method:
@@ -118,19 +120,6 @@ def best(made: Sequence[Attempt]) -> Attempt:
     return standing
 
 
-def with_account(ending: Ending, made: Sequence[Attempt], queries: int) -> Ending:
-    """A failure also says what was tried and spent, unless the black box is simply broken."""
-    if not ending.failure or ending.failure.status in _FAULTS:
-        return ending
-    *others, last = [each.method.name for each in made]
-    tried = f"{', '.join(others)} and {last}" if others else last
-    message = (
-        f"{ending.failure.message} Tried: {tried}, with {queries:,} queries in all. A failure is "
-        "no proof that the model is safe."
-    )
-    return dataclasses.replace(ending, failure=Failure(ending.failure.status, message))
-
-
 def _is_capped(measured: Survey) -> bool:
     cap = measured.view.box.max_token_norm or math.inf
     return cap < _TIGHT * measured.view.width**0.5 * max(measured.scale, 1)
@@ -191,6 +180,13 @@ def _says_more(later: Attempt, earlier: Attempt) -> bool:
     """A later failure replaces an earlier one, unless that found what the black box is."""
     assert earlier.ending.failure
     assert later.ending.failure
+    if later.unconfirmed and earlier.unconfirmed:
+        return later.error < earlier.error
+    # A model that fits says more than any failure, unless that one saw what the model lacks.
+    if later.unconfirmed and _reads(later.method, earlier.ending):
+        return True
+    if earlier.unconfirmed and _reads(earlier.method, later.ending):
+        return False
     if not _reads(*earlier) or (later.ending.ordered and not earlier.method.reads_positions):
         return True
     if isinstance(later.method, Fit):

@@ -126,23 +126,36 @@ def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> En
         or (failure and failure.status is not Status.BUDGET_SPENT)
     ):
         return ending
-    view = problem.view.checks("final check").but(reserve=0, odd=False)
-    problem, evidence = problem.through(view), None
+    problem, evidence = _afresh(problem, "final check"), None
+    problem, units = problem.through(problem.view.but(odd=False)), problem.view.units
     try:
-        inputs = [X if view.units is None else X / view.units for X in inputs]
+        inputs = [X if units is None else X / units for X in inputs]
         evidence = check.examine(problem, estimate, inputs)
         verdict = check.verdict(problem, evidence)
     except Failure as caught:
         verdict = caught
-    return dataclasses.replace(ending, failure=verdict and (failure or verdict), evidence=evidence)
+    unconfirmed = verdict and verdict.status is Status.UNCONFIRMED
+    failure = verdict if unconfirmed else verdict and (failure or verdict)
+    return dataclasses.replace(ending, failure=failure, evidence=evidence)
+
+
+def _afresh(problem: Problem, stage: str) -> Problem:
+    """For queries on which a verdict rests. A journal's answers may be those of an earlier model.
+
+    They get random numbers of their own, so that a later method's queries do not depend on them,
+    and are found in the journal again.
+    """
+    measured = problem.survey
+    measured = dataclasses.replace(measured, view=measured.view.checks(stage).but(fresh=True))
+    view = problem.view.checks(stage).but(reserve=0, fresh=True)
+    return dataclasses.replace(problem, view=view, survey=measured, rng=problem.rng.spawn(1)[0])
 
 
 def _explain(problem: Problem, method: Method, ending: Ending) -> Ending:
-    problem = problem.through(problem.view.checks("diagnosis").but(reserve=0))
-    measured = dataclasses.replace(problem.survey, view=problem.survey.view.checks("diagnosis"))
+    problem = _afresh(problem, "diagnosis")
     try:
         failure = method.review(problem, ending.estimate, ending.failure)
     except Failure as caught:
         failure = ending.failure or caught
-    failure = failure and causes.true_cause(measured, failure, problem.rng)
+    failure = failure and causes.true_cause(problem.survey, failure, problem.rng)
     return dataclasses.replace(ending, failure=failure)

@@ -33,6 +33,7 @@ from jax_extract.recovery.diagnosis.units import in_natural_units
 from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import BULK, NOISE_FREEDOM, SLACK
+from jax_extract.status import Failure, Status
 
 _CORE_WIDTH = 3
 """The least in which random heads still have clearly different steps."""
@@ -81,6 +82,24 @@ class Given(Method):
             moved = _distance_to_fit(problem, model)
             error = held if moved is None else max(error, moved)
         yield _claiming(model, min(error, problem.tolerance * SLACK), noise)
+
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        """More precise answers do not mend a model whose errors stand clear of the noise."""
+        imprecise = failure and failure.status is Status.INSUFFICIENT_PRECISION
+        if not (imprecise and estimate and estimate.model.heads):
+            return failure
+        evidence = check.glance(problem.through(problem.view.but(odd=False)), estimate)
+        if not (evidence.over_noise > SLACK and evidence.distinct):
+            return failure
+        return Failure(
+            Status.WRONG_MODEL,
+            f"The model is off: it misses the answers by {float(evidence.residual):.1e} of their "
+            f"spread, which is {evidence.over_noise:.1e} times their noise. So its weights cannot "
+            f"be shown to be within the tolerance of {problem.tolerance:.1e}. Improve the model, "
+            "or raise the tolerance.",
+        )
 
 
 def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:

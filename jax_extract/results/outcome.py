@@ -23,11 +23,13 @@ class Outcome:
         tokens: The tokens in all those queries, or 0 if the release that ran them did not count.
         longest: The length of the longest recovery query.
         checked_length: The longest sequence on which the model was checked, or 0.
+        domain: The inputs on which it was checked, in words. Empty if the check did not get so far,
+            or the release that ran it stated none.
         largest_token: The greatest norm of any token sent.
         residual: On fresh queries, RMS error ÷ RMS of the answers about their mean.
         error_estimate: The estimated parameter error, as `compare` defines it.
         detection_floor: A head contributing less than this share of the answers cannot be seen.
-        resolution: Heads whose W differ by less than this share may have been taken for one.
+        resolution: Like heads whose W differ by less than this share may have been taken for one.
         noise: The measured noise, relative to the answers.
         diagnostics: Figures particular to the method, and counts of replayed or retried queries.
         settings: The arguments of the run.
@@ -47,6 +49,7 @@ class Outcome:
     tokens: int = 0
     longest: int
     checked_length: int = 0
+    domain: str = ""
     largest_token: float
     residual: float
     error_estimate: float

@@ -148,7 +148,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Outcome:
     if "checked_length" not in saved:
         saved = saved | {"checked_length": _length_checked_by_0_1(saved)}
-    saved = {"resolution": None, "tokens": 0} | saved
+    saved = {"resolution": None, "tokens": 0, "domain": ""} | saved
     fields = {name: saved[name] for name in _PLAIN_FIELDS}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}
     fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}

@@ -46,20 +46,21 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     if result.tokens:
         rows.append(("Tokens", f"{result.tokens:,}, of norm up to {result.largest_token:.3g}"))
     if math.isfinite(result.residual):
-        off = f"off by {result.residual:.1e} of the answers' spread"
-        rows.append(("Fresh queries", f"{off}, on up to {result.checked_length} tokens"))
+        rows.append(("Fresh queries", f"off by {result.residual:.1e} of the answers' spread"))
+        rows.append(("Checked on", result.domain or f"up to {result.checked_length} tokens"))
         rows.append(("Estimated error", f"{result.error_estimate:.1e}"))
     if error is not None:
         text = f"{error:.1e}" if math.isfinite(error) else "infinite: the numbers of heads differ"
         rows.append(("Error against the weights", text))
-    if result.ok:
-        rows.append(
-            ("Too weak to see", f"a head under {result.detection_floor:.0e} of the answers")
-        )
-    if result.ok and math.isfinite(result.resolution):
-        rows.append(("Too close to part", f"heads whose W differ by under {result.resolution:.0e}"))
+    if by_the_weights := result.ok and "check_status" in result.source:
+        rows.append(("Verdict", result.message))
+    if result.ok and not by_the_weights:
+        floor, gap = result.detection_floor, result.resolution
+        rows.append(("Too weak to see", f"a head under {floor:.0e} of the answers"))
+        if math.isfinite(gap):
+            rows.append(("Too close to part", f"heads whose W differ by under {gap:.1e}"))
     if cap := result.diagnostics.get("token_cap"):
-        rows.append(("Clips or overflows", f"on tokens of norm over about {cap:.3g}"))
+        rows.append(("Cap on tokens", f"the model holds up to a norm of {cap:.3g}"))
     if replayed := result.diagnostics.get("replayed_queries"):
         rows.append(("From the journal", f"{replayed:,.0f} of those queries"))
     if {"stability_constant", "noise_limit"} <= (found := result.diagnostics).keys():

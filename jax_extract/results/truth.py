@@ -23,7 +23,7 @@ _Outcome = TypeVar("_Outcome", bound=Outcome)
 def judged_length(result: Outcome) -> int:
     """The longest sequence at whose distances a model is compared with the true weights."""
     declared = result.settings.get("oracle", {}).get("max_length")
-    return result.checked_length or min(declared or math.inf, limits.USUAL_LENGTH)
+    return result.checked_length or limits.length_to_check(declared)
 
 
 def error_against(result: Outcome, truth: Any) -> float | None:

@@ -61,6 +61,7 @@ _RECORD: Rule = {
     **dict.fromkeys(("largest_token", "seconds"), _size),
     **dict.fromkeys(("residual", "error_estimate", "detection_floor", "noise"), _or_null(_size)),
     "checked_length?": _count,
+    "domain?": _text,
     "tokens?": _count,
     "resolution?": _or_null(_size),
     "queries_by_stage": _table_of(_count),

@@ -19,6 +19,7 @@ from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.isolation.method import unknowns
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.unmixing.assembly import estimate_of
+from jax_extract.recovery.unmixing.gains import read_in_balance
 
 _NARROWEST = 10
 """One head takes four dimensions, four must be left, and LayerNorm and noise take one each."""
@@ -65,7 +66,9 @@ class IsolationByValue(Method):
         causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        problem = problem.through(problem.view.but(readout=None))
-        sphere = Section.measure(problem.during("one token"))
-        values = read_values(sphere)
-        yield estimate_of(sphere, values, read_scores(sphere, values.maps.dense()[..., 0]))
+        yield read_in_balance(problem, Section, _isolated).with_uniform_heads()
+
+
+def _isolated(sphere: Section) -> Estimate:
+    values = read_values(sphere)
+    return estimate_of(sphere, values, read_scores(sphere, values.maps.dense()[..., 0]))

@@ -61,9 +61,15 @@ def fit_network(scores: Side, values: Side, shifts: Float[np.ndarray, "sets samp
         return shifts - np.vecdot(gates, value), slopes
 
     best = np.zeros((sets, heads, split + values.features.shape[2]))
+    # What the strong heads still miss is noise to a weak one, and would throw its gate wide open.
+    # So moving a score by 1 is made to cost as much as all that is left of the residual.
+    of_scores = np.mean(scores.features**2, axis=1)
+    restraint = np.tile(np.pad(of_scores, ((0, 0), (0, values.features.shape[2]))), heads)
     (residuals, slopes), damping = linearised(best), np.full(sets, _FIRST_DAMPING)
     for _ in range(_STEPS):
-        normal, scales = _normal(slopes, damping)
+        normal, scales = _normal(
+            slopes, damping, np.vecdot(residuals, residuals)[:, None] * restraint
+        )
         move = np.linalg.solve(normal, (residuals[:, None] @ slopes).mT * scales[..., None])
         trial = best + (move[..., 0] * scales).reshape(best.shape)
         left, steeper = linearised(trial)
@@ -73,15 +79,17 @@ def fit_network(scores: Side, values: Side, shifts: Float[np.ndarray, "sets samp
         if np.all((abs(gains) < _LEAST_GAIN) & ((damping < _FIRST_DAMPING**2) | (gains <= 0))):
             break
         damping = np.where(gains > 0, damping / _RATIO**2, np.maximum(damping, _RIDGE) * _RATIO**3)
-    normal, scales = _normal(slopes, 0 * damping)
+    normal, scales = _normal(slopes, 0 * damping, 0 * restraint)
     squares = np.vecdot(residuals, residuals) / (count - best[0].size)
     variances = abs(np.linalg.diagonal(np.linalg.inv(normal))) * scales**2 * squares[:, None]
     return Solution(best, variances.reshape(best.shape), squares**0.5)
 
 
-def _normal(slopes: np.ndarray, damping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _normal(
+    slopes: np.ndarray, damping: np.ndarray, prior: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """With a unit diagonal, and the factors that gave it one."""
-    normal = slopes.mT @ slopes
+    normal = slopes.mT @ slopes + prior[..., None] * np.eye(slopes.shape[2])
     scales = 1 / np.sqrt(np.linalg.diagonal(normal) + TINY**0.5)
     ridge = (damping + _RIDGE)[:, None, None] * np.eye(normal.shape[1])
     return normal * scales[:, None] * scales[..., None] + ridge, scales

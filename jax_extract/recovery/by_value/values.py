@@ -38,6 +38,9 @@ _DECIDED = 3.0
 _CHOICE = 8
 """Candidates for each token that is asked along every direction. They cost no query."""
 
+_OPEN = 50.0
+"""A score at which a gate is 1 in float64."""
+
 _ROUGH = 0.01
 """The error that rough values leave in a weight."""
 
@@ -94,7 +97,13 @@ def _within(
     """Both, exact within the enclosure, and the squared error of each v there.
 
     Tokens first stay near q, where the unknown part of a score is small, and then go everywhere.
+
+    A uniform head's gate is constant, so pairs give only its product with v. Behind a norm the
+    one-token answers settle that: they give Σ v_h, as samples would in which every gate is open.
     """
+    _, slope, skip = sphere.one_token
+    total = ((slope - sphere.radius * skip) / sphere.noise)[:, 0]
+    whole = rows if sphere.problem.survey.norm else rows[:0]
     q, count = rows[0], _INSIDE * len(values) * len(rows)
     x, shifts = np.zeros((0, len(q))), np.zeros(0)
     for sine in (_SHORT, _SHORT**0.5, 1.0):
@@ -102,8 +111,14 @@ def _within(
         fresh = softened(tilted(q, towards, sine), *gates, sphere.rng)
         x, shifts = np.append(x, fresh, axis=0), np.append(shifts, sphere.pair_shifts(fresh, q))
         steps = (x - q) @ rows.T
-        scores = Side(gates(x)[None], np.append(steps, np.ones((len(x), 1)), axis=1)[None])
-        found = fit_network(scores, Side((x - q)[None] @ values.T, steps[None]), shifts[None])
+        features = np.append(steps, np.ones((len(x), 1)), axis=1)
+        scores = Side(
+            np.pad(gates(x), ((0, len(whole)), (0, 0)), constant_values=_OPEN)[None],
+            np.pad(features, ((0, len(whole)), (0, 0)))[None],
+        )
+        moves = np.concatenate([x - q, whole])[None]
+        targets = np.append(shifts, whole @ total)[None]
+        found = fit_network(scores, Side(moves @ values.T, moves @ rows.T), targets)
         b, c, v = np.split(found.unknowns[0], [len(rows), len(rows) + 1], axis=1)
         gates = _Gates(gates.vectors + b @ rows, gates.constants + c[:, 0] - b @ rows @ q)
         values = values + v @ rows

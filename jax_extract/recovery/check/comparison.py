@@ -28,6 +28,7 @@ class Comparison(NamedTuple):
         allowed: What that and the claimed errors should leave together.
         parts: How far the answer moves for a relative error of 1 in each part of the model.
         stretch: How it moves, with its sign, as each head's scores grow by one factor.
+        bends: Its second derivative as each head's W moves by its own size, in two directions.
         size: The RMS entry of the largest token.
         shift: That of the mean token less the last, which is all that a missed head shows in.
     """
@@ -38,6 +39,7 @@ class Comparison(NamedTuple):
     allowed: Shaped[np.ndarray, " count"]
     parts: Float[np.ndarray, "count parts"]
     stretch: Float[np.ndarray, "count heads"]
+    bends: Float[np.ndarray, "count heads 2"]
     size: Float[np.ndarray, " count"]
     shift: Float[np.ndarray, " count"]
     length: Float[np.ndarray, " count"]
@@ -136,4 +138,5 @@ class Examiner:
         shift = frames.shift_of(problem, self._working, X)
         parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])
         of_queries = size, to_float(shift), length, batch.extreme
-        return Comparison(observed, predicted, noise, allowed, parts, felt.stretch, *of_queries)
+        of_model = parts, felt.stretch, felt.of_splits(estimate.yardsticks)
+        return Comparison(observed, predicted, noise, allowed, *of_model, *of_queries)

@@ -1,6 +1,6 @@
-"""What fresh queries say about a model, and the verdict on it.
+"""What fresh queries say about a model.
 
-Three things are asked of the residual r.
+Four things are asked of the residual r.
 
 1. It must be *explained*, at every length: no larger than the noise and the claimed errors allow.
    A missed head, or a black box outside the model, fails here.
@@ -9,6 +9,7 @@ Three things are asked of the residual r.
    residual on each part in turn bounds that part's error by r/s, so a strong head cannot hide a
    wrong weak one.
 3. It must be *small beside the answers*, at every length and on the user's own inputs.
+4. It must stay so *on the whole domain*, which `wide.py` samples.
 """
 
 import dataclasses
@@ -18,15 +19,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_extract.arithmetic import Real, joined, norm, rms, to_float
-from jax_extract.recovery.check import closer, frames, probes
+from jax_extract.arithmetic import Real, joined, norm, norms, rms, to_float
+from jax_extract.recovery.check import closer, frames, probes, wide
 from jax_extract.recovery.check.comparison import Comparison, Examiner
+from jax_extract.recovery.check.coverage import Coverage
 from jax_extract.recovery.check.tally import MARGIN
-from jax_extract.recovery.diagnosis.causes import length_effect
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, NOISE_DOUBT, SLACK, TINY
-from jax_extract.status import Failure, Status
+from jax_extract.status import Failure
+
+RESERVE = (probes.FULL_COUNT + wide.FULL_COUNT) // 2
+"""The budget that methods must leave. A tight budget halves the check, and no more."""
 
 _GLANCE = {2: 32, 3: 32}
 """Enough to see a missed head, which is all that a method needs to know."""
@@ -41,6 +45,9 @@ _FIRST_LOOK = 0.5
 _BLIND = 0.3
 """With a higher detection floor, a head as strong as the others could have gone unseen."""
 
+_ABSORBED = 2.0
+"""A refit of the other weights leaves about half of what two close heads add to their mean."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
@@ -53,6 +60,12 @@ class Evidence:
     function_error: The residual beyond the noise, on the worst length or batch of inputs.
     floor: The share of the answers under which a missed head would go unseen.
     distinct: Whether all heads differ by more than their error. If not, one may have been split.
+    resolution: Two like heads whose W differ by less than this share may have been taken for one.
+    over_noise: The residual in units of what the noise alone would give.
+    position_floor: The least change of the scores with distance that would have shown, if a
+        method that reads no positions has measured that.
+    coverage: The domain on which the model was found to hold, if it got so far.
+    departure: What stopped the check on that domain, if anything did.
     """
 
     residual: Real
@@ -63,47 +76,122 @@ class Evidence:
     function_error: Real
     floor: Real
     distinct: bool
+    resolution: Real
+    over_noise: float
+    position_floor: float
     predicted: np.ndarray
     observed: np.ndarray
+    coverage: Coverage | None = None
+    departure: Failure | None = None
 
     @property
     def length(self) -> int:
-        return max(self.excess)
+        return self.coverage.length if self.coverage else max(self.excess)
 
-    @property
-    def resolution(self) -> Real:
-        """Heads whose W differ by less than this share may have been taken for one.
+    def shortfall(self, tolerance: float) -> str | None:
+        """In a sentence, why the residual does not show the model to be within the tolerance."""
+        if not self.distinct:
+            return "Two heads are too close to tell apart at this precision, and may be one."
+        if not self.error <= tolerance:
+            return f"The bound on its error is {_over(self.error, tolerance)}."
+        if not self.function_error <= tolerance:
+            return f"Some of its answers are off by {_over(self.function_error, tolerance)}."
+        if not self.floor <= max(_BLIND, SLACK * tolerance):
+            return (
+                f"The noise would hide a head of {float(self.floor):.0e} times the answers, as it "
+                "does when a large offset uses up their digits."
+            )
+        if not self.position_floor <= tolerance:
+            hidden = _over(self.position_floor, tolerance)
+            return f"The noise would hide positions that change the scores by {hidden}."
+        return None
 
-        If their values are parallel, their mean explains them up to the square of that gap over
-        some tens, and so small a residual passes as an error of the size that is allowed.
+    def fits(self, tolerance: float) -> bool:
+        """Whether the model may well be right, though the residual does not prove it.
+
+        Either the method's own estimate is within the tolerance and the residual bears it out, or
+        that estimate is near the tolerance and nothing is left in the residual but noise.
         """
-        return min(1.0, SLACK * self.error**0.5)
+        if not (self.coverage and self.floor < 1):
+            return False
+        within = self.claim <= tolerance and self.least_error <= max(tolerance, self.error / BULK)
+        return bool(within or self.over_noise <= NOISE_DOUBT)
+
+
+def _over(figure: Real, tolerance: float) -> str:
+    """With as many digits as it takes to tell the two apart."""
+    pairs = ((f"{float(figure):.{digits}e}", f"{tolerance:.{digits}e}") for digits in range(1, 17))
+    found, allowed = next((pair for pair in pairs if pair[0] != pair[1]), (figure, tolerance))
+    return f"{found}, over the tolerance of {allowed}"
 
 
 def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] = ()) -> Evidence:
     """The final check. With a tight budget it uses fewer queries, down to `RESERVE`."""
-    examiners = [Examiner(problem, estimate, frame) for frame in frames.frames(problem, estimate)]
-    spare = problem.view.remaining - sum(map(len, inputs))
-    problem.view.require(probes.RESERVE + sum(map(len, inputs)))
-    more = max(1, estimate.model.heads / probes.SHORT_COUNTS[2])  # Each head needs its own probes.
-    share = min(more, spare / len(examiners) / probes.FULL_COUNT)
-    counts = {length: max(int(share * count), 1) for length, count in probes.SHORT_COUNTS.items()}
-    found = [each.short(counts) for each in examiners]
-    long = examiners[0].long(min(share, 1))
-    given = [examiners[0].given(X) for X in inputs]
-    evidence = _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given)
-    counts = {length: -(-count // 2) for length, count in counts.items()}
-    cost = len(examiners) * sum(counts.values()) + closer.queries_a_repeat(estimate.model.heads)
-    if not (
-        _deserves_a_closer_look(problem, estimate, evidence) and 2 * cost <= problem.view.remaining
-    ):
+    problem.view.require(RESERVE + sum(map(len, inputs)))
+    look = _Look(problem, estimate, inputs, after=wide.FULL_COUNT)
+    evidence = look.weighed()
+    excess = max(evidence.excess.values())
+    short = max(evidence.excess[length] for length in probes.SHORT_COUNTS)
+    # Clipping spoils some probes of a right model too, and long ones first.
+    plausible = short <= SLACK or problem.survey.cap < math.inf
+    if not (plausible and evidence.claim <= SLACK * problem.tolerance):
         return evidence
-    wanted = (MARGIN * evidence.error / problem.tolerance) ** 2 + BULK
-    affordable = _FIRST_LOOK * problem.view.remaining / cost
-    repeats = int(max(min(wanted, closer.MOST_REPEATS, affordable), 2))
-    found = [each.averaged(counts, repeats) for each in examiners]
-    by_head = closer.head_bounds(problem, estimate, repeats)
-    return _weigh(problem, examiners, [joined([found[0], *long]), *found[1:]], given, by_head)
+    try:
+        coverage = wide.cover(
+            problem, estimate, excess if excess <= SLACK else 1, look.longest, min(look.share, 1)
+        )
+        if coverage.is_capped_above_ordinary(problem.width) and not excess <= SLACK:
+            look = _Look(_under(problem, coverage.token_cap), estimate, inputs, after=0)
+            evidence = look.weighed()
+    except Failure as departure:
+        return dataclasses.replace(evidence, departure=departure)
+    if _deserves_a_closer_look(problem, estimate, evidence):
+        evidence = look.closer(evidence)
+    return dataclasses.replace(evidence, coverage=coverage)
+
+
+class _Look:
+    """The probes that measure a model's accuracy. `after` queries are left for what follows."""
+
+    def __init__(
+        self, problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray], after: int
+    ) -> None:
+        self._problem, self._estimate = problem, estimate
+        every = frames.frames(problem, estimate)
+        self._examiners = [Examiner(problem, estimate, frame) for frame in every]
+        spare = problem.view.remaining - sum(map(len, inputs))
+        more = max(1, estimate.model.heads / probes.SHORT_COUNTS[2])  # Each head needs its probes.
+        self.share = min(more, spare / (len(every) * probes.FULL_COUNT + after))
+        self._counts = {n: max(int(self.share * k), 1) for n, k in probes.SHORT_COUNTS.items()}
+        self._short = [each.short(self._counts) for each in self._examiners]
+        self._long = self._examiners[0].long(min(self.share, 1))
+        self._given = [self._examiners[0].given(X) for X in inputs]
+        self.longest = int(max(each.length.max() for each in self._short + self._long))
+
+    def weighed(self, by_head: np.ndarray | None = None) -> Evidence:
+        found = [joined([self._short[0], *self._long]), *self._short[1:]]
+        return _weigh(self._problem, self._examiners, found, self._given, by_head)
+
+    def closer(self, first: Evidence) -> Evidence:
+        """With the noise averaged down, if the budget allows."""
+        problem = self._problem
+        counts = {length: -(-count // 2) for length, count in self._counts.items()}
+        cost = len(self._examiners) * sum(counts.values())
+        cost += closer.queries_a_repeat(self._estimate.model.heads)
+        if 2 * cost > problem.view.remaining:
+            return first
+        wanted = (MARGIN * first.error / problem.tolerance) ** 2 + BULK
+        affordable = _FIRST_LOOK * problem.view.remaining / cost
+        repeats = int(max(min(wanted, closer.MOST_REPEATS, affordable), 2))
+        self._short = [each.averaged(counts, repeats) for each in self._examiners]
+        return self.weighed(closer.head_bounds(problem, self._estimate, repeats))
+
+
+def _under(problem: Problem, cap: float) -> Problem:
+    """With no token over this norm, in the black box's own units."""
+    radius = cap / (1 if problem.view.units is None else problem.view.units.max())
+    measured = dataclasses.replace(problem.survey, view=problem.survey.view.capped(radius))
+    return dataclasses.replace(problem, view=problem.view.capped(radius), survey=measured)
 
 
 def most_queries(heads: int, share: float) -> float:
@@ -120,7 +208,8 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
 
     One that rests on many rough answers can be far better than any of them.
     """
-    refused = evidence.claim <= problem.tolerance and _shortfall(evidence, problem.tolerance)
+    measured = dataclasses.replace(evidence, position_floor=0)  # No closer look lowers that.
+    refused = evidence.claim <= problem.tolerance and measured.shortfall(problem.tolerance)
     model = estimate.model.attention
     floats = model is estimate.model and not (model.digits or problem.view.box.digits)
     # One token is averaged with no other, so noise in proportion to the answer is largest there.
@@ -133,54 +222,6 @@ def glance(problem: Problem, estimate: Estimate) -> Evidence:
     examiner = Examiner(problem, estimate, None)
     counts = {length: max(count, estimate.model.heads) for length, count in _GLANCE.items()}
     return _weigh(problem, [examiner], [examiner.short(counts)], [], deviations=0)
-
-
-def confirm(problem: Problem, estimate: Estimate) -> None:
-    """Stop unless the heads are good enough for a later stage to build on."""
-    problem = problem.through(problem.view.checks("confirming heads"))
-    if failure := verdict(problem, glance(problem, estimate)):
-        raise failure
-
-
-def verdict(problem: Problem, evidence: Evidence) -> Failure | None:
-    """None if the evidence confirms the model, or else what is wrong with it."""
-    failing = [length for length, excess in evidence.excess.items() if not excess <= SLACK]
-    # Passing on short sequences means something only if little error was allowed there.
-    if failing and min(failing) > max(probes.SHORT_COUNTS) and evidence.claim <= problem.tolerance:
-        holds = max(length for length in evidence.excess if length < min(failing))
-        return length_effect(problem.survey, holds, min(failing), problem.rng)
-    if failing:
-        return Failure(
-            Status.UNEXPLAINED_RESIDUAL,
-            f"On fresh queries the best model is off by {float(evidence.residual):.1e}, which is "
-            f"{max(evidence.excess.values()):.2g} times what the noise explains. A head was "
-            "missed, or two are too close to part, or the black box is not plain attention "
-            "(as with top-k or capped scores). Try another seed or more digits.",
-        )
-    if shortfall := _shortfall(evidence, problem.tolerance):
-        return Failure(
-            Status.INSUFFICIENT_PRECISION,
-            f"{shortfall} Run the black box in higher precision, or raise the tolerance.",
-        )
-    return None
-
-
-def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
-    over = f"over the tolerance of {tolerance:.1e}."
-    if not evidence.distinct:
-        return "Two heads are too close to tell apart at this precision, and may be one."
-    if not evidence.error <= tolerance:
-        return f"The estimated error is {float(evidence.error):.1e}, {over}"
-    if not evidence.function_error <= tolerance:
-        return (
-            f"Some of the model's answers are off by {float(evidence.function_error):.1e}, {over}"
-        )
-    if not evidence.floor <= max(_BLIND, SLACK * tolerance):
-        return (
-            f"The noise would hide a head of {float(evidence.floor):.0e} times the answers, as it "
-            "does when a large offset uses up their digits."
-        )
-    return None
 
 
 def _weigh(
@@ -224,6 +265,9 @@ def _weigh(
         function_error=max((_off(each, centre, BULK) for each in ordinary), default=0.0),
         floor=unseen / rms(main.shift / main.allowed) / spread,
         distinct=_distinct(examiners[0].estimate, error),
+        resolution=_resolution(main, bounds[0][: model.heads], examiners[0].estimate.yardsticks[0]),
+        over_noise=float(rms(main.residual / main.noise)),
+        position_floor=examiners[0].estimate.diagnostics.get("position_floor", 0),
         predicted=to_float((main.predicted - centre) / sizes),
         observed=to_float((main.observed - centre) / sizes),
     )
@@ -247,6 +291,28 @@ def _stretches(found: Comparison) -> np.ndarray:
     pulls = felt * to_float(found.residual / found.allowed)[:, None]
     most = abs(pulls.sum(axis=0)) + BULK * np.linalg.norm(pulls, axis=0)
     return most / (np.sum(felt**2, axis=0) + TINY)
+
+
+def _resolution(found: Comparison, bounds: Sequence[Real], sizes: np.ndarray) -> Real:
+    """The widest gap g between two halves of a head that the residual leaves room for.
+
+    With equal values, which hide best, the halves differ from their mean by g²/8 times the second
+    derivative. A common factor in the scores absorbs part of that, and is taken out. What is left
+    cannot exceed the residual, which is at most a head's bound times its first derivative.
+
+    A gap is a share of the head's own W, or of a third of the largest W if that is more. Otherwise
+    one nearly uniform head, whose halves could differ by many times its W, would set the figure.
+    """
+    weights, gaps = to_float(found.allowed.min() / found.allowed)[:, None], [0.0]
+    for head, bound in enumerate(bounds):
+        stretch = found.stretch[:, [head]] * weights
+        bends = found.bends[:, head] * weights
+        absorbed = stretch @ (stretch.T @ bends) / (np.sum(stretch**2) + TINY)
+        left = norms((bends - absorbed).T)
+        room = _ABSORBED * bound * norm(found.parts[:, [head]] * weights)
+        gap = (8 * room / min(left[left > 0], default=TINY)) ** 0.5
+        gaps.append(gap * min(1, BULK * sizes[head] / sizes.max()))
+    return max(gaps)
 
 
 def _off(found: Comparison, centre: Real, deviations: float) -> Real:

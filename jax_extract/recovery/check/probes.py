@@ -19,8 +19,6 @@ MIDDLE_COUNT, LONG_COUNT = 40, 8
 catch what changes with the length, which is gross if it is there at all."""
 
 FULL_COUNT = sum(SHORT_COUNTS.values()) + MIDDLE_COUNT + LONG_COUNT
-RESERVE = FULL_COUNT // 2
-"""The budget that methods must leave. A tight budget halves the check, and no more."""
 
 _TELLING = 1.5
 """The RMS score at which an answer is most sensitive to a relative error in W."""

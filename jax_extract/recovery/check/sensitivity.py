@@ -25,6 +25,7 @@ class Sensitivity(NamedTuple):
     q: The squares of the last token.
     rounding: The noise from the black box's rounding of its scores, for a relative noise of 1.
     stretch: The derivative of each answer as all of a head's scores grow by one factor.
+    bends: The second derivative in that factor, and along a random change of norm 1 in b_h(q).
     """
 
     scoring: Float[np.ndarray, "batch heads width"]
@@ -32,6 +33,7 @@ class Sensitivity(NamedTuple):
     q: Float[np.ndarray, "batch width"]
     rounding: Float[np.ndarray, " batch"]
     stretch: Float[np.ndarray, "batch heads"]
+    bends: Float[np.ndarray, "batch heads 2"]
 
     def of_errors(self, errors: Errors, model: Attention) -> np.ndarray:
         """The variance of each answer. A head that is called uniform is allowed no error in W."""
@@ -46,10 +48,20 @@ class Sensitivity(NamedTuple):
     def of_parts(self, yardsticks: tuple[np.ndarray, ...]) -> Float[np.ndarray, "batch parts"]:
         """How far each answer moves, at least, for a relative error of 1 in each part."""
         sizes, values, largest = (np.asarray(each, dtype=float) for each in yardsticks)
-        # The error may lie in W or in w, and in skip or in offset: whichever shows less.
-        last = np.minimum(np.sqrt(self.q.mean(axis=1, keepdims=True)), 1)
+        last = self._last
         scoring, value = (np.sqrt(each.mean(axis=2)) for each in (self.scoring, self.values))
         return np.concatenate([scoring * last * sizes, value * values, last * largest], axis=1)
+
+    def of_splits(self, yardsticks: tuple[np.ndarray, ...]) -> Float[np.ndarray, "batch heads 2"]:
+        """The second derivatives as each head's W moves by its own size: along W, or at random."""
+        along, random = np.moveaxis(self.bends, 2, 0)
+        moves = self._last * np.asarray(yardsticks[0], dtype=float)
+        return np.stack([along, random * moves**2], axis=2)
+
+    @property
+    def _last(self) -> Float[np.ndarray, "batch 1"]:
+        """An error may lie in W or in w, and in skip or in offset: whichever shows less."""
+        return np.minimum(np.sqrt(self.q.mean(axis=1, keepdims=True)), 1)
 
 
 def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitivity:
@@ -75,8 +87,14 @@ def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitiv
         shares = biases / (norms(model.scoring)[:, None] + TINY)
         scoring = (pulls**2 * np.clip(shares**2, 1, 1 / np.finfo(float).eps)) @ X**2
     rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
-    stretch = np.vecdot(pulls, np.subtract(scores, biases, out=0 * pulls, where=pulls != 0))
-    return Sensitivity(scoring, (weights @ moves) ** 2, X[:, -1] ** 2, rounding, stretch)
+    own = np.subtract(scores, biases, out=0 * pulls, where=weights != 0)
+    direction = np.random.default_rng(0).standard_normal((len(X), model.heads, model.width))
+    random = direction @ moves.swapaxes(1, 2) / model.width**0.5
+    # As the scores move by t·δ, a softmax mean has the second derivative Σ pull·(δ − mean δ)².
+    changes = (each - np.vecdot(weights, each)[..., None] for each in (own, random))
+    bends = np.stack([np.vecdot(pulls, each**2) for each in changes], axis=2)
+    values, stretch = (weights @ moves) ** 2, np.vecdot(pulls, own)
+    return Sensitivity(scoring, values, X[:, -1] ** 2, rounding, stretch, bends)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_extract.arithmetic import rms
 from jax_extract.model.norm import NORM_NAMES
+from jax_extract.recovery.diagnosis.cap import find_bend
 from jax_extract.recovery.diagnosis.identities import Traits, find_window
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.significance import BULK, SLACK
@@ -18,6 +19,8 @@ _UNRELATED = 0.3
 _BEYOND_ROUNDING = 1e-5
 """A share of the spread. An accelerator may round float32 differently at each call, by less."""
 
+_FLOAT32 = 2.0**-24  # Its unit roundoff.
+
 _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
 
 
@@ -26,7 +29,16 @@ READERS = (
     "float32 or better."
 )
 
-WHOLE_MODELS = "For the heads of a whole block or model, use extract_heads (--scope)."
+_AVERAGING = (
+    "Averaging more answers can get past that: give a large max_queries, or raise the tolerance."
+)
+
+
+class NotOneLayer(Failure):
+    """The black box computes more than one attention layer does, and may be a whole model."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.NOT_ATTENTION, message)
 
 
 class Ordered(Failure):
@@ -54,22 +66,21 @@ def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator
 def require_softmax(traits: Traits, behind_norm: bool) -> None:
     """Stop unless answers are averages of something linear in the tokens, or in their norm's."""
     if not traits.averages:
-        raise _outside(
+        raise NotOneLayer(
             "Repeating a token changes the answer, so the black box is not just a softmax average. "
             "Attention sinks, unnormalised weights and embeddings of position are outside the "
-            f"model. {WHOLE_MODELS}"
+            "model."
         )
     if traits.norm and not behind_norm:
-        raise _outside(
+        raise NotOneLayer(
             "The black box is normalised, but not as by LayerNorm or RMSNorm in front of attention "
-            "alone. Something nonlinear may follow it, such as an MLP or another norm. "
-            f"{WHOLE_MODELS}"
+            "alone. Something nonlinear may follow it, such as an MLP or another norm."
         )
     if not (traits.linear or behind_norm):
-        raise _outside(
+        raise NotOneLayer(
             "The answer to one token is not linear in it, so the black box has a nonlinearity, or "
             "clips tokens or answers of ordinary size. For attention followed by a ReLU network, "
-            f"use extract_transformer. {WHOLE_MODELS}"
+            "use extract_transformer."
         )
 
 
@@ -79,17 +90,30 @@ def require_signal(measured: Survey, tolerance: float, averaging: float) -> None
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
             f"The answers carry relative noise of {float(measured.relative_noise):.1e}, so no "
-            f"model can be confirmed to {tolerance:.1e}. Run the black box in higher precision, "
-            "or raise the tolerance.",
+            f"model can be confirmed to {tolerance:.1e}. {more_precision(measured)}",
         )
+
+
+def more_precision(measured: Survey) -> str:
+    """Advice for answers that are too rough. A float64 black box can have parts that are not."""
+    rounding = measured.noise / (rms(measured.answers) or 1)
+    in_float32 = _FLOAT32 / SLACK < rounding < _FLOAT32 * SLACK**2 and not measured.rounded
+    if measured.view.box.dtype == "float64" and in_float32:
+        return (
+            "The black box takes float64, but its answers are as rough as float32's: some part of "
+            "it may compute in that, as the norms of `transformers` and Flax's softmax do. Run "
+            "that part in float64, or raise the tolerance."
+        )
+    return "Run the black box in higher precision, or raise the tolerance."
 
 
 def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Generator) -> Failure:
     """The failure for a black box that is attention at one length, and not at a greater."""
     return _window(measured, fails, rng) or _outside(
         f"The black box matches attention on up to {holds} tokens, and not on {fails}. It treats "
-        "long sequences differently, as top-k or sparse attention does. Give the Oracle "
-        f"max_length={holds} to recover it for sequences of up to that length."
+        "long sequences differently, as top-k, sparse or chunked attention does, or padding to a "
+        f"bucket. Give the Oracle max_length={holds} to recover it for sequences of up to that "
+        "length."
     )
 
 
@@ -107,9 +131,8 @@ def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> 
     """Look for what lies behind a failure that could have several causes."""
     if failure.status in _VAGUE:
         with contextlib.suppress(Failure):  # With no budget left, the first account stands.
-            return (
-                _unsteadiness(measured, failure, rng) or _coarseness(measured, failure) or failure
-            )
+            found = _unsteadiness(measured, failure, rng) or _coarseness(measured, failure, rng)
+            return found or failure
     return failure
 
 
@@ -146,12 +169,12 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
         if erratic and scatter > spread / SLACK**2
         else Status.INSUFFICIENT_PRECISION,
         f"The black box is random: the same query gets different answers, by "
-        f"{float(scatter / spread):.0e} of their spread. Turn off dropout, sampling and added "
-        "noise.",
+        f"{float(scatter / spread):.0e} of their spread, as with dropout, sampling or added noise. "
+        f"{_AVERAGING if scatter < _UNRELATED * spread else 'Turn those off to recover it.'}",
     )
 
 
-def _coarseness(measured: Survey, failure: Failure) -> Failure | None:
+def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
     if failure.status is Status.NOT_ATTENTION:
         return None
     if measured.rounded:
@@ -161,12 +184,12 @@ def _coarseness(measured: Survey, failure: Failure) -> Failure | None:
             f"{float(measured.noise) * 12**0.5:.0e}, which is noise of "
             f"{float(measured.relative_noise or 1):.0e} of their spread. {failure.message}",
         )
-    if (cap := measured.own_cap) < math.inf:
+    if measured.cap < math.inf and (bend := find_bend(measured, rng)) < math.inf:
         return Failure(
             failure.status,
-            f"The black box clips or overflows: it stops being linear for tokens of norm over "
-            f"about {cap:.3g}, and smaller ones were not enough. Remove the clipping, or set "
-            "max_token_norm to recover it for smaller tokens only.",
+            f"The answer to one token stops being linear in it from a norm of about {bend:.2g}, as "
+            "when the black box clips or overflows. Give the Oracle "
+            f"max_token_norm={bend / 2:.2g} to recover it for smaller tokens.",
         )
     return None
 

@@ -69,10 +69,15 @@ def find_window(measured: Survey, length: int, rng: np.random.Generator) -> int 
 
     if not ignores_the_first(length):
         return None
-    seen = 1
+    seen, longest = 1, length
     while length - seen > 1:
         middle = (seen + length) // 2
         seen, length = (seen, middle) if ignores_the_first(middle) else (middle, length)
+    # Chunks, or padding, also cut a first token off. A window does the same at every length.
+    for length in {min(each, longest) for each in (seen + 1, seen + 2, 2 * seen, longest)}:
+        X = measured.view.domain.draw(rng, measured.scale, _SAMPLES, length)
+        if _differ(measured, *measured.view.ask_each(X, X[:, -seen:])):
+            return None
     return seen
 
 

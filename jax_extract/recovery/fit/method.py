@@ -200,7 +200,9 @@ def _vouched_for(problem: Problem, estimate: Estimate, length: int) -> Estimate:
     if not (estimate.model.heads and estimate.error <= problem.tolerance):
         return estimate
     estimate, of_epsilon = epsilon.with_better_epsilon(problem.during("epsilon"), estimate)
-    seen, floors = order.drifts(problem.during("order"), estimate, length)
+    # The verdict rests on these answers, so they may not come from a journal.
+    afresh = problem.through(problem.view.during("order").but(fresh=True))
+    seen, floors = order.drifts(afresh, estimate, length)
     growth = np.maximum(1, np.maximum(seen, of_epsilon) / (estimate.head_errors + TINY))
     W, w, v, *_ = errors = estimate.errors
     errors = errors._replace(

@@ -4,7 +4,7 @@ Copies of x stand among copies of q, once at the front and once as late as they 
 positions the two answers are the same, whatever the errors of the model.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -23,8 +23,14 @@ _PROBES, _REPEATS = 8, 4
 """For each head and layout. Where one probe has most of the noise, one such test in twenty raises
 a false alarm. So an alarm is tested again, with the square of these repeats."""
 
-_MOST_REPEATS, _SHARE = 128, 0.15
-"""They cost as much as the first samples of a fit. The rest of a budget is the check's."""
+_SHARE = 0.4
+"""Of what is left of a budget. The rest is the check's."""
+
+_GROWTH = 1.5
+"""Of the repeats in each round, while positions could still hide in the noise."""
+
+_DEVIATIONS = 2
+"""Of its own scatter, by which a measured change is raised to a bound, as in the final check."""
 
 _FARTHEST = 2
 """The two places are half the length apart."""
@@ -37,8 +43,8 @@ _ORDERED = (
 
 
 class Drifts(NamedTuple):
-    """Relative changes of each head's scores with the distance: those seen, and the least steady
-    one that would have been."""
+    """Relative changes of each head's scores with the distance: those seen, and the largest steady
+    one that the answers leave room for."""
 
     seen: Float[np.ndarray, " heads"]
     floors: Float[np.ndarray, " heads"]
@@ -87,21 +93,59 @@ def _drifts(
     felt = norms(along) * sizes / _FARTHEST + TINY
     along /= np.linalg.norm(along, axis=2, keepdims=True) + TINY
 
-    def measured(repeats: int) -> tuple[np.ndarray, np.ndarray]:
+    def asked(repeats: int) -> Float[np.ndarray, "repeats heads probes"]:
         near = steering.nudged(np.tile(X, (repeats, 1, 1)), rng)
-        found = np.vecdot(_moved(problem, near, length, copies).reshape(-1, *along.shape), along)
-        # Rounded answers may happen not to scatter at all.
-        scatter = np.maximum(norms(found.std(axis=0, ddof=1)), 2 * problem.survey.noise)
-        return norms(found.mean(axis=0)), scatter / repeats**0.5
+        return np.vecdot(_moved(problem, near, length, copies).reshape(-1, *along.shape), along)
 
-    means, scatter = measured(_REPEATS)
+    found = asked(_REPEATS)
+    change = _Change.of(found, problem.survey.noise)
+    if (change.size > BULK * change.scatter).any():
+        found = asked(_REPEATS**2)
+        change = _Change.of(found, problem.survey.noise)
     # A slow change shows most between the halves of the longest sequence, so look harder there.
-    wanted = _REPEATS * np.max(PEAK * scatter / felt / problem.tolerance) ** 2 * farthest
-    affordable = _SHARE * problem.view.remaining / (2 * len(X))
-    repeats = min(wanted, _MOST_REPEATS, affordable)
-    if repeats > _REPEATS or (means > BULK * scatter).any():
-        means, scatter = measured(int(max(repeats, _REPEATS**2)))
-    return Drifts(means * (means > PEAK * scatter) / felt, PEAK * scatter / felt)
+    queries = min(_SHARE * problem.view.remaining, problem.view.meter.spent)
+    most = queries / (2 * len(X)) * farthest
+    while np.max(change.bound / felt) > problem.tolerance and _GROWTH * len(found) <= most:
+        if np.max(change.seen / felt) > problem.tolerance:
+            break
+        found = np.concatenate([found, asked(int((_GROWTH - 1) * len(found)))])
+        change = _Change.of(found, problem.survey.noise)
+    return Drifts(change.seen / felt, change.bound / felt)
+
+
+class _Change(NamedTuple):
+    """For each head, the norm over its probes of the mean change, and of that mean's noise.
+
+    `freedom` counts the probes that share the noise.
+    """
+
+    size: Float[np.ndarray, " heads"]
+    scatter: Float[np.ndarray, " heads"]
+    freedom: Float[np.ndarray, " heads"]
+
+    @classmethod
+    def of(cls, found: Float[np.ndarray, "repeats heads probes"], noise: float) -> Self:
+        # Rounded answers may happen not to scatter at all.
+        variances = np.maximum(found.var(axis=0, ddof=1), (2 * noise) ** 2 / _PROBES) / len(found)
+        shares = variances / variances.sum(axis=1, keepdims=True)
+        scatter = np.sqrt(variances.sum(axis=1))
+        return cls(norms(found.mean(axis=0)), scatter, 1 / np.sum(shares**2, axis=1))
+
+    @property
+    def seen(self) -> np.ndarray:
+        return self.size * (self.size > PEAK * self.scatter)
+
+    @property
+    def bound(self) -> np.ndarray:
+        """The largest true change that could have come out so small.
+
+        In units of the noise's square, a true square t is measured as t + 1, with a variance of
+        (2 + 4t)/freedom. The bound is the t that lies `_DEVIATIONS` over the measurement.
+        """
+        measured = np.maximum((self.size / self.scatter) ** 2 - 1, 0)
+        spread = 2 * _DEVIATIONS**2 / self.freedom
+        square = measured + spread + np.sqrt(spread * (1 + 2 * measured + spread))
+        return self.scatter * np.sqrt(square)
 
 
 def _moved(problem: Problem, X: np.ndarray, length: int, copies: int) -> np.ndarray:

@@ -37,6 +37,19 @@ _SEQUENCES = 6
 """Every output of each gives a shift, so a few suffice."""
 
 
+class PostNorm(Failure):
+    """A norm follows the residual connection, so neither `extract` nor `extract_heads` applies."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            Status.NOT_ATTENTION,
+            "Earlier tokens do not fade as all tokens grow, as they would behind a norm in front. "
+            "This is a post-norm block, as in BERT, whose layers never act side by side. Use "
+            "extract on one layer's attention without the norm after it: its checkpoint gives "
+            "that, and in a BERT of `transformers` it is `attention.self`.",
+        )
+
+
 class _Ladder(NamedTuple):
     """Answers to some sequences, and to copies of their last tokens, at rising sizes."""
 
@@ -184,9 +197,4 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
             "The black box is no pre-norm block: it has no norm in front of its attention, or no "
             "residual connection round it. For a lone sub-layer, use extract.",
         )
-    return Failure(
-        Status.NOT_ATTENTION,
-        "Earlier tokens do not fade as all tokens grow, as they would before a norm in front. This "
-        "is a post-norm block, as in BERT, whose layers never act side by side. Query its "
-        "attention sub-layer with extract.",
-    )
+    return PostNorm()

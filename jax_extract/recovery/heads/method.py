@@ -17,6 +17,7 @@ from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.heads.lens import ERROR_FOR_NOISE, find_lens
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import SLACK
+from jax_extract.recovery.unmixing.gains import read_in_balance
 from jax_extract.recovery.unmixing.method import unmixed
 from jax_extract.recovery.unmixing.sphere import Sphere, unit
 from jax_extract.status import Failure, Status
@@ -68,7 +69,8 @@ class SideBySide(Method):
         """Shifts have no one-token answers, and the survey has already seen that they settle."""
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        found, lens = unmixed(problem, _Stream), cast(Magnified, problem.view).lens
+        found = read_in_balance(problem, _Stream, unmixed)
+        lens = cast(Magnified, problem.view).lens
         yield found.but(
             model=Shifts.of(found.model, lens.final), diagnostics={"token_size": float(lens.size)}
         )

@@ -16,6 +16,7 @@ from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.unmixing.assembly import estimate_of
 from jax_extract.recovery.unmixing.effort import FOR_VECTORS
+from jax_extract.recovery.unmixing.gains import read_in_balance
 from jax_extract.recovery.unmixing.packing import most_slots
 from jax_extract.recovery.unmixing.scores import read_scores
 from jax_extract.recovery.unmixing.spaces import OUTPUTS_A_HEAD, first_count
@@ -61,11 +62,10 @@ class Unmixing(Method):
         causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        yield unmixed(problem, Sphere)
+        yield read_in_balance(problem, Sphere, unmixed)
 
 
-def unmixed(problem: Problem, kind: type[Sphere]) -> Estimate:
-    sphere = kind.measure(problem.through(problem.view.but(readout=None)).during("one token"))
+def unmixed(sphere: Sphere) -> Estimate:
     values = read_values(sphere)
     reader = VectorReader.of(sphere, values.maps, values.leak)
     return estimate_of(sphere, values, read_scores(reader))

@@ -19,11 +19,10 @@ from jax_extract.arithmetic import rms
 from jax_extract.engine.view import View
 from jax_extract.immutable import Immutable
 from jax_extract.recovery import geometry
-from jax_extract.recovery.diagnosis.causes import WHOLE_MODELS
+from jax_extract.recovery.diagnosis.causes import NotOneLayer
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, GROSS, NOISE_FREEDOM, SLACK, TINY
 from jax_extract.recovery.unmixing.effort import FOR_VECTORS, Plan
-from jax_extract.status import Failure, Status
 
 _ENTRIES_AT_ONCE = 2**23
 """Tokens are written out 64 MB at a time."""
@@ -148,11 +147,10 @@ class Sphere(Immutable):
         survey = self.problem.survey
         expected = survey.noise_at(self.radius / self.view.width**0.5)
         if rms(noise) > GROSS * expected:
-            raise Failure(
-                Status.NOT_ATTENTION,
+            raise NotOneLayer(
                 "The answer to one token is not linear in it, or in its norm's output: it misses "
                 f"by {rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
-                "attention, such as an MLP, clipping or another norm. " + WHOLE_MODELS,
+                "attention, such as an MLP, clipping or another norm."
             )
         # An output that is exact for one token, by luck or as a constant, need not be for more.
         rounding = self.view.box.epsilon * np.sqrt(np.mean(self.one_token.slope**2))
