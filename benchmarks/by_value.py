@@ -8,7 +8,7 @@ import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, seeds, summarise
 from benchmarks.shipped import GPT2, MINILM, SMOL, target_of
 from benchmarks.sublayers import NORMS, as_target, random_layer
-from jax_extract.checkpoints.readout import choose_readout
+from jax_extract.checkpoints.running.readout import choose_readout
 from jax_extract.recovery.isolation.method import unknowns
 
 WITHIN = {"float64": 1e-8, "float32": 1e-3}

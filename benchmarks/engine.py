@@ -13,7 +13,7 @@ import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, best_times, in_new_process, seeds
 from benchmarks.real import MINILM
 from benchmarks.targets import flax_weights, gaussian, oracle_of
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract.engine.devices import full_precision
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs

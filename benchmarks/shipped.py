@@ -16,8 +16,8 @@ import orbax.checkpoint as ocp
 
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, in_new_process
-from jax_extract.checkpoints.folding import folded
-from jax_extract.checkpoints.target import Target, open_target
+from jax_extract.checkpoints.running.folding import folded
+from jax_extract.checkpoints.running.target import Target, open_target
 from jax_extract.engine.devices import full_precision
 from jax_extract_models import RecoveredAttention
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.boxes import Case, between
 from benchmarks.sublayers import NORMS, random_layer
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.canonical import read_out
 from jax_extract_models import Buckets, Rotary, SubLayer
 from jax_extract_models.positions import alibi_slopes

@@ -10,7 +10,7 @@ import jax_extract as jx
 from benchmarks.boxes import Case, between
 from benchmarks.shipped_boxes import odd_scores
 from benchmarks.stacks import in_numpy, random_stack
-from jax_extract.checkpoints.folding import heads_of
+from jax_extract.checkpoints.running.folding import heads_of
 from jax_extract_models import Stack
 
 

@@ -9,8 +9,8 @@ from scipy.special import erf
 import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
-from jax_extract.checkpoints.folding import heads_of
-from jax_extract.checkpoints.target import forward_of
+from jax_extract.checkpoints.running.folding import heads_of
+from jax_extract.checkpoints.running.target import forward_of
 from jax_extract_models import Stack
 
 

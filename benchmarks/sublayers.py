@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jax_extract as jx
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.canonical import read_out
 from jax_extract_models import Buckets, Rotary, SubLayer
 

@@ -14,9 +14,9 @@ import numpy as np
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Outcome, Row, Tables, seeds, summarise
 from benchmarks.stacks import as_target, random_stack
-from jax_extract.checkpoints.folding import heads_of
-from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.stacks import stack_of
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.running.folding import heads_of
+from jax_extract.checkpoints.running.stacks import stack_of
 from jax_extract_models import Stack, SubLayer
 
 GPT2, WHISPER = "openai-community/gpt2", "openai/whisper-tiny"

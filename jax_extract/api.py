@@ -1,6 +1,6 @@
 """The public names."""
 
-from jax_extract.checkpoints.export import export
+from jax_extract.checkpoints.export.exporting import export
 from jax_extract.experiments.trials import interpolation_trials
 from jax_extract.extraction import check, extract, extract_heads, extract_transformer
 from jax_extract.model.attention import Attention

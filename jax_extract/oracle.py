@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import Real
-from jax_extract.checkpoints.torch_module import longest_sequence, torch_black_box
+from jax_extract.checkpoints.live.torch_module import longest_sequence, torch_black_box
 from jax_extract.engine import noise
 from jax_extract.engine.blackbox import (
     BlackBox,
@@ -126,8 +126,8 @@ class Oracle(BlackBox):
 
         `assume` states what the file does not record, as in `{"heads": 3, "rotary": 10_000}`.
         """
-        from jax_extract.checkpoints.locate import open_checkpoint
-        from jax_extract.checkpoints.scopes import scope_of  # Flax is slow to import.
+        from jax_extract.checkpoints.files.locate import open_checkpoint
+        from jax_extract.checkpoints.running.scopes import scope_of  # Flax is slow to import.
 
         target = scope_of(open_checkpoint(path, step, assume), scope, layer, readout, seed)
         box = target.black_box(dtype, digits)
@@ -159,8 +159,8 @@ class Oracle(BlackBox):
         `submodule` is the path of a part to run alone, such as "blocks_0/attn". A linen model is
         traced to find it: on `example`, if it takes neither embeddings nor token ids.
         """
-        from jax_extract.checkpoints.live import live_black_box
-        from jax_extract.checkpoints.submodules import part_of
+        from jax_extract.checkpoints.live.flax_module import live_black_box
+        from jax_extract.checkpoints.live.submodules import part_of
 
         limits.whole_number("width", width, most=limits.MAX_WIDTH)
         if submodule is not None:

@@ -8,10 +8,10 @@ import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import rms
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.locate import checkpoint_of
-from jax_extract.checkpoints.stacks import StackTarget, stack_of
-from jax_extract.checkpoints.target import Target, target_of
+from jax_extract.checkpoints.files.locate import checkpoint_of
+from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
+from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.files import PathLike
 from jax_extract.model import canonical
 from jax_extract.model.heads import Heads

@@ -12,9 +12,9 @@ import typer
 
 import jax_extract as jx
 from jax_extract import files
-from jax_extract.checkpoints.norms import norm_in_front
-from jax_extract.checkpoints.stacks import StackTarget
-from jax_extract.checkpoints.target import Target
+from jax_extract.checkpoints.layouts.norms import norm_in_front
+from jax_extract.checkpoints.running.stacks import StackTarget
+from jax_extract.checkpoints.running.target import Target
 from jax_extract.cli import terminal
 from jax_extract.destination import Destination
 from jax_extract.engine.journal import NAME as JOURNAL

@@ -7,8 +7,8 @@ import numpy as np
 import typer
 
 import jax_extract as jx
-from jax_extract.checkpoints.folding import heads_of
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.folding import heads_of
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract.cli import options, terminal
 from jax_extract.cli.conclusion import Origin, claim, conclude, of_checkpoint
 from jax_extract.results import summary

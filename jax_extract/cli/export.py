@@ -6,7 +6,7 @@ import typer
 
 import jax_extract as jx
 from jax_extract import files
-from jax_extract.checkpoints.assumptions import from_flags
+from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.cli import every_layer, options, terminal
 
 

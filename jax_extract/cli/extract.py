@@ -11,10 +11,10 @@ import typer
 
 import jax_extract as jx
 from jax_extract import files
-from jax_extract.checkpoints.assumptions import from_flags
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.stacks import WHOLE_SCOPES
+from jax_extract.checkpoints.files.assumptions import from_flags
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES
 from jax_extract.cli import conclusion, every_layer, journals, options
 from jax_extract.cli.function import load_function
 from jax_extract.destination import Destination

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jax_extract.checkpoints.assumptions import from_flags
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.layer import Layer, Unread
-from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.files.assumptions import from_flags
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.layouts.layer import Layer, Unread
 from jax_extract.cli import options, terminal
 from jax_extract.recovery.by_value import method as by_value
 from jax_extract.recovery.interpolation.schedule import Schedule

@@ -10,12 +10,12 @@ import jax
 import typer
 
 from jax_extract import files
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.formats import open_npy
-from jax_extract.checkpoints.locate import Checkpoint
-from jax_extract.checkpoints.readout import choose_readout
-from jax_extract.checkpoints.stacks import WHOLE_SCOPES, StackTarget, stack_of
-from jax_extract.checkpoints.target import Target, target_of
+from jax_extract.checkpoints.files.formats import open_npy
+from jax_extract.checkpoints.files.locate import Checkpoint
+from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.running.readout import choose_readout
+from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES, StackTarget, stack_of
+from jax_extract.checkpoints.running.target import Target, target_of
 
 LIST = "A,B,…"
 """How the help shows an option that takes a list."""

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jax_extract import files, limits
-from jax_extract.checkpoints.assumptions import from_flags
-from jax_extract.checkpoints.locate import Checkpoint, open_checkpoint
-from jax_extract.checkpoints.stacks import WHOLE_SCOPES, StackTarget
+from jax_extract.checkpoints.files.assumptions import from_flags
+from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
+from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES, StackTarget
 from jax_extract.cli import options, terminal, typed
 from jax_extract.cli.function import load_function
 from jax_extract.experiments import cells, targets

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
-from jax_extract.checkpoints.assumptions import from_flags
+from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.cli import options, terminal
 from jax_extract.verification import verify_result
 

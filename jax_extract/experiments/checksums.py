@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_extract.checkpoints.stacks import StackTarget
-from jax_extract.checkpoints.target import Target
+from jax_extract.checkpoints.running.stacks import StackTarget
+from jax_extract.checkpoints.running.target import Target
 
 _FLAX_BOOKKEEPING = ("parent", "name")
 

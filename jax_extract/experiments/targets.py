@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from jax_extract import limits, memory
-from jax_extract.checkpoints.stacks import StackTarget
-from jax_extract.checkpoints.target import Target
+from jax_extract.checkpoints.running.stacks import StackTarget
+from jax_extract.checkpoints.running.target import Target
 from jax_extract.engine.blackbox import (
     BlackBox,
     Interface,

@@ -9,7 +9,7 @@ from flax import serialization
 
 import jax_extract as jx
 from checkpoints.writers import written
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json
 
 MODULE, RANK = "layers.0.self_attn.q_proj", 2

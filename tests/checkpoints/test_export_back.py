@@ -13,7 +13,7 @@ from flax import linen, serialization
 import jax_extract as jx
 from benchmarks.targets import flax_weights
 from checkpoints.writers import written
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json, contents
 
 

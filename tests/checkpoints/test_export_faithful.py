@@ -12,8 +12,8 @@ import jax_extract as jx
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import flax_truth, flax_weights, gaussian, oracle_of
 from checkpoints.exported import off, result_with, run_exported, with_noise
-from jax_extract.checkpoints import export_folder
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.export import export_folder
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.canonical import replace
 from jax_extract_models import OneLayerTransformer, RecoveredAttention
 from support import cli, contents

@@ -14,7 +14,7 @@ from flax.training.train_state import TrainState
 
 import jax_extract as jx
 from benchmarks.targets import flax_truth, flax_weights
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json
 
 

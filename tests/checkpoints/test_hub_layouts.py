@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import jax_extract as jx
 from benchmarks.targets import flax_truth
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json
 
 NAMES = {

@@ -7,10 +7,10 @@ import pytest
 
 import jax_extract as jx
 from checkpoints.writers import WRITERS, torch, written
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.target import open_target
-from jax_extract.checkpoints.tree import CheckpointError
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json
 
 SEEDS = range(6)

@@ -10,9 +10,9 @@ from flax import serialization
 
 import jax_extract as jx
 from checkpoints.writers import written
-from jax_extract.checkpoints.addresses import Repository, address
-from jax_extract.checkpoints.locate import open_checkpoint
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.files.addresses import Repository, address
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.running.target import open_target
 from support import cli
 
 

@@ -11,8 +11,8 @@ import pytest
 from flax import linen
 
 import jax_extract as jx
-from jax_extract.checkpoints.reading import CROSS_ATTENTION
-from jax_extract.checkpoints.target import open_target
+from jax_extract.checkpoints.layouts.reading import CROSS_ATTENTION
+from jax_extract.checkpoints.running.target import open_target
 from support import cli, cli_json
 
 pytestmark = pytest.mark.download

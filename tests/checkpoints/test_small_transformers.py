@@ -7,8 +7,8 @@ import pytest
 import safetensors.numpy
 
 import jax_extract as jx
-from jax_extract.checkpoints.catalogue import catalogue
-from jax_extract.checkpoints.locate import open_checkpoint
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.layouts.catalogue import catalogue
 
 pytestmark = pytest.mark.download
 

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 import jax_extract as jx
-from jax_extract.checkpoints.assumptions import Assumptions, from_flags
+from jax_extract.checkpoints.files.assumptions import Assumptions, from_flags
 from jax_extract.experiments import folder
 from support import cli, cli_json
 

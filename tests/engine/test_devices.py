@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
-from jax_extract.checkpoints.target import forward_of
+from jax_extract.checkpoints.running.target import forward_of
 from jax_extract.engine import devices, jitted
 from jax_extract.engine.kernels import _compiled
 from jax_extract.experiments.trials import run_trials

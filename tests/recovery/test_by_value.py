@@ -6,7 +6,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import as_target, random_layer
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.model.canonical import read_out

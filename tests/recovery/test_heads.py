@@ -7,7 +7,7 @@ import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.stacks import as_target, in_numpy, random_stack
 from benchmarks.sublayers import random_layer
-from jax_extract.checkpoints.folding import heads_of
+from jax_extract.checkpoints.running.folding import heads_of
 from jax_extract.engine.magnified import Lens, Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View

@@ -6,7 +6,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.formula import Factored
 from jax_extract.recovery.check import closer
 from jax_extract.recovery.diagnosis.natural import natural_survey

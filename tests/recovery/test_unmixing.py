@@ -7,7 +7,7 @@ import jax_extract as jx
 from benchmarks import trust
 from benchmarks.shipped_boxes import KINDS, sublayer
 from benchmarks.sublayers import NORMS, POSITIONS, as_target, random_layer
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.engine import kernels
 from jax_extract_models import Rotary
 from support import Counted

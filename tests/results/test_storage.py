@@ -13,7 +13,7 @@ import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
-from jax_extract.checkpoints.folding import folded
+from jax_extract.checkpoints.running.folding import folded
 from jax_extract.results import storage
 from jax_extract_models import Buckets, Rotary, SubLayer
 from support import batched, contents, exact

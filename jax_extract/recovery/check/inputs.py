@@ -69,7 +69,7 @@ class Sampler:
         length: int,
     ) -> Tokens:
         rng = self._rng
-        units, sizes = self._naturals[rng.integers(len(self._naturals))]
+        units, sizes = self._naturals[int(rng.integers(len(self._naturals)))]
         soft = float(rng.choice(sizes))
         ranges = [
             np.multiply(_NEAR_USUAL, soft),

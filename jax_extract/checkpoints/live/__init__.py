@@ -1,0 +1,1 @@
+"""Models that are in memory, as black boxes."""
