@@ -28,6 +28,7 @@ class Stack(nn.Module):
         positions: How many learned position embeddings there are.
         final_norm: None, "rms" or "layer".
         vocabulary: If set, the answer is so many logits.
+        unturned: The layers that go without the rotary positions of `attention`.
 
     >>> import jax
     >>> stack = Stack(SubLayer(heads=2, head_size=4, norm="rms"), layers=3, units=32)
@@ -45,6 +46,14 @@ class Stack(nn.Module):
     positions: int = 0
     final_norm: str | None = None
     vocabulary: int | None = None
+    unturned: tuple[int, ...] = ()
+
+    @nn.nowrap
+    def attention_at(self, index: int) -> SubLayer:
+        """Return the form of one layer's attention."""
+        if index in self.unturned:
+            return self.attention.copy(parent=None, rotary=None)
+        return self.attention
 
     @nn.compact
     def __call__(self, X: Float[Array, "*batch length width"]) -> Array:
@@ -55,7 +64,8 @@ class Stack(nn.Module):
             X += self.param("positions", nn.initializers.normal(), (self.positions, width))[:length]
         for index in range(self.layers):
             last = index == self.layers - 1
-            added = self.attention.copy(parent=self, name=f"attention_{index}", last_only=last)(X)
+            attention = self.attention_at(index)
+            added = attention.copy(parent=self, name=f"attention_{index}", last_only=last)(X)
             X = X[..., -1, :] if last else X
             X += added + self._mlp(X if self.parallel else X + added, index)
         if self.final_norm:

@@ -78,6 +78,8 @@ class _Attention(nn.Module):
 class SubLayer(_Attention):
     """A target: a norm, attention with any kind of positions, and a residual connection.
 
+    `alibi_scale` multiplies ALiBi's usual slopes. Falcon divides them by √k, as it does its scores.
+
     >>> import jax
     >>> layer = SubLayer(heads=4, head_size=2, key_heads=2, norm="rms", rotary=Rotary.geometric(2))
     >>> X = jnp.ones((5, 8))
@@ -89,6 +91,12 @@ class SubLayer(_Attention):
     alibi: bool = False
     buckets: Buckets | None = None
     residual: bool = False
+    alibi_scale: float = 1.0
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """Each head's penalty for one step of distance, if the layer has `alibi`."""
+        return self.alibi_scale * alibi_slopes(self.heads)
 
     @nn.compact
     def __call__(self, X: Float[Array, "*batch length width"]) -> Array:
@@ -106,7 +114,7 @@ class SubLayer(_Attention):
         return rotate(vectors, positions, jnp.array([self.rotary.angles]), self.rotary.interleaved)
 
     def _bias(self, distances: np.ndarray) -> Any:
-        bias: Any = -alibi_slopes(self.heads)[:, None, None] * distances if self.alibi else 0.0
+        bias: Any = -self.slopes[:, None, None] * distances if self.alibi else 0.0
         if self.buckets is None:
             return bias
         shape = self.buckets.count, self.heads

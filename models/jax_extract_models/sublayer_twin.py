@@ -7,7 +7,6 @@ import mpmath
 import numpy as np
 from mpmath import fdot
 
-from jax_extract_models.positions import alibi_slopes
 from jax_extract_models.twins import Matrix, Vector, add, exact
 
 
@@ -68,7 +67,7 @@ class SubLayerTwin:
                 query[a], query[b] = pair.real, pair.imag
         score = fdot(query, key) / mpmath.sqrt(layer.head_size)
         if layer.alibi:
-            score -= distance * mpmath.mpf(alibi_slopes(layer.heads)[h])
+            score -= distance * mpmath.mpf(layer.slopes[h])
         if self._table is not None:
             score += self._table[int(layer.buckets.of(np.array(distance)))][h]
         return score

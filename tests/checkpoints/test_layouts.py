@@ -16,9 +16,14 @@ from support import cli, cli_json
 SEEDS = range(6)
 WITHIN = ["q_norm/scale", "distance_embedding/weight", "sinks", "gate/kernel", "temperature"]
 WITHIN += ["query/lora_a", "rel_pos_h", "bias_k", "never_heard_of/kernel"]
-OPTIONS = [{"attn_logit_softcapping": 30}, {"alibi": True}, {"qk_layernorm": True}]
+OPTIONS = [
+    {"attn_logit_softcapping": 30},
+    {"use_alibi": True},
+    {"never_heard_of": False},
+    {"qk_layernorm": True},
+]
 OPTIONS += [{"clip_qkv": 8}, {"query_pre_attn_scalar": 7}, {"attention_multiplier": 0.1}]
-OPTIONS += [{"use_sinks": True}, {"rope_scaling": {"rope_type": "yarn", "factor": 2}}]
+OPTIONS += [{"use_sinks": True}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}]
 OPTIONS += [{"position_embedding_type": "relative_key"}, {"attention_chunk_size": 2}]
 HARMLESS = {"attention_dropout": 0.1, "hidden_act": "gelu", "use_cache": True, "alibi": False}
 
@@ -79,7 +84,7 @@ def test_a_config_option_that_changes_attention_is_refused(name, tmp_path):
     folder = model.save(tmp_path / "M")
     for option in OPTIONS:
         (folder / "config.json").write_text(json.dumps(model.config | option))
-        with pytest.raises(CheckpointError, match=r"config|position"):
+        with pytest.raises(CheckpointError, match=next(iter(option))):
             open_target(folder, layer=0, assume=model.assume)
 
 

@@ -33,7 +33,7 @@ def llama():
     tensors = {"layers.0.input_layernorm.weight": p["norm"]["scale"]}
     for part in ("query", "key", "value", "out"):
         tensors |= linear(f"layers.0.self_attn.{part[0]}_proj", p[part])
-    return layer, p, tensors, {"rope_theta": 500, "rms_norm_eps": 1e-5}
+    return layer, p, tensors, {"rope_theta": 500, "rms_norm_eps": 1e-5, "attention_bias": True}
 
 
 def gpt_neox():
@@ -51,12 +51,15 @@ def gpt_neox():
 
 def t5():
     layer, p = random_layer(WIDTH, HEADS, 0, "rms", buckets=Buckets(16, 30, bidirectional=True))
+    for part in ("query", "key", "value", "out"):
+        p[part]["bias"] = np.zeros_like(p[part]["bias"])
     at = "encoder.block.0.layer.0"
     tensors = {f"{at}.layer_norm.weight": p["norm"]["scale"]}
     tensors[f"{at}.SelfAttention.relative_attention_bias.weight"] = p["relative_bias"]
     unscaled = p | {"query": {name: array / SIZE**0.5 for name, array in p["query"].items()}}
     for part in ("query", "key", "value", "out"):
-        tensors |= linear(f"{at}.SelfAttention.{part[0]}", unscaled[part])
+        name = f"{at}.SelfAttention.{part[0]}"
+        tensors[f"{name}.weight"] = linear(name, unscaled[part])[f"{name}.weight"]
     return layer, p, tensors, {"relative_attention_max_distance": 30, "layer_norm_epsilon": 1e-5}
 
 
@@ -151,7 +154,7 @@ def test_a_flax_tree_that_does_not_say_which_norm_is_in_front(norms, words, tmp_
 @pytest.mark.parametrize(
     ("family", "config", "words"),
     [
-        (llama, {"rope_scaling": {"rope_type": "yarn"}}, "scaled by 'yarn'"),
+        (llama, {"rope_scaling": {"rope_type": "dynamic"}}, "changes with the input's length"),
         (llama, {"rope_scaling": {"rope_type": "linear"}}, "factor as a positive number"),
         (llama, {"rope_theta": "big"}, "rope_theta as a positive number"),
         (gpt_neox, {"rotary_pct": 0.4}, "turns 3 of"),

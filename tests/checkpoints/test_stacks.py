@@ -70,9 +70,12 @@ def test_heads_through_every_command(options, layers, tmp_path):
 @pytest.mark.parametrize(
     ("config", "changes", "options", "words"),
     [
-        ({"model_type": "bert"}, {}, [], "post-norm"),
-        ({"model_type": "vit"}, {}, [], "from_torch"),
-        ({"activation_function": "mish"}, {}, [], "'mish' is not known"),
+        ({"add_cross_attention": True}, {}, [], "add_cross_attention"),
+        ({"n_layer": 3}, {}, [], "n_layer"),
+        ({}, {"ln_embed.weight": np.ones(WIDTH)}, [], "ignore=ln_embed"),
+        ({}, {"h.1.mlp.scale": np.ones(WIDTH)}, [], "ignore=scale"),
+        ({}, {"h.1.mlp.c_fc.weight_mask": np.ones(WIDTH)}, [], "pruning masks"),
+        ({"activation_function": "mish"}, {}, [], '"mish" is not known'),
         ({}, {"h.1.mlp.c_fc.weight": None}, [], "expected a plain"),
         ({}, {"h.1.mlp.c_fc.weight": np.ones((WIDTH, 3))}, [], "do not fit together"),
         ({}, {"wpe.weight": np.ones((3, 5))}, [], "do not fit together"),

@@ -27,6 +27,7 @@ class Writer:
 
     A `fused` layout has a key for every head. `rotary` is the share of a head that turns.
     `table` names the bias by distance, and `scan` is the axis on which layers may be stacked.
+    `options` go into the config, as does the `bias_option`, which says whether there are biases.
     """
 
     prefix: str
@@ -39,6 +40,8 @@ class Writer:
     table: str | None = None
     scan: int | None = None
     model_type: str | None = None
+    options: dict = dataclasses.field(default_factory=dict)
+    bias_option: str | None = None
 
 
 def flat(kernel):
@@ -82,6 +85,11 @@ def in_a_row(*parts):
     return [np.concatenate(parts, axis=1)]
 
 
+def by_group(Q, K, V):
+    groups = Q.reshape(len(Q), K.shape[1], -1, Q.shape[2])
+    return [np.concatenate([groups, K[:, :, None], V[:, :, None]], axis=2)]
+
+
 def gemma(layer):
     Q, K, V = (each[:-1].swapaxes(0, 1) for each in (layer.Q, layer.K, layer.V))
     inputs = {"q_einsum/w": Q, "kv_einsum/w": np.stack([K, V])}
@@ -113,6 +121,8 @@ MAXTEXT = {"biases": False, "unscaled": True, "rotary": 1, "scan": 1}
 T5X = {"biases": False, "unscaled": True, "table": "target/decoder/relpos_bias/rel_embedding"}
 FLAT = {"needs_heads": True, "fused": True}
 GROUPED = {"fused": False, "rotary": 1}
+DECODER = "layers{}.self_attn."
+BIAS_OPTIONS = {"llama": "attention_bias", "olmo": "attention_bias", "starcoder2": "use_bias"}
 
 WRITERS = {
     "flax": Writer("params/block{}/attn/", flax(STOCK), scan=0),
@@ -145,10 +155,34 @@ WRITERS = {
     "opt": hub("opt", "decoder.layers{}.self_attn.", BART),
     "whisper": hub("whisper", "encoder.layers{}.self_attn.", BART),
     "gpt2": hub("gpt2", "h{}.attn.", "c_attn c_proj", by_part, "flat"),
-    "gpt_neox": hub(
-        "gpt_neox", "layers{}.attention.", "query_key_value dense", by_head, rotary=0.5
+    "gpt_bigcode": hub(
+        "gpt_bigcode", "h{}.attn.", "c_attn c_proj", by_head, options={"multi_query": False}
     ),
-    **{n: hub(n, "layers{}.self_attn.", LLAMA, **GROUPED) for n in ("llama", "mistral", "qwen2")},
+    "gpt_neox": hub(
+        "gpt_neox",
+        "layers{}.attention.",
+        "query_key_value dense",
+        by_head,
+        rotary=0.5,
+        options={"rotary_pct": 0.5, "rotary_emb_base": BASE},
+    ),
+    "falcon": hub(
+        "falcon",
+        "h{}.self_attention.",
+        "query_key_value dense",
+        by_group,
+        options={"new_decoder_architecture": True},
+        bias_option="bias",
+        **GROUPED,
+    ),
+    **{
+        name: hub(name, DECODER, LLAMA, bias_option=option, **GROUPED)
+        for name, option in BIAS_OPTIONS.items()
+    },
+    **{name: hub(name, DECODER, LLAMA, biases=False, **GROUPED) for name in ("mistral", "qwen2")},
+    "hub gemma": hub("gemma", DECODER, LLAMA, bias_option="attention_bias", **GROUPED),
+    "phi": hub("phi", DECODER, "q_proj k_proj v_proj dense", fused=False, rotary=0.5),
+    "phi3": hub("phi3", DECODER, "qkv_proj o_proj", in_a_row, biases=False, **GROUPED),
     "mpnet": hub(
         "mpnet",
         "encoder.layer{}.attention.attn.",
@@ -159,6 +193,7 @@ WRITERS = {
         "t5",
         "decoder.block{}.layer.0.SelfAttention.",
         "q k v o",
+        biases=False,
         unscaled=True,
         table="decoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
     ),
@@ -242,7 +277,8 @@ def written(name, rng, sizes=None):
     if writer.model_type:
         config = {"model_type": writer.model_type, "num_attention_heads": heads}
         config |= {"rope_theta": BASE} if writer.rotary else {}
-        config |= {"rotary_pct": writer.rotary} if name == "gpt_neox" else {}
+        config |= writer.options
+        config |= {writer.bias_option: bool(biased)} if writer.bias_option else {}
     elif writer.rotary:
         assume["rotary"] = BASE
     assume |= {"heads": heads} if writer.needs_heads else {}

@@ -34,7 +34,7 @@ def refactored(model: Attention, target: Target) -> Factors:
     wanted[: len(pairs) // 2] = target.layer.angles
 
     groups = _groups(values, shape.key_heads, shape.value_size)
-    if module.buckets:  # The table stays, so each head goes where its own bias is.
+    if module.buckets or module.alibi:  # The bias stays, so each head goes where its own bias is.
         tables = (each.bias(np.arange(LONG)) for each in (_positions(module, params), positions))
         theirs, ours = (_with_heads(each, shape.heads) for each in tables)
         groups = linear_sum_assignment(np.linalg.norm(theirs[:, None] - ours, axis=2))[1]

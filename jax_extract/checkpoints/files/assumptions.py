@@ -12,7 +12,7 @@ _WHOLE = ("heads", "scan_axis", "window", "max_distance")
 _REAL = ("scale", "rotary", "epsilon", "lora_scale")
 _MAY_BE_ZERO = ("scan_axis", "window", "rotary", "epsilon", "lora_scale")
 _CHOICES = {"pairs": ("halves", "neighbours"), "norm_kind": ("layer", "rms")}
-_ANY_CASE = (*_CHOICES, "layout")
+_ANY_CASE = (*_CHOICES, "layout", "activation")
 """Other values name the checkpoint's own arrays and options, in which case matters."""
 
 _NEXT_ASSUMPTION = re.compile(r",(?=\s*[\w-]+\s*=)")
@@ -31,6 +31,7 @@ class Assumptions:
     norm: str | None = None
     norm_kind: str | None = None
     epsilon: float | None = None
+    activation: str | None = None
     scan_axis: int | None = None
     layout: str | None = None
     lora_scale: float | None = None

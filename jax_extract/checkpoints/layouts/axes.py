@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_extract.checkpoints.files.tree import Key, Tree
+from jax_extract.checkpoints.layouts.families import PARTS
 from jax_extract.checkpoints.layouts.known import Array, Layout
-
-PARTS = ("query", "key", "value", "out")
 
 
 class Stacking(NamedTuple):
@@ -90,7 +89,7 @@ def _outline(layout: Layout, own: Tree, stacking: Stacking) -> Outline | None:
     parts = [(array, lengths[array]) for _, array, _ in holders(layout)]
     totals = [math.prod(n for w, n in named.items() if w not in "do") for _, named in parts]
     inner = [total / array.parts for total, (array, _) in zip(totals, parts, strict=True)]
-    if "F" in "".join(layout.arrays[0].axes):
+    if {"F", "G"} & set("".join(layout.arrays[0].axes)):
         inner[:3] = inner[3], *[(totals[0] - inner[3]) / 2] * 2
     query, key, value, out = inner
     widths, sizes = {named["d"] for _, named in parts[:3]}, [named.get("k") for _, named in parts]
@@ -126,10 +125,14 @@ def picked(layout: Layout, shape: Shape, part: str, kind: str, array: np.ndarray
     _, holder, place = next(each for each in holders(layout) if each[0] == part)
     letters = "".join(holder.axes if kind == "kernel" else holder.bias_axes)
     (heads, size), fused = shape.of(part), shape.heads + 2 * shape.key_heads
-    lengths = {"d": shape.width, "o": shape.outputs, "H": heads, "k": size, "F": fused}
+    lengths = {"d": shape.width, "o": shape.outputs, "H": heads, "k": size}
+    lengths |= dict.fromkeys("FG", fused)
     split = array.reshape([lengths.get(letter) or int(letter) for letter in letters])
-    order = "23FHko" if part == "out" else "23dFHk"
+    order = "23FHko" if part == "out" else "23dFGHk"
     split = split.transpose([letters.index(letter) for letter in order if letter in letters])
     if "F" in letters:
         return np.split(split, [shape.heads, shape.heads + shape.key_heads], axis=-2)[place]
+    if "G" in letters:
+        groups = split.reshape(*split.shape[:-2], shape.key_heads, -1, size)
+        return np.split(groups, [-2, -1], axis=-2)[place].reshape(*split.shape[:-2], heads, size)
     return split[place] if holder.parts > 1 else split

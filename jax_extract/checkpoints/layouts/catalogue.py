@@ -1,21 +1,19 @@
 """All the attention layers of a checkpoint, and the choice of one."""
 
-import contextlib
 import dataclasses
 import re
-from typing import Any
 
 from jax_extract.checkpoints.files.adapters import with_adapters
-from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.formats import keras_config
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, key_of, natural
-from jax_extract.checkpoints.layouts.config import Config, type_refusal
+from jax_extract.checkpoints.layouts import config as declaring
+from jax_extract.checkpoints.layouts.config_file import read_config, without_ignored
 from jax_extract.checkpoints.layouts.finding import Site, sites
 from jax_extract.checkpoints.layouts.known import NAMING, known_layouts
 from jax_extract.checkpoints.layouts.layer import Layer, Unread
+from jax_extract.checkpoints.layouts.modules import Modules
 from jax_extract.checkpoints.layouts.reading import Context, layers_at, name_of
-from jax_extract.files import read_json
+from jax_extract.checkpoints.layouts.strays import Loose
 
 _OPTIMISER = re.compile(
     r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache"
@@ -37,9 +35,7 @@ class Catalogue:
     def choose(self, wanted: int | str | None) -> Layer:
         """The layer with this name, index or end of a name. With None, the only one."""
         found = self._find(wanted)
-        if isinstance(found, Unread):
-            raise CheckpointError(f"layer {found.name} cannot be extracted: {found.obstacle}")
-        return found
+        return found if isinstance(found, Layer) else usable(found)
 
     def same_as(self, name: str | None) -> str | None:
         """A saved layer's name, if it is here. In another format it may go by another."""
@@ -76,16 +72,17 @@ class Catalogue:
         raise CheckpointError(f"{problem}; choose with --layer: {listing}")
 
 
+def usable(layer: Layer | Unread) -> Layer:
+    """Return the layer, unless there is a reason why it cannot be extracted."""
+    if isinstance(layer, Unread) or layer.obstacle:
+        raise CheckpointError(f"layer {layer.name} cannot be extracted: {layer.obstacle}")
+    return layer
+
+
 def catalogue(checkpoint: Checkpoint) -> Catalogue:
-    assume = checkpoint.assume
-    tree = {key: leaf for key, leaf in checkpoint.tree.items() if not _under(key, _OPTIMISER)}
-    layouts = known_layouts(assume)
-    config = _config(checkpoint, sites(tree, layouts), assume)
-    adapted = with_adapters(tree, checkpoint.folder, assume.lora_scale, config.kind == "gpt2")
-    every = sites(adapted.tree, layouts)
-    prefixes = {site.prefix for site in every}
-    loose = [key for key in adapted.tree if prefixes.isdisjoint(key[:n] for n in range(len(key)))]
-    context, found = Context(adapted, config, assume, loose), list[Layer | Unread]()
+    """Find the checkpoint's layers. It is refused if not even the shape of one is clear."""
+    every, context = _survey(checkpoint)
+    found = list[Layer | Unread]()
     for site in every:
         try:
             found += list(layers_at(site, context))
@@ -93,7 +90,7 @@ def catalogue(checkpoint: Checkpoint) -> Catalogue:
             found.append(Unread(name_of(site), site.prefix, str(error)))
     found.sort(key=lambda layer: natural(layer.name))
     if not any(isinstance(layer, Layer) for layer in found):
-        if reason := type_refusal(config.options) or (found and found[0].obstacle):
+        if reason := found[0].obstacle if found else context.declarations[None].refusal:
             raise CheckpointError(f"{checkpoint.location} cannot be extracted: {reason}")
         raise CheckpointError(
             f"no attention layer was recognised among the {len(checkpoint.tree)} arrays of "
@@ -103,22 +100,28 @@ def catalogue(checkpoint: Checkpoint) -> Catalogue:
     return Catalogue(own, [layer for layer in found if _under(layer.prefix, _EMA)])
 
 
-def _config(checkpoint: Checkpoint, found: list[Site], assume: Assumptions) -> Config:
-    """A broken file matters only to layers that do not give their own heads."""
-    path = checkpoint.folder / "config.json"
-    options = keras_config(checkpoint.location)
-    if not isinstance(options, dict):
-        needed = not all(site.readings and site.readings[0][1].sizes for site in found)
-        options = {}
-        with contextlib.nullcontext() if needed else contextlib.suppress(ValueError):
-            options = read_json(path) if path.is_file() else {}
-    return Config(_without(options, assume), path)
+def _survey(checkpoint: Checkpoint) -> tuple[list[Site], Context]:
+    """Return where the layers are, and all that is worked out once for all of them."""
+    assume = checkpoint.assume
+    whole = read_config(checkpoint)
+    options = without_ignored(declaring.without_declaration(whole.options, assume), assume)
+    config = whole._replace(options=options)
+    is_unknown = declaring.type_refusal(whole.options) is not None
+    is_gpt2 = declaring.declared_name(options) == "gpt2"
 
-
-def _without(options: Any, assume: Assumptions) -> Any:
-    if isinstance(options, dict):
-        return {n: _without(each, assume) for n, each in options.items() if not assume.ignores(n)}
-    return [_without(each, assume) for each in options] if isinstance(options, list) else options
+    tree = {key: leaf for key, leaf in checkpoint.tree.items() if not _under(key, _OPTIMISER)}
+    adapted = with_adapters(tree, checkpoint.folder, assume.lora_scale, is_gpt2)
+    modules = Modules(adapted.tree)
+    every = sites(modules, known_layouts(assume, declaring.declared_family(options)))
+    stacks = (None, *declaring.STACKS)
+    return every, Context(
+        adapted=adapted,
+        modules=modules,
+        loose=Loose(adapted.tree, {site.prefix for site in every}),
+        declarations={name: declaring.declaration_of(config, name, assume) for name in stacks},
+        assume=assume,
+        ignored_type=declaring.declared_name(whole.options) if is_unknown else None,
+    )
 
 
 def _under(key: Key, pattern: re.Pattern[str]) -> bool:

@@ -1,216 +1,217 @@
-"""What a config.json says of a layer's attention, and whether all of that is understood."""
+"""The model that a config declares, and whether all of that config is understood."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
+from jax_extract.checkpoints.files.assumptions import Assumptions
+from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.layouts import options as allowed
+from jax_extract.checkpoints.layouts.config_values import Config, shown
+from jax_extract.checkpoints.layouts.families import Family
+from jax_extract.checkpoints.layouts.model_types import MODEL_TYPES, ONCE_REMOTE_CODE, REFUSED_TYPES
+from jax_extract.checkpoints.layouts.timm_models import ARCHITECTURES, REFUSED_ARCHITECTURES
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Key
-from jax_extract.checkpoints.layouts.families import MODEL_TYPES, Family
+STACKS = ("text_model", "vision_model", "decoder", "encoder")
+"""The modules that may have options of their own. The first that a layer lies in counts."""
 
-_HEAD_COUNTS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "encoder_attention_heads")
-_CLIP_TOWERS = {"text": 8, "vision": 12}
-"""With the heads that each has if its section leaves them out."""
+_DECLARING = ("model_type", "architecture", "architectures")
+_CLIP_TOWERS = {"text_model": ("text_config", 8), "vision_model": ("vision_config", 12)}
+"""The section of each tower, and the heads that it has if that leaves them out."""
 
-_TOPICS = {
-    "angles": r"rope_(scaling|parameters|type|interleave|factor)|rotary_(pct|dim)|partial_rotary",
-    "rotary": r"(?<![a-z])rope|rotary",
-    "positions": r"^position_embedding_type$",
-    "window": r"window",
-    "scale": r"scal.*(attn|attention|qk|query)|(attn|attention|qk|query).*(scal|multipl|temper)",
-    "table": r"relative_(attention|pos)",
-    "": r"alibi|soft_?cap|(attn|attention).*cap|qk_?(layer_?)?(norm|ln)|normalize_qk|clip_qkv|sink"
-    r"|sparse_att|chunk.*attention|attention.*chunk|attention_(type|layers)|auto_map|use_gate",
-}
-"""Options that change attention, by what would account for them."""
-
-_INERT = ("max_window_layers", "relative_attention_num_buckets")
-"""These mean nothing without another option or an array, which is judged in their place."""
+_CLASS = re.compile(
+    r"(?:Flax|TF)?(\w+?)(?:Text|Vision|Encoder|WithLMHead|LMHead|DoubleHeads)?"
+    r"(?:Model(?:WithProjection)?|Backbone|For[A-Z]\w+)"
+)
+"""How `transformers` names its classes. The first part is the model type."""
 
 
-class Config(NamedTuple):
-    """`options` are empty if there is no file at `path`."""
+class Declaration(NamedTuple):
+    """What a config says of the layers of one stack.
 
-    options: Mapping[str, Any]
-    path: Path
+    Attributes:
+        config: The options that hold for that stack.
+        family: None if the config declares no model, or one that is not known.
+        refusal: Why the stack's layers cannot be read.
+        notes: What is taken for granted.
+    """
 
-    def of_layer(self, prefix: Key) -> Self:
-        """With the options of this layer's tower or stack on top."""
-        own: dict[str, Any] = {}
-        for tower, heads in _CLIP_TOWERS.items():
-            if self.kind == "clip" and f"{tower}_model" in prefix:
-                sections = (self.options.get(f"{tower}_config{end}") for end in ("", "_dict"))
-                own = {"num_attention_heads": heads}
-                for section in sections:
-                    own |= section if isinstance(section, dict) else {}
-                own["model_type"] = "clip"
-        for stack in {"encoder", "decoder"} & set(prefix):
-            if f"{stack}_attention_heads" in self.options:
-                own = {"num_attention_heads": self.options[f"{stack}_attention_heads"]}
-        return self._replace(options={**self.options, **own})
+    config: Config
+    family: Family | None = None
+    refusal: str | None = None
+    notes: tuple[str, ...] = ()
 
-    @property
-    def kind(self) -> str | None:
-        return _type(self.options)
 
-    @property
-    def heads(self) -> int | None:
-        """Those of an inner section count only if all the sections agree."""
-        inner = [section for section in self.options.values() if isinstance(section, dict)]
-        for sections in ([self.options], inner):
-            names = ((next((n for n in _HEAD_COUNTS if n in s), None), s) for s in sections)
-            if counts := {self._whole(name, section[name]) for name, section in names if name}:
-                return counts.pop() if len(counts) == 1 else None
-        return None
+def declaring_option(options: Mapping[str, Any]) -> str | None:
+    """Return the option that says which model this is."""
+    if options.get("model_type") == "timm_wrapper" and "architecture" in options:
+        return "architecture"
+    if "model_type" in options:
+        return "model_type"
+    return next((name for name in _DECLARING if options.get(name) is not None), None)
 
-    def whole(self, name: str | None, default: int) -> int:
-        value = self.options.get(name or "")
-        return default if value is None else self._whole(name, value)
 
-    def number(self, default: float, *names: str) -> float:
-        """The first of these options that is given, here or among the rotary ones."""
-        given = {**self.options, **_rope(self.options)}
-        name = next((name for name in names if given.get(name) is not None), None)
-        try:
-            value = default if name is None else float(given[name])
-        except (TypeError, ValueError, OverflowError):
-            value = math.nan
-        if not 0 < value < math.inf:
-            raise CheckpointError(f"{self.path} must give {name or names[0]} as a positive number")
-        return value
+def declared_name(options: Mapping[str, Any]) -> str:
+    """Return the model type or the architecture. A known class stands for its model type."""
+    option = declaring_option(options)
+    if option == "architectures":
+        types = _types_of_classes(options[option])
+        return types[0] if types and types[0] else shown(options[option])
+    return str(options[option]).strip().lower() if option else ""
 
-    def switch(self, name: str, default: bool) -> bool:
-        value = self.options.get(name, default)
-        if value not in (True, False):
-            raise CheckpointError(
-                f"config.json gives {name} as {value!r}; it must be true or false"
-            )
-        return bool(value)
 
-    def gpt2_factor(self, prefix: Key, size: int) -> float:
-        """What PyTorch's GPT-2 multiplies scores by, beside 1/√k."""
-        factor = 1.0 if self.switch("scale_attn_weights", True) else size**0.5
-        if self.switch("scale_attn_by_inverse_layer_idx", False):
-            factor /= 1 + _number_in(prefix)
-        return factor
+def declared_family(options: Mapping[str, Any]) -> Family | None:
+    """Return the row of the model that the config declares, if it has one."""
+    name = declared_name(options)
+    if declaring_option(options) != "architecture":
+        return MODEL_TYPES.get(name)
+    name = name.partition(".")[0]  # A tag for the weights may follow.
+    return next((row for names, row in ARCHITECTURES.items() if names.fullmatch(name)), None)
 
-    def window(self, family: Family, prefix: Key) -> int | None:
-        """Qwen2 has one only on request, and only in its later layers."""
-        if not family.window or self.options.get("sliding_window", True) is None:
-            return None
-        if self.kind == "qwen2":
-            if not self.switch("use_sliding_window", False):
-                return None
-            kinds, index = self.options.get("layer_types"), _number_in(prefix)
-            sliding = index >= self.options.get("max_window_layers", 28)
-            if isinstance(kinds, list):
-                sliding = kinds[index : index + 1] == ["sliding_attention"]
-            if not sliding:
-                return None
-        return self.whole("sliding_window", family.window)
 
-    def angles(self, share: float, size: int) -> tuple[float, ...]:
-        """The turn of each rotary pair for one step of distance."""
-        share = self.number(share, "partial_rotary_factor", "rotary_pct") if share < 1 else 1
-        dimensions = int(size * share)
-        if dimensions % 2 or dimensions > size:
-            raise CheckpointError(f"{self.path} turns {dimensions} of a head's {size} dimensions")
-        base = self.number(10_000, "rope_theta", "rotary_emb_base")
-        angles = base ** -(np.arange(0, dimensions, 2) / dimensions)
-        if (kind := _rope_type(self.options)) == "default":
-            return tuple(angles.tolist())
-        kept: Any = 0.0
-        if kind == "llama3":
-            # Pairs that turn many times within the first context keep their speed.
-            names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
-            context, low, high = (self.number(math.nan, name) for name in names)
-            turns = context * angles / (2 * math.pi)
-            kept = np.clip((turns - low) / max(high - low, 1e-12), 0, 1)
-        return tuple((angles * (kept + (1 - kept) / self.number(math.nan, "factor"))).tolist())
-
-    def _whole(self, name: str | None, value: Any) -> int:
-        text = str(value).strip().removesuffix(".0")
-        if not (text.isdecimal() and len(text) < 10 and int(text)):
-            raise CheckpointError(
-                f"{self.path} gives {name} as {text[:40]!r}; it must be a whole number"
-            )
-        return int(text)
+def without_declaration(options: Mapping[str, Any], assume: Assumptions) -> Mapping[str, Any]:
+    """Drop all the options that declare a model, if the user ignores the one that decides."""
+    if not assume.ignores("model_type", declaring_option(options) or "model_type"):
+        return options
+    described = (*_DECLARING, "pretrained_cfg", "num_features", "global_pool")
+    return {name: value for name, value in options.items() if name not in described}
 
 
 def type_refusal(options: Mapping[str, Any]) -> str | None:
-    """Why no layer of this Hugging Face model can be extracted, or None."""
-    kind = _type(options)
-    positions = str(options.get("position_embedding_type") or "absolute").strip().lower()
-    family = MODEL_TYPES.get(kind or "")
-    unread = f", in a way that is not known for the model type {kind!r}"
-    unknown = kind is not None and family is None
-    if "relative" in positions or (unknown and any("relative_attention" in n for n in options)):
-        return f"it adds a relative position bias to its scores{unread}"
-    if positions == "rotary" or (unknown and any("rope" in n or "rotary" in n for n in options)):
-        return f"it uses rotary position embeddings{unread}"
-    if positions != "absolute":
-        return f"its scores depend on position ({positions})"
-    if unknown:
-        return (
-            f"the model type {kind!r} is not known to have plain attention; if it does, give "
-            "--assume ignore=model_type"
-        )
-    if not (family and family.rotary):
+    """Say why no layer can be read, if the config declares a model that is not known."""
+    option = declaring_option(options)
+    if option is None or declared_family(options):
         return None
-    if _rope_type(options) not in ("default", "linear", "llama3"):
-        return f"its rotary positions are scaled by {_rope_type(options)[:40]!r}, which is not read"
-    if options.get("rope_interleaved"):
-        return "its config asks for rope_interleaved, which its own library ignores"
-    share = {**options, **_rope(options)}.get("partial_rotary_factor")
-    if family.rotary == 1 and share not in (None, 1):
-        return "its config gives a partial_rotary_factor, which its own library does not support"
-    return None
+    name = declared_name(options)
+    subject = f"the {option.replace('_', ' ')} {name[:60]!r}"
+    reasons = (why for words, why in REFUSED_ARCHITECTURES.items() if words.search(name))
+    if reason := next(reasons, None) if option == "architecture" else REFUSED_TYPES.get(name):
+        return f"{reason}, as in every model of {subject}"
+    rest = without_declaration(options, Assumptions(ignore=option))
+    unread = allowed.unread_without_family(rest, Assumptions(rotary=1))
+    ignored = ",".join(dict.fromkeys([option, *(each for each, _ in unread)]))
+    if any("rope" in each or "rotary" in each for each in options):
+        return (
+            f"{subject} is not known; if it has plain attention, with rotary positions over the "
+            f"whole head, give --assume ignore={ignored} --assume rotary=BASE"
+        )
+    return (
+        f"{subject} is not known to have plain attention; if it does, give --assume "
+        f"ignore={ignored}"
+    )
 
 
-def option_refusal(options: Mapping[str, Any], understood: frozenset[str]) -> str | None:
-    """An option that changes attention, unless its topic or its name is `understood`."""
-    for name, value in _in_use(options):
-        for topic, pattern in _TOPICS.items():
-            if re.search(pattern, name.lower()) and understood.isdisjoint((topic, name)):
-                stated = (
-                    f"--assume {topic}=…, or " if topic in ("rotary", "window", "scale") else ""
-                )
-                return (
-                    f"its config sets {name} to {str(value)[:40]}, which is not read for such a "
-                    f"layer; give {stated}--assume ignore={name} if it has no effect"
-                )
-    return None
+def declaration_of(config: Config, stack: str | None, assume: Assumptions) -> Declaration:
+    """Read the config for the layers within one of the `STACKS`, or within none."""
+    if refusal := type_refusal(config.options):
+        return Declaration(config, refusal=refusal)
+    family = declared_family(config.options)
+    if family is None:
+        return _undeclared(config, stack, assume)
+    try:
+        return _declared(config, family, stack)
+    except CheckpointError as error:
+        return Declaration(config, family, str(error))
 
 
-def _in_use(options: Any) -> Iterator[tuple[str, Any]]:
-    """At any depth, since Keras and training scripts nest their options."""
-    if isinstance(options, Mapping):
-        for name, value in options.items():
-            if value and name not in _INERT and value != "absolute":
-                yield name, value
-            if name not in ("label2id", "id2label", "rope_scaling", "rope_parameters"):
-                yield from _in_use(value)
-    elif isinstance(options, list):
-        for each in options:
-            yield from _in_use(each)
+def _undeclared(config: Config, stack: str | None, assume: Assumptions) -> Declaration:
+    unread = allowed.unread_without_family(config.options, assume)
+    refusal = allowed.option_refusal(unread)
+    if key := allowed.assumption_for(unread):
+        refusal = f"{refusal}; or else state it with --assume {key}=…"
+    if heads := config.spelling(f"{stack}_attention_heads"):
+        own = {
+            name: each for name, each in config.options.items() if "_attention_heads" not in name
+        }
+        config = config._replace(options=own | {"num_attention_heads": config.options[heads]})
+    return Declaration(config, refusal=refusal)
 
 
-def _number_in(prefix: Key) -> int:
-    return next((int(part) for part in reversed(prefix) if part.isdecimal()), 0)
+def _declared(config: Config, family: Family, stack: str | None) -> Declaration:
+    name = declared_name(config.options)
+    read = allowed.options_of(family)
+    unread = _foreign_classes(config.options, family)
+    notes: tuple[str, ...] = ()
+    if name in ONCE_REMOTE_CODE and _names_published_code(config.options.get("auto_map"), name):
+        read.add("auto_map")
+        notes = ("It is read as transformers runs it, without the code that auto_map names.",)
+    if name == "clip":
+        towers = {option + end for option, _ in _CLIP_TOWERS.values() for end in ("", "_dict")}
+        outer = {*_DECLARING, *towers, *family.no_effect.split(), "pruned_heads"}
+        unread += allowed.unread_by_family(config.options, outer)
+        config = _clip_tower(config, stack)
+    if declaring_option(config.options) == "architecture":
+        config = _with_model_args(config)
+    unread += allowed.unread_by_family(config.options, read)
+    family = _variant(family, config)
+    if stack == "decoder" and family.decoder_sizes:
+        family = family._replace(sizes=family.decoder_sizes)
+    return Declaration(config, family, allowed.option_refusal(unread), notes)
 
 
-def _type(options: Mapping[str, Any]) -> str | None:
-    return str(options["model_type"]).strip().lower() if "model_type" in options else None
+def _variant(family: Family, config: Config) -> Family:
+    """Apply the variants that the config's switches choose."""
+    values = {}
+    for name, default in family.switches.items():
+        if default is not None:
+            values[name] = config.switch(name, default)
+        elif (value := config.options.get(name)) in (None, 0, 1, 2):  # A count, or a switch.
+            values[name] = value
+        else:
+            raise CheckpointError(
+                f"{config.path} gives {name} as {shown(value)}, which is not read"
+            )
+    for when, change in family.variants:
+        if when.items() <= values.items():
+            chosen_by = ", ".join(f"{name} is {shown(value)}" for name, value in when.items())
+            family = family._replace(**change, chosen_by=f" ({chosen_by})")
+    return family
 
 
-def _rope(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """transformers 4 calls these options rope_scaling, and 5 rope_parameters."""
-    found = options.get("rope_scaling") or options.get("rope_parameters") or {}
-    return found if isinstance(found, dict) else {"rope_type": found}
+def _section(config: Config, name: str) -> dict[str, Any]:
+    section = config.options.get(name) or {}
+    if not isinstance(section, dict):
+        raise CheckpointError(f"{config.path} must give {name} as an object")
+    return section
 
 
-def _rope_type(options: Mapping[str, Any]) -> str:
-    return str(_rope(options).get("rope_type", _rope(options).get("type", "default")))
+def _clip_tower(config: Config, stack: str | None) -> Config:
+    """Return one tower's options. The older `_dict` section replaces the other, defaults too."""
+    if stack not in _CLIP_TOWERS:
+        raise CheckpointError("it lies in neither the text_model nor the vision_model of CLIP")
+    name, heads = _CLIP_TOWERS[stack]
+    if config.spelling(f"{name}_dict"):
+        name = f"{name}_dict"
+    own = {"num_attention_heads": heads} | _section(config, name) | {"model_type": "clip"}
+    return config._replace(options=own)
+
+
+def _with_model_args(config: Config) -> Config:
+    """Lift the arguments that timm passes to the model's class to the top."""
+    outer = {name: value for name, value in config.options.items() if name != "model_args"}
+    return config._replace(options=outer | _section(config, "model_args"))
+
+
+def _types_of_classes(classes: Any) -> list[str | None]:
+    """Return the known model type of each class, or None for a class that has none."""
+    types = {re.sub(r"[_-]", "", name): name for name in MODEL_TYPES}
+    matches = map(_CLASS.fullmatch, map(str, classes if isinstance(classes, list) else [classes]))
+    return [match and types.get(match[1].lower()) for match in matches]
+
+
+def _foreign_classes(options: Mapping[str, Any], family: Family) -> list[allowed.Option]:
+    """Return `architectures` if it names a class of another family, or of the user's own."""
+    classes = options.get("architectures") or []
+    if declaring_option(options) == "architecture" or all(
+        MODEL_TYPES.get(name or "") is family for name in _types_of_classes(classes)
+    ):
+        return []
+    return [("architectures", classes)]
+
+
+def _names_published_code(auto_map: Any, model_type: str) -> bool:
+    """Return whether all the code that a config names has the file names of the library's own."""
+    if not isinstance(auto_map, dict):
+        return False
+    own = re.compile(rf"(.+--)?(configuration|modeling)_{model_type}\.\w+")
+    return all(own.fullmatch(str(name)) for name in auto_map.values())

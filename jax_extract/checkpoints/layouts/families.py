@@ -1,12 +1,25 @@
-"""What each code base and each Hugging Face model type does that its arrays do not show."""
+"""The records that say what a family of models does and its arrays do not show.
 
-from typing import NamedTuple
+The rows for Hugging Face's model types are in `model_types.py`, and timm's in `timm_models.py`.
+Those here are for code bases that are known by the names of their arrays alone.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+PARTS = ("query", "key", "value", "out")
+INPUTS = PARTS[:3]
 
 
 class PreNorm(NamedTuple):
-    """The norm in front: its name beside the layer, its kind, and its ε's default and option.
+    """The norm in front of the attention. The other norms of the family are of the same form.
 
-    `offset` is added to the stored gain.
+    Attributes:
+        name: Its module, beside the layer.
+        kind: "layer" or "rms".
+        default, option: Its ε, and the config's option for that.
+        offset: What is added to the stored gain.
+        learned: Whether it has a gain at all.
     """
 
     name: str
@@ -14,26 +27,48 @@ class PreNorm(NamedTuple):
     default: float
     option: str = ""
     offset: float = 0.0
+    learned: bool = True
+
+
+class Biases(NamedTuple):
+    """Which projections have a bias: the `parts` if the `option` is on, and perhaps the others."""
+
+    option: str = ""
+    default: bool = True
+    parts: tuple[str, ...] = PARTS
+    others: bool = True
+
+
+NO_BIASES = Biases(parts=(), others=False)
 
 
 class Block(NamedTuple):
     """What stands beside the attention. Names are below a block, or beside the blocks.
 
     Attributes:
-        activation, parallel: The config's option, with its default.
+        norm: The MLP's norm. It may be the attention's own.
+        up, down, gate: The MLP's projections, with | between names that have changed over time.
+            If `gate` is `up`, one matrix holds the gate and then the other half.
+        activation: The config's option, and its default. With none, the user is asked.
+        parallel: Whether the MLP reads the block's input, and not the attention's output.
         gains: Vectors by which the outputs of the attention and of the MLP are multiplied.
         final_norm: None if the whole model is not read.
+        positions: The learned position embeddings.
+        biases: Whether the MLP's projections have them.
+        renamed: Activations that the library replaces, each with what it runs instead.
     """
 
     norm: str
     up: str
     down: str
-    activation: tuple[str, str]
+    activation: tuple[str, str | None]
     gate: str | None = None
-    parallel: tuple[str, bool] = ("", False)
+    parallel: bool = False
     gains: tuple[str, ...] = ()
     final_norm: str | None = None
     positions: str | None = None
+    biases: Biases = Biases()
+    renamed: Mapping[str, str] = {}
 
 
 class Table(NamedTuple):
@@ -44,111 +79,129 @@ class Table(NamedTuple):
     buckets: int | None = None
 
 
+class Rope(NamedTuple):
+    """Rotary positions.
+
+    Attributes:
+        base, base_option: The default base of the angles, and its option at the config's top.
+        share, share_option: The same for the share of a head that turns. None if all must turn.
+        scalings: The values of `rope_type` that are read. With none, the base is fixed too.
+        dimensions: An option that counts the turning dimensions, with its default.
+        neighbours: Whether neighbouring dimensions turn together, and not the two halves.
+        skips_layers: Whether `no_rope_layers` leaves some layers without.
+    """
+
+    base: float = 10_000.0
+    base_option: str = "rope_theta"
+    share: float | None = None
+    share_option: str = "partial_rotary_factor"
+    scalings: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
+    dimensions: tuple[str, int] | None = None
+    neighbours: bool = False
+    skips_layers: bool = False
+
+
+class Window(NamedTuple):
+    """A sliding window, whose length is the option `sliding_window`.
+
+    Attributes:
+        layers: Which have it. Unless that is "all", it needs `use_sliding_window`, and
+            `layer_types` may list them. Otherwise they are the "later" ones, from
+            `max_window_layers` on, or the "unturned" ones, which have no rotary positions.
+    """
+
+    default: int | None = None
+    layers: str = "all"
+
+
+class Sizes(NamedTuple):
+    """The options that give a stack's sizes. Of several spellings, the first that is given wins."""
+
+    heads: tuple[str, ...] = ("num_attention_heads",)
+    width: tuple[str, ...] = ("hidden_size",)
+    layers: tuple[str, ...] = ("num_hidden_layers",)
+    key_heads: tuple[str, ...] = ()
+    head_size: tuple[str, ...] = ()
+
+
+class Variant(NamedTuple):
+    """The fields of a family that `change` when its switches have the values in `when`."""
+
+    when: Mapping[str, Any]
+    change: Mapping[str, Any]
+
+
 class Family(NamedTuple):
-    """Attributes:
-    norm: None if no one norm is known to stand in front.
-    post_norm: Whether the norms are known to come after their layers.
-    rotary: The default share of each head that turns.
-    unscaled: Whether scores go without 1/√k.
-    size_option: What gives the head size, where that need not be width ÷ heads.
-    window: The default of `sliding_window`, if the family reads that option.
+    """One kind of model.
+
+    Attributes:
+        norm: None if no one norm is known to stand in front.
+        block: None if the wiring of a block is not known.
+        post_norm: Whether the norms are known to come after their layers.
+        alibi: Whether scores fall in proportion to distance, as in Falcon.
+        unscaled: Whether scores go without 1/√k.
+        scaled_by_depth: Whether the scores of layer i are divided by i + 1 too.
+        projections: The keys in `known.DECLARED_LAYOUTS` of the ways in which it is saved. Only a
+            family that a config declares has any, and only such a one uses the fields that follow.
+        decoder_sizes: The sizes of the decoder, if the model has an encoder too.
+        one_key_head: Whether all the queries share one key and one value.
+        switches: The options that choose among the `variants`, with their defaults.
+        variants: Each one that applies is applied, in order.
+        chosen_by: The options that made the last of them apply, for messages.
+        no_effect: Options of its own that change nothing in any scope, with spaces between.
+        refusals: Why a scope is not read, by the narrowest such scope.
     """
 
     norm: PreNorm | None = None
     block: Block | None = None
     post_norm: bool = False
-    rotary: float = 0.0
+    rotary: Rope | None = None
     table: Table | None = None
+    alibi: bool = False
+    window: Window | None = None
     unscaled: bool = False
-    size_option: str | None = None
-    window: int | None = None
+    scaled_by_depth: bool = False
+    projections: tuple[str, ...] = ()
+    biases: Biases = Biases()
+    sizes: Sizes = Sizes()
+    decoder_sizes: Sizes | None = None
+    one_key_head: bool = False
+    switches: Mapping[str, Any] = {}
+    variants: tuple[Variant, ...] = ()
+    chosen_by: str = ""
+    no_effect: str = ""
+    refusals: Mapping[str, str] = {}
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether a config names this family, so that nothing about it has to be assumed."""
+        return bool(self.projections)
 
 
-def _layer_norm(name: str, default: float = 1e-5, option: str = "layer_norm_eps") -> PreNorm:
+def layer_norm(name: str, default: float = 1e-5, option: str = "layer_norm_eps") -> PreNorm:
     return PreNorm(name, "layer", default, option)
 
 
-_GELU, _TANH = ("hidden_act", "gelu"), ("", "gelu_new")
-_BERT = Family(post_norm=True)
-_VIT = Family(
-    _layer_norm("layernorm_before", 1e-12),
-    Block("layernorm_after", "intermediate.dense", "output.dense", _GELU),
-    size_option="head_dim",
-)
-_GPT2 = Family(
-    _layer_norm("ln_1", option="layer_norm_epsilon"),
-    Block("ln_2", "mlp.c_fc", "mlp.c_proj", ("activation_function", "gelu_new"))._replace(
-        final_norm="ln_f", positions="wpe"
-    ),
-)
-_LLAMA = Family(
-    PreNorm("input_layernorm", "rms", 1e-6, "rms_norm_eps"),
-    Block(
-        "post_attention_layernorm", "mlp.up_proj", "mlp.down_proj", ("hidden_act", "silu")
-    )._replace(gate="mlp.gate_proj", final_norm="norm"),
-    rotary=1,
-    size_option="head_dim",
-)
-_CLIP = Family(
-    _layer_norm("layer_norm1"),
-    Block("layer_norm2", "mlp.fc1", "mlp.fc2", ("hidden_act", "quick_gelu")),
-)
-
-
-def _fairseq(activation: str) -> Family:
-    block = Block("final_layer_norm", "fc1", "fc2", ("activation_function", activation))
-    return Family(_layer_norm("self_attn_layer_norm", option=""), block)
-
-
-MODEL_TYPES = {
-    **dict.fromkeys(
-        ("bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert"), _BERT
-    ),
-    "mpnet": _BERT._replace(table=Table("relative_attention_bias", buckets=32)),
-    **dict.fromkeys(("vit", "deit"), _VIT),
-    "dinov2": Family(
-        _layer_norm("norm1", 1e-6),
-        Block("norm2", "mlp.fc1", "mlp.fc2", _GELU, gains=("layer_scale1", "layer_scale2")),
-        size_option="head_dim",
-    ),
-    **dict.fromkeys(("clip", "clip_text_model", "clip_vision_model"), _CLIP),
-    "gpt2": _GPT2,
-    "llama": _LLAMA,
-    **dict.fromkeys(("mistral", "qwen2"), _LLAMA._replace(window=4096)),
-    "gpt_neox": Family(
-        _layer_norm("input_layernorm"),
-        Block("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", _GELU)._replace(
-            parallel=("use_parallel_residual", True), final_norm="final_layer_norm"
-        ),
-        rotary=0.25,
-    ),
-    "opt": _fairseq("relu"),
-    "whisper": _fairseq("gelu"),
-    "t5": Family(
-        PreNorm("layer_norm", "rms", 1e-6, "layer_norm_epsilon"),
-        table=Table("relative_attention_bias"),
-        unscaled=True,
-        size_option="d_kv",
-    ),
-}
-
-PLAIN = Family(size_option="head_dim")
+PLAIN = Family()
 """For arrays that no model type and no code base accounts for."""
 
+_TANH = ("", "gelu_tanh")
+
 NANODO = Family(
-    _layer_norm("LayerNorm_0", 1e-6), Block("LayerNorm_1", "Mlp_0.Dense_0", "Mlp_0.Dense_1", _TANH)
+    layer_norm("LayerNorm_0", 1e-6), Block("LayerNorm_1", "Mlp_0.Dense_0", "Mlp_0.Dense_1", _TANH)
 )
 BIG_VISION = NANODO._replace(
     block=Block("LayerNorm_1", "MlpBlock_0.Dense_0", "MlpBlock_0.Dense_1", _TANH)
 )
-NANOGPT = Family(_layer_norm("ln_1"), Block("ln_2", "mlp.c_fc", "mlp.c_proj", _TANH))
-TIMM = Family(_layer_norm("norm1", 1e-6), Block("norm2", "mlp.fc1", "mlp.fc2", _GELU))
+# nanoGPT has the exact GELU and build-nanogpt the tanh form, under the same names.
+NANOGPT = Family(layer_norm("ln_1"), Block("ln_2", "mlp.c_fc", "mlp.c_proj", ("", None)))
+TIMM = Family(layer_norm("norm1", 1e-6, ""), Block("norm2", "mlp.fc1", "mlp.fc2", ("", "gelu")))
 UVA = Family(post_norm=True)
 MAXTEXT = Family(
     PreNorm("pre_self_attention_layer_norm", "rms", 1e-6),
     Block("post_self_attention_layer_norm", "mlp.wi_1", "mlp.wo", ("", "silu"), "mlp.wi_0"),
-    rotary=1,
+    rotary=Rope(),
     unscaled=True,
 )
 T5X = Family(table=Table("relpos_bias", heads_first=True), unscaled=True)
-GEMMA = Family(PreNorm("pre_attention_norm", "rms", 1e-6, offset=1), rotary=1)
+GEMMA = Family(PreNorm("pre_attention_norm", "rms", 1e-6, offset=1), rotary=Rope())

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_extract.checkpoints.files.tree import Key, Tree, children
+from jax_extract.checkpoints.files.tree import Key, Tree
 from jax_extract.checkpoints.layouts.axes import Outline, outlines
 from jax_extract.checkpoints.layouts.known import Layout
+from jax_extract.checkpoints.layouts.modules import Modules
 
 _QUERY = re.compile(
     r"_?(w_?|to_)?q(uery|ueries)?(_?(proj|dense|lin|linear|net|layer)\w*|_w)?", re.I
@@ -27,20 +28,23 @@ class Site(NamedTuple):
     readings: list[tuple[Layout, Outline]]
 
 
-def sites(tree: Tree, layouts: list[Layout]) -> list[Site]:
-    modules = {key[:end] for key in tree for end in range(1, len(key) + 1)}
+def sites(modules: Modules, layouts: list[Layout]) -> list[Site]:
+    """Return every module that has the names of a layout, or else those of queries and keys."""
+    tree = modules.tree
+    ending_in: dict[Key, list[Key]] = {}
+    for module in sorted(modules.prefixes):
+        ending_in.setdefault(module[-1:], []).append(module)
     names, named = "\n".join("/".join(key) for key in tree), dict[Key, list[Layout]]()
     for layout in layouts:
         if layout.marks is None or re.search(layout.marks, names, re.MULTILINE):
             first = layout.arrays[0].module
-            for prefix in sorted(
-                key[: -len(first)] for key in modules if key[-len(first) :] == first
-            ):
-                if all(prefix + array.module in modules for array in layout.arrays):
+            for module in ending_in.get(first[-1:], ()):
+                prefix = module[: -len(first)]
+                if all(prefix + array.module in modules.prefixes for array in layout.arrays):
                     named.setdefault(prefix, []).append(layout)
     found = []
     for prefix, candidates in named.items():
-        own = children(tree, prefix)
+        own = modules.arrays(prefix)
         fitting = [(layout, each) for layout in candidates for each in outlines(layout, own)]
         # A code base that has left its marks takes precedence over later ones with the same names.
         first_with = {layout.arrays: layout for layout, _ in reversed(fitting)}
@@ -53,7 +57,7 @@ def sites(tree: Tree, layouts: list[Layout]) -> list[Site]:
         for layout in site.layouts
         for array in layout.arrays
     }
-    return found + [Site(at, children(tree, at), [], []) for at in _unknown(tree, taken)]
+    return found + [Site(at, modules.arrays(at), [], []) for at in _unknown(tree, taken)]
 
 
 def _holds_matrices(own: Tree, layouts: list[Layout]) -> bool:

@@ -5,6 +5,7 @@ Axes are words, and a word of several letters is one flat axis, with its first l
     d  the width      H  heads        k  the head size
     o  the outputs    3  query, key and value      2  key and value
     F  the heads of the query, the key and the value, one after another
+    G  the same heads by group: each group's queries, then its key, then its value
 
 Keys and values may have fewer heads than queries, and values another size than keys.
 """
@@ -38,20 +39,20 @@ class Array(NamedTuple):
     @property
     def parts(self) -> int:
         letters = set("".join(self.axes))
-        return 3 if letters & {"3", "F"} else 2 if "2" in letters else 1
+        return 3 if letters & {"3", "F", "G"} else 2 if "2" in letters else 1
 
 
 class Layout(NamedTuple):
     """Attributes:
     arrays: They hold the query, the key, the value and the output, in that order.
-    family: None if the model type in config.json decides.
+    family: What the code base does, where no config declares the model.
     marks: For names that several code bases share: what the keys of this one match.
     beside: Modules within the layer that are no part of its attention.
     """
 
     name: str
     arrays: tuple[Array, ...]
-    family: Family | None = families.PLAIN
+    family: Family = families.PLAIN
     marks: str | None = None
     beside: tuple[str, ...] = ()
 
@@ -76,12 +77,36 @@ def _torch(names: str, *axes: str) -> tuple[Array, ...]:
 
 def _hub(names: str, flat: str = "Hk", beside: tuple[str, ...] = ()) -> list[Layout]:
     both = _torch(names, f"{flat} d", "o Hk"), _flax(names, f"d {flat}", "Hk o")
-    return [Layout("transformers", arrays, None, beside=beside) for arrays in both]
+    return [Layout("transformers", arrays, beside=beside) for arrays in both]
 
 
 _STOCK, _FLAT, _FUSED = "query key value out", ("d Hk", "Hk o"), ("d 3Hk", "Hk o")
 _T5X = r"(^|/)relpos_bias/|(^|/)target/(en|de)coder/(layers|(en|de)coder)(_\d+)?/(self_)?attention/"
 _MAXTEXT = r"(^|/)params/params/decoder/.*/self_attention/|/pre_self_attention_(layer_)?norm/"
+
+_TIMM = Layout("timm", _torch("qkv proj", "3Hk d", "o Hk"), families.TIMM)
+
+DECLARED_LAYOUTS = {
+    "bart": _hub("q_proj k_proj v_proj out_proj"),
+    "bert": _hub("self.query self.key self.value output.dense", beside=("output.LayerNorm",)),
+    "distilbert": _hub("q_lin k_lin v_lin out_lin"),
+    "falcon": _hub("query_key_value dense", "Gk"),
+    # GPT-2 keeps its matrices the other way round, in both frameworks. Its ports do not.
+    "gpt2": [
+        Layout("transformers", _torch("c_attn c_proj", *_FUSED)),
+        Layout("transformers", _flax("c_attn c_proj", "3Hk d", "o Hk")),
+        *_hub("c_attn c_proj", "3Hk"),
+    ],
+    "gpt_bigcode": _hub("c_attn c_proj", "Gk"),
+    "gpt_neox": _hub("query_key_value dense", "H3k"),
+    "llama": _hub("q_proj k_proj v_proj o_proj"),
+    "phi": _hub("q_proj k_proj v_proj dense"),
+    "phi3": _hub("qkv_proj o_proj", "Fk"),
+    "t5": _hub("q k v o"),
+    "timm": [_TIMM],
+    "vit": _hub("attention.query attention.key attention.value output.dense"),
+}
+"""How the families that a config can declare are saved, by the names in their `projections`."""
 
 LAYOUTS = [
     Layout("t5x", _flax(_STOCK), families.T5X, _T5X),
@@ -97,15 +122,13 @@ LAYOUTS = [
         Layout("keras", _arrays(names, "_dense.vars.0", "_dense.vars.1", "d H k", "H k o"))
         for names in ("query key value output", "_query _key _value _output")
     ),
-    Layout(
-        "gemma",
-        _arrays("qkv_einsum attn_vec_einsum", ".w", ".b", "3 H d k", "H k o"),
-        families.GEMMA,
-    ),
-    Layout(
-        "gemma",
-        _arrays("q_einsum kv_einsum attn_vec_einsum", ".w", ".b", "H d k", "2 H d k", "H k o"),
-        families.GEMMA,
+    *(
+        Layout("gemma", _arrays(names, kernel, bias, *axes, "H k o"), families.GEMMA)
+        for kernel, bias in ((".w", ".b"), (".kernel", ".bias"))  # The second is Flax's example.
+        for names, *axes in (
+            ("qkv_einsum attn_vec_einsum", "3 H d k"),
+            ("q_einsum kv_einsum attn_vec_einsum", "H d k", "2 H d k"),
+        )
     ),
     Layout("haiku", _arrays("query key value linear", ".w", ".b", *_FLAT)),
     Layout("equinox", _torch("query_proj key_proj value_proj output_proj")),
@@ -113,7 +136,7 @@ LAYOUTS = [
     Layout("nanogpt", _torch("c_attn c_proj", "3Hk d", "o Hk"), families.NANOGPT),
     Layout("uva", _flax("qkv_proj o_proj", "d H3k", "Hk o"), families.UVA),
     Layout("torch", _arrays("in_proj", "_weight", "_bias", "3Hk d") + _torch("out_proj", "o Hk")),
-    Layout("timm", _torch("qkv proj", "3Hk d", "o Hk"), families.TIMM),
+    _TIMM,
     Layout(
         "transformer_lens",
         tuple(
@@ -123,16 +146,11 @@ LAYOUTS = [
             for part in "QKVO"
         ),
     ),
-    *_hub("self.query self.key self.value output.dense", beside=("output.LayerNorm",)),
-    *_hub("attention.query attention.key attention.value output.dense"),
-    *_hub("q_lin k_lin v_lin out_lin"),
-    *_hub("query_key_value dense", "H3k"),
-    *_hub("q k v o"),
-    *_hub("q_proj k_proj v_proj o_proj"),
-    *_hub("q_proj k_proj v_proj out_proj"),
-    # GPT-2 keeps its matrices the other way round, in both frameworks.
-    Layout("transformers", _torch("c_attn c_proj", *_FUSED), None),
-    Layout("transformers", _flax("c_attn c_proj", "3Hk d", "o Hk"), None),
+    *(
+        layout
+        for name in ("bert", "vit", "distilbert", "gpt_neox", "t5", "llama", "bart", "gpt2")
+        for layout in DECLARED_LAYOUTS[name]
+    ),
 ]
 
 NAMING = (
@@ -141,8 +159,13 @@ NAMING = (
 )
 
 
-def known_layouts(assume: Assumptions) -> list[Layout]:
-    """The one that the user describes, if any, and then those that they allow."""
+def layouts_of(family: Family) -> list[Layout]:
+    """Return the layouts in which a declared family is saved."""
+    return [layout for name in family.projections for layout in DECLARED_LAYOUTS[name]]
+
+
+def known_layouts(assume: Assumptions, declared: Family | None) -> list[Layout]:
+    """Return the layout that the user describes, or else the `declared` and the allowed."""
     names = list(dict.fromkeys(layout.name for layout in LAYOUTS))
     if assume.layout and assume.layout not in names:
         raise CheckpointError(
@@ -153,7 +176,8 @@ def known_layouts(assume: Assumptions) -> list[Layout]:
         n: assume.given[n] for n in ("qkv", "query", "key", "value", "out") if n in assume.given
     }
     if not given:
-        return chosen or LAYOUTS
+        own = layouts_of(declared) if declared else []
+        return own + [layout for layout in chosen or LAYOUTS if layout not in own]
     if list(given) not in (["qkv", "out"], ["query", "key", "value", "out"]):
         raise CheckpointError("assume the arrays query, key, value and out, or qkv and out")
     return [Layout("named", tuple(_named(role, text) for role, text in given.items()))]
@@ -163,7 +187,7 @@ def _named(role: str, text: str) -> Array:
     """From KERNEL:AXES, or KERNEL:AXES:BIAS."""
     kernel, axes, bias, *_ = [*text.split(":"), "", ""]
     words, lone = tuple(axes.replace(",", " ").split()), "o" if role == "out" else "d"
-    wanted = {"qkv": ("3Hdk", "Fdk"), "out": ("Hko",)}.get(role, ("Hdk",))
+    wanted = {"qkv": ("3Hdk", "Fdk", "Gdk"), "out": ("Hko",)}.get(role, ("Hdk",))
     if "".join(sorted("".join(words))) not in wanted or lone not in words or not key_of(kernel):
         example = {"qkv": "qkv.kernel:d,3Hk", "out": "out.kernel:Hk,o"}.get(role, "wq.weight:Hk,d")
         raise CheckpointError(

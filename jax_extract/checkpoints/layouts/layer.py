@@ -7,18 +7,13 @@ import numpy as np
 
 from jax_extract import limits, memory
 from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree, children, finite
-from jax_extract.checkpoints.layouts.config import Config
-from jax_extract.checkpoints.layouts.families import Family
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree, finite
+from jax_extract.checkpoints.layouts.biases import is_applied
+from jax_extract.checkpoints.layouts.config_values import Config
+from jax_extract.checkpoints.layouts.families import Biases, Family
+from jax_extract.checkpoints.layouts.modules import Modules
 from jax_extract.checkpoints.layouts.storage import Storage, Weights
-
-
-class RelativeBias(NamedTuple):
-    """T5's table [buckets, heads]. A `two_sided` one has buckets for later tokens too."""
-
-    table: Leaf
-    max_distance: int
-    two_sided: bool
+from jax_extract.checkpoints.layouts.tables import RelativeBias
 
 
 class Unread(NamedTuple):
@@ -32,8 +27,8 @@ class Unread(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer:
     """Attributes:
-    tree: The whole checkpoint, with its adapters merged.
-    angles: Of its rotary pairs.
+    modules: The whole checkpoint, with its adapters merged.
+    angles, neighbours, alibi: Its positions, as in `Scoring`.
     refusal: Why it cannot be extracted, or None if it can.
     assumption: What the checkpoint does not record, and we take for granted.
     """
@@ -41,11 +36,13 @@ class Layer:
     name: str
     prefix: Key
     storage: Storage
-    tree: Tree = dataclasses.field(repr=False)
+    modules: Modules = dataclasses.field(repr=False)
     family: Family
     config: Config
     assume: Assumptions
     angles: tuple[float, ...] = ()
+    neighbours: bool = False
+    alibi: float = 0.0
     window: int | None = None
     relative_bias: RelativeBias | None = None
     refusal: str | None = None
@@ -92,12 +89,23 @@ class Layer:
     @property
     def positions(self) -> str | None:
         kinds: dict[str, object] = {"rotary": self.angles, "relative bias": self.relative_bias}
+        kinds["ALiBi"] = self.alibi
         kinds[f"a window of {self.window}"] = self.window
         return ", ".join(kind for kind, used in kinds.items() if used) or None
 
+    @property
+    def declared_layers(self) -> int | None:
+        """How many layers its stack runs, if the config of a declared model says."""
+        names = self.family.sizes.layers if self.family.is_declared else ()
+        return self.config.whole(self.config.spelling(*names), 0) or None
+
+    def applies_bias(self, name: str, part: str, biases: Biases) -> bool:
+        """Return whether its model applies a bias that the file holds under `name`."""
+        return is_applied(name, part, biases, self.config, self.assume)
+
     def beside(self, name: Key) -> Tree:
         """The arrays of a module in the same block."""
-        found = children(self.tree, self.prefix[:-1] + name)
+        found = self.modules.arrays(self.prefix[:-1] + name)
         return {key: self.storage.sliced(leaf) for key, leaf in found.items()}
 
     @property

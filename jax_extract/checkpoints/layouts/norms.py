@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Tree, finite, key_of
+from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, finite, key_of
+from jax_extract.checkpoints.layouts import harmless
+from jax_extract.checkpoints.layouts.config_values import sections
 from jax_extract.checkpoints.layouts.families import PreNorm
 from jax_extract.checkpoints.layouts.layer import Layer
+from jax_extract.checkpoints.layouts.options import beyond_attention, option_refusal
 from jax_extract.model.norm import NORM_NAMES
 
 _FIRST_NORMS = (
@@ -32,7 +35,13 @@ class NormWeights(NamedTuple):
 
 
 def read_norm(own: Tree, norm: PreNorm, width: int) -> NormWeights:
-    """From the arrays of its module."""
+    """Read a norm from the arrays of its module."""
+    if not norm.learned:
+        if own:
+            raise CheckpointError(
+                f"it holds arrays at {norm.name}, where its model has a norm without any"
+            )
+        own = {("scale",): Leaf.of(np.ones(width))}
     gain, shift = (next((own[k] for k in keys if k in own), None) for keys in (_GAINS, _SHIFTS))
     odd = len(own) > 1 + bool(shift) or (shift and norm.kind == "rms")
     if gain is None or odd or any(leaf and leaf.shape != (width,) for leaf in (gain, shift)):
@@ -44,22 +53,52 @@ def read_norm(own: Tree, norm: PreNorm, width: int) -> NormWeights:
 
 
 def norm_in_front(layer: Layer) -> NormWeights:
-    family, config, assume = layer.family, layer.config, layer.assume
-    if not assume.norm and (family.post_norm or not config.switch("do_layer_norm_before", True)):
-        raise CheckpointError(
-            "this model's norms come after their layers, so there is none in front; "
-            "leave --scope out"
-        )
-    known = family.norm and assume.norm in (None, family.norm.name)
-    norm = family.norm if family.norm and known else _guessed(layer)
-    recorded = known and layer.storage.layout.family is None
-    epsilon = config.number(norm.default, norm.option) if assume.epsilon is None else assume.epsilon
-    norm = norm._replace(kind=assume.norm_kind or norm.kind, default=epsilon)
-    shown = f"{epsilon:g}".replace("e-0", "e-")
+    """Read the norm that the layer's input passes through, and say what is assumed of it."""
+    norm = form_of_norm(layer)
+    found = read_norm(layer.beside(key_of(norm.name)), norm, layer.width)
+    if layer.family.is_declared and layer.family.norm and layer.family.norm.name == norm.name:
+        return found
+    shown = f"{norm.default:g}".replace("e-0", "e-")
     kind = NORM_NAMES[norm.kind]
     note = f"{norm.name} is assumed to be {kind} in front of the layer, with ε = {shown}."
-    found = read_norm(layer.beside(key_of(norm.name)), norm, layer.width)
-    return found if recorded else found._replace(assumption=note)
+    return found._replace(assumption=note)
+
+
+def form_of_norm(layer: Layer) -> PreNorm:
+    """Return the name and kind of the norm in front, with its ε as the `default`."""
+    family = layer.family
+    assume = layer.assume
+    if family.post_norm and not assume.norm:
+        raise CheckpointError(
+            f"this model's norms come after their layers{family.chosen_by}, so there is none in "
+            "front; leave --scope out"
+        )
+    if reason := family.refusals.get("normed"):
+        raise CheckpointError(f"{reason}{family.chosen_by}; leave --scope out")
+    if not family.is_declared and (
+        reason := option_refusal(beyond_attention(layer.config.options))
+    ):
+        raise CheckpointError(reason)
+    is_known = family.norm and assume.norm in (None, family.norm.name)
+    norm = family.norm if family.norm and is_known else _guessed(layer)
+    epsilon = _epsilon(layer, norm) if assume.epsilon is None else assume.epsilon
+    return norm._replace(kind=assume.norm_kind or norm.kind, default=epsilon)
+
+
+def _epsilon(layer: Layer, norm: PreNorm) -> float:
+    """Return the config's ε. One with no model type may give it under any of its usual names."""
+    config = layer.config
+    if layer.family.is_declared:
+        return config.number(norm.option, norm.default)
+    stated = {
+        config._replace(options=section).number(name)
+        for section in sections(config.options)
+        for name in harmless.EPSILONS
+        if name in section
+    }
+    if len(stated) > 1:
+        raise CheckpointError("its config gives its norms several ε; give --assume epsilon=…")
+    return stated.pop() if stated else norm.default
 
 
 def _guessed(layer: Layer) -> PreNorm:

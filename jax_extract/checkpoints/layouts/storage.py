@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jax_extract.checkpoints.files.tree import Key, Leaf, Tree
-from jax_extract.checkpoints.layouts.axes import PARTS, Shape, Stacking, picked, places
+from jax_extract.checkpoints.layouts.axes import Shape, Stacking, picked, places
+from jax_extract.checkpoints.layouts.families import PARTS
 from jax_extract.checkpoints.layouts.known import Layout
 
 Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
@@ -19,7 +20,8 @@ class Storage:
     """Attributes:
     arrays: By their keys below the layer.
     index: The layer's place on each stacked axis, or None where all places hold copies.
-    factor: What the stored queries are multiplied by, for scores that are divided by √k.
+    factor: What the stored queries are multiplied by, for scores that are divided by √k. It is
+        one number, or one for each dimension of a head.
     merged: Whether an adapter is part of some array.
     """
 
@@ -28,7 +30,7 @@ class Storage:
     stacking: Stacking
     arrays: Tree
     index: tuple[int | None, ...] = ()
-    factor: float = 1.0
+    factor: float | np.ndarray = 1.0
     merged: bool = False
 
     def is_replicated(self, axis: int) -> bool:

@@ -1,12 +1,15 @@
 """Arrays in or near a layer that its layout does not explain. Dropping one would be silent."""
 
 import re
+from collections.abc import Iterable, Set
 
 import numpy as np
 
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import Key, Leaf, Tree, key_of
+from jax_extract.checkpoints.layouts.families import Family
 from jax_extract.checkpoints.layouts.known import Layout
+from jax_extract.checkpoints.layouts.model_types import QK_NORM
 
 _HARMLESS = re.compile(
     r"(rngs|cache\w*|cached_\w+|masked_bias|IGNORE)(/.*)?|.*(dropout|seed_generator)\w*/.*"
@@ -20,69 +23,125 @@ _POSITIONAL = re.compile(
     r"|(?<![a-z])rope|inv_freq|sinks?$|att(n|ention)_?(temp|scale|gate)",
     re.IGNORECASE,
 )
+_WITHIN_A_BLOCK = re.compile(rf"{_QK_NORM.pattern}|lora|^temperature$", re.IGNORECASE)
+"""These bear on a layer only if they lie right beside it."""
+
+_RECODINGS = {
+    re.compile(
+        r"\w*(weight|kernel|input)_(scale|zero_point|packed|format)\w*|qweight|qzeros|qvalue|scales"
+        r"|zero_point|g_idx|absmax|quant_(map|state)|SCB|_packed_params"
+    ): "its weights are quantised ({}); dequantise them first",
+    re.compile(r"\w*(weight|bias)_mask"): (
+        "it has pruning masks ({}); apply them with torch.nn.utils.prune.remove, and save it again"
+    ),
+    re.compile(r"\w*weight_[guv]|parametrizations"): (
+        "its weights are reparametrised, as by weight_norm or spectral_norm ({}); remove the "
+        "parametrisation, and save it again"
+    ),
+}
+"""The names of arrays that hold a weight in another form, with what to tell the user."""
+
+
+class Loose:
+    """The arrays that lie within no layer, indexed by the layers that they could bear on."""
+
+    def __init__(self, keys: Iterable[Key], prefixes: Set[Key]) -> None:
+        layers = set(map(_rootless, prefixes))
+        lengths = set(map(len, layers))
+        self._repeating: dict[Key, list[Key]] = {}
+        self._branching: dict[Key, list[Key]] = {}
+        for key in keys:
+            if prefixes.isdisjoint(key[:end] for end in range(len(key))):
+                runs = {key[start : start + n] for n in lengths for start in range(len(key))}
+                for layer in runs & layers:
+                    self._repeating.setdefault(layer, []).append(key)
+                self._note_branches(key)
+
+    def _note_branches(self, key: Key) -> None:
+        path = _rootless(key)
+        for depth, name in enumerate(path):
+            if _POSITIONAL.search(name) or _WITHIN_A_BLOCK.search(name):
+                self._branching.setdefault(path[:depth], []).append(key)
+
+    def bearing_on(self, prefix: Key, layout: Layout) -> list[Key]:
+        """Return a layer's arrays in other collections, and its neighbours that change scores."""
+        own = _rootless(prefix)
+        found = [key for key in self._repeating.get(own, ()) if _is_part_of(key, own, layout)]
+        for depth in range(len(own) + 1):
+            for key in self._branching.get(own[:depth], ()):
+                name = _rootless(key)[depth]
+                is_near = _POSITIONAL.search(name) or depth >= len(own) - 1
+                if is_near and (name,) != own[depth : depth + 1]:
+                    found.append(key)
+        return found
+
+
+def strays_within(own: Tree, layout: Layout, family: Family) -> list[Key]:
+    """Return those of a layer's leftover arrays that are not known to have no effect."""
+    beside = [key_of(name) for name in layout.beside]
+    return sorted(
+        key
+        for key, leaf in own.items()
+        if not _HARMLESS.fullmatch("/".join(key))
+        and not any(key[: len(each)] == each for each in beside)
+        and not _is_open_mask(key, leaf, family)
+    )
 
 
 def stray_refusal(
-    own: Tree, loose: list[Key], prefix: Key, layout: Layout, rotary: bool, assume: Assumptions
+    strays: list[Key], prefix: Key, layout: Layout, rotary: bool, assume: Assumptions
 ) -> str | None:
-    """`own` is what is left within the layer, and `loose` what lies within no layer."""
-    beside = [key_of(name) for name in layout.beside]
-    strays = [
-        prefix + key
-        for key, leaf in own.items()
-        if not (_HARMLESS.fullmatch("/".join(key)) or _is_open_mask(key, leaf))
-        and not any(key[: len(each)] == each for each in beside)
-    ]
-    for key in sorted(strays) + [key for key in loose if _bears_on(key, prefix, layout)]:
+    """Say why the first of these arrays that the user does not ignore stops the reading."""
+    for key in strays:
         below = key[len(prefix) :] if key[: len(prefix)] == prefix else key
         # Old files keep the angles, which the library computes afresh.
         if not (assume.ignores(*below, "/".join(key)) or (rotary and key[-1] == "inv_freq")):
-            return _described(below)
+            return recoding_in([below]) or _described(below, layout)
     return None
 
 
-def _described(key: Key) -> str:
+def recoding_in(keys: Iterable[Key]) -> str | None:
+    """Say so if one of these arrays shows that weights are quantised, pruned or reparametrised."""
+    for key in sorted(keys):
+        for names, reason in _RECODINGS.items():
+            if any(map(names.fullmatch, key)):
+                return reason.format("/".join(key))
+    return None
+
+
+def _described(key: Key, layout: Layout) -> str:
     name = "/".join(key)
     if any(map(_QK_NORM.match, key)):
-        return "it normalises queries and keys (normalize_qk), so its scores are not bilinear"
+        return f"{QK_NORM} (normalize_qk: {name})"
     if _ADAPTER.search(name):
         return (
             f"it has an adapter, {name}, that could not be merged; if it is LoRA whose scale is "
             "not recorded, give --assume lora_scale=S (alpha ÷ rank), or else merge it first"
         )
-    word = next(filter(_POSITIONAL.search, key), key[-1] if len(key) > 2 else key[0])
+    projections = {part for array in layout.arrays for part in array.module}
+    own_name = key[-1] if len(key) > 2 or key[0] in projections else key[0]
+    word = next(filter(_POSITIONAL.search, key), own_name)
     return (
         f"it has a part, {name}, that plain attention lacks; if that has no effect, give --assume "
         f"ignore={word}"
     )
 
 
-def _is_open_mask(key: Key, leaf: Leaf) -> bool:
-    """A buffer that lets the last token see all the others."""
+def _is_open_mask(key: Key, leaf: Leaf, family: Family) -> bool:
+    """Return whether this is a buffer that lets the last token see all the others."""
     if key not in _MASKS or len(leaf.shape) < 2 or 0 in leaf.shape:
         return False
+    if family.is_declared and key == ("bias",):
+        return True  # The library makes its own mask, and does not load this one.
     mask = leaf.read()
     return bool(np.all(mask[..., -1, :] == 1) and np.isin(mask, (0, 1)).all())
 
 
-def _bears_on(key: Key, prefix: Key, layout: Layout) -> bool:
-    """Whether an array is this layer's in another collection, or a sibling that changes scores."""
-    own, theirs = _rootless(prefix), _rootless(key)
-    for array in layout.arrays:
-        if "/".join(("", *own, *array.module, "")) in "/".join(("", *key, "")):
-            return True
-    shared = next(
-        (i for i, pair in enumerate(zip(own, theirs, strict=False)) if len(set(pair)) > 1), len(own)
-    )
-    name = "".join(theirs[shared : shared + 1])
-    if _ADAPTER.search("/".join(key)) and "/".join(("", *own, "")) in "/".join(("", *key, "")):
-        return True
-    beside = shared >= len(own) - 1
-    return bool(
-        _POSITIONAL.search(name)
-        or (beside and _QK_NORM.match(name))
-        or (beside and re.search("lora", name, re.I))
-    )
+def _is_part_of(key: Key, layer: Key, layout: Layout) -> bool:
+    """Return whether a key that repeats a layer's name is an adapter, or in a projection."""
+    path = "/".join(("", *key, ""))
+    projections = ("/".join(("", *layer, *array.module, "")) for array in layout.arrays)
+    return bool(_ADAPTER.search(path)) or any(each in path for each in projections)
 
 
 def _rootless(key: Key) -> Key:

@@ -14,7 +14,6 @@ from jax_extract.model.heads import Heads
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
 from jax_extract_models import Stack, SubLayer
-from jax_extract_models.positions import alibi_slopes
 
 
 def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
@@ -35,7 +34,7 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
         positions.angles[:, : len(layer.rotary.angles)] = layer.rotary.angles
         positions = positions._replace(key_bias=key_bias @ order)
     if layer.alibi:
-        positions = positions._replace(slope=-alibi_slopes(layer.heads))
+        positions = positions._replace(slope=-layer.slopes)
     if layer.buckets:
         distances = np.arange(layer.buckets.max_distance + 1)
         table = to_float(params["relative_bias"])[layer.buckets.of(distances)].T
@@ -63,7 +62,7 @@ def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[
 
 def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
     """The heads of all its layers, in order."""
-    layers = [folded(stack.attention, params[f"attention_{k}"]) for k in range(stack.layers)]
+    layers = [folded(stack.attention_at(k), params[f"attention_{k}"]) for k in range(stack.layers)]
     first, arrays = layers[0], [each.arrays() for each in layers]
     every = first.settings()
     every |= {name: np.concatenate([each[name] for each in arrays]) for name in first.array_names}

@@ -4,15 +4,16 @@ import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_extract.checkpoints.files.locate import Checkpoint
-from jax_extract.checkpoints.files.tree import CheckpointError, Tree, children, finite, key_of
-from jax_extract.checkpoints.layouts.catalogue import catalogue
-from jax_extract.checkpoints.layouts.config import Config
-from jax_extract.checkpoints.layouts.families import Block, PreNorm
+from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.layouts.catalogue import Catalogue, catalogue, usable
+from jax_extract.checkpoints.layouts.families import Block
 from jax_extract.checkpoints.layouts.layer import Layer
-from jax_extract.checkpoints.layouts.norms import read_norm
+from jax_extract.checkpoints.layouts.norms import form_of_norm, read_norm
+from jax_extract.checkpoints.layouts.scoring import number_in
+from jax_extract.checkpoints.running import blocks
+from jax_extract.checkpoints.running.blocks import LIVE_ADVICE
 from jax_extract.checkpoints.running.folding import heads_of
 from jax_extract.checkpoints.running.target import forward_of, target_of
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax
@@ -21,13 +22,11 @@ from jax_extract_models import Stack
 
 WHOLE_SCOPES = ("block", "model")
 
-
-_ADVICE = "Wrap the model with Oracle.from_flax or from_torch, and use extract_heads"
-_ACTIVATIONS = {
-    **{name: name for name in ("relu", "silu", "gelu", "quick_gelu")},
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
-    "swish": "silu",
-}
+_OUTSIDE_THE_BLOCKS = (
+    *("embed_tokens", "embed_in", "wte", "word_embeddings", "rotary_emb"),
+    *("lm_head", "embed_out", "score", "classifier", "qa_outputs", "multiple_choice_head"),
+)
+"""What comes before the embeddings or after the last hidden state, or is computed afresh."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,85 +62,103 @@ def stack_of(
     found = catalogue(checkpoint)
     if scope == "model" and layer is not None:
         raise ValueError("the scope model is all the layers, so none can be chosen")
-    layers = list(map(found.choose, range(len(found.layers)) if scope == "model" else [layer]))
-    first, params = layers[0], dict[str, Any]()
-    block, width, root = _block(first, scope), first.width, first.prefix[:-3]
-    if len({(e.prefix[:-2], e.width, e.heads, e.head_size, e.window) for e in layers}) != 1:
-        raise CheckpointError("the layers are not one stack of blocks of the same shape")
+    chosen = usable(found.choose(0 if scope == "model" else layer))
+    block = _block(chosen, scope)
+    layers = _layers_that_run(found, chosen) if scope == "model" else [chosen]
+    norm = form_of_norm(chosen)
 
-    def norm(own: Tree, name: str) -> dict[str, np.ndarray]:
-        return read_norm(own, PreNorm(name, str(attention.norm), attention.epsilon), width).params
-
+    params: dict[str, Any] = {}
+    modules = []
     for k, each in enumerate(layers):
-        attention, own = target_of(checkpoint, each, None, 0, False, "normed").sublayer()
-        _require_nothing_else(each, block)
-        names = {"up": block.up, "down": block.down, "gate": block.gate}
-        mlp = {part: _dense(each, name) for part, name in names.items() if name}
-        for (holder, part), name in zip([(own, "out"), (mlp, "down")], block.gains, strict=False):
-            gain = _array(each.beside((name,)), name)
-            holder[part] = {kind: array * gain for kind, array in holder[part].items()}
-        params |= {f"attention_{k}": own, f"norm_{k}": norm(each.beside((block.norm,)), block.norm)}
-        params |= {f"{part}_{k}": arrays for part, arrays in mlp.items()}
-    options: dict[str, Any] = {"gated": bool(block.gate)}
-    if scope == "model" and (name := block.final_norm or ""):
-        params["final_norm"] = norm(children(first.tree, (*root, name)), name)
-        options["final_norm"] = attention.norm
-    if scope == "model" and (name := block.positions or ""):
-        params["positions"] = _array(children(first.tree, (*root, name)), name)
-        options["positions"] = len(params["positions"])
-    units, config = len(params["down_0"]["kernel"]), first.config
-    options["parallel"] = config.switch(*block.parallel)
-    stack = Stack(attention, len(layers), units, _activation(config, block), **options)
-    _require_shapes(stack, params, width)
+        module, own = target_of(checkpoint, each, None, 0, False, "normed").sublayer()
+        modules.append(module)
+        named = blocks.block_params(each, block, own, norm)
+        params |= {f"{part}_{k}": arrays for part, arrays in named.items()}
+    stack = Stack(
+        attention=next((each for each in modules if each.rotary), modules[0]),
+        layers=len(layers),
+        units=len(params["down_0"]["kernel"]),
+        activation=blocks.activation_of(chosen, block),
+        gated=bool(block.gate),
+        parallel=block.parallel,
+    )
+    if scope == "model":
+        params |= _outer_params(chosen, block)
+        stack = _as_whole_model(stack, layers, len(params.get("positions", ())))
+    _require_shapes(stack, params, chosen.width)
     return StackTarget(checkpoint, layers, scope, stack, params)
 
 
 def _block(layer: Layer, scope: str) -> Block:
-    if layer.family.post_norm:
+    """Return how the layer's block is wired, if the scope is read for its family."""
+    family = layer.family
+    if family.post_norm:
         raise CheckpointError(
-            "this is a post-norm model, whose layers never act side by side; extract them one at "
-            "a time, with no --scope"
+            f"this is a post-norm model{family.chosen_by}, whose layers never act side by side; "
+            "extract them one at a time, with no --scope"
         )
-    if (block := layer.family.block) is None:
-        raise CheckpointError(f"these arrays do not say how their blocks are wired. {_ADVICE}")
-    if scope == "model" and not block.final_norm:
-        raise CheckpointError(f"this family is read one block at a time (--scope block). {_ADVICE}")
-    return block
+    if reason := family.refusals.get("block") or family.refusals.get(scope):
+        raise CheckpointError(f"{reason}{family.chosen_by}, which is not read. {LIVE_ADVICE}")
+    if family.block is None:
+        raise CheckpointError(f"these arrays do not say how their blocks are wired. {LIVE_ADVICE}")
+    if scope == "model" and not family.block.final_norm:
+        raise CheckpointError(
+            f"this family is read one block at a time (--scope block). {LIVE_ADVICE}"
+        )
+    return family.block
 
 
-def _require_nothing_else(layer: Layer, block: Block) -> None:
-    first = layer.assume.norm or (layer.family.norm and layer.family.norm.name)
-    names = (first, layer.prefix[-1], block.norm, block.up, block.down, block.gate, *block.gains)
-    known = [key_of(name) for name in names if name]
-    for key in layer.beside(()):
-        if not (any(key[: len(each)] == each for each in known) or layer.assume.ignores(*key)):
-            name = "/".join(key)
-            raise CheckpointError(f"its block also holds {name}, which is not read. {_ADVICE}")
+def _layers_that_run(found: Catalogue, first: Layer) -> list[Layer]:
+    """Return as many layers as the config declares, which must form one stack with no gap."""
+    count = first.declared_layers or len(found.layers)
+    listed = [each for each in found.layers if (number_in(each.prefix) or 0) < count]
+    layers = [usable(each) for each in listed]
+    if len({each.prefix[:-2] for each in layers}) != 1:
+        raise CheckpointError("the layers are not one stack of blocks")
+    if [number_in(each.prefix) for each in layers] != list(range(count)):
+        name = first.config.spelling(*first.family.sizes.layers) or first.family.sizes.layers[0]
+        raise CheckpointError(
+            f"the model has {count} layers ({name}), and the file does not hold each of them once"
+        )
+    if len({each.storage.shape for each in layers}) != 1:
+        raise CheckpointError(f"its layers differ in their number or size of heads. {LIVE_ADVICE}")
+    if len({each.window for each in layers}) != 1:
+        raise CheckpointError(
+            "only some of its layers have a sliding window (layer_types, max_window_layers), and "
+            "the heads of a whole model must share one; extract one block at a time, with --scope "
+            "block"
+        )
+    return layers
 
 
-def _activation(config: Config, block: Block) -> str:
-    if (name := str(config.options.get(*block.activation))) not in _ACTIVATIONS:
-        raise CheckpointError(f"the activation {name[:40]!r} is not known")
-    return _ACTIVATIONS[name]
+def _outer_params(layer: Layer, block: Block) -> dict[str, Any]:
+    """Return the final norm and any learned positions, which lie beside the stack of blocks."""
+    root = layer.prefix[:-3]
+    names = (*layer.prefix[-3:-2], block.final_norm, block.positions, *_OUTSIDE_THE_BLOCKS)
+    known = [(name,) for name in names if name]
+    blocks.require_nothing_else(layer, "model", layer.modules.arrays(root), known)
+    norm = form_of_norm(layer)._replace(name=str(block.final_norm))
+    arrays = layer.modules.arrays((*root, norm.name))
+    params: dict[str, Any] = {"final_norm": read_norm(arrays, norm, layer.width).params}
+    if name := block.positions:
+        params["positions"] = blocks.only_array(layer.modules.arrays((*root, name)), name)
+    return params
 
 
-def _dense(layer: Layer, name: str) -> dict[str, np.ndarray]:
-    """Its matrix lies the same way round as the attention's first."""
-    own, first = layer.beside(key_of(name)), layer.storage.layout.arrays[0]
-    matrix = own.get(first.kernel[-1:])
-    plain = matrix and len(matrix.shape) == 2 and len(own) == 1 + (("bias",) in own)
-    if not (matrix and plain and "float" in matrix.dtype):
-        raise CheckpointError(f"expected a plain floating-point projection at {name}")
-    kernel = finite(matrix.read() if first.axes[0] == "d" else matrix.read().T, name)
-    bias = finite(own["bias",].read(), name) if ("bias",) in own else np.zeros(kernel.shape[1])
-    return {"kernel": kernel, "bias": bias}
-
-
-def _array(own: Tree, name: str) -> np.ndarray:
-    """The only one of a module."""
-    if len(own) != 1 or not all((leaf := next(iter(own.values()))).shape):
-        raise CheckpointError(f"expected one array at {name}")
-    return np.atleast_1d(finite(leaf.read(), name))
+def _as_whole_model(stack: Stack, layers: list[Layer], positions: int) -> Stack:
+    """Add what shows only over several layers. To the last token of one, a mask is no matter."""
+    causal = layers[0].config.switch("is_causal", True)
+    if layers[0].alibi and not causal:
+        raise CheckpointError(
+            f"its config turns is_causal off, and ALiBi to both sides is not read. {LIVE_ADVICE}"
+        )
+    unturned = (k for k, each in enumerate(layers) if stack.attention.rotary and not each.angles)
+    return stack.copy(
+        attention=stack.attention.copy(causal=causal),
+        positions=positions,
+        final_norm=stack.attention.norm,
+        unturned=tuple(unturned),
+    )
 
 
 def _require_shapes(stack: Stack, params: dict[str, Any], width: int) -> None:

@@ -99,7 +99,9 @@ class Target:
             params[part] = {name: array[each] for name, array in params[part].items()}
         options: dict[str, Any] = {"window": layer.window}
         if layer.angles:
-            options["rotary"] = Rotary(layer.angles, layer.assume.pairs == "neighbours")
+            options["rotary"] = Rotary(layer.angles, layer.neighbours)
+        if layer.alibi:
+            options |= {"alibi": True, "alibi_scale": layer.alibi}
         if norm:
             params["norm"] = norm.params
             options |= {"norm": norm.kind, "epsilon": norm.epsilon}
