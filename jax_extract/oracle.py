@@ -10,15 +10,17 @@ import numpy as np
 
 from jax_extract import arithmetic, limits
 from jax_extract.arithmetic import Real
-from jax_extract.checkpoints.live.torch_module import longest_sequence, torch_black_box
+from jax_extract.checkpoints.live.jax_function import function_black_box
+from jax_extract.checkpoints.live.torch_module import declared_shape, torch_black_box
 from jax_extract.engine import noise
 from jax_extract.engine.blackbox import (
     BlackBox,
+    Interface,
     distorted,
     float_type,
     from_batched,
-    from_jax,
     from_mpmath,
+    require_function,
 )
 from jax_extract.engine.meter import Meter, Request
 from jax_extract.model.base import as_sequences
@@ -59,9 +61,14 @@ class Oracle(BlackBox):
 
         The function is jitted, batched and sharded over all devices. Another oracle with the
         same function, and parameters of the same shapes, compiles nothing.
+
+        It runs under the mesh and the x64 setting that you have now, except that float64 turns
+        x64 on. Ten short sequences are compared with your own call, and a mismatch raises
+        `ValueError`.
         """
-        box = from_jax(fn, params, width, dtype, outputs)
-        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
+        name = float_type(dtype).name
+        declared = Interface(width, name, None, outputs, max_token_norm, max_length)
+        return cls.of(function_black_box(require_function(fn), params, declared))
 
     @classmethod
     def from_batched(
@@ -150,7 +157,7 @@ class Oracle(BlackBox):
         example: Any = None,
         batched: bool | None = None,
     ) -> "Oracle":
-        """Run a live linen module with its variables, or a live NNX module.
+        """Run a live linen module with its variables, or a live NNX module, in evaluation mode.
 
         The module gets one sequence [length, width], or [1, length, width] if it is `batched`. By
         default it gets the batch axis if it fails without one, or ignores the earlier tokens. If
@@ -158,15 +165,17 @@ class Oracle(BlackBox):
 
         `submodule` is the path of a part to run alone, such as "blocks_0/attn". A linen model is
         traced to find it: on `example`, if it takes neither embeddings nor token ids.
+
+        Ten short sequences are compared with the module's own call, as in `from_jax`.
         """
-        from jax_extract.checkpoints.live.flax_module import live_black_box
+        from jax_extract.checkpoints.live.flax_module import flax_black_box
         from jax_extract.checkpoints.live.submodules import part_of
 
-        limits.whole_number("width", width, most=limits.MAX_WIDTH)
+        name = float_type(dtype).name
+        declared = Interface(width, name, max_token_norm=max_token_norm, max_length=max_length)
         if submodule is not None:
             module, variables = part_of(module, variables, submodule, width, example)
-        box = live_black_box(module, variables, width, readout, float_type(dtype), seed, batched)
-        return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
+        return cls.of(flax_black_box(module, variables, declared, readout, seed, batched))
 
     @classmethod
     def from_torch(
@@ -183,15 +192,17 @@ class Oracle(BlackBox):
     ) -> "Oracle":
         """Run a copy of a PyTorch module on its own device, in evaluation mode and in `dtype`.
 
-        The module gets [batch, length, width], and the last position of its first output is read.
-        A `transformers` model gets them as `inputs_embeds`, and its config gives `width` and
-        `max_length`. Two small calls are made now, to learn the shape of an answer.
+        The order of its axes is found by experiment, and the last position of its first output is
+        read. A `transformers` model gets `inputs_embeds`, and one of its layers gets its mask and
+        rotary positions. The config gives `width` and `max_length`.
+
+        Ten short sequences are compared with the module's own call, and a mismatch raises
+        `ValueError`.
         """
-        if width is not None:
-            limits.whole_number("width", width, most=limits.MAX_WIDTH)
-        box = torch_black_box(module, width, readout, float_type(dtype), seed)
-        longest = longest_sequence(module) if max_length is None else max_length
-        return cls.of(box, max_token_norm=max_token_norm, max_length=longest, max_batch=max_batch)
+        width, max_length = declared_shape(module, width, max_length)
+        name = float_type(dtype).name
+        declared = Interface(width, name, None, None, max_token_norm, max_length, max_batch)
+        return cls.of(torch_black_box(module, declared, readout, seed))
 
     def with_noise(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_extract import limits
 from jax_extract.arithmetic import Real
+from jax_extract.engine.devices import Settings
 from jax_extract.engine.hosted import batched_backend, mpmath_backend
 from jax_extract.engine.jitted import jitted_backend
 from jax_extract.engine.noise import Distortion
@@ -76,19 +77,19 @@ class BlackBox(Interface):
 def from_jax(
     fn: Callable[..., Any], params: Any, width: int, dtype: Any, outputs: int | None
 ) -> BlackBox:
-    fn, kind = _callable(fn), float_type(dtype)
-    with_params = (lambda _, X: fn(X)) if params is None else _hashable(fn)
-    backend = jitted_backend(with_params, params, kind, _answer_shape(outputs))
+    """Wraps one of our own functions `fn(params, X)`, which need none of the user's settings."""
+    kind = float_type(dtype)
+    backend = jitted_backend(fn, params, kind, answer_shape(outputs), Settings())
     return BlackBox(width, kind.name, None, outputs, _backend=backend)
 
 
 def from_batched(fn: Callable[..., Any], width: int, dtype: Any, outputs: int | None) -> BlackBox:
-    backend = batched_backend(_callable(fn), float_type(dtype), _answer_shape(outputs))
+    backend = batched_backend(require_function(fn), float_type(dtype), answer_shape(outputs))
     return BlackBox(width, float_type(dtype).name, None, outputs, _backend=backend)
 
 
 def from_mpmath(fn: Callable[..., Any], width: int, digits: int, outputs: int | None) -> BlackBox:
-    backend = mpmath_backend(_callable(fn), digits, _answer_shape(outputs))
+    backend = mpmath_backend(require_function(fn), digits, answer_shape(outputs))
     return BlackBox(width, None, digits, outputs, _backend=backend)
 
 
@@ -105,19 +106,11 @@ def float_type(dtype: Any) -> np.dtype:
     raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
 
 
-def _answer_shape(outputs: int | None) -> tuple[int, ...]:
+def answer_shape(outputs: int | None) -> tuple[int, ...]:
     return () if outputs is None else (outputs,)
 
 
-def _callable(fn: Any) -> Callable[..., Any]:
+def require_function(fn: Any) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"the black box must be a function, not {type(fn).__name__}")
-    return fn
-
-
-def _hashable(fn: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        hash(fn)
-    except TypeError:
-        return lambda params, X: fn(params, X)
     return fn

@@ -1,6 +1,7 @@
 """Where jitted work runs: the devices in use, and arrays spread over them."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -17,14 +18,49 @@ _ACTIVATION_ALLOWANCE = 256
 """An accelerator's chunk takes this fraction of its memory; the black box needs the rest."""
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Let float64 be float64, and keep float32 matmuls out of TF32 and bfloat16.
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The settings of JAX that change what a function computes. The defaults suit our own code.
 
-    JAX's settings are thread-local, so every call into JAX enters this anew.
+    Attributes:
+        x64: Whether 64-bit types exist. This also decides which numbers a key draws.
+        mesh: The mesh of `jax.set_mesh`, or None.
     """
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        yield
+
+    x64: bool = True
+    mesh: Mesh | None = None
+
+    @classmethod
+    def current(cls) -> "Settings":
+        """Returns the settings that the caller has now."""
+        has_mesh = not jax.sharding.get_abstract_mesh().empty
+        return cls(jax.enable_x64.value, jax.sharding.get_mesh() if has_mesh else None)
+
+    def allowing(self, dtype: np.dtype) -> "Settings":
+        """Returns these settings, with x64 turned on only if numbers of this type need it."""
+        return dataclasses.replace(self, x64=self.x64 or dtype == np.float64)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Applies the settings, and keeps float32 matmuls out of TF32 and bfloat16.
+
+        JAX's settings are thread-local, so every call into JAX enters this anew.
+        """
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.enable_x64(self.x64))
+            stack.enter_context(jax.default_matmul_precision("highest"))
+            has_mesh = not jax.sharding.get_abstract_mesh().empty
+            if has_mesh or self.mesh is not None:
+                with contextlib.suppress(
+                    ValueError
+                ):  # A caller's `jit` keeps the mesh that it has.
+                    stack.enter_context(jax.set_mesh(self.mesh))
+            yield
+
+
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    """Lets our own code run in true float64 and float32, outside any mesh that the user has set."""
+    return Settings().applied()
 
 
 def current() -> tuple[jax.Device, ...]:
@@ -54,7 +90,19 @@ def sharding(devices: tuple[jax.Device, ...], split: bool) -> NamedSharding:
 
 def place(array: Any, devices: tuple[jax.Device, ...], split: bool = False) -> jax.Array:
     """Put on the devices an array of which every host holds the same copy."""
-    target = sharding(devices, split)
+    return _put(array, sharding(devices, split))
+
+
+def place_on_mesh(array: Any, mesh: Mesh) -> jax.Array:
+    """Copies an array to every device of a user's mesh."""
+    target = NamedSharding(mesh, PartitionSpec())
+    return jax.device_put(array, target) if isinstance(array, jax.Array) else _put(array, target)
+
+
+def _put(array: Any, target: NamedSharding) -> jax.Array:
+    if isinstance(array, np.ndarray):
+        # JAX remembers the float32 form of an array that a function closed over with x64 off.
+        array = array.view()
     if target.is_fully_addressable:
         return jax.device_put(array, target)
     array = np.asarray(array)

@@ -78,13 +78,29 @@ def chunk_sizes(count: int, length: int, token_bytes: int, budget: int) -> list[
 
 
 def jitted_backend(
-    fn: Callable[[Any, Array], Any], params: Any, dtype: np.dtype, answer_shape: tuple[int, ...]
+    fn: Callable[[Any, Array], Any],
+    params: Any,
+    dtype: np.dtype,
+    answer_shape: tuple[int, ...],
+    settings: devices.Settings,
 ) -> Backend:
-    """Answer batches with `fn(params, X)` on the devices that are current now."""
-    in_use = devices.current()
-    budget = devices.chunk_bytes(in_use)
-    with devices.full_precision():
-        params = jax.tree.map(lambda leaf: devices.place(leaf, in_use), params)
+    """Answers batches with `fn(params, X)`, under `settings`, on the devices that are current now.
+
+    If the settings hold a mesh, the function decides how that is used. Its parameters then keep
+    their sharding, and every device of the mesh gets every sequence.
+    """
+    mesh = settings.mesh
+    in_use = devices.current() if mesh is None else tuple(mesh.devices.flat)
+    budget = devices.chunk_bytes(in_use) // (1 if mesh is None else len(in_use))
+
+    def placed(leaf: Any) -> jax.Array:
+        if mesh is None:
+            return devices.place(leaf, in_use)
+        is_on_mesh = getattr(getattr(leaf, "sharding", None), "mesh", None) == mesh
+        return leaf if is_on_mesh else devices.place_on_mesh(leaf, mesh)
+
+    with settings.applied():
+        params = jax.tree.map(placed, params)
 
     def chunks(rows: np.ndarray, length: int, width: int) -> Iterator[jax.Array]:
         """Rows on the devices, a chunk at a time. The last is padded with its final row."""
@@ -107,9 +123,14 @@ def jitted_backend(
         parts = chunks(indices, copies + 1, batch.q.shape[1])
         return (build_chunk(u, q, part, copies, dtype) for part in parts)
 
+    def launch(X: jax.Array) -> jax.Array:
+        X = X if mesh is None else devices.place_on_mesh(X, mesh)
+        with settings.applied():
+            return answer_chunk(fn, answer_shape, params, X)
+
     def answer(batch: Batch) -> np.ndarray:
         with devices.full_precision():
-            pending = [answer_chunk(fn, answer_shape, params, X) for X in tokens(batch)]
+            pending = [launch(X) for X in tokens(batch)]
             answers = np.concatenate([devices.fetch(part) for part in pending])[: len(batch)]
         return answers.astype(np.float64).reshape(len(batch), -1)
 

@@ -215,7 +215,8 @@ def test_every_kernel_lowers_for_cuda_at_full_precision_with_no_host_callback(na
 
 def test_the_list_of_kernels_is_complete():
     sources = Path(jitted.__file__).parents[1].rglob("*.py")
-    text = "".join(path.read_text("utf-8") for path in sources)
+    # The checkpoint code jits only a user's function or an export, to compare its answers.
+    text = "".join(path.read_text("utf-8") for path in sources if "checkpoints" not in path.parts)
     count = text.count("jax.jit") - 1 + text.count("= mapped(") + text.count("= summed(")
     count += 1  # The polish chooses between two kernels in one call.
     assert count == len({entry[0] for entry in kernels().values()})

@@ -1,118 +1,181 @@
 """A black box from a Flax module that is in memory."""
 
-import inspect
-from collections.abc import Callable
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import nnx
 
+from jax_extract.checkpoints.live.comparison import LENGTH, Probes
+from jax_extract.checkpoints.live.flax_modes import Apply, evaluating
+from jax_extract.checkpoints.live.jax_function import OwnCall, jax_black_box
 from jax_extract.checkpoints.running.readout import choose_readout
-from jax_extract.engine import devices
-from jax_extract.engine.blackbox import BlackBox, from_jax
+from jax_extract.engine.blackbox import BlackBox, Interface
+from jax_extract.engine.devices import Settings
 
-_PROBE_LENGTHS = (2, 3)
-_Apply = Callable[[Any, jax.Array], Any]
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_TRAINING_ERRORS = (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError)
 
 
-def live_black_box(
-    module: Any,
-    variables: Any,
-    width: int,
-    readout: Any,
-    dtype: np.dtype,
-    seed: int,
-    batched: bool | None = None,
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """One way to give a module a sequence, and to read its output at the last token.
+
+    Attributes:
+        batched: Whether the sequence gets a batch axis of 1.
+        shapes: The shapes of the output, without that axis, for sequences of 2 and of 3 tokens.
+    """
+
+    apply: Apply
+    batched: bool
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+    def output(self, state: Any, X: jax.Array) -> jax.Array:
+        output = self.apply(state, X[None] if self.batched else X)
+        return output[0] if self.batched and output.shape[:1] == (1,) else output
+
+    @property
+    def every_position(self) -> bool:
+        return self.shapes[0] != self.shapes[1]
+
+    @property
+    def last_shape(self) -> tuple[int, ...]:
+        return self.shapes[0][1:] if self.every_position else self.shapes[0]
+
+    def last(self, state: Any, X: jax.Array) -> jax.Array:
+        output = self.output(state, X)
+        return (output[-1] if self.every_position else output).ravel()
+
+
+def flax_black_box(
+    module: Any, variables: Any, declared: Interface, readout: Any, seed: int, batched: bool | None
 ) -> BlackBox:
-    apply, state = _as_function(module, variables)
-
-    def cast(leaf: Any) -> Any:
-        floating = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-        return np.asarray(leaf).astype(dtype) if floating else leaf
-
-    state = jax.tree.map(cast, state)
-    apply, shapes = _on_one_sequence(apply, state, width, dtype, batched)
-    every_position = shapes[0] != shapes[1]
-    last = shapes[0][1:] if every_position else shapes[0]
-    if sum(size > 1 for size in last) > 1:
+    """Wraps a module in the declared precision, and compares it with the module as it is."""
+    apply, own_state = evaluating(module, variables)
+    dtype = np.dtype(declared.dtype)
+    stored = _main_dtype(own_state) or dtype
+    state = own_state if dtype == stored else _cast(own_state, dtype)
+    own_dtype = jax.dtypes.canonicalize_dtype(stored)
+    try:
+        reading = _find_reading(apply, state, declared, batched)
+    except ValueError:
+        if dtype == own_dtype:
+            raise
+        # If only the new precision is at fault, the comparison below says so.
+        as_it_is = dataclasses.replace(declared, dtype=own_dtype.name)
+        reading = _find_reading(apply, own_state, as_it_is, batched)
+    if sum(size > 1 for size in reading.last_shape) > 1:
         raise ValueError(
-            f"the module must give a number or a vector at the last token, not shape {last}"
+            "the module must give a number or a vector at the last token, not shape "
+            f"{reading.last_shape}"
         )
-    outputs = int(np.prod(last))
+    outputs = int(np.prod(reading.last_shape))
     vector = choose_readout(readout, outputs, seed)
 
     def forward(params: Any, X: jax.Array) -> jax.Array:
-        answer = apply(params[0], X)
-        answer = (answer[-1] if every_position else answer).ravel()
+        answer = reading.last(params[0], X)
         return answer if vector is None else answer @ params[1]
 
-    params = state, None if vector is None else vector.astype(dtype)
-    return from_jax(forward, params, width, dtype, outputs if vector is None else None)
+    vector = None if vector is None else vector.astype(dtype)
+    declared = dataclasses.replace(declared, outputs=outputs if vector is None else None)
+    own = OwnCall(forward, (own_state, vector), own_dtype)
+    return jax_black_box(forward, (state, vector), declared, own)
 
 
-def _on_one_sequence(
-    apply: _Apply, state: Any, width: int, dtype: np.dtype, batched: bool | None
-) -> tuple[_Apply, list[tuple[int, ...]]]:
-    """With or without a batch axis, and the shapes of its answers at two lengths."""
-
-    def in_a_batch(state: Any, X: jax.Array) -> Any:
-        answer = apply(state, X[None])
-        return answer[0] if answer.shape[:1] == (1,) else answer
-
-    ways = {False: apply, True: in_a_batch}
-    ways = ways if batched is None else {batched: ways[batched]}
-    working, errors = [], []
-    for way in ways.values():
-        try:
-            with devices.full_precision():
-                sequences = [jax.ShapeDtypeStruct((n, width), dtype) for n in _PROBE_LENGTHS]
-                working.append((way, [jax.eval_shape(way, state, X).shape for X in sequences]))
-        except Exception as error:  # Whatever the module raises, the arguments did not suit it.
-            errors.append(error)
-    if not working:
-        tried = " or ".join(f"[{'1, ' * each}length, {width}]" for each in ways)
-        raise ValueError(
-            f"the module does not run on one sequence {tried}: {errors[0]}"
-        ) from errors[0]
-    # A module that takes [:, -1] of one sequence runs, and gives a column in place of a token.
-    return working[-1 if len(working) > 1 and _disagree(working, state, width, dtype) else 0]
+def _is_float(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and str(leaf.dtype) in _FLOATS
 
 
-def _disagree(working: list[tuple[_Apply, Any]], state: Any, width: int, dtype: np.dtype) -> bool:
-    """Whether the batch axis matters, and the module attends only when it has one."""
-    (plain, shapes), (batched, others) = working
-    if shapes != others:
-        return bool(shapes[0] == (_PROBE_LENGTHS[0],) or others[0] == others[1] != shapes[0])
-    X = np.random.default_rng(0).standard_normal((2, _PROBE_LENGTHS[1], width)).astype(dtype)
-    X[1, -1] = X[0, -1]
-
-    def attends(way: _Apply) -> bool:
-        with devices.full_precision():
-            first, second = (np.atleast_1d(way(state, each)) for each in X)
-        at = -1 if shapes[0] != shapes[1] else ...
-        return not np.array_equal(first[at], second[at])
-
-    return not attends(plain) and attends(batched)
+def _main_dtype(state: Any) -> np.dtype | None:
+    """Returns the floating-point type in which most of the weights are stored."""
+    sizes: collections.Counter[np.dtype] = collections.Counter()
+    for leaf in filter(_is_float, jax.tree.leaves(_parameters(state))):
+        sizes[leaf.dtype] += leaf.size
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _as_function(module: Any, variables: Any) -> tuple[_Apply, Any]:
-    """The module as a pure function of its state and a sequence, with no dropout or decoding."""
-    if isinstance(module, nnx.Module):
-        if variables is not None:
-            raise ValueError("an NNX module holds its own variables; pass none")
-        copy = nnx.clone(module)
-        copy.set_attributes(deterministic=True, decode=False, raise_if_not_found=False)
-        graph, state = nnx.split(copy)
-        return lambda state, X: nnx.merge(graph, state, copy=True)(X), state
-    if not isinstance(module, linen.Module):
-        raise TypeError(f"expected a linen or NNX module, not {type(module).__name__}")
-    if variables is None:
-        raise ValueError("a linen module needs its variables")
-    accepted = inspect.signature(module.__call__).parameters
-    options = {"deterministic": True} if "deterministic" in accepted else {}
-    if getattr(module, "deterministic", None) is not None:
-        module, options = module.clone(deterministic=True), {}
-    variables = variables if "params" in variables else {"params": variables}
-    return lambda state, X: module.apply(state, X, **options), variables
+def _parameters(state: Any) -> Any:
+    return nnx.filter_state(state, nnx.Param) if isinstance(state, nnx.State) else state["params"]
+
+
+def _cast(state: Mapping[Any, Any], dtype: np.dtype) -> Any:
+    """Casts the parameters. Other variables, such as rotary frequencies, never lose digits."""
+    parameters = {id(leaf) for leaf in jax.tree.leaves(_parameters(state))}
+
+    def cast(leaf: Any) -> Any:
+        if _is_float(leaf) and (id(leaf) in parameters or leaf.dtype.itemsize < dtype.itemsize):
+            return np.asarray(leaf).astype(dtype)
+        return leaf
+
+    return jax.tree.map(cast, state)
+
+
+def _find_reading(apply: Apply, state: Any, declared: Interface, batched: bool | None) -> _Reading:
+    """Finds by experiment whether the module wants a batch axis, unless `batched` says so."""
+    dtype = np.dtype(declared.dtype)
+    sequences = [jax.ShapeDtypeStruct((n, declared.width), dtype) for n in (LENGTH - 1, LENGTH)]
+    choices = [False, True] if batched is None else [batched]
+    working = []
+    errors = []
+    with Settings.current().allowing(dtype).applied():
+        for choice in choices:
+            output = functools.partial(_Reading(apply, choice).output, state)
+            try:
+                shapes = tuple(jax.eval_shape(output, X).shape for X in sequences)
+                working.append(_Reading(apply, choice, shapes))
+            except Exception as error:  # Whatever the module raises, the arguments did not suit it.
+                errors.append(error)
+        if len(working) == 2:
+            return _better_reading(working[0], working[1], state, declared)
+    if working:
+        return working[0]
+    for failure in errors:
+        if isinstance(failure, _TRAINING_ERRORS):
+            raise ValueError(
+                f"a part of the module is still in training mode: {failure}. Build that part with "
+                "deterministic=True or use_running_average=True, or make the call that you want "
+                "in a function for Oracle.from_jax"
+            ) from failure
+    tried = " or ".join(f"[{'1, ' * choice}length, {declared.width}]" for choice in choices)
+    raise ValueError(f"the module does not run on one sequence {tried}: {errors[0]}") from errors[0]
+
+
+def _better_reading(
+    plain: _Reading, batched: _Reading, state: Any, declared: Interface
+) -> _Reading:
+    """Chooses for a module that runs both without a batch axis and with one."""
+    if plain.shapes != batched.shapes:
+        # A module that takes [:, -1] of one sequence runs, and gives a column in place of a token.
+        gives_column = plain.shapes[0] == (LENGTH - 1,)
+        pools_batch = plain.every_position and not batched.every_position
+        return batched if gives_column or pools_batch else plain
+    dtype = np.dtype(declared.dtype)
+    probes = Probes.draw(declared.width, [dtype], declared.max_token_norm)
+    X = probes.tokens.astype(dtype)
+    X[1, -1] = X[0, -1]  # These two then differ only in their earlier tokens.
+
+    def answers(reading: _Reading) -> np.ndarray:
+        return np.asarray(jax.lax.map(functools.partial(reading.last, state), X), np.float64)
+
+    without, with_axis = answers(plain), answers(batched)
+    if np.array_equal(with_axis[0], with_axis[1]) or not probes.mismatch(without, with_axis, False):
+        return plain
+    if np.array_equal(without[0], without[1]):
+        return batched
+    try:
+        together = np.asarray(batched.apply(state, jnp.asarray(X)), np.float64)
+        together = together[:, -1] if batched.every_position else together
+        if probes.mismatch(with_axis, together.reshape(with_axis.shape), False):
+            return plain
+    except Exception:  # A module that cannot take a larger batch was not written for one.
+        return plain
+    raise ValueError(
+        f"the module computes one function on [length, {declared.width}] and another on "
+        f"[1, length, {declared.width}]. Pass batched=False or batched=True, as you call it"
+    )

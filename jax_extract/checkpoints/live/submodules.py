@@ -1,7 +1,6 @@
 """A named part of a Flax model that is in memory, with its own variables."""
 
 import contextlib
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 from flax import linen, nnx
 
 from jax_extract.checkpoints.files.tree import Key, key_of
+from jax_extract.checkpoints.live.flax_modes import evaluating
 
 _LENGTH = 3
 
@@ -49,16 +49,14 @@ def _traced(model: linen.Module, variables: Any, width: int, example: Any) -> di
             parts[context.module.path] = context.module.clone(parent=None, name=None)
         return call(*arguments, **options)
 
-    accepted = inspect.signature(model.__call__).parameters
-    modes: dict[str, Any] = {"deterministic": True, "train": False, "training": False}
-    modes = {name: value for name, value in modes.items() if name in accepted}
+    apply, variables = evaluating(model, variables)
     forms = [((1, _LENGTH, width), "float32"), ((1, _LENGTH), "int32")]
     forms += [(shape[1:], dtype) for shape, dtype in forms]
     for X in [jax.ShapeDtypeStruct(*form) for form in forms] if example is None else [example]:
         parts.clear()
         failing = contextlib.suppress(Exception) if example is None else contextlib.nullcontext()
         with failing, linen.intercept_methods(note):
-            jax.eval_shape(lambda X: model.apply(variables, X, **modes), X)
+            jax.eval_shape(lambda X: apply(variables, X), X)
             return parts
     raise ValueError(
         "the model runs on neither embeddings nor token ids; give an input as example="

@@ -1,88 +1,224 @@
 """A black box from a PyTorch module. PyTorch is imported only when one is given."""
 
-import copy
-import inspect
-from collections.abc import Callable
-from typing import Any
+import collections
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from jax_extract.checkpoints.live import transformers_parts
+from jax_extract.checkpoints.live.comparison import Probes, spacing
+from jax_extract.checkpoints.live.torch_arguments import caller, takes_embeddings, unwrapped
+from jax_extract.checkpoints.live.torch_axes import Axes, find_axes, find_batch_axes
+from jax_extract.checkpoints.live.torch_copy import borrowed, copied
 from jax_extract.checkpoints.running.readout import choose_readout
-from jax_extract.engine.blackbox import BlackBox, from_batched
+from jax_extract.engine.blackbox import BlackBox, Interface, from_batched
 
-_PROBES = (2, 3), (2, 5)
-"""Batches and lengths that tell the axes of an answer apart."""
-
-_LIBRARY_OPTIONS = {"use_cache": False, "logits_to_keep": 1}
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_Answers: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
-def torch_black_box(
-    module: Any, width: int | None, readout: Any, dtype: np.dtype, seed: int
-) -> BlackBox:
+@dataclasses.dataclass(frozen=True)
+class _Original:
+    """The user's model, with what its own calls have shown.
+
+    Attributes:
+        dtype: The type in which most of its weights are stored.
+        answers: Its answers to the probes, each from a call of its own.
+    """
+
+    module: Any
+    dtype: str
+    axes: Axes
+    probes: Probes
+    answers: np.ndarray
+
+
+def declared_shape(
+    module: Any, width: int | None, max_length: int | None
+) -> tuple[int, int | None]:
+    """Returns the width and the longest sequence, from the config unless they are given."""
     if not any(kind.__module__.startswith("torch.") for kind in type(module).__mro__):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    model = unwrapped(module)
+    if width is None:
+        width = transformers_parts.token_width(model)
+    if width is None:
+        raise ValueError("give width, the length of a token")
+    if max_length is None:
+        max_length = transformers_parts.longest_sequence(module, model)
+    return width, max_length
+
+
+def torch_black_box(module: Any, declared: Interface, readout: Any, seed: int) -> BlackBox:
+    """Wraps a copy of a module in the declared precision, if it answers as the module does."""
     import torch
 
-    if (width := width or getattr(getattr(module, "config", None), "hidden_size", None)) is None:
-        raise ValueError("give width, the length of a token")
-    kind = getattr(torch, dtype.name)
-    module = copy.deepcopy(module).to(kind).eval()
-    device, call = next((each.device for each in module.parameters()), "cpu"), _caller(module)
-
-    def run(X: np.ndarray) -> Any:
-        with torch.inference_mode():
-            return call(torch.from_numpy(X.astype(np.float64)).to(device, kind))
-
-    try:
-        shapes = [tuple(run(np.ones((*shape, width))).shape) for shape in _PROBES]
-    except Exception as error:  # Whatever the module raises, the arguments did not suit it.
-        raise ValueError(f"the module does not run on [batch, length, {width}]: {error}") from error
-    every_position = shapes[0] != shapes[1]
-    last = shapes[0][1 + every_position :]
-    if (
-        shapes[0][: 1 + every_position] != _PROBES[0][: 1 + every_position]
-        or sum(n > 1 for n in last) > 1
-    ):
-        raise ValueError(
-            "the module must give a number or a vector for each sequence or token, and gave shape "
-            f"{shapes[0]} for {(*_PROBES[0], width)}"
-        )
-    outputs = int(np.prod(last))
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        module = module.module  # Its own call would wait for the other processes.
+    original = _observe(module, declared)
+    outputs = original.answers.shape[1]
     vector = choose_readout(readout, outputs, seed)
+    try:
+        answers = _faithful_copy(original, str(declared.dtype), declared.max_batch)
+    except ValueError as error:
+        raise ValueError(f"{error}. {_advice(original, declared)}") from error
 
     def answer(X: np.ndarray) -> np.ndarray:
-        found = run(X)[:, -1] if every_position else run(X)
-        found = found.reshape(len(X), -1).to("cpu", torch.float64).numpy()
-        return found if vector is None else found @ vector
+        return answers(X) if vector is None else answers(X) @ vector
 
-    return from_batched(answer, width, dtype, outputs if vector is None else None)
-
-
-def longest_sequence(module: Any) -> int | None:
-    """What the config of a `transformers` model allows."""
-    return getattr(getattr(module, "config", None), "max_position_embeddings", None)
+    box = from_batched(answer, declared.width, declared.dtype, outputs if vector is None else None)
+    return dataclasses.replace(box, **vars(declared) | {"outputs": box.outputs})
 
 
-def _caller(module: Any) -> Callable[[Any], Any]:
-    """The module as a function from [batch, length, width] to one tensor, with its batch first."""
+def _observe(module: Any, declared: Interface) -> _Original:
+    """Calls the user's own model on the probes, one sequence at a time."""
+    sizes = collections.Counter[str]()
+    for parameter in module.parameters():
+        sizes[str(parameter.dtype).removeprefix("torch.")] += parameter.numel()
+    stored = [name for name in _FLOATS if sizes[name]]
+    dtype = max(stored, key=sizes.__getitem__, default="float32")
+    # An accelerator may multiply float32 as TF32, which has the digits of float16.
+    hardware = [] if _device(module).type == "cpu" else ["float16"]
+    dtypes = [dtype, declared.dtype, *stored, *hardware]
+    probes = Probes.draw(declared.width, dtypes, declared.max_token_norm)
+    call = caller(module)
+    errors = []
+    # A model with no parameters, or with a cast at its entrance, may want any type of token.
+    for name in dict.fromkeys([dtype, *stored, str(declared.dtype)]):
+        X = _tensor(probes.tokens, module, name)
+        try:
+            with borrowed(module), _plain_mode(X.device):
+                axes = find_axes(call, X, takes_embeddings(module))
+                return _Original(module, name, axes, probes, axes.one_by_one(call, X))
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _faithful_copy(original: _Original, dtype: str, max_batch: int | None) -> _Answers:
+    """Returns the first way of running a copy in `dtype` that gives the original's answers.
+
+    Whole batches are tried first. A model that refuses them, or lets their sequences affect each
+    other, gets one sequence at a time.
+    """
+    probes = original.probes
+    is_coarser = spacing(dtype) > spacing(original.dtype)
+    step = max_batch or len(probes.tokens)
+    batches = [probes.tokens[start : start + step] for start in range(0, len(probes.tokens), step)]
+    troubles = []
+    for dtype_of in _casts(original.dtype, dtype):
+        twin = copied(original.module, dtype_of)
+        if dtype == "float64":
+            transformers_parts.allow_float64(twin)
+        for together in (True, False):
+            try:
+                answers = _runner(twin, original, dtype, together)
+                found = np.concatenate([answers(X) for X in batches])
+                mismatch = probes.mismatch(original.answers, found, is_coarser)
+            except Exception as error:  # Whatever it raises, this way does not suit the module.
+                troubles.append(f"fails with: {str(error).rstrip('.')}")
+                continue
+            if not mismatch:
+                return answers
+            troubles.append(f"gives answers that are {mismatch:.1e} off the module's own")
+        del twin  # The next copy needs the memory.
+    raise ValueError(f"a copy of the module in {dtype} {troubles[1]}")
+
+
+def _casts(stored: str, wanted: str) -> list[Callable[[Any], Any]]:
+    """Returns the rules for the type of each tensor in a copy, the most faithful first.
+
+    Parameters take the wanted type. A buffer, such as the frequencies of rotary positions, is often
+    kept more precisely than the weights on purpose. So it loses digits only if the model does not
+    run otherwise, and a complex one stays complex.
+    """
     import torch
 
-    accepted = inspect.signature(module.forward).parameters
-    length_first = not next((m.batch_first for m in module.modules() if _is_stock(m)), True)
-    # A module of the user's own may turn its inputs round itself, for the stock layers inside it.
-    length_first &= type(module).__module__.startswith("torch.")
+    if stored == wanted:
+        return [lambda tensor: tensor.dtype]
+    target = getattr(torch, wanted)
+    floats = [getattr(torch, name) for name in _FLOATS]
 
-    def call(X: Any) -> Any:
-        if "inputs_embeds" in accepted:
-            options = {name: value for name, value in _LIBRARY_OPTIONS.items() if name in accepted}
-            return module(inputs_embeds=X, **options)[0]
-        X = X.transpose(0, 1) if length_first else X
-        found = module(X, X, X) if isinstance(module, torch.nn.MultiheadAttention) else module(X)
-        found = found if isinstance(found, torch.Tensor) else found[0]
-        return found.transpose(0, 1) if length_first else found
+    def parameters_only(tensor: Any) -> Any:
+        is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.dtype in floats
+        return target if is_weight else tensor.dtype
 
-    return call
+    def widening_buffers(tensor: Any) -> Any:
+        if tensor.is_complex():
+            return torch.promote_types(tensor.dtype, target)
+        is_narrower = tensor.dtype in floats and tensor.dtype.itemsize < target.itemsize
+        return target if is_narrower else parameters_only(tensor)
+
+    def buffers_like_weights(tensor: Any) -> Any:
+        return target if tensor.dtype == getattr(torch, stored) else parameters_only(tensor)
+
+    return [widening_buffers, buffers_like_weights, parameters_only]
 
 
-def _is_stock(module: Any) -> bool:
-    return type(module).__module__.startswith("torch.") and hasattr(module, "batch_first")
+def _runner(twin: Any, original: _Original, dtype: str, together: bool) -> _Answers:
+    """Returns a function from NumPy [batch, length, width] to [batch, outputs]."""
+    call = caller(twin, economical=together)
+    tensor = functools.partial(_tensor, module=twin, dtype=dtype)
+    axes = original.axes
+    if together:
+        transformers_parts.allow_batches(unwrapped(twin))
+        pair = tensor(original.probes.tokens[:2])
+        with _plain_mode(pair.device):
+            batch_axes = find_batch_axes(axes, call, pair)
+
+    def answers(sequences: np.ndarray) -> np.ndarray:
+        X = tensor(sequences)
+        with _plain_mode(X.device):
+            if together and len(X) > 1:
+                return batch_axes.answers(call, X)
+            return axes.one_by_one(call, X)
+
+    return answers
+
+
+def _advice(original: _Original, declared: Interface) -> str:
+    """Tells by experiment whether the precision or the copying is at fault."""
+    if declared.dtype != original.dtype:
+        with contextlib.suppress(ValueError):
+            _faithful_copy(original, original.dtype, declared.max_batch)
+            return (
+                "The module depends on the type of its numbers, as through an autocast or a fixed "
+                f'dtype inside it. Pass dtype="{original.dtype}", in which a copy does agree'
+            )
+    return (
+        "The module keeps state between calls or outside itself, or has an eval() of its own that "
+        "has not been called. Call it yourself, and pass that function to Oracle.from_batched"
+    )
+
+
+def _device(module: Any) -> Any:
+    """Returns the device for tokens. An offloaded model has none, and moves its inputs itself."""
+    import torch
+
+    held = (each.device for each in module.parameters() if not each.is_meta)
+    return next(held, torch.device("cpu"))
+
+
+def _tensor(X: np.ndarray, module: Any, dtype: str) -> Any:
+    import torch
+
+    return torch.from_numpy(X.astype(np.float64)).to(_device(module), getattr(torch, dtype))
+
+
+@contextlib.contextmanager
+def _plain_mode(device: Any) -> Iterator[None]:
+    """Turns off gradients, compiling, and an autocast round the caller, which `dtype` overrules."""
+    import torch
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        # Queries come in many shapes, and each would be compiled. Older versions have no switch.
+        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
