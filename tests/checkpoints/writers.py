@@ -281,5 +281,7 @@ def written(name, rng, sizes=None):
         config |= {writer.bias_option: bool(biased)} if writer.bias_option else {}
     elif writer.rotary:
         assume["rotary"] = BASE
+    if (layout := name.split()[0]) in ("nanodo", "nanogpt", "t5x", "uva"):
+        assume["layout"] = layout
     assume |= {"heads": heads} if writer.needs_heads else {}
     return Written(writer, layers, table, prefixes, arrays, config, assume)

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_extract.checkpoints.files import hub
 from jax_extract.checkpoints.files.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from jax_extract.checkpoints.files.formats import shard_names
+from jax_extract.checkpoints.files.formats import is_index, shard_names
 from jax_extract.checkpoints.files.locate import FINISHED, Checkpoint
+from jax_extract.checkpoints.files.model_folder import WEIGHT_FILES, weights_file
 from jax_extract.checkpoints.files.orbax_folder import is_orbax
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.ot", "*.h5", "*.onnx", "*.gguf", "onnx", "openvino")
@@ -37,9 +37,7 @@ class Plan(NamedTuple):
     @property
     def marker(self) -> str:
         """The file whose presence tells a reader that the copy is whole."""
-        markers = (
-            Path(self.weights, name) for name in ("", FINISHED, "_METADATA", *hub.WEIGHT_FILES)
-        )
+        markers = (Path(self.weights, name) for name in ("", FINISHED, "_METADATA", *WEIGHT_FILES))
         return next((m.as_posix() for m in markers if m.as_posix() in self.names), self.names[0])
 
 
@@ -56,9 +54,9 @@ def plan_for(checkpoint: Checkpoint) -> Plan:
         return Plan(source.parent, names, source.name, "", orbax)
     entries = set(os.listdir(source))
     skipped = {".git", ".cache"}
-    if read := [source / name for name in hub.WEIGHT_FILES if (source / name).is_file()]:
+    if read := weights_file(source):
         weights = {name for name in entries if name.endswith(_WEIGHTS)}
-        skipped |= weights - {*_with_shards(read[0]), ADAPTER_WEIGHTS}
+        skipped |= weights - {*_with_shards(read), ADAPTER_WEIGHTS}
         skipped |= {name for other in _OTHER_WEIGHTS for name in fnmatch.filter(entries, other)}
     return Plan(source, _files_below(source, sorted(entries - skipped)), "", "", orbax)
 
@@ -75,4 +73,4 @@ def _files_below(root: Path, entries: list[str]) -> list[str]:
 
 
 def _with_shards(file: Path) -> list[str]:
-    return [file.name, *(shard_names(file) if file.name.endswith(".index.json") else ())]
+    return [file.name, *(shard_names(file) if is_index(file.name) else ())]

@@ -3,9 +3,10 @@
 import dataclasses
 import re
 
-from jax_extract.checkpoints.files.adapters import with_adapters
+from jax_extract.checkpoints.files.adapters import merge_adapters
 from jax_extract.checkpoints.files.locate import Checkpoint
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, key_of, natural
+from jax_extract.checkpoints.files.names import unwrapped_name
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, natural
 from jax_extract.checkpoints.layouts import config as declaring
 from jax_extract.checkpoints.layouts.config_file import read_config, without_ignored
 from jax_extract.checkpoints.layouts.finding import Site, sites
@@ -38,8 +39,11 @@ class Catalogue:
         return found if isinstance(found, Layer) else usable(found)
 
     def same_as(self, name: str | None) -> str | None:
-        """A saved layer's name, if it is here. In another format it may go by another."""
-        return name if any(each.name == name for each in self.every) else None
+        """Return a saved layer's name here, if it is here. Wrappers in a name do not count."""
+        if name is None or any(each.name == name for each in self.every):
+            return name
+        same = [e.name for e in self.every if unwrapped_name(e.name) == unwrapped_name(name)]
+        return same[0] if len(same) == 1 else None
 
     def _find(self, wanted: int | str | None) -> Layer | Unread:
         if isinstance(wanted, bool) or not (
@@ -52,9 +56,13 @@ class Catalogue:
             return named[0]
         if str(wanted).isdecimal() and int(str(wanted)) < len(self.layers):
             return self.layers[int(str(wanted))]
-        end = () if wanted is None or str(wanted).lstrip("-").isdecimal() else key_of(wanted)
+        end = (
+            ()
+            if wanted is None or str(wanted).lstrip("-").isdecimal()
+            else unwrapped_name(str(wanted))
+        )
         ending = [
-            [layer for layer in layers if end and key_of(layer.name)[-len(end) :] == end]
+            [layer for layer in layers if end and unwrapped_name(layer.name)[-len(end) :] == end]
             for layers in (self.layers, self.averaged)
         ]
         if len(matches := ending[0] or ending[1]) == 1:
@@ -107,10 +115,11 @@ def _survey(checkpoint: Checkpoint) -> tuple[list[Site], Context]:
     options = without_ignored(declaring.without_declaration(whole.options, assume), assume)
     config = whole._replace(options=options)
     is_unknown = declaring.type_refusal(whole.options) is not None
-    is_gpt2 = declaring.declared_name(options) == "gpt2"
 
     tree = {key: leaf for key, leaf in checkpoint.tree.items() if not _under(key, _OPTIMISER)}
-    adapted = with_adapters(tree, checkpoint.folder, assume.lora_scale, is_gpt2)
+    adapted = merge_adapters(
+        tree, checkpoint.folder, assume, declaring.declared_name(options) or None
+    )
     modules = Modules(adapted.tree)
     every = sites(modules, known_layouts(assume, declaring.declared_family(options)))
     stacks = (None, *declaring.STACKS)

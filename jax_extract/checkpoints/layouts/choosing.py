@@ -7,7 +7,7 @@ from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.axes import Outline, Stacking, outlines
 from jax_extract.checkpoints.layouts.config import Declaration, declared_name, declaring_option
 from jax_extract.checkpoints.layouts.finding import Site
-from jax_extract.checkpoints.layouts.known import NAMING, Layout, layouts_of
+from jax_extract.checkpoints.layouts.known import NAMING, UNCONFIRMED, Layout, layouts_of
 
 
 def layout_at(site: Site, declared: Declaration, assume: Assumptions) -> tuple[Layout, Outline]:
@@ -79,9 +79,18 @@ def _only_reading(site: Site, assume: Assumptions) -> tuple[Layout, Outline]:
     )
     if doubtful and layout.arrays[0].parts == 1 and not assume.layout:
         other = "maxtext" if layout.name == "flax" else layout.name
+        qwen = " (and scale=1/√k as a number, for its Qwen2)" if other == "maxtext" else ""
         raise CheckpointError(
             f"its arrays fit both stock Flax and {other}, which scale scores differently; give "
-            f"--assume layout=flax or layout={other}"
+            f"--assume layout=flax or --assume layout={other}{qwen}"
+        )
+    if layout.name in UNCONFIRMED and assume.layout != layout.name:
+        block = layout.family.block
+        asked = "; a block also needs --assume activation=gelu or gelu_tanh, as ports differ"
+        raise CheckpointError(
+            f"its arrays are named as {layout.name}'s, a layout that has not been run against its "
+            f"own code; to read them so anyway, give --assume layout={layout.name}"
+            f"{asked if block and not block.activation[1] else ''}"
         )
     return layout, outline
 

@@ -141,6 +141,7 @@ class Family(NamedTuple):
         alibi: Whether scores fall in proportion to distance, as in Falcon.
         unscaled: Whether scores go without 1/√k.
         scaled_by_depth: Whether the scores of layer i are divided by i + 1 too.
+        note: What is taken for granted of a code base, for the user to check.
         projections: The keys in `known.DECLARED_LAYOUTS` of the ways in which it is saved. Only a
             family that a config declares has any, and only such a one uses the fields that follow.
         decoder_sizes: The sizes of the decoder, if the model has an encoder too.
@@ -161,6 +162,7 @@ class Family(NamedTuple):
     window: Window | None = None
     unscaled: bool = False
     scaled_by_depth: bool = False
+    note: str = ""
     projections: tuple[str, ...] = ()
     biases: Biases = Biases()
     sizes: Sizes = Sizes()
@@ -193,15 +195,23 @@ NANODO = Family(
 BIG_VISION = NANODO._replace(
     block=Block("LayerNorm_1", "MlpBlock_0.Dense_0", "MlpBlock_0.Dense_1", _TANH)
 )
+LIKE_BIG_VISION = Family(
+    refusals={
+        "block": "its blocks look like big_vision's, whose wiring has not been run against that "
+        "code; to read them so anyway, give --assume layout=big_vision"
+    }
+)
 # nanoGPT has the exact GELU and build-nanogpt the tanh form, under the same names.
 NANOGPT = Family(layer_norm("ln_1"), Block("ln_2", "mlp.c_fc", "mlp.c_proj", ("", None)))
 TIMM = Family(layer_norm("norm1", 1e-6, ""), Block("norm2", "mlp.fc1", "mlp.fc2", ("", "gelu")))
 UVA = Family(post_norm=True)
 MAXTEXT = Family(
-    PreNorm("pre_self_attention_layer_norm", "rms", 1e-6),
+    PreNorm("pre_self_attention_layer_norm", "rms", 1e-5),
     Block("post_self_attention_layer_norm", "mlp.wi_1", "mlp.wo", ("", "silu"), "mlp.wi_0"),
     rotary=Rope(),
     unscaled=True,
+    note="It is read as MaxText's llama2 block: scale 1, plain rotary positions, and SiLU. Its "
+    "other blocks have the same names.",
 )
 T5X = Family(table=Table("relpos_bias", heads_first=True), unscaled=True)
 GEMMA = Family(PreNorm("pre_attention_norm", "rms", 1e-6, offset=1), rotary=Rope())

@@ -113,9 +113,11 @@ LAYOUTS = [
     Layout("t5x", _flax(_STOCK, *_FLAT), families.T5X, _T5X),
     Layout("maxtext", _flax(_STOCK), families.MAXTEXT, _MAXTEXT),
     Layout("maxtext", _flax("qkv_proj out", "d F k", "H k o"), families.MAXTEXT),
-    Layout("big_vision", _flax(_STOCK), families.BIG_VISION, r"/encoderblock(_\d+)?/MlpBlock_0/"),
+    # big_vision's attention is stock Flax, so only the wiring of its blocks has to be asked for.
+    Layout("flax", _flax(_STOCK), families.LIKE_BIG_VISION, r"/encoderblock(_\d+)?/MlpBlock_0/"),
     Layout("flax", _flax(_STOCK)),
     Layout("flax", _flax(_STOCK, *_FLAT)),
+    Layout("big_vision", _flax(_STOCK), families.BIG_VISION),
     Layout("nanodo", _flax("query key value attn_out_proj"), families.NANODO),
     Layout("keras", _flax("query key value attention_output")),
     *(
@@ -152,6 +154,9 @@ LAYOUTS = [
         for layout in DECLARED_LAYOUTS[name]
     ),
 ]
+
+UNCONFIRMED = ("big_vision", "nanodo", "nanogpt", "t5x", "uva")
+"""These have not been run against their own code bases, so they are read only on request."""
 
 NAMING = (
     "name its arrays and their axes, as in --assume query=wq.weight:Hk,d for each of query, key, "

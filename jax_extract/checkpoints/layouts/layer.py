@@ -28,6 +28,7 @@ class Unread(NamedTuple):
 class Layer:
     """Attributes:
     modules: The whole checkpoint, with its adapters merged.
+    adapted: The arrays of the checkpoint that an adapter has changed or added.
     angles, neighbours, alibi: Its positions, as in `Scoring`.
     refusal: Why it cannot be extracted, or None if it can.
     assumption: What the checkpoint does not record, and we take for granted.
@@ -37,6 +38,7 @@ class Layer:
     prefix: Key
     storage: Storage
     modules: Modules = dataclasses.field(repr=False)
+    adapted: frozenset[Key] = dataclasses.field(repr=False)
     family: Family
     config: Config
     assume: Assumptions
@@ -99,9 +101,10 @@ class Layer:
         names = self.family.sizes.layers if self.family.is_declared else ()
         return self.config.whole(self.config.spelling(*names), 0) or None
 
-    def applies_bias(self, name: str, part: str, biases: Biases) -> bool:
-        """Return whether its model applies a bias that the file holds under `name`."""
-        return is_applied(name, part, biases, self.config, self.assume)
+    def applies_bias(self, key: Key, part: str, biases: Biases) -> bool:
+        """Return whether its model applies a bias. An adapter may bring one that it lacks."""
+        name = ".".join(key)
+        return key in self.adapted or is_applied(name, part, biases, self.config, self.assume)
 
     def beside(self, name: Key) -> Tree:
         """The arrays of a module in the same block."""

@@ -32,7 +32,8 @@ _GPT_SIZES = Sizes(
 )
 _UNSCALED = Variant({"scale_attn_weights": False}, {"unscaled": True})
 _WITH_CROSS_ATTENTION = Variant(
-    {"add_cross_attention": True}, {"refusals": {"block": "its blocks hold cross-attention too"}}
+    {"add_cross_attention": True},
+    {"refusals": {"block": "the cross-attention in its blocks is not read"}},
 )
 
 # Encoders
@@ -64,7 +65,9 @@ _DINOV2 = _VIT._replace(
     norm=layer_norm("norm1", 1e-6),
     block=Block("norm2", "mlp.fc1", "mlp.fc2", _GELU, gains=("layer_scale1", "layer_scale2")),
     switches={"use_swiglu_ffn": False},
-    variants=(Variant({"use_swiglu_ffn": True}, {"refusals": {"block": "its MLP is SwiGLU"}}),),
+    variants=(
+        Variant({"use_swiglu_ffn": True}, {"refusals": {"block": "its SwiGLU MLP is not read"}}),
+    ),
     no_effect="layerscale_value apply_layernorm reshape_hidden_states use_mask_token stage_names "
     "out_features out_indices _out_features _out_indices",
 )

@@ -26,7 +26,9 @@ from jax_extract.checkpoints.layouts.tables import TWO_SIDED, find_table, relati
 
 CROSS_ATTENTION = "it is cross-attention, whose keys come from another sequence"
 
-_CROSS = re.compile(r"cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn", re.IGNORECASE)
+_CROSS = re.compile(
+    r"cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn|^MAPHead", re.IGNORECASE
+)
 _MERGED = "Its adapters were merged into its weights."
 _UNBIASED = "The file holds biases that its model does not apply. They are left out."
 
@@ -104,6 +106,7 @@ def _outlined(
         prefix=site.prefix,
         storage=Storage(layout, shape, outline.stacking, arrays, merged=merged),
         modules=context.modules,
+        adapted=context.adapted.merged,
         family=family,
         config=declared.config,
         assume=context.assume,
@@ -121,6 +124,7 @@ def _completed(layer: Layer, site: Site, context: Context) -> Layer:
         _require_run(layer)
         scoring = declared_scoring(prefix, storage.layout, family, config, assume, storage.shape)
     else:
+        strays.require_plain_queries(site.own, assume)  # Before asking for what would not help.
         siblings = context.modules.names(prefix[:-1])
         scoring = assumed_scoring(prefix, storage.layout, siblings, assume, storage.shape)
     table_key, table = find_table(context.modules.tree, prefix, family, storage.stacking)
@@ -195,7 +199,7 @@ def _applied_arrays(layer: Layer) -> Tree:
         if not layer.family.is_declared:
             if part == "query":
                 biases.require_switched_on(layer.config)
-        elif not layer.applies_bias(".".join(key), part, layer.family.biases):
+        elif not layer.applies_bias(layer.prefix + key, part, layer.family.biases):
             del arrays[key]
     return arrays
 

@@ -104,7 +104,7 @@ def assumed_scoring(
         raise CheckpointError("its names are T5's; its relative position bias needs T5's config")
     notes: tuple[str, ...] = (UNRECORDED, _SCALED) if assume.scale is None else (UNRECORDED,)
     if family.unscaled or family.rotary:
-        notes = (f"It is read as {layout.name} saves it.",)
+        notes = (family.note or f"It is read as {layout.name} saves it.",)
     usual = Scoring(shape.key_size**0.5 if family.unscaled else 1.0, notes=notes)
     return _assumed(usual, assume, shape.key_size)
 

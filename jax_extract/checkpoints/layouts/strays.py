@@ -6,7 +6,7 @@ from collections.abc import Iterable, Set
 import numpy as np
 
 from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.tree import Key, Leaf, Tree, key_of
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree, key_of
 from jax_extract.checkpoints.layouts.families import Family
 from jax_extract.checkpoints.layouts.known import Layout
 from jax_extract.checkpoints.layouts.model_types import QK_NORM
@@ -100,6 +100,13 @@ def stray_refusal(
     return None
 
 
+def require_plain_queries(own: Tree, assume: Assumptions) -> None:
+    """Refuse a layer that holds norms for its queries and keys."""
+    for key in sorted(own):
+        if any(map(_QK_NORM.match, key)) and not assume.ignores(*key):
+            raise CheckpointError(f"{QK_NORM} (normalize_qk: {'/'.join(key)})")
+
+
 def recoding_in(keys: Iterable[Key]) -> str | None:
     """Say so if one of these arrays shows that weights are quantised, pruned or reparametrised."""
     for key in sorted(keys):
@@ -129,8 +136,10 @@ def _described(key: Key, layout: Layout) -> str:
 
 def _is_open_mask(key: Key, leaf: Leaf, family: Family) -> bool:
     """Return whether this is a buffer that lets the last token see all the others."""
-    if key not in _MASKS or len(leaf.shape) < 2 or 0 in leaf.shape:
+    if key not in _MASKS or len(leaf.shape) < 2:
         return False
+    if 0 in leaf.shape:
+        return True  # TransformerLens saves an empty one, and makes its mask at each call.
     if family.is_declared and key == ("bias",):
         return True  # The library makes its own mask, and does not load this one.
     mask = leaf.read()

@@ -36,7 +36,7 @@ def _family(activation: str | None = "gelu", epsilon: float = 1e-6) -> Family:
     )
 
 
-_SWIGLU = _family()._replace(refusals={"block": "its MLP is SwiGLU"})
+_SWIGLU = _family()._replace(refusals={"block": "its SwiGLU MLP is not read"})
 
 ARCHITECTURES = {
     _names(): _family(),

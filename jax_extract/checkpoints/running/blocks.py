@@ -136,6 +136,7 @@ def _dense(layer: Layer, block: Block, name: str) -> dict[str, np.ndarray]:
     within = {(name, *key): leaf for key, leaf in own.items()}
     require_nothing_else(layer, "MLP", within, [(name, first.kernel[-1]), (name, "bias")])
     kernel = finite(matrix.read() if first.axes[0] == "d" else matrix.read().T, name)
-    if ("bias",) in own and layer.applies_bias(f"{name}.bias", "out", block.biases):
+    bias_key = (*layer.prefix[:-1], *key_of(name), "bias")
+    if ("bias",) in own and layer.applies_bias(bias_key, "out", block.biases):
         return {"kernel": kernel, "bias": np.atleast_1d(finite(own["bias",].read(), name))}
     return {"kernel": kernel, "bias": np.zeros(kernel.shape[1])}

@@ -98,7 +98,7 @@ def _block(layer: Layer, scope: str) -> Block:
             "extract them one at a time, with no --scope"
         )
     if reason := family.refusals.get("block") or family.refusals.get(scope):
-        raise CheckpointError(f"{reason}{family.chosen_by}, which is not read. {LIVE_ADVICE}")
+        raise CheckpointError(f"{reason}{family.chosen_by}. {LIVE_ADVICE}")
     if family.block is None:
         raise CheckpointError(f"these arrays do not say how their blocks are wired. {LIVE_ADVICE}")
     if scope == "model" and not family.block.final_norm:
