@@ -17,8 +17,10 @@ NOISE_SHARE = 0.4
 
 
 @functools.cache
-def trained_layer(width: int, heads: int, seed: int) -> tuple[SubLayer, dict[str, Any]]:
-    layer = SubLayer(heads, width // heads, last_only=True)
+def trained_layer(
+    width: int, heads: int, seed: int, norm: str | None = None
+) -> tuple[SubLayer, dict[str, Any]]:
+    layer = SubLayer(heads, width // heads, last_only=True, norm=norm)
     return layer, jax.device_get(_train(layer, width, jax.random.key(seed)))
 
 

@@ -2,7 +2,7 @@
 
 from jax_extract.recovery.check import probes
 from jax_extract.recovery.check.evidence import Evidence, glance
-from jax_extract.recovery.diagnosis.causes import length_effect, more_precision
+from jax_extract.recovery.diagnosis.causes import hides_float32, length_effect, more_precision
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import SLACK
@@ -39,10 +39,19 @@ def verdict(problem: Problem, evidence: Evidence) -> Failure | None:
         return Failure(
             Status.INSUFFICIENT_PRECISION, f"{shortfall} {more_precision(problem.survey)}"
         )
-    more = "Raise max_queries" if problem.view.meter.budget else "Give a large max_queries"
     return Failure(
         Status.UNCONFIRMED,
         "A model fits the answers as well as their noise allows, so take the weights to be "
-        f"exposed. It could not be confirmed: {shortfall[0].lower()}{shortfall[1:]} {more}, or "
-        "raise the tolerance.",
+        f"exposed. It could not be confirmed: {shortfall[0].lower()}{shortfall[1:]} "
+        f"{_way_to_confirm(problem)}",
     )
+
+
+def _way_to_confirm(problem: Problem) -> str:
+    """More queries help only where the budget is what held the check back."""
+    meter = problem.view.meter
+    if meter.budget and meter.remaining < meter.spent:
+        return "Raise max_queries, or the tolerance."
+    if hides_float32(problem.survey):
+        return more_precision(problem.survey)
+    return "Raise the tolerance, or compare the model with the true weights."

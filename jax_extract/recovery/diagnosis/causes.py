@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jax_extract.arithmetic import rms
+from jax_extract.engine.magnified import Magnified
 from jax_extract.model.norm import NORM_NAMES
 from jax_extract.recovery.diagnosis.cap import find_bend
 from jax_extract.recovery.diagnosis.identities import Traits, find_window
@@ -27,6 +28,11 @@ _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINE
 READERS = (
     "Unmixing reads that from all of the layer's outputs, and IsolationByValue from one number, in "
     "float32 or better."
+)
+
+IN_FLOAT32 = (
+    "The black box takes float64, but its answers are as rough as float32's. Some part of it may "
+    "compute in that, as Llama's norm does in `transformers`."
 )
 
 _AVERAGING = (
@@ -95,16 +101,19 @@ def require_signal(measured: Survey, tolerance: float, averaging: float) -> None
 
 
 def more_precision(measured: Survey) -> str:
-    """Advice for answers that are too rough. A float64 black box can have parts that are not."""
-    rounding = measured.noise / (rms(measured.answers) or 1)
-    in_float32 = _FLOAT32 / SLACK < rounding < _FLOAT32 * SLACK**2 and not measured.rounded
-    if measured.view.box.dtype == "float64" and in_float32:
-        return (
-            "The black box takes float64, but its answers are as rough as float32's: some part of "
-            "it may compute in that, as the norms of `transformers` and Flax's softmax do. Run "
-            "that part in float64, or raise the tolerance."
-        )
+    """Advice for answers that are too rough."""
+    if hides_float32(measured):
+        return f"{IN_FLOAT32} Run that part in float64, or raise the tolerance."
     return "Run the black box in higher precision, or raise the tolerance."
+
+
+def hides_float32(measured: Survey) -> bool:
+    """Whether a black box that takes float64 has about the rounding of float32."""
+    view = measured.view
+    # A magnified view's answers are small parts of a stream that is as large as its tokens.
+    size = view.lens.size if isinstance(view, Magnified) else rms(measured.answers)
+    alike = _FLOAT32 / SLACK**2 < measured.noise / (size or 1) < _FLOAT32 * SLACK**2
+    return bool(view.box.dtype == "float64" and alike and not measured.rounded)
 
 
 def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Generator) -> Failure:
@@ -132,7 +141,7 @@ def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> 
     if failure.status in _VAGUE:
         with contextlib.suppress(Failure):  # With no budget left, the first account stands.
             found = _unsteadiness(measured, failure, rng) or _coarseness(measured, failure, rng)
-            return found or failure
+            return found or _two_tokens_only(measured, failure, rng) or failure
     return failure
 
 
@@ -192,6 +201,18 @@ def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) ->
             f"max_token_norm={bend / 2:.2g} to recover it for smaller tokens.",
         )
     return None
+
+
+def _two_tokens_only(
+    measured: Survey, failure: Failure, rng: np.random.Generator
+) -> Failure | None:
+    """Under a window of two tokens, every method's first steps give nonsense."""
+    if failure.status is Status.NOT_ATTENTION or find_window(measured, 3, rng) != 2:
+        return None
+    return Ordered(
+        "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "
+        "determine the heads."
+    )
 
 
 def _outside(message: str) -> Failure:

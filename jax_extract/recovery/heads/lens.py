@@ -183,7 +183,11 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
     still = changes < SLACK * ladder.scatter
     last = len(still) - int(np.append(still[::-1], False).argmin())
     # Whatever merely fades as 1/t has no such cliff.
-    if still[-1] and (last == 0 or changes[last - 1] > SLACK**3 * ladder.scatter):
+    cliff = still[-1] and (last == 0 or changes[last - 1] > SLACK**3 * ladder.scatter)
+    # A post-norm block without biases has one too, once its heads are saturated. But on the way up
+    # to a cap, a pre-norm block's earlier tokens fade.
+    shares = norms(ladder.answers - ladder.copies) / (norms(ladder.copies) + TINY)
+    if cliff and (last < 2 or shares[last] < shares[0] / _RATIO**0.5):
         return Failure(
             Status.LIMIT_EXCEEDED,
             "The black box puts a cap on tokens: those of norm over about "

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from jax_extract import limits
 from jax_extract.arithmetic import rms
 from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.view import View
@@ -14,6 +15,7 @@ from jax_extract.model.norm import Norm
 from jax_extract.recovery.diagnosis.identities import Traits
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.estimate import Estimate
+from jax_extract.recovery.heads.counting import why_too_many
 from jax_extract.recovery.heads.lens import ERROR_FOR_NOISE, find_lens
 from jax_extract.recovery.method import Method, Problem
 from jax_extract.recovery.significance import SLACK
@@ -27,6 +29,9 @@ _SAMPLES = 24
 
 _LEAST_AIM = 2e-4
 """Each query runs the whole model, so a first reading that is within half of this is left alone."""
+
+_MOST_AIM = limits.DEFAULT_TOLERANCE / 3
+"""The check blames the errors of all heads on each in turn. Among eight, that triples its bound."""
 
 _OTHER_SIZE = 0.7
 """Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
@@ -63,7 +68,7 @@ class SideBySide(Method):
         return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
 
     def aim(self, relative_noise: float) -> float:
-        return max(ERROR_FOR_NOISE * relative_noise, _LEAST_AIM)
+        return min(max(ERROR_FOR_NOISE * relative_noise, _LEAST_AIM), _MOST_AIM)
 
     def admit(self, problem: Problem, traits: Traits) -> None:
         """Shifts have no one-token answers, and the survey has already seen that they settle."""
@@ -79,12 +84,7 @@ class SideBySide(Method):
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
     ) -> Failure | None:
         if failure and failure.status is Status.TOO_MANY_HEADS:
-            return Failure(
-                failure.status,
-                f"There seem to be too many heads: over {problem.width // 3} in all layers, a "
-                "third of the width, which is the most that one answer can tell apart. Query fewer "
-                f"layers at a time. {_LOOK_ALIKE}",
-            )
+            return why_too_many(problem, cast(Magnified, problem.view).but(readout=None))
         if failure and failure.status is Status.UNEXPLAINED_RESIDUAL:
             return Failure(failure.status, f"{failure.message} {_LOOK_ALIKE}")
         return failure

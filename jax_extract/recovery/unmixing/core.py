@@ -12,6 +12,7 @@ from jax_extract.recovery.unmixing import columns, rotation
 from jax_extract.recovery.unmixing.columns import Core
 from jax_extract.recovery.unmixing.effort import FOR_VECTORS, Reading, goal_for, refined
 from jax_extract.recovery.unmixing.packing import Packing
+from jax_extract.recovery.unmixing.partial import with_fewest_turning
 from jax_extract.recovery.unmixing.rank import rank_of
 from jax_extract.recovery.unmixing.rotation import Matrices, Rotation
 
@@ -119,11 +120,12 @@ def _read_turning(packing: Packing, size: int, reach: int) -> Core:
     middle = min(_MIDDLE, reach)
     rung(np.arange(first, min(first + plan.near, reach)), None, middle)
     core = _stacked(heads, found[0], reach)
-    if relative_errors(core, dimensions).max() <= goal_for(packing.reader.sphere.problem):
-        return core
-    if middle < reach and _roughness(core) > 1:
-        core = rung(strided(middle), core, reach)
-    return rung(strided(reach), core, None)
+    if relative_errors(core, dimensions).max() > goal_for(packing.reader.sphere.problem):
+        if middle < reach and _roughness(core) > 1:
+            core = rung(strided(middle), core, reach)
+        rung(strided(reach), core, None)
+    every = [joined(readings) for readings in zip(*found, strict=True)]
+    return _stacked(list(map(with_fewest_turning, heads, every)), every, reach)
 
 
 def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:

@@ -51,6 +51,7 @@ def find_reach(reader: Reader) -> Reach:
         found[distance] = clearance(distance)
         seen, unseen = (distance, unseen) if found[distance] > 1 else (seen, distance)
         distance = (seen + unseen) // 2
-    if unseen < longest and found[seen] > BULK * max(BULK * found[unseen], 1):
+    # The nearest distance is never asked about, and so cannot vouch for a window.
+    if seen > 1 and unseen < longest and found[seen] > BULK * max(BULK * found[unseen], 1):
         return Reach(unseen, unseen)
     return Reach(longest)

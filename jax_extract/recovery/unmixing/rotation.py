@@ -120,7 +120,7 @@ def _shifting(near: Matrices) -> Rotation:
     rank = rank_of(strengths, _WHITER * noise, hankel.shape)
     roots, left, right = strengths[:rank] ** 0.5, left[:, :rank], right[:rank]
     step = (left / roots).T @ shifted @ (right.T / roots)
-    return _in_pairs(
+    return of_step(
         left[:size] * roots, _onto_circle(step, roots), roots[:, None] * right[:, : size + 1]
     )
 
@@ -135,7 +135,7 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
     )
     if not len(start.angles):
         return start
-    best = _swept(start, found)
+    best = swept(start, found)
     (_, errors), tried = _angle_step(best, found), None
     # Those errors overlook that pairs can mix, so larger angles are tried too, and the fit decides.
     for deviations in (PEAK**6, PEAK**4, PEAK**2, PEAK):
@@ -144,12 +144,18 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
             break
         if tried == (tried := turning.sum()):
             continue
-        stilled = _swept(best._replace(angles=best.angles * turning), found)
-        # Pairs that stand still lose their angles, and every way of mixing with one another.
-        fewer = PEAK * len(errors) + (2 * np.sum(~turning)) ** 2
-        if stilled.misfit(found) < (1 + PEAK * fewer / found.values.size) * best.misfit(found):
+        stilled = swept(best._replace(angles=best.angles * turning), found)
+        if fits_as_well(stilled, best, found):
             return stilled
     return best
+
+
+def fits_as_well(simpler: Rotation, fuller: Rotation, found: Matrices) -> bool:
+    """Whether the misfit grows by no more than the loss of unknowns explains."""
+    # Pairs that stand still lose their angles, and every way of mixing with one another.
+    fewer = PEAK * len(fuller.angles) + (2 * np.sum(simpler.angles == 0)) ** 2
+    fewer += 2 * len(fuller.keys) * max(len(fuller.queries) - len(simpler.queries), 0)
+    return simpler.misfit(found) < (1 + PEAK * fewer / found.values.size) * fuller.misfit(found)
 
 
 def settled(head: Rotation, found: Matrices) -> Rotation:
@@ -160,7 +166,7 @@ def settled(head: Rotation, found: Matrices) -> Rotation:
         if stalled or misfits[-1] < len(found.distances) * 2 / 3:
             break
         pairs = zip(head, before, strict=True)
-        trial = _swept(Rotation(*(a + run / (run + 3) * (a - b) for a, b in pairs)), found, 1)
+        trial = swept(Rotation(*(a + run / (run + 3) * (a - b) for a, b in pairs)), found, 1)
         better = (misfit := trial.misfit(found)) < misfits[-1]
         before, head, run = head, trial if better else head, (run + 1) * better
         misfits.append(min(misfit, misfits[-1]))
@@ -211,7 +217,7 @@ def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return best
 
 
-def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotation:
+def of_step(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotation:
     """The nearest rotation to keys·step^Δ·queries. Real eigenvalues make pairs that do not turn."""
     eigenvalues, vectors = np.linalg.eig(step)
     turning, real = np.flatnonzero(eigenvalues.imag > 0), np.flatnonzero(eigenvalues.imag == 0)
@@ -226,7 +232,7 @@ def _in_pairs(keys: np.ndarray, step: np.ndarray, queries: np.ndarray) -> Rotati
     )
 
 
-def _swept(now: Rotation, found: Matrices, sweeps: int = _SWEEPS) -> Rotation:
+def swept(now: Rotation, found: Matrices, sweeps: int = _SWEEPS) -> Rotation:
     """Least squares for K, for Q and for the angles in turn. An angle of zero stays."""
     weights = found.variances[:, None, None] ** -0.5
     for _ in range(sweeps):

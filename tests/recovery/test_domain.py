@@ -1,0 +1,274 @@
+"""`ok` holds on the whole stated domain. A limit inside it is reported, or fails the result."""
+
+import re
+
+import numpy as np
+import pytest
+
+import jax_extract as jx
+from benchmarks.boxes import layer
+from benchmarks.shipped_boxes import sublayer
+from benchmarks.sublayers import random_layer
+from jax_extract.checkpoints.running.folding import folded
+from support import Counted
+
+RNG = np.random.default_rng(0)
+NUMBER = jx.Attention(RNG.normal(size=(2, 8, 8)) / 8, RNG.normal(size=(2, 8)))
+VECTOR = jx.Attention(NUMBER.W, RNG.normal(size=(2, 8, 8)))
+DIRECTION = np.linalg.qr(RNG.normal(size=(8, 1)))[0][:, 0]
+BOTH = pytest.mark.parametrize("truth", [NUMBER, VECTOR], ids=["number", "vector"])
+
+
+def oracle(fn, truth, **options):
+    return jx.Oracle.from_batched(fn, width=truth.width, outputs=truth.outputs, **options)
+
+
+def extracted(fn, truth, seed=0, method=None, **options):
+    return jx.extract(oracle(fn, truth, **options), method, seed=seed, throw=False)
+
+
+def advised(result):
+    """The Oracle's option that a message advises."""
+    name, value = re.search(r"(max_length|max_token_norm)=([\d.e+]+\d|\d)", result.message).groups()
+    return {name: int(value) if name == "max_length" else float(value)}
+
+
+def off(model, fn, X):
+    return np.sqrt(np.mean((model(X) - fn(X)) ** 2)) / np.std(fn(X))
+
+
+def hiding(truth, hidden):
+    """The earlier tokens that `hidden` picks get no weight."""
+
+    def answer(X):
+        mask = np.pad(hidden(X), ((0, 0), (0, 1)))[:, None]
+        return layer(truth, X, scores=lambda scores: np.where(mask, -np.inf, scores))
+
+    return answer
+
+
+def test_the_check_samples_the_domain_that_the_result_states(tmp_path):
+    seen = []
+    result = extracted(lambda X: seen.append(X) or VECTOR(X), VECTOR)
+    assert (result.ok, result.checked_length) == (True, 1024)
+    assert "token_cap" not in result.diagnostics
+    assert "1 to 1,024 tokens whose entries have a size of 1e-03 to 1e+03" in result.domain
+    assert result.domain in result.message
+    result.save(tmp_path)
+    assert jx.load(tmp_path).domain == result.domain
+
+    lengths = {X.shape[1] for X in seen}
+    assert all(any(2**k <= length < 2 ** (k + 1) for length in lengths) for k in range(11))
+    triples = np.concatenate([X for X in seen if X.shape[1] == 3])
+    sizes = np.sqrt(np.mean(triples**2, axis=2))
+    assert (sizes == 0).any()
+    assert sizes.max() > 300
+    assert (triples[:, 0] == triples[:, 1]).all(axis=1).any()
+
+
+def test_each_seed_checks_other_lengths():
+    boxes = [Counted(NUMBER), Counted(NUMBER)]
+    assert all(extracted(box, NUMBER, seed).ok for seed, box in enumerate(boxes))
+    assert len(set(boxes[0].lengths) ^ set(boxes[1].lengths)) > 10
+
+
+@pytest.mark.parametrize(("declared", "checked"), [(100, 100), (2000, 2000), (10**6, 4096)])
+def test_lengths_go_up_to_the_declared_limit(declared, checked):
+    box = Counted(NUMBER)
+    assert extracted(box, NUMBER, max_length=declared).checked_length == checked == max(box.lengths)
+
+
+BY_LENGTH = {
+    "chunks of 32": lambda truth, X: truth(X[:, -(X.shape[1] % 32 or X.shape[1]) :]),
+    "a temperature": lambda truth, X: layer(
+        truth, X, scores=lambda s: s * (1.3 if 20 < X.shape[1] < 200 else 1)
+    ),
+    "buckets": lambda truth, X: truth(
+        np.pad(X, ((0, 0), (-X.shape[1] % 64 * (X.shape[1] > 16), 0), (0, 0)))
+    ),
+    "odd lengths cut": lambda truth, X: truth(X[:, X.shape[1] % 2 * (X.shape[1] > 20) :]),
+}
+
+
+@pytest.mark.parametrize("kind", BY_LENGTH)
+def test_what_changes_with_the_length_fails_and_its_advice_works(kind):
+    def fn(X):
+        return BY_LENGTH[kind](NUMBER, X)
+
+    result = extracted(fn, NUMBER)
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "treats long sequences differently" in result.message
+    assert "weights are exposed" in result.message
+    assert extracted(fn, NUMBER, **advised(result)).ok
+
+
+@BOTH
+@pytest.mark.parametrize("window", [256, 700])
+def test_a_long_window_is_the_edge_of_the_domain(truth, window):
+    result = extracted(lambda X: truth(X[:, -window:]), truth)
+    assert result.ok
+    assert 256 <= result.checked_length <= window
+    assert "does not hold on" in result.domain
+
+
+@pytest.mark.parametrize(
+    ("cap", "dtype", "seed"),
+    [
+        (lambda s: np.clip(s, -12, 12), "float64", 0),
+        *((lambda s: 50 * np.tanh(s / 50), "float32", seed) for seed in range(3)),
+    ],
+)
+def test_capped_scores_are_named(cap, dtype, seed):
+    result = extracted(
+        lambda X: layer(VECTOR, X, scores=cap), VECTOR, seed, jx.Unmixing(), dtype=dtype
+    )
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "capped scores" in result.message.lower()
+
+
+def test_scores_clipped_far_out_lie_outside_the_cap_for_any_token():
+    result = extracted(lambda X: layer(VECTOR, X, scores=lambda s: np.clip(s, -900, 900)), VECTOR)
+    assert result.ok
+    steepest = np.linalg.norm(VECTOR.W, ord=2, axis=(1, 2)).max()
+    assert 8**0.5 < result.diagnostics["token_cap"] < (900 / steepest) ** 0.5
+
+
+def test_scores_clipped_behind_a_norm_are_reached_by_turning_the_tokens():
+    module, params = random_layer(64, 2, 0, "rms", head_size=8)
+    for array in params["query"].values():
+        array *= 0.7 / np.std(params["query"]["kernel"]) / 8
+    truth = folded(module, params)
+
+    def fn(X):
+        return sublayer(module, params, X, scores=lambda s: np.clip(s, -8, 8))
+
+    assert off(truth, fn, np.random.default_rng(0).normal(size=(500, 4, 64))) < 1e-9
+    result = jx.check(truth, oracle(fn, truth))
+    assert not result.ok
+    assert "capped scores" in result.message
+
+
+def within_norm(X, radius):
+    return X / np.maximum(np.linalg.norm(X, axis=2, keepdims=True) / radius, 1)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("hooks", "words"),
+    [
+        ({"tokens": lambda X: np.clip(X, -10, 10)}, "clips the entries of tokens at ±10"),
+        ({"tokens": lambda X: within_norm(X, 25)}, "shrinks tokens to a norm of 25"),
+        ({"answers": lambda y: np.clip(y, -30, 30)}, "clips its answers to between -30 and 30"),
+    ],
+)
+def test_clipping_is_named_and_the_model_holds_under_the_cap(truth, hooks, words):
+    def fn(X):
+        return layer(truth, X, **hooks)
+
+    result = extracted(fn, truth)
+    assert result.ok
+    assert words in result.domain
+    rng, cap = np.random.default_rng(1), result.diagnostics["token_cap"]
+    values = truth.v.reshape(2, 8, -1)[..., 0]
+    hardest = np.concatenate([np.eye(8), -np.eye(8), values, rng.normal(size=(8, 8))])
+    X = within_norm(1e3 * hardest[rng.integers(len(hardest), size=(2000, 2))], cap)
+    assert off(result.model, fn, X) < 1e-6
+
+
+def test_answers_clipped_at_20_are_never_ok_without_a_cap():
+    result = extracted(lambda X: np.clip(VECTOR(X), -20, 20), VECTOR)
+    assert result.ok
+    assert result.diagnostics["token_cap"] < 5
+
+
+def test_tight_clipping_is_given_its_true_size_and_the_advice_works():
+    def fn(X):
+        return NUMBER(np.clip(X, -4, 4))
+
+    result = extracted(fn, NUMBER)
+    assert 3.4 < float(re.search(r"from a norm of about ([\d.]+),", result.message)[1]) < 4.7
+    assert jx.compare(extracted(fn, NUMBER, **advised(result)).model, NUMBER) < 1e-6
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("hidden", "words"),
+    [
+        (lambda X: ~X[:, :-1].any(axis=2), "padding mask"),
+        (lambda X: (X[:, :-2] == X[:, 1:-1]).all(axis=2), "repeated tokens"),
+    ],
+)
+def test_masked_tokens_are_named(truth, hidden, words):
+    def earlier(X):
+        found = hidden(X)
+        return np.pad(found, ((0, 0), (0, X.shape[1] - 1 - found.shape[1])))
+
+    result = jx.check(truth, oracle(hiding(truth, earlier), truth))
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert words in result.message
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+def test_masked_padding_fails_an_extraction_behind_noise_too(noise):
+    box = oracle(hiding(VECTOR, lambda X: ~X[:, :-1].any(axis=2)), VECTOR)
+    result = jx.extract(box.with_noise(noise) if noise else box, jx.Unmixing(), throw=False)
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "padding mask" in result.message
+
+
+@pytest.mark.parametrize("level", [3, 300])
+def test_a_sign_that_flips_beyond_a_plane_fails_or_lies_outside_the_cap(level):
+    def fn(X):
+        return VECTOR(X) * np.where(X[:, -1] @ DIRECTION > level, -1, 1)[:, None]
+
+    result = extracted(fn, VECTOR, method=jx.Unmixing())
+    if level == 3:
+        assert "nonlinearity that shows on some single tokens" in result.message
+        assert advised(result)["max_token_norm"] < level
+    else:
+        assert result.ok
+        assert result.diagnostics["token_cap"] < level
+
+
+def test_small_tokens_that_are_flushed_to_zero_fail():
+    result = jx.check(VECTOR, oracle(lambda X: VECTOR(X * (abs(X) > 1e-2)), VECTOR))
+    assert not result.ok
+
+
+def test_an_overflow_or_a_refusal_of_large_tokens_only_bounds_the_domain():
+    def refusing(X):
+        if abs(X).max() > 50:
+            raise ValueError("too large")
+        return VECTOR(X)
+
+    def overflowing(X):
+        return np.where(abs(X).max(axis=(1, 2))[:, None] > 50, np.nan, VECTOR(X))
+
+    for fn in (refusing, overflowing):
+        result = extracted(fn, VECTOR, method=jx.Unmixing())
+        assert (result.ok, result.checked_length) == (True, 1024)
+        assert 10 < result.diagnostics["token_cap"] < 50 * 8**0.5
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 1e-20])
+def test_a_zero_token_behind_a_norm_without_epsilon(epsilon):
+    module, params = random_layer(16, 2, 0, "layer", epsilon=epsilon)
+    result = extracted(lambda X: sublayer(module, params, X), folded(module, params))
+    assert result.ok
+    assert ("zero" in result.domain) == (epsilon > 0)
+    assert np.isfinite(result.model(np.zeros((1, 2, 16)))).all()
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda X: NUMBER(X[:, -8:]),
+        lambda X: NUMBER(X[:, -100:]),
+        hiding(NUMBER, lambda X: ~X[:, :-1].any(axis=2)),
+    ],
+)
+def test_a_journal_never_answers_the_final_check(changed, tmp_path):
+    assert jx.extract(oracle(NUMBER, NUMBER), journal=tmp_path).ok
+    result = jx.extract(oracle(changed, NUMBER), journal=tmp_path, throw=False)
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "has changed since its journal was kept" in result.message
