@@ -29,6 +29,7 @@ SECTIONS = (
     "transformer",
     "baseline",
     "defended",
+    "verdicts",
     "engine",
     "trials",
     "growth",
