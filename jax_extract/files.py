@@ -15,6 +15,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _LARGEST_TEXT = 2**28
 """Above the largest honest file, which is the log of a sweep of a million trials."""
 
+_DEEPEST_JSON = 100
+"""Configs nest under 10 levels and Keras models under 50. Far more exhausts Python's stack."""
+
 
 def absolute(path: PathLike) -> Path:
     """Expand `~` and anchor a relative path. Links stay: a hub's cache names files through them."""
@@ -66,19 +69,38 @@ def encoding_of(data: bytes) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in UTF-8, UTF-16 or a Windows code page."""
-    data = read_bytes(path)
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(data: bytes | str, path: Path) -> dict[str, Any]:
+    """Return the JSON object in `data`. Messages name the file that it came from."""
+    too_deep = f"{path} is nested too deeply to read as JSON: over {_DEEPEST_JSON} levels"
     try:
         try:
             found = json.loads(data)
-        except UnicodeDecodeError:
-            found = json.loads(data.decode("latin-1"))
+        except UnicodeDecodeError as error:
+            found = json.loads(error.object.decode("latin-1"))
     except RecursionError:
-        raise ValueError(f"{path} is nested too deeply to read as JSON") from None
+        raise ValueError(too_deep) from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict):
         raise ValueError(f"{path} should hold a JSON object, not a {type(found).__name__}")
+    if _depth(found) > _DEEPEST_JSON:
+        raise ValueError(too_deep)
     return found
+
+
+def _depth(value: Any) -> int:
+    """Return how many levels of objects and lists a JSON value has, without recursing."""
+    depth = 0
+    level = [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [
+            child for each in level for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
 
 
 def to_json(value: Any) -> str:

@@ -71,7 +71,7 @@ def test_equinox_saved_as_its_refusal_says(tmp_path):
     assert_agrees(tmp_path / "M.npz", jax.vmap(model)(X, X, X), assume={"heads": HEADS})
 
 
-@pytest.mark.parametrize("name", ["M.weights.h5", "M.keras"])
+@pytest.mark.parametrize("name", ["M.weights.h5", "M.keras", "M.h5"])
 @pytest.mark.parametrize("grouped", [False, True])
 def test_keras(name, grouped, tmp_path):
     os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -83,8 +83,13 @@ def test_keras(name, grouped, tmp_path):
     normed = keras.layers.LayerNormalization()(inputs := keras.Input((None, WIDTH)))
     model = keras.Model(inputs, attention(normed, normed))
     model.set_weights(redrawn(model.get_weights()))
-    (model.save if name == "M.keras" else model.save_weights)(tmp_path / name)
-    assert_agrees(tmp_path / name, model(X), scope="normed")
+    (model.save_weights if name == "M.weights.h5" else model.save)(tmp_path / name)
+    if (
+        name == "M.h5"
+    ):  # The old format keeps each layer in a group of its own, with no norm beside.
+        assert_agrees(tmp_path / name, attention(X, X))
+    else:
+        assert_agrees(tmp_path / name, model(X), scope="normed")
 
 
 def test_timm(tmp_path):

@@ -128,6 +128,20 @@ def damaged_csv(data, rng):
     return rng.choice(["\n", "\r", "\r\n"]).join(map(",".join, rows)).encode()
 
 
+def write_adapted(folder):
+    """Adds an adapter to the small GPT-2 in the folder, and a second layer tied to its first."""
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    aliases = {name.replace("h.0", "h.1"): name for name in tensors}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", aliases)
+    shapes = {"lora_A.weight": (1, 2), "lora_B.weight": (6, 1), "lora_magnitude_vector": (6,)}
+    factors = {f"base_model.model.h.0.attn.c_attn.{n}": np.ones(s) for n, s in shapes.items()}
+    safetensors.numpy.save_file(factors, folder / "adapter_model.safetensors")
+    options = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "use_dora": True}
+    options |= {"target_modules": ["c_attn"], "layers_to_transform": [0], "layers_pattern": "h"}
+    options |= {"alpha_pattern": {"c_attn": 3}, "init_lora_weights": True}
+    (folder / "adapter_config.json").write_text(json.dumps(options))
+
+
 def write_samples(folder):
     """Each file to damage, how to damage it, and the commands that read it."""
     weights = flax_weights(2, 1, 2, 0)
@@ -143,8 +157,9 @@ def write_samples(folder):
     shapes = {"c_attn.weight": (2, 6), "c_attn.bias": (6,), "c_proj.weight": (2, 2)}
     tensors = {f"h.0.attn.{name}": np.ones(shape) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, folder / "hub/model.safetensors")
-    config = {"model_type": "gpt2", "n_head": 1, "scale_attn_weights": True, "text": {"n_head": 1}}
+    config = {"model_type": "gpt2", "n_head": 1, "scale_attn_weights": True, "id2label": {"0": "a"}}
     (folder / "hub/config.json").write_text(json.dumps(config))
+    write_adapted(shutil.copytree(folder / "hub", folder / "lora"))
     handler = orbax.checkpoint.PyTreeCheckpointHandler(use_ocdbt=False)
     orbax.checkpoint.Checkpointer(handler).save(folder / "orbax", weights)
     model, out = folder / "model.msgpack", ("--out", folder / "out")
@@ -173,6 +188,9 @@ def write_samples(folder):
         ("plain/model.safetensors.index.json", damaged_json, reading("plain")),
         ("hub/model.safetensors", damaged_safetensors, reading("hub")),
         ("hub/config.json", damaged_json, reading("hub")),
+        ("lora/model.safetensors", damaged_safetensors, reading("lora", "--layer", 0)),
+        ("lora/adapter_model.safetensors", damaged_safetensors, reading("lora", "--layer", 0)),
+        ("lora/adapter_config.json", damaged_json, reading("lora", "--layer", 0)),
         ("orbax/_METADATA", damaged_json, reading("orbax")),
         ("orbax/query.kernel/.zarray", damaged_json, reading("orbax")),
     ]

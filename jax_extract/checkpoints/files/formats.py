@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import io
-import json
 import math
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,10 +16,23 @@ import safetensors
 
 from jax_extract import memory
 from jax_extract.checkpoints.files import overwriting
-from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, key_of, walk
-from jax_extract.files import read_json, require_regular
+from jax_extract.checkpoints.files.tree import (
+    CheckpointError,
+    Contents,
+    Key,
+    Leaf,
+    Tree,
+    split,
+    tree_of,
+    walk,
+)
+from jax_extract.files import parse_json, read_json, require_regular
 
+_HDF5 = b"\x89HDF"
 _KERAS_WEIGHTS = "model.weights.h5"
+_INDEX = re.compile(r".*\.index(\.[\w-]+)?\.json")
+"""The index of a variant, such as fp16, has the variant's name before its extension."""
+
 _SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -35,7 +48,13 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise CheckpointError(f"{path} is truncated or damaged {kind} ({detail})") from error
 
 
-def open_file(path: Path) -> Tree:
+def is_index(name: str) -> bool:
+    """Return whether a file of this name lists shards."""
+    return _INDEX.fullmatch(name) is not None
+
+
+def open_file(path: Path) -> Contents:
+    """Return what a file holds, or what the shards that it lists hold."""
     require_regular(path)
     with path.open("rb") as file:
         head = file.read(64)
@@ -43,13 +62,13 @@ def open_file(path: Path) -> Tree:
         raise CheckpointError(f"{path} is empty; the save or the download did not finish")
     if head.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-    if path.name.endswith(".index.json"):
+    if is_index(path.name):
         return _open_shards(path)
     if head[8:10] == b'{"' and not any(head[5:8]):
         return _open_safetensors(path)
     if head.startswith(b"PK"):
         return _open_zip(path)
-    if head.startswith(b"\x89HDF"):
+    if head.startswith(_HDF5):
         return _open_hdf5(path, lambda: path.open("rb"))
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         raise CheckpointError(
@@ -63,7 +82,7 @@ def open_file(path: Path) -> Tree:
     ):
         raise _pickle(path)
     if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF:
-        return arrays_in_msgpack(path, read_msgpack(path))
+        return Contents(arrays_in_msgpack(path, read_msgpack(path)))
     raise CheckpointError(
         f"{path} is not a msgpack, safetensors, npz or Keras checkpoint, or is truncated"
     )
@@ -79,63 +98,90 @@ def read_msgpack(path: Path) -> list[tuple[tuple[object, ...], Any]]:
 
 
 def arrays_in_msgpack(path: Path, leaves: list[tuple[tuple[object, ...], Any]]) -> Tree:
-    return {
-        key_of(*at): Leaf.of(leaf, functools.partial(overwriting.in_msgpack, path, at))
-        for at, leaf in leaves
-        if isinstance(leaf, np.ndarray)
-    }
+    """Return the arrays among the leaves. A lone number, such as a temperature, is one too."""
+    entries = []
+    for at, leaf in leaves:
+        if isinstance(leaf, np.ndarray | np.generic | int | float):
+            overwrite = functools.partial(overwriting.in_msgpack, path, at)
+            entries.append((split(*at), Leaf.of(np.asarray(leaf), overwrite)))
+    return tree_of(entries)
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files that an `.index.json` lists."""
+    """The files that an index lists."""
+    return sorted(set(_weight_map(index).values()))
+
+
+def _weight_map(index: Path) -> dict[str, str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{index} has no weight_map from array names to files")
     for name in shards.values():
         if Path(name).name != name or name.endswith(".json"):
             raise CheckpointError(f"{index} lists the shard {name!r}, which is not beside it")
-    return sorted(set(shards.values()))
+    return shards
 
 
-def _open_shards(index: Path) -> Tree:
+def _open_shards(index: Path) -> Contents:
+    """Join the shards in order, as `transformers` does. That must agree with the index."""
+    entries = read_json(index)
+    metadata = entries.pop("metadata", None) or {}
+    if not isinstance(metadata, dict):
+        raise CheckpointError(f"the metadata of {index} must be a JSON object")
+    metadata |= {name: each for name, each in entries.items() if name != "weight_map"}
     tree: Tree = {}
-    for name in shard_names(index):
-        if not (index.parent / name).is_file():
-            raise CheckpointError(f"{index} lists the shard {name!r}, which is not beside it")
-        tree |= open_file(index.parent / name)
-    return tree
+    holders: dict[Key, str] = {}
+    for shard in shard_names(index):
+        if not (index.parent / shard).is_file():
+            raise CheckpointError(f"{index} lists the shard {shard!r}, which is not beside it")
+        contents = open_file(index.parent / shard)
+        tree |= contents.tree
+        metadata |= contents.metadata
+        holders |= dict.fromkeys(contents.tree, shard)
+    # An index may list whole modules in place of their arrays.
+    held = {(key[: end + 1], shard) for key, shard in holders.items() for end in range(len(key))}
+    for name, shard in _weight_map(index).items():
+        if (split(name), shard) not in held:
+            holder = holders.get(split(name))
+            found = f"it is in {holder}" if holder else "that does not hold it"
+            raise CheckpointError(
+                f"{index} puts {name!r} in {shard}, but {found}; they are not from one save"
+            )
+    return Contents(tree, metadata)
 
 
 def safetensors_type(name: str) -> str:
     return _SAFETENSORS_TYPES.get(name, name.lower())
 
 
-def _open_safetensors(path: Path) -> Tree:
+def _open_safetensors(path: Path) -> Contents:
     def read(name: str) -> np.ndarray:
         with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
             return file.get_tensor(name)
 
-    tree = {}
+    entries = []
     with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
             entry = file.get_slice(name)
-            dtype = safetensors_type(entry.get_dtype())
-            tree[key_of(name)] = Leaf(
+            leaf = Leaf(
                 tuple(entry.get_shape()),
-                dtype,
+                safetensors_type(entry.get_dtype()),
                 functools.partial(read, name),
                 functools.partial(overwriting.in_safetensors, path, name),
             )
-    return tree
+            entries.append((split(name), leaf))
+        return Contents(tree_of(entries), file.metadata() or {})
 
 
-def _open_zip(path: Path) -> Tree:
+def _open_zip(path: Path) -> Contents:
     def read(name: str) -> np.ndarray:
         with reading(path, "npz"), np.load(path, allow_pickle=False) as archive:
             array = archive[name]
         return array.view(_real_type(array.dtype))
 
-    tree, pickled = {}, False
+    entries = []
+    objects: dict[str, None] = {}
+    pickled = False
     with reading(path, "npz"), zipfile.ZipFile(path) as archive:
         if _KERAS_WEIGHTS in archive.namelist():
             return _open_hdf5(path, lambda: io.BytesIO(_unzipped(path, _KERAS_WEIGHTS)))
@@ -146,25 +192,52 @@ def _open_zip(path: Path) -> Tree:
             with archive.open(name) as entry:
                 shape, dtype = _npy_header(entry, archive.getinfo(name).file_size)
             pickled |= dtype.hasobject
-            if not dtype.hasobject:
-                tree[key_of(name[:-4])] = Leaf(
-                    shape,
-                    _real_type(dtype).name,
-                    functools.partial(read, name),
-                    functools.partial(overwriting.in_npz, path, name),
-                )
-    if pickled and not any(len(leaf.shape) > 1 for leaf in tree.values()):
+            if dtype.hasobject:
+                objects[name.removesuffix(".npy")] = None
+                continue
+            leaf = Leaf(
+                shape,
+                _real_type(dtype).name,
+                functools.partial(read, name),
+                functools.partial(overwriting.in_npz, path, name),
+            )
+            entries.append((split(name.removesuffix(".npy")), leaf))
+    if pickled and not any(len(leaf.shape) > 1 for _, leaf in entries):
         raise _pickle(path)
-    return tree
+    # Pickled objects are never opened, so they count as metadata of which only the name is known.
+    return Contents(tree_of(entries), objects)
 
 
 def keras_config(path: Path) -> Any:
-    """What a .keras archive says of its layers, or None for any other file."""
-    if not (path.is_file() and zipfile.is_zipfile(path)):
+    """What a .keras archive or a whole model in HDF5 says of its layers, or else None."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if file.read(len(_HDF5)) == _HDF5:
+            return _hdf5_config(path)
+    if not zipfile.is_zipfile(path):
         return None
     with reading(path, "zip"), zipfile.ZipFile(path) as archive:
         whole = {_KERAS_WEIGHTS, "config.json"} <= set(archive.namelist())
-        return json.loads(_unzipped(path, "config.json")) if whole else None
+        return parse_json(_unzipped(path, "config.json"), path) if whole else None
+
+
+def _hdf5_config(path: Path) -> Any:
+    import h5py  # The file's arrays were opened with it already.
+
+    with reading(path, "HDF5"), h5py.File(path, "r") as file:
+        text = file.attrs.get("model_config")
+        return None if text is None else _in_keras(parse_json(text, path))
+
+
+def _in_keras(config: Any) -> Any:
+    """Name Keras as the module of each class, which an archive records and HDF5 does not."""
+    if isinstance(config, list):
+        return [_in_keras(each) for each in config]
+    if not isinstance(config, dict):
+        return config
+    module = {"module": "keras"} if "class_name" in config else {}
+    return module | {name: _in_keras(each) for name, each in config.items()}
 
 
 def _unzipped(path: Path, name: str) -> bytes:
@@ -174,7 +247,7 @@ def _unzipped(path: Path, name: str) -> bytes:
         return archive.read(name)
 
 
-def _open_hdf5(path: Path, opened: Callable[[], IO[bytes]]) -> Tree:
+def _open_hdf5(path: Path, opened: Callable[[], IO[bytes]]) -> Contents:
     try:
         import h5py
     except ImportError:
@@ -186,16 +259,18 @@ def _open_hdf5(path: Path, opened: Callable[[], IO[bytes]]) -> Tree:
         return array.view(_real_type(array.dtype))
 
     def note(name: str, entry: Any) -> None:
+        attributes.update(dict.fromkeys(entry.attrs))
         if isinstance(entry, h5py.Dataset) and entry.shape is not None:
             if entry.external or entry.is_virtual:
                 raise CheckpointError(f"{path} keeps the array {name} in another file")
-            key, dtype = key_of(name.removesuffix(":0")), _real_type(entry.dtype).name
-            tree[key] = Leaf(entry.shape, dtype, functools.partial(read, name))
+            leaf = Leaf(entry.shape, _real_type(entry.dtype).name, functools.partial(read, name))
+            entries.append((split(name.removesuffix(":0")), leaf))
 
-    tree: Tree = {}
+    entries: list[tuple[Key, Leaf]] = []
     with reading(path, "HDF5"), opened() as source, h5py.File(source, "r") as file:
+        attributes = dict.fromkeys(file.attrs)
         file.visititems(note)
-    return tree
+    return Contents(tree_of(entries), attributes)
 
 
 def open_npy(path: Path) -> Leaf:

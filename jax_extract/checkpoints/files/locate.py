@@ -7,15 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from jax_extract.checkpoints.files import hub
-from jax_extract.checkpoints.files.adapters import ADAPTER_WEIGHTS
+from jax_extract.checkpoints.files.adapter_config import ADAPTER_CONFIG, lone_adapter
+from jax_extract.checkpoints.files.adapters import ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from jax_extract.checkpoints.files.addresses import Repository, address
 from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.formats import open_file
-from jax_extract.checkpoints.files.orbax_folder import is_orbax, open_orbax
-from jax_extract.checkpoints.files.tree import CheckpointError, Tree
+from jax_extract.checkpoints.files.formats import is_index, open_file
+from jax_extract.checkpoints.files.metadata import resolved
+from jax_extract.checkpoints.files.model_folder import (
+    CONFIG,
+    PICKLED_WEIGHTS,
+    require_whole,
+    weights_file,
+)
+from jax_extract.checkpoints.files.orbax_folder import is_orbax, open_orbax, user_metadata
+from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Tree
 from jax_extract.files import PathLike, read_bytes
 
-_SUFFIXES = (".index.json", ".safetensors", ".msgpack", ".npz", ".h5", ".keras")
+_SUFFIXES = (".safetensors", ".msgpack", ".npz", ".h5", ".keras")
 _UNREAD = (".eqx", ".bin", ".pt", ".pth", ".pkl")
 """Opened only to say why they are not read."""
 
@@ -49,8 +57,9 @@ def open_checkpoint(
     if isinstance(location := address(path), Repository):
         if step is not None:
             raise CheckpointError(f"{location} has no step {step}; it has no steps")
-        return Checkpoint(*hub.open_repository(location), assume=stated)
-    whole = not location.is_dir() or is_orbax(location) or _hub_file(location)
+        contents, downloaded = hub.open_repository(location, stated)
+        return Checkpoint(resolved(contents, stated), downloaded, assume=stated)
+    whole = not location.is_dir() or is_orbax(location) or weights_file(location)
     steps = {} if whole else _steps(location)
     if step is not None and step not in steps:
         held = f"its steps are {', '.join(map(str, sorted(steps)))}" if steps else "it has no steps"
@@ -58,7 +67,7 @@ def open_checkpoint(
     if steps:
         step = max(steps) if step is None else step
         location = steps[step]
-    return Checkpoint(_open(location), location, step, stated)
+    return Checkpoint(resolved(_open(location), stated), location, step, stated)
 
 
 def checkpoint_of(
@@ -75,7 +84,10 @@ def checkpoint_of(
     return found
 
 
-def _open(location: Path) -> Tree:
+def _open(location: Path) -> Contents:
+    if location.name == ADAPTER_WEIGHTS:
+        raise lone_adapter(location, location.with_name(ADAPTER_CONFIG))
+    require_whole(location.name)
     return _open_folder(location) if location.is_dir() else open_file(location)
 
 
@@ -83,7 +95,8 @@ def _steps(folder: Path) -> dict[int, Path]:
     """A run's finished steps. Shards such as `model-00001-of-00002` are not steps."""
     runs: dict[str, dict[int, Path]] = {}
     for entry in sorted(folder.iterdir()):
-        if (match := _STEP.fullmatch(entry.name)) and not _NO_STEP.search(entry.name):
+        match = _STEP.fullmatch(entry.name)
+        if match and not _NO_STEP.search(entry.name) and _may_hold_weights(entry):
             runs.setdefault(match[1], {})[int(match[2])] = entry
     found = [_finished(folder, stem, steps) for stem, steps in runs.items()]
     if len(found) > 1:  # Logs and samples are numbered too.
@@ -92,6 +105,16 @@ def _steps(folder: Path) -> dict[int, Path]:
         names = ", ".join(steps[max(steps)].name for steps in found[:5])
         raise CheckpointError(f"{folder} holds several checkpoints ({names}); name one of them")
     return found[0] if found else {}
+
+
+def _may_hold_weights(entry: Path) -> bool:
+    """Tell a step, even a damaged one, from an empty folder or one of logs such as `version_0`."""
+    if not entry.is_dir():
+        return True
+    if is_orbax(entry) or _orbax_items(entry) or (entry / CONFIG).is_file():
+        return True
+    names = [each.name.lower() for each in entry.iterdir()]
+    return any(is_index(name) or name.endswith(_SUFFIXES + _UNREAD) for name in names)
 
 
 def _finished(folder: Path, stem: str, steps: dict[int, Path]) -> dict[int, Path]:
@@ -108,31 +131,63 @@ def _finished(folder: Path, stem: str, steps: dict[int, Path]) -> dict[int, Path
 
 def _opens(location: Path) -> bool:
     try:
-        return bool(_open(location))
+        return bool(_open(location).tree)
     except CheckpointError:
         return False
 
 
-def _hub_file(folder: Path) -> Path | None:
-    return next((folder / name for name in hub.WEIGHT_FILES if (folder / name).is_file()), None)
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not _UNFINISHED.search(entry.name))
 
 
-def _open_folder(folder: Path) -> Tree:
+def _orbax_items(folder: Path) -> list[Path]:
+    """Return the trees that Orbax saved side by side as one step."""
+    return [entry for entry in _entries(folder) if entry.is_dir() and is_orbax(entry)]
+
+
+def _open_folder(folder: Path) -> Contents:
     if is_orbax(folder):
         return open_orbax(folder)
-    if hub_file := _hub_file(folder):
-        return open_file(hub_file)
-    entries = sorted(entry for entry in folder.iterdir() if not _UNFINISHED.search(entry.name))
-    if items := [entry for entry in entries if entry.is_dir() and is_orbax(entry)]:
-        return {(item.name, *key): leaf for item in items for key, leaf in open_orbax(item).items()}
-    entries = [entry for entry in entries if entry.is_file() and entry.name != ADAPTER_WEIGHTS]
-    for suffix in _SUFFIXES + _UNREAD:
-        files = [entry for entry in entries if entry.name.lower().endswith(suffix)]
-        if len(files) == 1:
-            return open_file(files[0])
-        if files:
-            names = ", ".join(file.name for file in files[:5])
-            raise CheckpointError(f"{folder} holds several checkpoints ({names}); name one of them")
-    if (folder / ADAPTER_WEIGHTS).is_file():
-        raise CheckpointError(f"{folder} holds only an adapter; put its base model's files there")
-    raise CheckpointError(f"{folder} holds no finished checkpoint")
+    if file := weights_file(folder):
+        return open_file(file)
+    if items := _orbax_items(folder):
+        tree: Tree = {}
+        metadata = user_metadata(folder)
+        for item in items:
+            contents = open_orbax(item)
+            tree |= {(item.name, *key): leaf for key, leaf in contents.tree.items()}
+            metadata |= contents.metadata
+        return Contents(tree, metadata)
+    return open_file(_only_file(folder))
+
+
+def _only_file(folder: Path) -> Path:
+    """Return the one file that may hold the weights, in the best format that the folder has."""
+    names = [entry.name for entry in _entries(folder) if entry.is_file()]
+    has_adapter = ADAPTER_WEIGHTS in names or PICKLED_ADAPTER in names
+    pickled = [name for name in PICKLED_WEIGHTS if name in names]
+    others = [name for name in names if name not in (ADAPTER_WEIGHTS, *PICKLED_WEIGHTS)]
+    readable = _first_kind(others, _SUFFIXES)
+    if readable and pickled and CONFIG in names:
+        raise CheckpointError(
+            f"transformers would load {folder / pickled[0]}, and pickles are not read; if "
+            f"{readable[0]} holds the same model, name that file"
+        )
+    # A trainer leaves pickles of its own state beside an adapter, and those are no base model.
+    if has_adapter and not (readable or pickled):
+        raise lone_adapter(folder, folder / ADAPTER_CONFIG)
+    found = readable or pickled[:1] or _first_kind(others, _UNREAD)
+    if not found:
+        raise CheckpointError(f"{folder} holds no finished checkpoint")
+    require_whole(found[0])
+    if len(found) > 1:
+        listed = ", ".join(found[:5])
+        raise CheckpointError(f"{folder} holds several checkpoints ({listed}); name one of them")
+    return folder / found[0]
+
+
+def _first_kind(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    """Return the indexes among the names, or else those with the first suffix that any has."""
+    kinds = [[name for name in names if is_index(name.lower())]]
+    kinds += [[name for name in names if name.lower().endswith(suffix)] for suffix in suffixes]
+    return next(filter(None, kinds), [])

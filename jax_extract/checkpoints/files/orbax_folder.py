@@ -15,10 +15,10 @@ import tensorstore
 from jax_extract import memory
 from jax_extract.checkpoints.files.formats import arrays_in_msgpack, read_msgpack, reading
 from jax_extract.checkpoints.files.orbax_paths import require_readable
-from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, key_of
+from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Leaf, Tree, split
 from jax_extract.files import read_json
 
-_ARRAY_TYPES = ("jax.Array", "np.ndarray")
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _PLACEHOLDER = "PLACEHOLDER://"
 _CHUNK_OVERHEAD = 2**12
 """Bytes that TensorStore keeps for each chunk that it is reading, generously."""
@@ -38,7 +38,17 @@ def _zarr_arrays(folder: Path) -> list[str]:
     return sorted(found.parent.name for found in folder.glob("*/.zarray"))
 
 
-def open_orbax(folder: Path) -> Tree:
+def user_metadata(folder: Path) -> dict[str, Any]:
+    """Return the entries that the user had Orbax save with a step or a tree."""
+    found: dict[str, Any] = {}
+    for path in (folder / "_CHECKPOINT_METADATA", folder / "_METADATA"):
+        custom = read_json(path).get("custom_metadata") if path.is_file() else None
+        if custom:
+            found |= custom if isinstance(custom, dict) else {"custom_metadata": custom}
+    return found
+
+
+def open_orbax(folder: Path) -> Contents:
     require_readable(folder)
     tree: Tree = {}
     stored: dict[str, tuple[object, ...]] = {}
@@ -46,12 +56,19 @@ def open_orbax(folder: Path) -> Tree:
     # Old versions keep the tree, and small arrays themselves, in one msgpack file.
     if (folder / "checkpoint").is_file():
         leaves = read_msgpack(folder / "checkpoint")
-        tree = arrays_in_msgpack(folder / "checkpoint", leaves)
         for path, leaf in leaves:
             if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER) and not metadata:
                 stored[leaf.removeprefix(_PLACEHOLDER)] = path
             elif isinstance(leaf, str) and path[-2:] == ("kvstore", "path"):  # T5X points to them.
                 stored[Path(leaf).name] = path[:-2]
+        # The numbers within a pointer describe its array, and are no part of the model.
+        pointers = set(stored.values())
+        own = [
+            (path, leaf)
+            for path, leaf in leaves
+            if pointers.isdisjoint(path[:end] for end in range(len(path)))
+        ]
+        tree = arrays_in_msgpack(folder / "checkpoint", own)
     if not metadata:
         stored = {name: (name,) for name in _zarr_arrays(folder)} | stored
     with reading(folder, "Orbax"):
@@ -65,8 +82,8 @@ def open_orbax(folder: Path) -> Tree:
         for (path, spec), future in zip(specs.items(), opening, strict=True):
             store = future.result()
             read, write = functools.partial(_read, folder, store), functools.partial(_write, spec)
-            tree[key_of(*path)] = Leaf(store.shape, store.dtype.name, read, write)
-    return tree
+            tree[split(*path)] = Leaf(store.shape, store.dtype.name, read, write)
+    return Contents(tree, user_metadata(folder))
 
 
 def _write(spec: dict[str, Any], array: np.ndarray) -> None:

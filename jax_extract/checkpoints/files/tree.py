@@ -3,14 +3,17 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jax_extract import memory
 
 Key: TypeAlias = tuple[str, ...]
+
+BOXES = ("value", "raw_value")
+"""The names under which NNX variables and partitioned arrays keep their array."""
 
 
 class CheckpointError(ValueError):
@@ -43,6 +46,26 @@ class Leaf:
 Tree: TypeAlias = dict[Key, Leaf]
 
 
+class Contents(NamedTuple):
+    """What a file or folder holds: its arrays as they are named there, and its other entries."""
+
+    tree: Tree
+    metadata: Mapping[str, Any] = {}
+
+
+def tree_of(entries: Iterable[tuple[Key, Leaf]]) -> Tree:
+    """Return a tree of these arrays. Two with one key are refused, since either may be meant."""
+    tree: Tree = {}
+    for key, leaf in entries:
+        if key in tree:
+            raise CheckpointError(
+                f"two arrays of the checkpoint are both named {'.'.join(key)}, once separators "
+                "and wrappers are set aside; save it with only the one that the model uses"
+            )
+        tree[key] = leaf
+    return tree
+
+
 def finite(array: np.ndarray, name: str) -> np.ndarray:
     array = np.asarray(array, dtype=np.float64)
     if not np.isfinite(array).all():
@@ -50,10 +73,15 @@ def finite(array: np.ndarray, name: str) -> np.ndarray:
     return array
 
 
+def split(*names: object) -> Key:
+    """Return the parts of these names, which any of . / and ~ may separate."""
+    return tuple(part for name in names for part in re.split(r"[./~]", str(name)) if part)
+
+
 def key_of(*names: object) -> Key:
-    """Split names at . / and ~. Drop the final `value` of NNX and partitioned trees."""
-    key = tuple(part for name in names for part in re.split(r"[./~]", str(name)) if part)
-    return key[:-1] if len(key) > 1 and key[-1] in ("value", "raw_value") else key
+    """Return the key that a name stands for, with or without the box that its array was in."""
+    key = split(*names)
+    return key[:-1] if len(key) > 1 and key[-1] in BOXES else key
 
 
 def walk(nested: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Any]]:
