@@ -9,7 +9,12 @@ from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts import options as allowed
 from jax_extract.checkpoints.layouts.config_values import Config, shown
 from jax_extract.checkpoints.layouts.families import Family
-from jax_extract.checkpoints.layouts.model_types import MODEL_TYPES, ONCE_REMOTE_CODE, REFUSED_TYPES
+from jax_extract.checkpoints.layouts.model_types import (
+    CAPPED,
+    MODEL_TYPES,
+    ONCE_REMOTE_CODE,
+    REFUSED_TYPES,
+)
 from jax_extract.checkpoints.layouts.timm_models import ARCHITECTURES, REFUSED_ARCHITECTURES
 
 STACKS = ("text_model", "vision_model", "decoder", "encoder")
@@ -18,6 +23,15 @@ STACKS = ("text_model", "vision_model", "decoder", "encoder")
 _DECLARING = ("model_type", "architecture", "architectures")
 _CLIP_TOWERS = {"text_model": ("text_config", 8), "vision_model": ("vision_config", 12)}
 """The section of each tower, and the heads that it has if that leaves them out."""
+
+_CLIP_OPTIONS = (
+    "hidden_size",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "hidden_act",
+    "layer_norm_eps",
+)
+"""The options that are read and that a tower's class has defaults for."""
 
 _CLASS = re.compile(
     r"(?:Flax|TF)?(\w+?)(?:Text|Vision|Encoder|WithLMHead|LMHead|DoubleHeads)?"
@@ -85,10 +99,16 @@ def type_refusal(options: Mapping[str, Any]) -> str | None:
     name = declared_name(options)
     subject = f"the {option.replace('_', ' ')} {name[:60]!r}"
     reasons = (why for words, why in REFUSED_ARCHITECTURES.items() if words.search(name))
-    if reason := next(reasons, None) if option == "architecture" else REFUSED_TYPES.get(name):
-        return f"{reason}, as in every model of {subject}"
+    reason = next(reasons, None) if option == "architecture" else REFUSED_TYPES.get(name)
+    is_uncapped = reason == CAPPED and options.get("attn_logit_softcapping", True) is None
+    if reason and not is_uncapped:
+        return f"{reason} ({subject})"
     rest = without_declaration(options, Assumptions(ignore=option))
     unread = allowed.unread_without_family(rest, Assumptions(rotary=1))
+    if allowed.changes_attention(unread):
+        return (
+            f"{subject} is not known, and {allowed.option_refusal([*unread, (option, name)], True)}"
+        )
     ignored = ",".join(dict.fromkeys([option, *(each for each, _ in unread)]))
     if any("rope" in each or "rotary" in each for each in options):
         return (
@@ -116,9 +136,7 @@ def declaration_of(config: Config, stack: str | None, assume: Assumptions) -> De
 
 def _undeclared(config: Config, stack: str | None, assume: Assumptions) -> Declaration:
     unread = allowed.unread_without_family(config.options, assume)
-    refusal = allowed.option_refusal(unread)
-    if key := allowed.assumption_for(unread):
-        refusal = f"{refusal}; or else state it with --assume {key}=…"
+    refusal = allowed.option_refusal(unread, can_assume=True)
     if heads := config.spelling(f"{stack}_attention_heads"):
         own = {
             name: each for name, each in config.options.items() if "_attention_heads" not in name
@@ -151,7 +169,7 @@ def _declared(config: Config, family: Family, stack: str | None) -> Declaration:
 
 def _variant(family: Family, config: Config) -> Family:
     """Apply the variants that the config's switches choose."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, default in family.switches.items():
         if default is not None:
             values[name] = config.switch(name, default)
@@ -180,9 +198,11 @@ def _clip_tower(config: Config, stack: str | None) -> Config:
     if stack not in _CLIP_TOWERS:
         raise CheckpointError("it lies in neither the text_model nor the vision_model of CLIP")
     name, heads = _CLIP_TOWERS[stack]
+    section = _section(config, name)
     if config.spelling(f"{name}_dict"):
-        name = f"{name}_dict"
-    own = {"num_attention_heads": heads} | _section(config, name) | {"model_type": "clip"}
+        kept = {option: value for option, value in section.items() if option not in _CLIP_OPTIONS}
+        section = kept | _section(config, f"{name}_dict")
+    own = {"num_attention_heads": heads} | section | {"model_type": "clip"}
     return config._replace(options=own)
 
 

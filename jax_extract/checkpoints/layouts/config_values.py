@@ -27,7 +27,7 @@ class Config(NamedTuple):
         return next((name for name in names if self.options.get(name) is not None), None)
 
     def whole(self, name: str | None, default: int, nullable: bool = False, least: int = 1) -> int:
-        if name not in self.options or (nullable and self.options[name] is None):
+        if name is None or name not in self.options or (nullable and self.options[name] is None):
             return default
         text = str(self.options[name]).strip().removesuffix(".0")
         if not (text.isdecimal() and len(text) <= _MOST_DIGITS and int(text) >= least):

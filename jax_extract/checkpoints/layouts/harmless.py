@@ -15,11 +15,12 @@ _RECORD_KEEPING = r"""
     _?name(_or_path)? _commit_hash \w*version transformers\.js_config transformers_weights
     (model|run|exp|experiment|project)_(name|id) _from_model_config unsloth_\w+ custom_pipelines
     author by license description comments? notes? tags? date created(_at)? finetuning_task
-    \w*_(dir|path|file|url) (wandb|log|logging|eval|save|checkpoint|ckpt)(_(?!attention)\w+)?
+    \w*_(dir|path|file|url) wandb(_\w+)? logging eval_only
+    (log|logging|eval|save|checkpoint|ckpt)_(every|interval|freq|frequency|steps|iters|level)
 """
 _RUNNING = r"""
     (torch_|param_|compute_|weight_)?dtype use_b?float16 fp16 bf16 (mixed_)?precision devices?
-    use_cache cache_implementation return_dict output_(attentions|hidden_states|past|scores)
+    use_cache cache_implementation return_dict _?output_(attentions|hidden_states|past|scores)
     torchscript tf_legacy_loss chunk_size_feed_forward pretraining_tp gradient_checkpointing
     _attn_implementation_autoset _?flash_attn(_2_enabled)? (use_)?flash_attention(_2)?
     reorder_and_upcast_attn attention_softmax_in_fp32 compile remat backend
@@ -29,7 +30,8 @@ _TRAINING = r"""
     init_(std|from) \w+_(initializer|regularizer|constraint) trainable \w*seed
     (\w+_)?(lr|learning_rate)(_\w+)? weight_decay momentum (adam_)?beta_?[12] adam_\w+ betas
     optimi[sz]er scheduler? grad(ient)?_\w+ max_grad_norm label_smoothing loss(_type)? ema_decay
-    (\w+_)?batch_size (\w+_)?(epochs?|steps?|iters) warmup\w* (num_)?workers data(set)?(_name)?
+    ((num|n|max|total|train|training|decay)_)*(epochs?|steps?|iters) iter_num
+    (\w+_)?batch_size warmup\w* (num_)?workers data(set)?(_name)?
     always_save_checkpoint apply_spec_augment mask_(time|feature|channel)_\w+ shuffle
 """
 _GENERATING = r"""

@@ -50,7 +50,7 @@ _DISTILBERT = _BERT._replace(
         width=("hidden_size", "dim"),
         layers=("num_hidden_layers", "n_layers"),
     ),
-    no_effect="layer_norm_eps hidden_dim sinusoidal_pos_embds",
+    no_effect="layer_norm_eps activation hidden_dim sinusoidal_pos_embds",
 )
 _MPNET = _BERT._replace(projections=("t5",), table=Table("relative_attention_bias", buckets=32))
 _VIT = Family(
@@ -284,7 +284,10 @@ _LLAMA = Family(
 )
 _MISTRAL = _LLAMA._replace(block=_GATED, biases=NO_BIASES, window=Window(4096))
 _QWEN2 = _LLAMA._replace(
-    block=_GATED, biases=Biases(parts=INPUTS, others=False), window=Window(4096, "later")
+    block=_GATED,
+    biases=Biases(parts=INPUTS, others=False),
+    window=Window(4096, "later"),
+    no_effect="attention_bias",
 )
 _SMOLLM3 = _LLAMA._replace(
     rotary=Rope(base=2_000_000.0, skips_layers=True),

@@ -34,12 +34,14 @@ class NormWeights(NamedTuple):
     assumption: str | None = None
 
 
-def read_norm(own: Tree, norm: PreNorm, width: int) -> NormWeights:
-    """Read a norm from the arrays of its module."""
+def read_norm(layer: Layer, own: Tree, norm: PreNorm) -> NormWeights:
+    """Read a norm of the layer's model from `own`, the arrays of its module."""
+    width = layer.width
     if not norm.learned:
-        if own:
+        if own and not layer.assume.ignores(norm.name):
             raise CheckpointError(
-                f"it holds arrays at {norm.name}, where its model has a norm without any"
+                f"it holds arrays at {norm.name}, where its model's norm has none"
+                f"{layer.family.chosen_by}; give --assume ignore={norm.name} to leave them out"
             )
         own = {("scale",): Leaf.of(np.ones(width))}
     gain, shift = (next((own[k] for k in keys if k in own), None) for keys in (_GAINS, _SHIFTS))
@@ -55,7 +57,7 @@ def read_norm(own: Tree, norm: PreNorm, width: int) -> NormWeights:
 def norm_in_front(layer: Layer) -> NormWeights:
     """Read the norm that the layer's input passes through, and say what is assumed of it."""
     norm = form_of_norm(layer)
-    found = read_norm(layer.beside(key_of(norm.name)), norm, layer.width)
+    found = read_norm(layer, layer.beside(key_of(norm.name)), norm)
     if layer.family.is_declared and layer.family.norm and layer.family.norm.name == norm.name:
         return found
     shown = f"{norm.default:g}".replace("e-0", "e-")

@@ -110,24 +110,30 @@ def beyond_attention(options: Mapping[str, Any]) -> list[Option]:
     return [each for each in _leaves(options) if harmless.BEYOND_ATTENTION.fullmatch(each[0])]
 
 
-def option_refusal(unread: list[Option]) -> str | None:
-    """Say why these options stop the reading, starting with one whose meaning is known."""
+def option_refusal(unread: list[Option], can_assume: bool = False) -> str | None:
+    """Say why these options stop the reading, starting with one whose meaning is known.
+
+    With `can_assume`, no declared model fixes the scale, the rotary positions or the window.
+    """
     if not unread:
         return None
     name, value = min(unread, key=lambda option: _feature(option[0]) is None)
     names = dict.fromkeys([name, *(each for each, _ in unread)])
-    ignore = f"--assume ignore={','.join(names)}"
-    effect = "that has no effect" if len(names) == 1 else "these options have no effect"
+    effect = "that has" if len(names) == 1 else "these options have"
+    advice = f"{effect} no effect, give --assume ignore={','.join(names)}"
     setting = f"its config sets {name} to {shown(value)}"
     if (feature := _feature(name)) is None:
-        return f"{setting}, which is not read for such a layer; if {effect}, give {ignore}"
-    return f"{setting}: {feature.reason}. If {effect}, give {ignore}"
+        return f"{setting}, which is not read for such a layer; if {advice}"
+    if not feature.assumption:
+        return f"{setting}: {feature.reason}. If {advice}"
+    if can_assume:
+        return f"{setting}: {feature.reason}. Give --assume {feature.assumption}=…; or if {advice}"
+    return f"{setting}, which its own library does not read; if {advice}"
 
 
-def assumption_for(unread: list[Option]) -> str | None:
-    """Return the key of `--assume` that would stand in for one of these options."""
-    features = (_feature(name) for name, _ in unread)
-    return next((each.assumption for each in features if each and each.assumption), None)
+def changes_attention(unread: list[Option]) -> bool:
+    """Return whether one of these options is known to change attention."""
+    return any(_feature(name) for name, _ in unread)
 
 
 def _feature(name: str) -> Feature | None:

@@ -93,7 +93,7 @@ def assumed_scoring(
 ) -> Scoring:
     """Return what the code base does and the user states, where no config declares the model."""
     family = layout.family
-    if family is families.GEMMA and "post_attention_norm" in siblings:
+    if family is families.GEMMA and siblings & {"post_attention_norm", "post_attn_norm"}:
         raise CheckpointError(f"like Gemma 2's, {CAPPED}")
     if assume.rotary is None and (family.rotary or "input_layernorm" in siblings):
         raise CheckpointError(

@@ -46,7 +46,7 @@ def block_params(
         if gain.shape != (layer.width,):
             raise CheckpointError(f"expected {layer.width} gains at {name}")
         holder[part] = {kind: array * gain for kind, array in holder[part].items()}
-    second = read_norm(layer.beside((block.norm,)), norm._replace(name=block.norm), layer.width)
+    second = read_norm(layer, layer.beside((block.norm,)), norm._replace(name=block.norm))
     return params | {"attention": attention, "norm": second.params}
 
 

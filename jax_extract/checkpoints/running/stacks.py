@@ -139,7 +139,7 @@ def _outer_params(layer: Layer, block: Block) -> dict[str, Any]:
     blocks.require_nothing_else(layer, "model", layer.modules.arrays(root), known)
     norm = form_of_norm(layer)._replace(name=str(block.final_norm))
     arrays = layer.modules.arrays((*root, norm.name))
-    params: dict[str, Any] = {"final_norm": read_norm(arrays, norm, layer.width).params}
+    params: dict[str, Any] = {"final_norm": read_norm(layer, arrays, norm).params}
     if name := block.positions:
         params["positions"] = blocks.only_array(layer.modules.arrays((*root, name)), name)
     return params
