@@ -80,8 +80,9 @@ def test_parameters_that_hold_functions_sizes_and_names():
     assert_same(jx.Oracle.from_jax(layer, params=params, width=4), lambda X: layer(params, X))
 
 
+@pytest.mark.download
 def test_an_equinox_module_as_parameters():
-    eqx = pytest.importorskip("equinox")
+    import equinox as eqx
 
     def layer(modules, X):
         return modules[1](modules[0](X, X, X)[-1])
@@ -142,6 +143,11 @@ def test_an_nnx_module_runs_in_evaluation_mode_and_stays_in_training_mode():
     assert not module.norm.mean[...].any()
     module.eval()
     np.testing.assert_allclose(answers, module(X, train=False)[:, -1], atol=1e-5)
+
+
+def test_an_nnx_part_that_trains_whatever_its_mode_is_named():
+    with pytest.raises(ValueError, match=r"still in training mode.*random numbers"):
+        jx.Oracle.from_flax(nnx.Sequential(Normed()), width=4)
 
 
 class ByArgument(linen.Module):

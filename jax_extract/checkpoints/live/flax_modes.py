@@ -23,6 +23,10 @@ _EVALUATION = {
 """The names that Flax code gives to its mode, each with its value in evaluation."""
 
 
+class StillTraining(ValueError):
+    """An NNX module trains whatever its mode. As a pure function it would repeat its first call."""
+
+
 def evaluating(module: Any, variables: Any) -> tuple[Apply, Any]:
     """Returns `apply` and `state`, where `apply(state, X)` calls the module for evaluation.
 
@@ -51,9 +55,18 @@ def _nnx_function(module: nnx.Module) -> tuple[Apply, Any]:
 
     def apply(state: Any, X: jax.Array) -> Any:
         merged: Any = nnx.merge(graph, state, copy=True)
-        return merged(X, **_mode_arguments(merged, (X,), {}))
+        before = _training_state(merged)
+        output = merged(X, **_mode_arguments(merged, (X,), {}))
+        if any(old is not new for old, new in zip(before, _training_state(merged), strict=False)):
+            raise StillTraining("it draws random numbers or updates its batch statistics")
+        return output
 
     return apply, state
+
+
+def _training_state(module: nnx.Module) -> list[Any]:
+    """Returns the arrays that a call replaces only in training."""
+    return jax.tree.leaves(nnx.state(module, nnx.Any(nnx.RngCount, nnx.BatchStat)))
 
 
 def _linen_function(module: linen.Module) -> Apply:
@@ -71,7 +84,7 @@ def _linen_function(module: linen.Module) -> Apply:
     return apply
 
 
-def _mode_fields(module: Any) -> dict[str, bool]:
+def _mode_fields(module: Any) -> dict[str, Any]:
     """Returns new values for the attributes in which a module holds its mode."""
     held = vars(module)
     return {name: value for name, value in _EVALUATION.items() if isinstance(held.get(name), bool)}

@@ -13,14 +13,18 @@ import numpy as np
 from flax import nnx
 
 from jax_extract.checkpoints.live.comparison import LENGTH, Probes
-from jax_extract.checkpoints.live.flax_modes import Apply, evaluating
+from jax_extract.checkpoints.live.flax_modes import Apply, StillTraining, evaluating
 from jax_extract.checkpoints.live.jax_function import OwnCall, jax_black_box
 from jax_extract.checkpoints.running.readout import choose_readout
 from jax_extract.engine.blackbox import BlackBox, Interface
 from jax_extract.engine.devices import Settings
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_TRAINING_ERRORS = (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError)
+_TRAINING_ERRORS = (
+    StillTraining,
+    flax.errors.InvalidRngError,
+    flax.errors.ModifyScopeVariableError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +142,7 @@ def _find_reading(apply: Apply, state: Any, declared: Interface, batched: bool |
     for failure in errors:
         if isinstance(failure, _TRAINING_ERRORS):
             raise ValueError(
-                f"a part of the module is still in training mode: {failure}. Build that part with "
+                f"a part of the module is still in training mode: {failure}. Build or call it with "
                 "deterministic=True or use_running_average=True, or make the call that you want "
                 "in a function for Oracle.from_jax"
             ) from failure

@@ -190,7 +190,7 @@ def _described(program: _Program, trace: Any) -> _Program:
     text = re.sub(r" at 0x\w+", "", str(trace.jaxpr))
     digest = hashlib.sha256(text.encode())
     for constant in trace.consts:
-        if not isinstance(constant, _ARRAYS) or isinstance(constant, jax.Ref):
+        if not isinstance(constant, jax.Array | np.ndarray) or isinstance(constant, jax.Ref):
             continue
         is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
         if getattr(constant, "is_fully_addressable", True):

@@ -72,7 +72,8 @@ def torch_black_box(module: Any, declared: Interface, readout: Any, seed: int) -
         return answers(X) if vector is None else answers(X) @ vector
 
     box = from_batched(answer, declared.width, declared.dtype, outputs if vector is None else None)
-    return dataclasses.replace(box, **vars(declared) | {"outputs": box.outputs})
+    accepted: dict[str, Any] = vars(declared) | {"outputs": box.outputs}
+    return dataclasses.replace(box, **accepted)
 
 
 def _observe(module: Any, declared: Interface) -> _Original:

@@ -124,7 +124,7 @@ def _source(module: Any) -> Any:
 
 def _config(module: Any) -> Any:
     """Returns the config for text. A layer may have it only in its attention."""
-    config = _inner(module, "config") if _source(module) else getattr(module, "config", None)
+    config: Any = _inner(module, "config") if _source(module) else getattr(module, "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
