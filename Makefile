@@ -18,8 +18,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
+# Gemma and MaxText come without their training stacks, of which their layers import only a part.
+MAXTEXT := maxtext==0.2.7 aqtp chex drjax grain jsonlines ml_collections omegaconf pathwaysutils \
+	qwix tiktoken tokamax
+
 test-downloads: $(READY)
 	$(BIN)/pip install --quiet --editable ".[reference]"
+	$(BIN)/pip install --quiet --no-deps gemma==2.0.8
+	$(BIN)/pip install --quiet $(foreach each,$(MAXTEXT),"$(each); python_version >= '3.12'")
 	$(BIN)/pytest -q -m download
 
 # The demo and the command line, with the lowest declared version of every dependency.
