@@ -226,6 +226,7 @@ def _widened(leaf: Leaf) -> np.ndarray:
     return leaf.read().astype(np.float64)
 
 
+@np.errstate(all="ignore")  # Weights that come out infinite or NaN are refused when they are read.
 def _adapted_matrix(base: Leaf, update: _Update) -> np.ndarray:
     product = update.scale * _widened(update.B) @ _widened(update.A)
     if update.is_transposed:
