@@ -257,6 +257,14 @@ def test_a_whole_model_has_the_layers_and_the_mask_of_its_config(tmp_path):
     assert (found.stack.layers, found.stack.attention.causal) == (2, False)
 
 
+def test_a_mask_on_which_the_librarys_kernels_disagree_is_refused(tmp_path):
+    model = whole("qwen2", model_type="stablelm", partial_rotary_factor=1, is_causal=False)
+    folder = model.save(tmp_path / "M")
+    assert_exact(model, folder)
+    with pytest.raises(CheckpointError, match="is_causal is false"):
+        stack(folder)
+
+
 def test_smollm3_leaves_some_layers_without_rotary_positions(tmp_path):
     found = stack(whole(model_type="smollm3", no_rope_layers=[0, 1]).save(tmp_path / "M"))
     assert found.stack.unturned == (0,)

@@ -25,6 +25,11 @@ WHISPER |= {"max_source_positions": LENGTH}
 T5 = {"d_model": WIDTH, "d_kv": 5, "num_heads": 3, "num_layers": 2, "d_ff": 8}
 T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
 
+GPTJ = COMMON | {"vocab_size": 8, "rotary_dim": 4}
+FALCON = COMMON | {"vocab_size": 8, "num_attention_heads": 4, "num_kv_heads": 2}
+FALCON |= {"new_decoder_architecture": True, "alibi": True}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
 BERT = None, "encoder.layer.1.attention", "output.dense"
 VIT = "layers.1.layernorm_before", "layers.1.attention", "o_proj"
 LLAMA = "layers.1.input_layernorm", "layers.1.self_attn", "o_proj"
@@ -63,6 +68,10 @@ CASES = [
     ),
     ("opt", TEXT | {"ffn_dim": 8, "word_embed_proj_dim": WIDTH}, in_stack("decoder")),
     *(("whisper", WHISPER, in_stack(stack)) for stack in ("encoder", "decoder")),
+    ("gptj", GPTJ, ("h.1.ln_1", "h.1.attn", "out_proj")),
+    ("falcon", FALCON, ("h.1.ln_attn", "h.1.self_attention", "dense")),
+    ("phi", GROUPED | {"rope_parameters": YARN}, (*LLAMA[:2], "dense")),
+    *((name, GROUPED, LLAMA) for name in ("gemma", "olmo", "phi3")),
     *(("t5", T5, in_t5(stack)) for stack in ("encoder", "decoder")),
 ]
 
@@ -158,7 +167,7 @@ def test_adapters_as_peft_saves_them(kind, targets, tmp_path):
     assert_close(found, caught(model.eval(), kind, attention, f"{attention}.{projection}", X))
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "t5"])
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "t5", "gptj", "falcon", "phi"])
 def test_the_library_loads_a_copy_with_a_recovered_layer(kind, tmp_path):
     import transformers
 

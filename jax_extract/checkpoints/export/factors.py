@@ -8,6 +8,9 @@ from jax_extract.checkpoints.export.balancing import reciprocal
 from jax_extract.checkpoints.layouts.storage import Weights
 from jax_extract.checkpoints.running.target import Target
 
+_SMALLEST_CONSTANT = 1e-2
+"""Under this, rounding the enlarged kernel to bfloat16 would cost more than the bias is worth."""
+
 
 class Factors(NamedTuple):
     """Weights that act on (n, 1) for a normalised token n, so that each bias is a last row.
@@ -54,17 +57,35 @@ def weights_of(factors: Factors, offset: np.ndarray, target: Target) -> Weights:
     through = factors.out.reshape(groups, -1, size, outputs).sum(axis=1).reshape(-1, outputs)
     rest = np.ravel(offset) - factors.values[:, -1].ravel() @ through
     # Either of the output's bias and the values' can hold the offset. A layout may have only one.
-    has_value_bias, has_out_bias = (storage.has_bias(part) for part in ("value", "out"))
-    if not has_value_bias:
-        rest += value["bias"].ravel() @ through
-    elif not has_out_bias:
+    if not storage.has_bias("out"):
         value["bias"] += np.linalg.lstsq(through.T, rest)[0].reshape(groups, size)
-    return {
+    elif not storage.has_bias("value"):
+        rest += value["bias"].ravel() @ through
+        value["bias"] = np.zeros_like(value["bias"])
+    weights = {
         "query": unfolded(factors.queries * storage.shape.key_size**0.5),
         "key": unfolded(factors.keys),
         "value": value,
-        "out": {"kernel": factors.out, "bias": rest},
     }
+    for part, arrays in weights.items():
+        if not storage.has_bias(part):
+            arrays["kernel"] = _with_bias_from_shift(arrays, gain, shift)
+    return weights | {"out": {"kernel": factors.out, "bias": rest}}
+
+
+def _with_bias_from_shift(
+    projection: dict[str, np.ndarray], gain: np.ndarray, shift: np.ndarray
+) -> np.ndarray:
+    """Return a kernel that gives the projection's bias too, if a LayerNorm's shift allows that.
+
+    The norm's output y has Σ y/gain = Σ shift/gain for every token, since tokens are centred. So
+    the direction 1/gain reads a constant, which can stand in for a bias that the layout lacks.
+    """
+    direction = reciprocal(gain)
+    constant = shift @ direction
+    if abs(constant) < _SMALLEST_CONSTANT:
+        return projection["kernel"]
+    return projection["kernel"] + direction[:, None, None] * projection["bias"] / constant
 
 
 def _gain_and_shift(target: Target) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax_extract.checkpoints.files.tree import CheckpointError
 
 _MOST_DIGITS = 9  # No size comes near, and a longer number could overflow an array's index.
+_LARGEST = 1e38  # Libraries hold these numbers in float32, and their products then fit float64.
 _LONGEST_SHOWN = 40  # Characters of a value in a message, which is one line.
 
 
@@ -44,8 +45,10 @@ class Config(NamedTuple):
             value = math.nan if isinstance(given, bool) else float(given)
         except (TypeError, ValueError, OverflowError):
             value = math.nan
-        if not 0 < value < math.inf:
-            raise CheckpointError(f"{self.path} must give {name} as a positive number")
+        if not 1 / _LARGEST < value < _LARGEST:
+            raise CheckpointError(
+                f"{self.path} must give {name} as a positive number that float32 holds"
+            )
         return value
 
     def switch(self, name: str, default: bool) -> bool:

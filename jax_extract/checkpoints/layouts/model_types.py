@@ -31,6 +31,9 @@ _GPT_SIZES = Sizes(
     layers=("num_hidden_layers", "n_layer"),
 )
 _UNSCALED = Variant({"scale_attn_weights": False}, {"unscaled": True})
+_UNCLEAR_MASK = {
+    "refusals": {"model": "its own library's kernels disagree on which tokens are seen"}
+}
 _WITH_CROSS_ATTENTION = Variant(
     {"add_cross_attention": True},
     {"refusals": {"block": "the cross-attention in its blocks is not read"}},
@@ -300,12 +303,7 @@ _GEMMA = _LLAMA._replace(
         activation=("hidden_act", "gelu_pytorch_tanh"), renamed={"gelu": "gelu_pytorch_tanh"}
     ),
     switches={"use_bidirectional_attention": None},
-    variants=(
-        Variant(
-            {"use_bidirectional_attention": True},
-            {"refusals": {"model": "its own library's kernels disagree on which tokens are seen"}},
-        ),
-    ),
+    variants=(Variant({"use_bidirectional_attention": True}, _UNCLEAR_MASK),),
     no_effect="hidden_activation",
 )
 _OLMO = _LLAMA._replace(norm=PreNorm("input_layernorm", "layer", 1e-5, learned=False), block=_GATED)
@@ -352,12 +350,13 @@ _STABLELM = _LLAMA._replace(
     rotary=Rope(share=0.25),
     biases=Biases("use_qkv_bias", False, INPUTS, others=False),
     sizes=_GROUPED._replace(head_size=()),
-    switches={"use_parallel_residual": False},
+    switches={"use_parallel_residual": False, "is_causal": True},
     variants=(
         Variant(
             {"use_parallel_residual": True},
             {"block": _GATED._replace(norm="input_layernorm", parallel=True)},
         ),
+        Variant({"is_causal": False}, _UNCLEAR_MASK),
     ),
     no_effect="norm_eps rope_pct num_heads",
 )

@@ -66,7 +66,8 @@ def turning(config: Config, rope: Rope, size: int) -> Turning:
 def _geometric(config: Config, name: str, base: float, dimensions: int, size: int) -> np.ndarray:
     if dimensions % 2 or dimensions > size:
         raise CheckpointError(
-            f"{config.path} turns {dimensions} of a head's {size} dimensions ({name})"
+            f"{config.path} turns {dimensions} of a head's {size} dimensions, which do not make "
+            f"whole pairs within it ({name}, and head_dim or hidden_size ÷ num_attention_heads)"
         )
     return base ** -(np.arange(0, dimensions, 2) / max(dimensions, 1))
 
@@ -134,7 +135,8 @@ def _llama3(angles: np.ndarray, base: float, parameters: Config) -> Turning:
 def _yarn(angles: np.ndarray, base: float, parameters: Config) -> Turning:
     """Slow the pairs as `_llama3` does, along a ramp in their index, and sharpen their scores."""
     context = parameters.number(_CONTEXT)
-    if parameters.options.get("factor", 0) is None:
+    is_implied = parameters.options.get("factor", 0) is None
+    if is_implied and parameters.spelling("max_position_embeddings"):
         factor = parameters.number("max_position_embeddings") / context
     else:
         factor = parameters.number("factor")
