@@ -7,6 +7,7 @@ import threadpoolctl
 from flax import serialization
 
 from benchmarks.targets import flax_weights
+from jax_extract.recovery import check
 
 
 def pytest_configure(config):
@@ -31,6 +32,19 @@ def checkpoint(tmp_path, weights):
     path = tmp_path / "model.msgpack"
     path.write_bytes(serialization.msgpack_serialize({"params": {"attn": weights}}))
     return path
+
+
+@pytest.fixture
+def before_the_check(monkeypatch):
+    """A list that gains, as each final check starts, the largest norm of any token so far."""
+    largest, examine = [], check.examine
+
+    def noting(problem, *arguments):
+        largest.append(problem.view.meter.largest_token)
+        return examine(problem, *arguments)
+
+    monkeypatch.setattr(check, "examine", noting)
+    return largest
 
 
 @pytest.fixture

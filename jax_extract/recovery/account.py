@@ -17,7 +17,7 @@ from jax_extract.recovery.heads.lens import PostNorm, find_lens
 from jax_extract.status import Failure, Status
 
 _BROKEN = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
-_NOT_FROM_DROPOUT = (*_BROKEN, Status.LIMIT_EXCEEDED)
+_NOT_FROM_DROPOUT = (*_BROKEN, Status.LIMIT_EXCEEDED, Status.BUDGET_SPENT)
 
 
 def with_account(

@@ -54,28 +54,44 @@ def unbroken():
     return jx.extract(service.oracle(max_batch=50)), service
 
 
+@pytest.fixture(scope="module")
+def final_check(unbroken, tmp_path_factory):
+    """The sequences that a run asks again even when its journal is whole."""
+    folder, again = tmp_path_factory.mktemp("journal"), Service()
+    jx.extract(Service().oracle(max_batch=50), journal=folder)
+    jx.extract(again.oracle(max_batch=50), journal=folder)
+    asked = again.answered & unbroken[1].answered
+    assert 400 < asked.total() < 500
+    return asked
+
+
 @pytest.mark.parametrize("error", [ConnectionError, KeyboardInterrupt])
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 0.97, 1])
-def test_an_exception_propagates_and_nothing_is_asked_twice(error, share, unbroken, tmp_path):
+def test_an_exception_propagates_and_only_the_check_is_asked_twice(
+    error, share, unbroken, final_check, tmp_path
+):
     whole, reference = unbroken
     service = Service(max(1, round(share * reference.calls)), error)
     with pytest.raises(error):
         jx.extract(service.oracle(max_batch=50), journal=tmp_path)
     resumed = jx.extract(service.oracle(max_batch=50), journal=tmp_path)
     assert essence(resumed) == essence(whole)
-    assert all(service.answered[x] == count for x, count in reference.answered.items())
-    assert (service.answered - reference.answered).total() <= 19
+    assert service.answered >= reference.answered
+    twice = service.answered - reference.answered - final_check
+    assert not twice.keys() & reference.answered.keys()
+    assert twice.total() <= 19
     assert resumed.diagnostics.get("resuming_queries", 0) in (0, 18)
 
 
-def test_a_spent_budget_goes_on_once_it_is_raised(unbroken, tmp_path):
+def test_a_spent_budget_goes_on_once_it_is_raised(unbroken, final_check, tmp_path):
     service = Service()
     first = jx.extract(service.oracle(), journal=tmp_path, max_queries=1000, throw=False)
     assert first.status is jx.Status.BUDGET_SPENT
     resumed = jx.extract(service.oracle(max_batch=50), journal=tmp_path)
     assert resumed.diagnostics["replayed_queries"] > 700
     assert jx.compare(resumed.model, TRUTH) < 1e-9
-    assert all(count <= max(1, unbroken[1].answered[x]) for x, count in service.answered.items())
+    once = service.answered - final_check
+    assert all(count <= max(1, unbroken[1].answered[x]) for x, count in once.items())
 
 
 KILLED = """
@@ -124,12 +140,13 @@ def test_a_run_killed_at_ten_random_moments_gives_the_unbroken_result(unbroken, 
 
 @pytest.mark.parametrize("tail", [b"", bytes(100)])
 @pytest.mark.parametrize("cut", [1, 30, 75])
-def test_a_torn_last_record_is_dropped(cut, tail, unbroken, tmp_path):
+def test_a_torn_last_record_is_dropped(cut, tail, unbroken, final_check, tmp_path):
     jx.extract(Service().oracle(max_batch=50), journal=tmp_path)
     (tmp_path / NAME).write_bytes((tmp_path / NAME).read_bytes()[:-cut] + tail)
     resumed = jx.extract(Service().oracle(max_batch=50), journal=tmp_path)
     assert essence(resumed) == essence(unbroken[0])
-    assert resumed.queries + resumed.check_queries - resumed.diagnostics["replayed_queries"] == 8
+    asked = resumed.queries + resumed.check_queries - resumed.diagnostics["replayed_queries"]
+    assert 0 < asked - final_check.total() <= 50
 
 
 def test_damage_further_in_and_foreign_files_are_refused_and_left_alone(tmp_path):

@@ -67,7 +67,7 @@ def test_raising_on_a_long_check_sequence_only_states_a_limit(limit, tmp_path):
     assert result.queries + result.check_queries == len(box.lengths)
     box.lengths.clear()
     assert jx.extract(oracle, journal=tmp_path).check_queries == result.check_queries
-    assert max(box.lengths) == 3
+    assert len(box.lengths) < result.check_queries
 
 
 def test_retries_back_off_and_then_give_up(pauses):

@@ -32,7 +32,7 @@ def target(norm="layer", positions="none", dtype="float64", hooks=(), limits=(),
 def test_each_norm_with_and_without_rotary_positions(norm, positions, dtype, within):
     oracle, truth, box = target(norm, positions, dtype)
     result = jx.extract(oracle)
-    assert (result.method, result.model.norm, result.checked_length) == ("by-value", norm, 256)
+    assert (result.method, result.model.norm, result.checked_length) == ("by-value", norm, 1024)
     assert jx.compare(result.model, truth) < min(within, 10 * result.error_estimate)
     assert result.queries + result.check_queries == len(box.lengths)
 
@@ -88,7 +88,7 @@ def test_one_number_tells_the_two_norms_apart(seed):
 
 
 @pytest.mark.parametrize(
-    ("offset", "status"), [(100, "recovered"), (300, "insufficient_precision")]
+    ("offset", "status"), [(100, "recovered"), (1000, "insufficient_precision")]
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_a_slow_rotation_under_the_noise_is_found_or_claimed_as_an_error(seed, offset, status):

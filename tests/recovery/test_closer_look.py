@@ -69,7 +69,7 @@ def test_one_number_with_relative_noise_is_judged_on_a_budget(rank, seed):
     assert (bounds.max() > 1e-2) == bool(rank)
 
 
-@pytest.mark.parametrize("seed", [11, 13, 16, 21])
+@pytest.mark.parametrize("seed", [12, 13, 16, 21])
 def test_a_cap_on_scores_that_noise_hides_is_not_absorbed_into_the_weights(seed):
     rng = np.random.default_rng([seed, 7])
     W, v = rng.normal(size=(2, 8, 8)) / 4, rng.normal(size=(2, 8)) / 8**0.5

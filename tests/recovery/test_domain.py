@@ -52,7 +52,7 @@ def test_the_check_samples_the_domain_that_the_result_states(tmp_path):
     result = extracted(lambda X: seen.append(X) or VECTOR(X), VECTOR)
     assert (result.ok, result.checked_length) == (True, 1024)
     assert "token_cap" not in result.diagnostics
-    assert "1 to 1,024 tokens whose entries have a size of 1e-03 to 1e+03" in result.domain
+    assert "up to 1,024 tokens whose entries have a size of 1e-03 to 1e+03" in result.domain
     assert result.domain in result.message
     result.save(tmp_path)
     assert jx.load(tmp_path).domain == result.domain

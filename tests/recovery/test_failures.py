@@ -30,6 +30,10 @@ def test_black_boxes_outside_the_model_are_refused(name, method):
     }[name]
     # Float interpolation cannot tell a wrong form from too few digits, and names both.
     unsure = "capped" in name and method.name == "interpolation"
+    # Isolation finds a model through bfloat16's rounding, though it cannot confirm it.
+    if (name, method.name) == ("bfloat16", "isolation"):
+        status, words = "unconfirmed", "exposed"
+        assert jx.compare(result.model, TRUTH) < 0.1
     assert result.status == ("insufficient_precision" if unsure else status)
     assert words in result.message
 
@@ -99,7 +103,7 @@ def test_a_budget_that_is_a_little_short_still_leaves_room_for_the_check(method,
     tight = jx.extract(batched(TRUTH), method, max_queries=budget)
     assert tight.queries + tight.check_queries <= budget
     assert jx.compare(tight.model, TRUTH) <= 10 * tight.error_estimate < 1e-4
-    assert tight.checked_length == 256
+    assert tight.checked_length == 1024
 
 
 @pytest.mark.parametrize(

@@ -92,10 +92,10 @@ def test_noise_does_not_pass_for_the_bend_of_a_layer_that_takes_large_tokens(see
     assert not result.ok or jx.compare(result.model, truth) < 1e-2
 
 
-def test_clean_answers_are_fitted_to_their_last_digits():
+def test_clean_answers_are_fitted_to_their_last_digits(before_the_check):
     result = jx.extract(boxed(truth := secret(0)), jx.Fit())
     assert jx.compare(result.model, truth) < 1e-12
-    assert result.largest_token < 2 * WIDTH**0.5
+    assert before_the_check[0] < 2 * WIDTH**0.5
 
 
 @pytest.mark.parametrize(("kind", "residual"), [("rms", 0), ("layer", 0), ("layer", 1)])

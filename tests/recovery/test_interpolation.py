@@ -48,7 +48,7 @@ def test_query_counts_are_the_papers_when_counted_from_outside(d, H, variant):
     assert jx.compare(result.model, truth) < 1e-25
     # The final check's longer queries aside, nothing exceeds the schedule's length.
     assert result.longest == longest
-    assert sorted(set(box.lengths))[-3:] == [longest, 16, 256]
+    assert max(box.lengths[: box.lengths.index(16)]) == longest
 
 
 @pytest.mark.parametrize(("d", "H"), [(3, 8), (16, 4)])

@@ -6,6 +6,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import transformer
 from benchmarks.transformer import function_error
+from jax_extract.recovery.check import wide
 from jax_extract.recovery.transformer.kinks import find_pieces
 from support import Counted
 
@@ -35,7 +36,7 @@ def test_the_odd_part_takes_twice_the_papers_count_and_the_function_is_exact():
     result = jx.extract_transformer(oracle, jx.Interpolation(heads=2))
     assert result.queries_by_stage["odd part"] == 2 * (4 * 2 * 4**2 - 2 * 2 + 1)
     assert result.queries + result.check_queries == len(box.lengths)
-    assert result.check_queries < 1000
+    assert result.check_queries < 1000 + wide.FULL_COUNT
     assert function_error(result.model, oracle) < 1e-40
 
 

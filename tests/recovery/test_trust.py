@@ -57,7 +57,7 @@ def test_top_k_attention_is_named():
 
     result = attempt(in_its_dtype(BOX, scores=top_16))
     assert result.status is jx.Status.NOT_ATTENTION
-    assert "up to 16 tokens, and not on 256" in result.message
+    assert "up to 16 tokens, and not on" in result.message
 
 
 @pytest.mark.parametrize("outlier", [1e4, 1e2, 1e-4])
@@ -106,7 +106,7 @@ def test_heads_closer_than_the_noise_fall_under_the_stated_resolution():
     result = attempt(in_its_dtype(near(1e-8)), dtype="float32")
     assert (result.ok, result.model.heads) == (True, 1)
     assert 1e-8 < result.resolution < 1
-    assert f"closer than {result.resolution:.0e} may have been merged" in result.message
+    assert f"closer than {result.resolution:.1e} may have been merged" in result.message
 
 
 @pytest.mark.parametrize("gap", [1e-3, 1e-4, 1e-5])
@@ -207,7 +207,7 @@ def nudged(model, size):
 def test_check_accepts_a_good_model_and_estimates_its_error(size):
     model, box = nudged(TRUTH, size), Counted(numpy_box(TRUTH))
     result = jx.check(model, jx.Oracle.from_batched(box, width=5))
-    assert (result.ok, result.model, result.checked_length) == (True, model, 256)
+    assert (result.ok, result.model, result.checked_length) == (True, model, 1024)
     assert jx.compare(model, TRUTH) <= result.error_estimate <= 1e3 * size + 1e-10
     assert (result.queries, result.check_queries) == (0, len(box.lengths))
 
@@ -245,9 +245,9 @@ def test_check_uses_the_users_own_inputs(tmp_path):
     oracle, rng = jx.Oracle.from_batched(with_a_trigger, width=5), np.random.default_rng(0)
     inputs = [rng.normal(size=(300, 5)), rng.normal(size=(6, 4, 5))]
     result = jx.check(TRUTH, oracle, inputs)
-    assert (result.ok, result.checked_length) == (True, 300)
+    assert (result.ok, result.checked_length) == (True, 1024)
     result.save(tmp_path / "R")
-    assert jx.load(tmp_path / "R").checked_length == 300
+    assert jx.load(tmp_path / "R").checked_length == 1024
     inputs[1][0, 0, 0] = 7
     assert not jx.check(TRUTH, oracle, inputs=inputs[1]).ok
 

@@ -29,17 +29,17 @@ def of_params(layer, params, dtype="float64", hooks=(), limits=()):
 @pytest.mark.parametrize(("dtype", "within"), [("float64", 1e-9), ("float32", 1e-3)])
 @pytest.mark.parametrize("positions", POSITIONS)
 @pytest.mark.parametrize("norm", NORMS)
-def test_each_norm_with_each_kind_of_position(norm, positions, dtype, within):
+def test_each_norm_with_each_kind_of_position(norm, positions, dtype, within, before_the_check):
     oracle, truth, box = target(norm, positions, dtype)
     result = jx.extract(oracle)
-    assert (result.method, result.model.norm, result.checked_length) == ("unmixing", norm, 256)
+    assert (result.method, result.model.norm, result.checked_length) == ("unmixing", norm, 1024)
     assert jx.compare(result.model, truth) < min(within, 10 * result.error_estimate)
     assert result.model.describe() == truth.describe()
     assert (result.queries + result.check_queries, result.tokens) == (
         len(box.lengths),
         sum(box.lengths),
     )
-    assert norm or box.largest <= 2 * WIDTH**0.5
+    assert norm or before_the_check[0] <= 2 * WIDTH**0.5
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Coverage:
             )
         special = "zero and repeated tokens" if self.zeros else "repeated tokens"
         domain = (
-            f"Sequences of 1 to {self.length:,} {tokens}, with shifted means, heavy tails, "
+            f"Sequences of up to {self.length:,} {tokens}, with shifted means, heavy tails, "
             f"and {special}."
         )
         return " ".join([domain, *dict.fromkeys(self.limits)])

@@ -137,9 +137,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     if not (plausible and evidence.claim <= SLACK * problem.tolerance):
         return evidence
     try:
-        coverage = wide.cover(
-            problem, estimate, excess if excess <= SLACK else 1, look.longest, min(look.share, 1)
-        )
+        coverage = wide.cover(problem, estimate, excess if excess <= SLACK else 1, look.longest)
         if coverage.is_capped_above_ordinary(problem.width) and not excess <= SLACK:
             look = _Look(_under(problem, coverage.token_cap), estimate, inputs, after=0)
             evidence = look.weighed()
@@ -151,7 +149,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
 
 
 class _Look:
-    """The probes that measure a model's accuracy. `after` queries are left for what follows."""
+    """The probes that measure a model's accuracy. Up to `after` queries are left for others."""
 
     def __init__(
         self, problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray], after: int
@@ -161,10 +159,11 @@ class _Look:
         self._examiners = [Examiner(problem, estimate, frame) for frame in every]
         spare = problem.view.remaining - sum(map(len, inputs))
         more = max(1, estimate.model.heads / probes.SHORT_COUNTS[2])  # Each head needs its probes.
-        self.share = min(more, spare / (len(every) * probes.FULL_COUNT + after))
-        self._counts = {n: max(int(self.share * k), 1) for n, k in probes.SHORT_COUNTS.items()}
+        spare -= after * min(1, spare / (probes.FULL_COUNT + after))
+        share = min(more, spare / (len(every) * probes.FULL_COUNT))
+        self._counts = {n: max(int(share * k), 1) for n, k in probes.SHORT_COUNTS.items()}
         self._short = [each.short(self._counts) for each in self._examiners]
-        self._long = self._examiners[0].long(min(self.share, 1))
+        self._long = self._examiners[0].long(min(share, 1))
         self._given = [self._examiners[0].given(X) for X in inputs]
         self.longest = int(max(each.length.max() for each in self._short + self._long))
 

@@ -15,6 +15,7 @@ from jax_extract.engine.domain import Domain
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.recovery.check.coverage import Coverage
+from jax_extract.recovery.check.probes import MIDDLE
 from jax_extract.recovery.significance import TINY
 
 Tokens: TypeAlias = Float[np.ndarray, "length width"]
@@ -32,11 +33,11 @@ class Natural(NamedTuple):
 
 
 def lengths(longest: int, per_octave: int, rng: np.random.Generator) -> list[int]:
-    """Lengths 1, 2, 3 and the longest, and random ones between, both odd and even."""
+    """Lengths 1, 2, 3, 16 and the longest, and random ones between, both odd and even."""
     steps = int(np.ceil(per_octave * np.log2(max(longest, 4) / 4)))
     drawn = (4 * 2 ** ((np.arange(steps) + rng.random(steps)) / per_octave)).astype(int)
     drawn += (drawn + np.arange(steps)) % 2
-    return sorted({min(int(length), longest) for length in (1, 2, 3, *drawn, longest)})
+    return sorted({min(int(length), longest) for length in (1, 2, 3, MIDDLE, *drawn, longest)})
 
 
 class Sampler:

@@ -12,6 +12,7 @@ from jax_extract.recovery.check import frames
 from jax_extract.recovery.check.leeway import Leeway
 from jax_extract.recovery.estimate import Errors, Estimate
 from jax_extract.recovery.method import Problem
+from jax_extract.recovery.significance import SLACK
 
 _ASKED_AGAIN = 2  # With the first answer, these give a median that one glitch cannot move.
 _MOST_CONFIRMED = 4  # Of one length. So many misses that repeat are no chance.
@@ -101,6 +102,9 @@ class Judge:
     def room(self, X: np.ndarray, predicted: np.ndarray) -> Float[np.ndarray, " count"]:
         survey = self._problem.survey
         fixed = to_float(frames.noise_of(self._problem, self._working, X / self.units))
+        if survey.silent:  # Heads that cancel leave the rounding of their parts, as in the survey.
+            rounding = SLACK**2 * float(self.view.box.epsilon)
+            fixed = np.maximum(fixed, rounding * np.linalg.norm(X, axis=2).max(axis=1))
         # Noise may be in proportion to the answer, which can be far larger than the survey's.
         centre = to_float(survey.answers).mean(axis=0)
         relative = float(survey.relative_noise) * self._leeway.size_of(predicted - centre)

@@ -30,21 +30,19 @@ _SHORT_COUNT = 29  # For each of the lengths 1, 2 and 3: an ordinary one, and fo
 _LONG_COUNT = 8  # For each other length: an ordinary one, and one of every shape.
 _MOST_TOKENS = 2**13  # Of one length. A black box may hold length² scores for each head.
 _EXACT_TOKENS = 2**7  # The same in mpmath, where a long sequence takes seconds.
+_LEAST_SHARE = 0.4  # Of those queries, under a tight budget: a little under the half reserved.
 _ROUNDS = 4  # A length, a cap, and a second try at either.
 
-FULL_COUNT = 3 * _SHORT_COUNT + 17 * _LONG_COUNT
+FULL_COUNT = 3 * _SHORT_COUNT + 18 * _LONG_COUNT
 """The queries of one round, up to the usual length."""
 
 
-def cover(
-    problem: Problem, estimate: Estimate, excess: float, longest: int, share: float
-) -> Coverage:
+def cover(problem: Problem, estimate: Estimate, excess: float, longest: int) -> Coverage:
     """The domain on which the model holds. Raises `Failure` if that would be too narrow.
 
     Args:
         excess: How many times the claimed errors the residual was on ordinary sequences.
         longest: The greatest length that the black box is known to accept.
-        share: Of the usual number of queries, which a tight budget lowers.
     """
     judge = Judge(problem, estimate, max(excess, 1))
     naturals = _naturals(problem, estimate, judge)
@@ -52,7 +50,7 @@ def cover(
     coverage = _whole_domain(problem, estimate, naturals)
     coverage = _accepted(judge, sampler, coverage, longest)
     for rounds_left in reversed(range(_ROUNDS)):
-        found = _sample(judge, sampler, coverage, share, problem.rng)
+        found = _sample(judge, sampler, coverage, problem.rng)
         coverage = departures.without_the_unanswered(coverage, found)
         found = [each.where(~each.unanswered) for each in found]
         if not any(each.missed.any() for each in found):
@@ -68,24 +66,25 @@ def cover(
 
 
 def _sample(
-    judge: Judge,
-    sampler: inputs.Sampler,
-    coverage: Coverage,
-    share: float,
-    rng: np.random.Generator,
+    judge: Judge, sampler: inputs.Sampler, coverage: Coverage, rng: np.random.Generator
 ) -> list[Answered]:
     view = judge.view
     exact = view.box.digits is not None
     # Each new length costs a jitted black box a compilation. So it gets fewer, the same each run.
     compiled = view.meter.on_device
     per_octave = 1 if compiled or exact else 2
-    found = []
+    counts = {}
     for length in inputs.lengths(coverage.length, per_octave, _fixed() if compiled else rng):
         usual = _SHORT_COUNT if length in SHORT_COUNTS else _LONG_COUNT * 2 // per_octave
         affordable = (_EXACT_TOKENS if exact else _MOST_TOKENS) // length
-        count = max(min(int(share * usual), affordable), 1 if exact else 2)
-        found.append(judge.ask(sampler.draw(coverage, count, length)))
-    return found
+        counts[length] = min(usual, max(affordable, 1))
+    total = sum(counts.values())
+    view.require(int(_LEAST_SHARE * total))
+    share = min(1, view.remaining / total)
+    batches = (
+        sampler.draw(coverage, max(int(share * n), 1), length) for length, n in counts.items()
+    )
+    return list(map(judge.ask, batches))
 
 
 def _fixed() -> np.random.Generator:

@@ -13,6 +13,7 @@ from jax_extract.status import Failure, Status
 
 _QUERIES = 4096  # At a rate of 0.1% on a single output, none is hit once in sixty.
 _BEYOND_ROUNDING = 1e-5  # Of the spread. An accelerator may round differently at each call.
+_BADLY = 1e-2  # Of the spread. Drift and rounding change answers by less from call to call.
 _MOST_HIT = 0.9  # Where nearly all answers change, dropout cannot be told from added noise.
 
 
@@ -29,7 +30,8 @@ def find_dropout(measured: Survey) -> Failure | None:
     # Noise under the step of rounded answers also changes only some of them, by that one step.
     gaps = np.diff(np.unique(first))
     step = gaps.min() if measured.rounded and len(gaps) else 0
-    if not (changes > max(rounding, SLACK * step)).any() or np.mean(changes > rounding) > _MOST_HIT:
+    spoiled = changes > max(rounding, SLACK * step, _BADLY * measured.spread)
+    if not spoiled.any() or np.mean(changes > rounding) > _MOST_HIT:
         return None
     return Failure(
         Status.NOT_ATTENTION,
