@@ -95,7 +95,7 @@ def test_every_layer_behind_its_norm_goes_back_in_float32(name, tmp_path):
 
 def test_the_values_bias_holds_the_offset_where_the_output_has_none(tmp_path):
     rngs = map(np.random.default_rng, itertools.count())
-    models = (written("qwen2", rng, (1, 16, 4, 2, 4)) for rng in rngs)
+    models = (written("llama", rng, (1, 16, 4, 2, 4)) for rng in rngs)
     model = next(each for each in models if each.layers[0].biased)
     del model.arrays["layers.0.self_attn.o_proj.bias"]
     result = result_of(mine := model.save(tmp_path / "M"))

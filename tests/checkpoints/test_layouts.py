@@ -15,7 +15,7 @@ from support import cli, cli_json
 
 SEEDS = range(6)
 WITHIN = ["q_norm/scale", "distance_embedding/weight", "sinks", "gate/kernel", "temperature"]
-WITHIN += ["query/lora_a", "rel_pos_h", "bias_k", "never_heard_of/kernel"]
+WITHIN += ["adapter/kernel", "rel_pos_h", "bias_k", "never_heard_of/kernel"]
 OPTIONS = [
     {"attn_logit_softcapping": 30},
     {"use_alibi": True},
