@@ -125,11 +125,10 @@ def _assumed(found: Scoring, assume: Assumptions, size: int) -> Scoring:
 
 
 def _agree(recorded: Scoring, assumed: Scoring) -> bool:
-    def outline(scoring: Scoring) -> tuple[object, ...]:
-        return scoring.window, scoring.neighbours, len(scoring.angles)
-
+    """Compare all but the pairing, which no config records and a conversion may have changed."""
     return (
-        outline(recorded) == outline(assumed)
+        recorded.window == assumed.window
+        and len(recorded.angles) == len(assumed.angles)
         and np.allclose(assumed.factor, recorded.factor, rtol=_AGREEMENT, atol=0)
         and np.allclose(assumed.angles, recorded.angles, rtol=_AGREEMENT, atol=0)
     )
