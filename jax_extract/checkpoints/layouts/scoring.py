@@ -79,13 +79,14 @@ def declared_scoring(
             found = found._replace(factor=factor * gains)
     if family.window:
         found = found._replace(window=window_of(config, family.window, index, bool(found.angles)))
-    if not _agree(found, _assumed(found, assume, size)):
+    assumed = _assumed(found, assume, size)
+    if not _agree(found, assumed):
         option = declaring_option(config.options)
         raise CheckpointError(
             f"the {option} {declared_name(config.options)!r} fixes its scale, rotary positions and "
             f"window, and what is assumed differs; leave that out, or add --assume ignore={option}"
         )
-    return found
+    return found._replace(neighbours=assumed.neighbours)
 
 
 def assumed_scoring(
