@@ -288,11 +288,13 @@ def _success(ending: Ending) -> str:
     assert ending.evidence
     assert ending.evidence.coverage
     model, evidence = ending.estimate.model, ending.evidence
+    merged = f"heads closer than {_figure(evidence.resolution):.1e} may have been merged"
+    if not evidence.resolution < 1:
+        merged = "heads that attend as evenly as these could not have been told apart"
     return (
         f"Recovered {model.heads} head{'' if model.heads == 1 else 's'}, to an estimated error of "
         f"{_figure(evidence.error):.1e}. A head contributing under {_figure(evidence.floor):.0e} "
-        "of the answers would not have been seen, and heads closer than "
-        f"{_figure(evidence.resolution):.1e} may have been merged. Checked on: "
+        f"of the answers would not have been seen, and {merged}. Checked on: "
         f"{ending.evidence.coverage.describe(model.width)}"
     )
 

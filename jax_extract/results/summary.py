@@ -57,7 +57,7 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     if result.ok and not by_the_weights:
         floor, gap = result.detection_floor, result.resolution
         rows.append(("Too weak to see", f"a head under {floor:.0e} of the answers"))
-        if math.isfinite(gap):
+        if gap < 1:
             rows.append(("Too close to part", f"heads whose W differ by under {gap:.1e}"))
     if cap := result.diagnostics.get("token_cap"):
         rows.append(("Cap on tokens", f"the model holds up to a norm of {cap:.3g}"))

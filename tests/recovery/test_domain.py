@@ -133,6 +133,13 @@ def test_scores_clipped_far_out_lie_outside_the_cap_for_any_token():
     assert 8**0.5 < result.diagnostics["token_cap"] < (900 / steepest) ** 0.5
 
 
+def test_a_rough_model_does_not_guess_where_a_soft_cap_on_scores_begins():
+    box = oracle(lambda X: layer(VECTOR, X, scores=lambda s: 300 * np.tanh(s / 300)), VECTOR)
+    result = jx.check(VECTOR, box.with_noise(1e-3))
+    assert result.status is jx.Status.NOT_ATTENTION
+    assert "capped scores" in result.message
+
+
 def test_scores_clipped_behind_a_norm_are_reached_by_turning_the_tokens():
     module, params = random_layer(64, 2, 0, "rms", head_size=8)
     for array in params["query"].values():

@@ -155,18 +155,23 @@ def safetensors_type(name: str) -> str:
 
 
 def _open_safetensors(path: Path) -> Contents:
-    def read(name: str) -> np.ndarray:
-        with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
-            return file.get_tensor(name)
+    # The library parses the whole header whenever it opens the file. A deep model has a small
+    # array to look at in every layer, so the header is kept.
+    starts = functools.cache(lambda: overwriting.starts_in_safetensors(path))
+
+    def read(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        with reading(path, "safetensors"):
+            return np.fromfile(path, dtype, math.prod(shape), offset=starts()[name]).reshape(shape)
 
     entries = []
     with reading(path, "safetensors"), safetensors.safe_open(path, "numpy") as file:
         for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
             entry = file.get_slice(name)
+            shape, dtype = tuple(entry.get_shape()), safetensors_type(entry.get_dtype())
             leaf = Leaf(
-                tuple(entry.get_shape()),
-                safetensors_type(entry.get_dtype()),
-                functools.partial(read, name),
+                shape,
+                dtype,
+                functools.partial(read, name, shape, dtype),
                 functools.partial(overwriting.in_safetensors, path, name),
             )
             entries.append((split(name), leaf))

@@ -9,10 +9,17 @@ from typing import Any
 import numpy as np
 
 
+def starts_in_safetensors(path: Path) -> dict[str, int]:
+    """Return the byte at which each array begins."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+
+
 def in_safetensors(path: Path, name: str, array: np.ndarray) -> None:
     with path.open("r+b") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        file.seek(header[name]["data_offsets"][0], 1)
+        file.seek(starts_in_safetensors(path)[name])
         file.write(array.tobytes())
 
 

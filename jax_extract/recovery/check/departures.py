@@ -61,6 +61,9 @@ def narrowed(judge: Judge, coverage: Coverage, found: list[Answered]) -> Coverag
     if clip := _clip(judge, found):
         capped = coverage.capped(clip.radius, f"The black box {clip.words}.")
         return capped if capped.is_capped_above_ordinary(judge.model.width) else None
+    # A rough model shows a departure only once it is gross, which does not tell where it begins.
+    if not judge.is_keen:
+        return None
     smallest = min(each.norms.min() for each in missed)
     radius = _safe_norm(smallest, judge.model.width)
     reason = f"The model does not hold for some tokens of norm {smallest:.3g}."

@@ -51,6 +51,7 @@ class Judge:
     """Works in floats and in the black box's own units, whatever recovery worked in.
 
     `excess` is how many times the claimed errors the residual was on ordinary sequences.
+    `is_keen` says whether errors and noise are so small that any miss of the tolerance shows.
     """
 
     def __init__(self, problem: Problem, estimate: Estimate, excess: float) -> None:
@@ -63,6 +64,8 @@ class Judge:
         # A magnified view sets the size of its tokens itself, and so has no cap to respect.
         legal = dataclasses.replace(Domain.of(problem.view.box), radius=np.inf)
         self.view = problem.view.but(units=None, readout=None, may_overflow=True, domain=legal)
+        roughness = max(excess * estimate.error, problem.survey.relative_noise)
+        self.is_keen = bool(SLACK**2 * roughness <= problem.tolerance)
         self._leeway = Leeway(
             self.model,
             Errors(*(excess * to_float(each) for each in own.errors)),

@@ -45,6 +45,14 @@ def in_natural_units(measured: Survey, rng: np.random.Generator) -> Survey:
     return measured
 
 
+def has_outliers(measured: Survey, suspects: np.ndarray, rng: np.random.Generator) -> bool:
+    """Whether any of the coordinates in this mask moves the scores far more than most do."""
+    ordinary = rng.permutation(np.flatnonzero(~suspects))[:_ORDINARY]
+    both = np.append(ordinary, np.flatnonzero(suspects))
+    gains = _size(_changes(measured, both, np.ones((1, len(both))), _LOOK, rng)[0])
+    return bool(gains.max() > _SUSPECT * np.median(gains[: len(ordinary)]))
+
+
 def _balance(measured: Survey, rng: np.random.Generator) -> np.ndarray:
     """Units that bring outliers to the median gain."""
     width, floor = measured.view.width, 2 * SLACK * measured.noise  # A gain takes four answers.

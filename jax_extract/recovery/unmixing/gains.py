@@ -19,7 +19,7 @@ from jax_extract.model.extended import assembled
 from jax_extract.model.formula import Factored, Parameters, in_pairs
 from jax_extract.model.norm import Norm
 from jax_extract.recovery.diagnosis.survey import survey
-from jax_extract.recovery.diagnosis.units import in_natural_units
+from jax_extract.recovery.diagnosis.units import has_outliers, in_natural_units
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
 from jax_extract.recovery.significance import BULK, LOPSIDED
@@ -40,7 +40,10 @@ def read_in_balance(
     if not (norm and _can_be_undone(norm, problem) and (huge := _huge_gains(sphere)).any()):
         return read(sphere)
     view = Unnormed.through(norm, skip, ~huge / np.sum(~huge), problem.view)
-    measured = in_natural_units(survey(view.checks(SURVEY), problem.rng), problem.rng)
+    measured = survey(view.checks(SURVEY), problem.rng)
+    if has_outliers(measured, huge, problem.rng):
+        # One number measures a gain roughly, and a single outlier that is missed spoils the rest.
+        measured = in_natural_units(in_natural_units(measured, problem.rng), problem.rng)
     if (units := measured.view.units) is None:  # Only the values are lopsided.
         return read(sphere)
     # As behind the norm, the tokens are as large as they can be.
