@@ -141,7 +141,7 @@ def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> 
     if failure.status in _VAGUE:
         with contextlib.suppress(Failure):  # With no budget left, the first account stands.
             found = _unsteadiness(measured, failure, rng) or _coarseness(measured, failure, rng)
-            return found or _two_tokens_only(measured, failure, rng) or failure
+            return found or _two_tokens_only(measured, failure) or failure
     return failure
 
 
@@ -203,11 +203,13 @@ def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) ->
     return None
 
 
-def _two_tokens_only(
-    measured: Survey, failure: Failure, rng: np.random.Generator
-) -> Failure | None:
+def _two_tokens_only(measured: Survey, failure: Failure) -> Failure | None:
     """Under a window of two tokens, every method's first steps give nonsense."""
-    if failure.status is Status.NOT_ATTENTION or find_window(measured, 3, rng) != 2:
+    if failure.status is Status.NOT_ATTENTION:
+        return None
+    three, two, one = measured.view.ask_each(*(measured.sample[:, -n:] for n in (3, 2, 1)))
+    # Noise can hide the third token too, but then it nearly hides the second.
+    if not rms(three - two) <= SLACK * measured.noise < rms(two - one) / SLACK:
         return None
     return Ordered(
         "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "

@@ -41,11 +41,13 @@ def read_in_balance(
         return read(sphere)
     view = Unnormed.through(norm, skip, ~huge / np.sum(~huge), problem.view)
     measured = survey(view.checks(SURVEY), problem.rng)
-    if has_outliers(measured, huge, problem.rng):
-        # One number measures a gain roughly, and a single outlier that is missed spoils the rest.
-        measured = in_natural_units(in_natural_units(measured, problem.rng), problem.rng)
-    if (units := measured.view.units) is None:  # Only the values are lopsided.
+    if not has_outliers(measured, huge, problem.rng):  # Only the values are lopsided.
         return read(sphere)
+    # A huge gain saturates the very queries that measure it, so those known are shrunk first.
+    shrunk = measured.view.in_units(np.where(huge, 1 / LOPSIDED, 1))
+    measured = in_natural_units(survey(shrunk, problem.rng), problem.rng)
+    units = measured.view.units
+    assert units is not None
     # As behind the norm, the tokens are as large as they can be.
     measured = survey(
         measured.view, problem.rng, max(measured.scale, measured.view.domain.room / 2)
