@@ -12,6 +12,7 @@ from jax_extract.engine.view import View
 from jax_extract.recovery.choice import Attempt
 from jax_extract.recovery.diagnosis.causes import NotOneLayer
 from jax_extract.recovery.diagnosis.dropout import find_dropout
+from jax_extract.recovery.diagnosis.natural import NARROWEST
 from jax_extract.recovery.driver import Ending
 from jax_extract.recovery.heads.lens import PostNorm, find_lens
 from jax_extract.status import Failure, Status
@@ -57,13 +58,16 @@ def _with_a_way_on(failure: Failure, view: View, rng: np.random.Generator) -> Fa
     if not isinstance(failure, NotOneLayer):
         return failure
     advice = "use extract_heads (--scope block or model) for its heads."
-    if view.box.digits is not None or (view.box.outputs or 1) < view.width:
+    if view.box.digits is not None or (view.box.outputs or 1) < max(view.width, NARROWEST):
         advice = f"If it is a pre-norm block or model, read all its outputs and {advice}"
         return Failure(failure.status, f"{failure.message} {advice}")
     try:
         find_lens(view, rng, None)
     except PostNorm as obstacle:
         return Failure(failure.status, f"{failure.message} {obstacle.message}")
-    except Failure:
-        return failure
+    except Exception as error:
+        # These tokens are huge. A black box that refuses them must not cost the user the result.
+        if isinstance(error, Failure) or error is view.meter.raised:
+            return failure
+        raise
     return Failure(failure.status, f"{failure.message} It is a pre-norm block or model: {advice}")

@@ -111,6 +111,15 @@ def test_a_long_window_is_the_edge_of_the_domain(truth, window):
     assert "does not hold on" in result.domain
 
 
+@pytest.mark.parametrize(("options", "checked"), [({}, 1024), ({"alibi": True}, 256)])
+def test_a_table_of_biases_is_vouched_for_only_as_far_as_it_is_known(options, checked):
+    module, params = random_layer(16, 1, 0, "rms", "T5's bias", **options)
+    truth = folded(module, params)
+    result = extracted(lambda X: sublayer(module, params, X), truth)
+    assert (result.ok, result.checked_length) == (True, checked)
+    assert jx.compare(result.model, truth, length=checked) < 1e-6
+
+
 @pytest.mark.parametrize(
     ("cap", "dtype", "seed"),
     [

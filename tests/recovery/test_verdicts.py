@@ -144,6 +144,19 @@ def test_a_post_norm_layer_is_not_sent_from_one_function_to_the_other(biases):
         assert "extract_heads" not in message
 
 
+@pytest.mark.parametrize("width", [1, 8])
+def test_looking_for_a_whole_model_never_costs_the_result(width):
+    def modest(X):
+        if abs(X).max() > 1e9:
+            raise ValueError("too large")
+        return X.sum(axis=1)
+
+    result = jx.extract(
+        jx.Oracle.from_batched(modest, width=width, outputs=width), jx.Fit(), throw=False
+    )
+    assert "Repeating a token changes the answer" in result.message
+
+
 def whole(width, heads, layers, **changes):
     stack, params = random_stack(width, heads, layers, 0, "rms", final_norm="rms")
     return jx.Oracle.from_batched(

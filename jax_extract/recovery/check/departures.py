@@ -55,7 +55,9 @@ def narrowed(judge: Judge, coverage: Coverage, found: list[Answered]) -> Coverag
     missed = _misses(found)
     if (shortest := missed[0].length) > LONG:
         holds = max([LONG, *(each.length for each in found if each.length < shortest)])
-        reason = f"The model does not hold on {shortest:,} tokens, as under a sliding window."
+        # An error in positions grows by degrees, and is there well before it shows.
+        holds = LONG if judge.model.positions else holds
+        reason = f"The model does not hold on {shortest:,} tokens."
         return coverage.shortened(holds, reason)
     ordinary = coverage.usual * judge.model.width**0.5
     if clip := _clip(judge, found):

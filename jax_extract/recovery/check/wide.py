@@ -121,6 +121,8 @@ def _whole_domain(problem: Problem, estimate: Estimate, naturals: list[inputs.Na
         radius = Domain.of(box).radius
         coverage = Coverage(length, min(smallest, usual), largest, usual, radius)
 
+    if length > LONG and _table_is_unfinished(estimate, problem.tolerance):
+        return coverage.shortened(LONG, "The bias by distance is not known for more tokens.")
     # An error in how scores change with distance grows with it. Rough answers would not show that.
     rough = SLACK * problem.survey.relative_noise > problem.tolerance
     error = max(float(estimate.error), estimate.diagnostics.get("position_floor", 0))
@@ -130,6 +132,14 @@ def _whole_domain(problem: Problem, estimate: Estimate, naturals: list[inputs.Na
         if reach < length:
             return coverage.shortened(reach, "Positions are not known well enough for more tokens.")
     return coverage
+
+
+def _table_is_unfinished(estimate: Estimate, tolerance: float) -> bool:
+    """Whether a table of biases still changes near its end. Beyond that, it is taken to be flat."""
+    if not (positions := estimate.model.positions):
+        return False
+    last_quarter = positions.table[:, -max(positions.table.shape[1] // 4, 1) :]
+    return bool(np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.yardsticks[0]))
 
 
 def _accepted(judge: Judge, sampler: inputs.Sampler, coverage: Coverage, longest: int) -> Coverage:

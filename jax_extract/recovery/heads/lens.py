@@ -138,7 +138,7 @@ def _slope(
     stream = Norm(final, 0.0) if final else lambda x: size * x
     # Under LayerNorm the rows span one dimension fewer, which only rounding would fill.
     matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=1 / SLACK**3)[0]
-    return _Slope(matrix, rms(stream(tests) @ matrix + offset - plus) / rms(plus - offset))
+    return _Slope(matrix, rms(stream(tests) @ matrix + offset - plus) / (rms(plus - offset) + TINY))
 
 
 def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.ndarray:
