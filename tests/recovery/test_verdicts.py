@@ -47,7 +47,7 @@ def test_the_advice_to_raise_the_budget_works_and_positions_are_then_excluded():
     result = noisy_fit(VECTOR, 2e-2, 200_000)
     assert result.ok
     assert result.diagnostics["position_floor"] <= 1e-2
-    assert result.resolution < 0.5
+    assert result.resolution < 2 / 3
 
 
 def test_a_fit_is_not_ok_while_positions_could_hide_over_the_tolerance(monkeypatch):

@@ -105,10 +105,11 @@ def _drifts(
     # A slow change shows most between the halves of the longest sequence, so look harder there.
     queries = min(_SHARE * problem.view.remaining, problem.view.meter.spent)
     most = queries / (2 * len(X)) * farthest
-    while np.max(change.bound / felt) > problem.tolerance and _GROWTH * len(found) <= most:
+    while np.max(change.bound / felt) > problem.tolerance and len(found) + 1 <= most:
         if np.max(change.seen / felt) > problem.tolerance:
             break
-        found = np.concatenate([found, asked(int((_GROWTH - 1) * len(found)))])
+        more = int(min(_GROWTH * len(found), most)) - len(found)
+        found = np.concatenate([found, asked(more)])
         change = _Change.of(found, problem.survey.noise)
     return Drifts(change.seen / felt, change.bound / felt)
 

@@ -22,7 +22,7 @@ from jax_extract.recovery.diagnosis.survey import survey
 from jax_extract.recovery.diagnosis.units import has_outliers, in_natural_units
 from jax_extract.recovery.estimate import Estimate
 from jax_extract.recovery.method import Problem
-from jax_extract.recovery.significance import BULK, LOPSIDED
+from jax_extract.recovery.significance import BULK, LOPSIDED, SLACK
 from jax_extract.recovery.unmixing.sphere import Sphere
 
 _Sphere = TypeVar("_Sphere", bound=Sphere)
@@ -74,7 +74,9 @@ def _huge_gains(sphere: Sphere) -> Bool[np.ndarray, " width"]:
     values = slope - sphere.radius * skip
     # LayerNorm spreads a share of each huge row over all the others, and the median finds that.
     gains = norms(values - np.median(values, axis=0))
-    return gains > LOPSIDED / 2 * np.median(gains)
+    # Where most coordinates are unused, the rest are no outliers.
+    used = np.median(gains) > SLACK * np.linalg.norm(sphere.noise)
+    return used & (gains > LOPSIDED / 2 * np.median(gains))
 
 
 def _centred(parameters: Parameters) -> Parameters:
