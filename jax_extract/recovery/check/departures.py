@@ -81,9 +81,7 @@ def _safe_norm(smallest: float, width: int) -> float:
     return smallest / width**0.5 / _BELOW
 
 
-def failure(
-    problem: Problem, judge: Judge, coverage: Coverage, found: list[Answered], error: float
-) -> Failure:
+def failure(problem: Problem, judge: Judge, found: list[Answered], error: float) -> Failure:
     """The true cause of misses that no narrower domain avoids."""
     missed = _misses(found)
     exposed = f"A model fits ordinary inputs to about {error:.0e}, so the weights are exposed."

@@ -57,7 +57,7 @@ def cover(problem: Problem, estimate: Estimate, excess: float, longest: int) -> 
             break
         narrower = departures.narrowed(judge, coverage, found) if rounds_left else None
         if narrower is None:
-            raise departures.failure(problem, judge, coverage, found, float(estimate.error))
+            raise departures.failure(problem, judge, found, float(estimate.error))
         coverage = narrower
     if coverage.token_cap == math.inf and problem.survey.cap < math.inf:
         reason = "The black box clips or overflows on larger tokens."

@@ -17,7 +17,7 @@ from jax_extract.status import Failure, Status
 _UNRELATED = 0.3
 """Repeats that differ by this share of the answers' spread have next to nothing in common."""
 
-_BEYOND_ROUNDING = 1e-5
+BEYOND_ROUNDING = 1e-5
 """A share of the spread. An accelerator may round float32 differently at each call, by less."""
 
 _FLOAT32 = 2.0**-24  # Its unit roundoff.
@@ -30,7 +30,7 @@ READERS = (
     "float32 or better."
 )
 
-IN_FLOAT32 = (
+_IN_FLOAT32 = (
     "The black box takes float64, but its answers are as rough as float32's. Some part of it may "
     "compute in that, as Llama's norm does in `transformers`."
 )
@@ -103,7 +103,7 @@ def require_signal(measured: Survey, tolerance: float, averaging: float) -> None
 def more_precision(measured: Survey) -> str:
     """Advice for answers that are too rough."""
     if hides_float32(measured):
-        return f"{IN_FLOAT32} Run that part in float64, or raise the tolerance."
+        return f"{_IN_FLOAT32} Run that part in float64, or raise the tolerance."
     return "Run the black box in higher precision, or raise the tolerance."
 
 
@@ -168,7 +168,7 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
             "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
         )
     unmeasured = scatter > BULK * measured.noise
-    material = scatter > _BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
+    material = scatter > BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
     if not (unmeasured or material):
         return None
     # Dropout spares some answers entirely, which added noise never does.

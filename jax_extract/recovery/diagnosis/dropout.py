@@ -7,12 +7,12 @@ misleading ways. Only many repeats of the same call show it.
 import numpy as np
 
 from jax_extract.arithmetic import to_float
+from jax_extract.recovery.diagnosis.causes import BEYOND_ROUNDING
 from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.significance import SLACK
 from jax_extract.status import Failure, Status
 
 _QUERIES = 4096  # At a rate of 0.1% on a single output, none is hit once in sixty.
-_BEYOND_ROUNDING = 1e-5  # Of the spread. An accelerator may round differently at each call.
 _BADLY = 1e-2  # Of the spread. Drift and rounding change answers by less from call to call.
 _MOST_HIT = 0.9  # Where nearly all answers change, dropout cannot be told from added noise.
 
@@ -25,7 +25,7 @@ def find_dropout(measured: Survey) -> Failure | None:
         return None
     X = np.resize(measured.sample, (count, *measured.sample.shape[1:]))
     first, second = to_float(view.ask(X)), to_float(view.ask(X))
-    rounding = SLACK * view.box.epsilon * abs(first).max() + _BEYOND_ROUNDING * measured.spread
+    rounding = SLACK * view.box.epsilon * abs(first).max() + BEYOND_ROUNDING * measured.spread
     changes = abs(first - second).max(axis=1)
     # Noise under the step of rounded answers also changes only some of them, by that one step.
     gaps = np.diff(np.unique(first))
