@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import markdown
-from jax_extract import files
-from jax_extract.engine import devices
+from jax_extract.disk import files
+from jax_extract.numerics import devices
 
 SECTIONS = (
     "paper",

@@ -13,7 +13,7 @@ import optax
 import jax_extract as jx
 from benchmarks.measure import WRONG, Tables, attempt, seeds
 from benchmarks.targets import flax_truth, flax_weights, oracle_of
-from jax_extract.engine.devices import full_precision
+from jax_extract.numerics.devices import full_precision
 
 LENGTH, BATCH = 4, 256
 

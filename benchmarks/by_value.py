@@ -9,7 +9,7 @@ from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, seeds, summaris
 from benchmarks.shipped import GPT2, MINILM, SMOL, target_of
 from benchmarks.sublayers import NORMS, as_target, random_layer
 from jax_extract.checkpoints.running.readout import choose_readout
-from jax_extract.recovery.isolation.method import unknowns
+from jax_extract.methods.isolation.method import unknowns
 
 WITHIN = {"float64": 1e-8, "float32": 1e-3}
 LAYERS = [(GPT2, 2), (GPT2, 7), (SMOL, 10), (MINILM, 3)]

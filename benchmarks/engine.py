@@ -14,11 +14,11 @@ from benchmarks.measure import FIRST_SEED, Row, Tables, best_times, in_new_proce
 from benchmarks.real import MINILM
 from benchmarks.targets import flax_weights, gaussian, oracle_of
 from jax_extract.checkpoints.running.target import open_target
-from jax_extract.engine.devices import full_precision
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.queries import Pairs
 from jax_extract.engine.view import View
-from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract.methods.interpolation.schedule import Schedule
+from jax_extract.numerics.devices import full_precision
 from jax_extract_models import FlaxAttention, PaperAttention
 
 CHUNK = 512

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.isolation import flax_layer
 from benchmarks.measure import Row, Tables, in_new_process
-from jax_extract.recovery.isolation.method import unknowns
+from jax_extract.methods.isolation.method import unknowns
 from jax_extract.results.summary import paper_queries
 
 HEAD_SIZE = 8

@@ -7,7 +7,7 @@ import numpy as np
 import jax_extract as jx
 from benchmarks.measure import Outcome, Tables, attempt, seeds, summarise
 from benchmarks.targets import flax_truth, flax_weights, gaussian, oracle_of
-from jax_extract.recovery.isolation.method import unknowns
+from jax_extract.methods.isolation.method import unknowns
 from jax_extract_models import FlaxAttention
 
 

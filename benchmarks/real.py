@@ -5,7 +5,7 @@ from pathlib import Path
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, in_new_process
 from jax_extract.checkpoints.running.target import open_target
-from jax_extract.recovery.isolation.method import unknowns
+from jax_extract.methods.isolation.method import unknowns
 from jax_extract.results.summary import paper_queries
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -18,7 +18,7 @@ import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, in_new_process
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.checkpoints.running.target import Target, open_target
-from jax_extract.engine.devices import full_precision
+from jax_extract.numerics.devices import full_precision
 from jax_extract_models import RecoveredAttention
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"

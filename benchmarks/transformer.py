@@ -9,7 +9,7 @@ import numpy as np
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Outcome, Tables, seeds, summarise
 from benchmarks.targets import transformer
-from jax_extract.arithmetic import rms
+from jax_extract.numerics.arithmetic import rms
 
 
 def function_error(

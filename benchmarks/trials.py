@@ -8,8 +8,8 @@ import numpy as np
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, WRONG, Row, Tables, best_times
 from benchmarks.targets import oracle_of
-from jax_extract.recovery.interpolation.matching import Decoded, assign, match_columns, match_rows
-from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract.methods.interpolation.matching import Decoded, assign, match_columns, match_rows
+from jax_extract.methods.interpolation.schedule import Schedule
 
 
 def numpy_decode(R: np.ndarray) -> Decoded:

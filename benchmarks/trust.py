@@ -15,9 +15,9 @@ import jax_extract as jx
 from benchmarks import boxes, edge_boxes, shipped_boxes, stack_boxes
 from benchmarks.boxes import Case
 from benchmarks.measure import WRONG, Row, Tables, seeds
-from jax_extract.arithmetic import norms, rms
 from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import canonicalise
+from jax_extract.numerics.arithmetic import norms, rms
 
 KINDS = {
     group: kinds | shipped_boxes.KINDS[group] | stack_boxes.KINDS[group] | edge_boxes.KINDS[group]

@@ -9,30 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract import arithmetic, limits
-from jax_extract.arithmetic import Real
-from jax_extract.engine import devices
+from jax_extract.common import limits
+from jax_extract.common.status import Status
+from jax_extract.disk.files import PathLike
 from jax_extract.engine.blackbox import BlackBox
 from jax_extract.engine.journal import open_journal
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.progress import progress_bar
 from jax_extract.engine.recognition import require_same_black_box
 from jax_extract.engine.view import View
-from jax_extract.files import PathLike
+from jax_extract.methods.base import Method
+from jax_extract.methods.given import Given, as_batches
+from jax_extract.methods.heads import SideBySide
+from jax_extract.methods.refine.values import EveryOutput
+from jax_extract.methods.transformer import WithUnits
+from jax_extract.methods.unmixing import Unmixing
 from jax_extract.model import canonical
 from jax_extract.model.base import Model
 from jax_extract.model.heads import ONLY_HEADS, Heads
+from jax_extract.numerics import arithmetic, devices
+from jax_extract.numerics.arithmetic import Real
 from jax_extract.recovery import choice
 from jax_extract.recovery.account import with_account
 from jax_extract.recovery.driver import Ending, drive
-from jax_extract.recovery.given import Given, as_batches
-from jax_extract.recovery.heads import SideBySide
-from jax_extract.recovery.method import Method
-from jax_extract.recovery.transformer import WithUnits
-from jax_extract.recovery.unmixing import Unmixing
-from jax_extract.recovery.values import EveryOutput
 from jax_extract.results.result import ExtractionError, Result
-from jax_extract.status import Status
 
 _LIBRARIES = ("jax-extract", "jax", "flax", "numpy", "mpmath")
 

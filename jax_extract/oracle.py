@@ -8,10 +8,9 @@ from typing import Any
 import mpmath
 import numpy as np
 
-from jax_extract import arithmetic, limits
-from jax_extract.arithmetic import Real
 from jax_extract.checkpoints.live.jax_function import function_black_box
 from jax_extract.checkpoints.live.torch_module import declared_shape, torch_black_box
+from jax_extract.common import limits
 from jax_extract.engine import noise
 from jax_extract.engine.blackbox import (
     BlackBox,
@@ -24,6 +23,8 @@ from jax_extract.engine.blackbox import (
 )
 from jax_extract.engine.meter import Meter, Request
 from jax_extract.model.base import as_sequences
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import Real
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract import arithmetic, limits
-from jax_extract.arithmetic import rms
+from jax_extract.checking.probes import telling_sizes
 from jax_extract.checkpoints.files.locate import checkpoint_of
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
 from jax_extract.checkpoints.running.target import Target, target_of
-from jax_extract.files import PathLike
+from jax_extract.common import limits
+from jax_extract.disk.files import PathLike
 from jax_extract.model import canonical
 from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import rms
 from jax_extract.oracle import Oracle
-from jax_extract.recovery.check.probes import telling_sizes
 from jax_extract.results.result import Result
 from jax_extract.results.truth import judged_length
 

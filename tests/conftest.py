@@ -7,7 +7,7 @@ import threadpoolctl
 from flax import serialization
 
 from benchmarks.targets import flax_weights
-from jax_extract.recovery import check
+from jax_extract import checking
 
 
 def pytest_configure(config):
@@ -37,13 +37,13 @@ def checkpoint(tmp_path, weights):
 @pytest.fixture
 def before_the_check(monkeypatch):
     """A list that gains, as each final check starts, the largest norm of any token so far."""
-    largest, examine = [], check.examine
+    largest, examine = [], checking.examine
 
     def noting(problem, *arguments):
         largest.append(problem.view.meter.largest_token)
         return examine(problem, *arguments)
 
-    monkeypatch.setattr(check, "examine", noting)
+    monkeypatch.setattr(checking, "examine", noting)
     return largest
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import typer
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.checkpoints.layouts.norms import norm_in_front
 from jax_extract.checkpoints.running.stacks import StackTarget
 from jax_extract.checkpoints.running.target import Target
 from jax_extract.cli import terminal
-from jax_extract.destination import Destination
+from jax_extract.disk import files
+from jax_extract.disk.destination import Destination
 from jax_extract.engine.journal import NAME as JOURNAL
 from jax_extract.model.canonical import errors_by_head
 from jax_extract.model.heads import Heads

@@ -14,12 +14,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.layer import Layer, Unread
 from jax_extract.checkpoints.layouts.reading import CROSS_ATTENTION
 from jax_extract.cli import conclusion, terminal
-from jax_extract.destination import Destination
+from jax_extract.disk import files
+from jax_extract.disk.destination import Destination
 from jax_extract.results import storage
 from jax_extract.results.truth import error_against, judged
 

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.cli import every_layer, options, terminal
+from jax_extract.disk import files
 
 
 def export(

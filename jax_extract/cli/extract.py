@@ -10,19 +10,19 @@ from typing import Annotated, Any
 import typer
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.checkpoints.files.locate import open_checkpoint
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES
 from jax_extract.cli import conclusion, every_layer, journals, options
 from jax_extract.cli.function import load_function
-from jax_extract.destination import Destination
+from jax_extract.disk import files
+from jax_extract.disk.destination import Destination
 from jax_extract.engine.blackbox import BlackBox
 from jax_extract.experiments import checksums
+from jax_extract.methods.base import Method
+from jax_extract.methods.interpolation.method import too_many_for
 from jax_extract.recovery.choice import IN_FLOATS
-from jax_extract.recovery.interpolation.method import too_many_for
-from jax_extract.recovery.method import Method
 
 _NOISE = "Approximate answers"
 

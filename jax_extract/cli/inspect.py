@@ -7,10 +7,10 @@ from jax_extract.checkpoints.files.locate import open_checkpoint
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.layer import Layer, Unread
 from jax_extract.cli import options, terminal
-from jax_extract.recovery.by_value import method as by_value
-from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.isolation.method import typical_queries
-from jax_extract.recovery.unmixing import method as unmixing
+from jax_extract.methods.by_value import method as by_value
+from jax_extract.methods.interpolation.schedule import Schedule
+from jax_extract.methods.isolation.method import typical_queries
+from jax_extract.methods.unmixing import method as unmixing
 
 _TOO_SMALL = "it has positions, and too few dimensions for the methods that read those"
 _SHOWN = ("width", "heads", "head_size", "outputs", "dtype", "biases", "positions", "layout")

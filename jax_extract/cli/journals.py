@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax_extract as jx
-from jax_extract import files
 from jax_extract.cli import terminal
+from jax_extract.disk import files
 from jax_extract.engine.journal import NAME as ANSWERS
 
 FOLDER = "journal"

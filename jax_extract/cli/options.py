@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jax_extract import files
 from jax_extract.checkpoints.files.formats import open_npy
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.running.readout import choose_readout
 from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES, StackTarget, stack_of
 from jax_extract.checkpoints.running.target import Target, target_of
+from jax_extract.disk import files
 
 LIST = "A,B,…"
 """How the help shows an option that takes a list."""

@@ -10,12 +10,13 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from jax_extract import files, limits
 from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
 from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES, StackTarget
 from jax_extract.cli import options, terminal, typed
 from jax_extract.cli.function import load_function
+from jax_extract.common import limits
+from jax_extract.disk import files
 from jax_extract.experiments import cells, targets
 from jax_extract.experiments.settings import DTYPES, METHODS, Trial
 from jax_extract.experiments.sweep import obstacle, run_sweep

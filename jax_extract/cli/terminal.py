@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jax_extract import files
+from jax_extract.disk import files
 from jax_extract.results.summary import printable
 
 

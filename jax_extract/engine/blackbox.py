@@ -8,13 +8,13 @@ import ml_dtypes
 import mpmath
 import numpy as np
 
-from jax_extract import limits
-from jax_extract.arithmetic import Real
-from jax_extract.engine.devices import Settings
+from jax_extract.common import limits
 from jax_extract.engine.hosted import batched_backend, mpmath_backend
 from jax_extract.engine.jitted import jitted_backend
 from jax_extract.engine.noise import Distortion
 from jax_extract.engine.queries import Backend
+from jax_extract.numerics.arithmetic import Real
+from jax_extract.numerics.devices import Settings
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _Box = TypeVar("_Box", bound="BlackBox")

@@ -7,7 +7,6 @@ from typing import Any
 import mpmath
 import numpy as np
 
-from jax_extract.arithmetic import to_exact
 from jax_extract.engine.queries import (
     Backend,
     Batch,
@@ -16,6 +15,7 @@ from jax_extract.engine.queries import (
     written_out,
     wrong_shape,
 )
+from jax_extract.numerics.arithmetic import to_exact
 
 _FLOAT_ENTRIES = 2**20
 """A call holds 8 MB of tokens at most."""

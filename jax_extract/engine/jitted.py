@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jax_extract.engine import devices
 from jax_extract.engine.queries import Backend, Batch, Pairs, wrong_shape
+from jax_extract.numerics import devices
 
 _LARGEST_CHUNK = 2**16
 _SIZE_RATIO = 8

@@ -17,8 +17,9 @@ from typing import Any, BinaryIO, NamedTuple
 import filelock
 import numpy as np
 
-from jax_extract import arithmetic, files, staging
+from jax_extract.disk import files, staging
 from jax_extract.engine.blackbox import Interface
+from jax_extract.numerics import arithmetic
 
 NAME = "answers.journal"
 

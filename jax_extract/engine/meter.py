@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jax_extract import arithmetic
+from jax_extract.common.status import Failure, Status
 from jax_extract.engine import queries
 from jax_extract.engine.blackbox import BlackBox
 from jax_extract.engine.journal import Journal
 from jax_extract.engine.queries import Batch, Pairs
-from jax_extract.status import Failure, Status
+from jax_extract.numerics import arithmetic
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
 """Seconds before a retry. The pause doubles each time."""

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import mpmath
 import numpy as np
 
-from jax_extract import arithmetic
-from jax_extract.arithmetic import Real
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import Real
 
 Draw: TypeAlias = tuple[int, int] | None
 """Within a run, its seed and its count of queries: a resumed run then meets the same noise."""

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.arithmetic import is_exact, pack, to_exact, to_float
-from jax_extract.status import Failure, Status
+from jax_extract.common.status import Failure, Status
+from jax_extract.numerics.arithmetic import is_exact, pack, to_exact, to_float
 
 
 @dataclasses.dataclass(frozen=True)

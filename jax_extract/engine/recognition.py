@@ -6,11 +6,11 @@ noise that they show themselves.
 
 import numpy as np
 
-from jax_extract.arithmetic import rms, to_float
 from jax_extract.engine.blackbox import BlackBox
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.journal import Journal, another_black_box
 from jax_extract.engine.meter import Meter, Request
+from jax_extract.numerics.arithmetic import rms, to_float
 
 _WITNESSES = 3
 _PLACES = np.array([-3.0, -2, -1, 1, 2, 3]) / 3

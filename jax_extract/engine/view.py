@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.arithmetic import matmul
+from jax_extract.common.immutable import Immutable
 from jax_extract.engine import queries, together
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.meter import Meter, Request
 from jax_extract.engine.queries import Batch, Pairs
-from jax_extract.immutable import Immutable
+from jax_extract.numerics.arithmetic import matmul
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy.stats
 
-from jax_extract import limits
+from jax_extract.common import limits
+from jax_extract.common.status import Status
 from jax_extract.experiments.settings import DTYPES, SETTINGS
-from jax_extract.status import Status
 
 AXES = tuple(name for name in SETTINGS if name != "seed")
 CONFIDENCE = 0.95

@@ -10,11 +10,11 @@ from typing import TypeAlias, TypedDict
 import ml_dtypes
 import numpy as np
 
-from jax_extract import limits
-from jax_extract.arithmetic import rms
+from jax_extract.common import limits
+from jax_extract.common.status import Failure
 from jax_extract.engine.domain import Domain
+from jax_extract.numerics.arithmetic import rms
 from jax_extract.oracle import Oracle
-from jax_extract.status import Failure
 
 _SHORTEST = 2
 """One token would not show the scores."""

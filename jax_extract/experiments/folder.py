@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from jax_extract import files, staging
-from jax_extract.destination import Destination
+from jax_extract.disk import files, staging
+from jax_extract.disk.destination import Destination
 from jax_extract.experiments import cells, plots
 
 _MANIFEST = ".sweep-files.json"

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jax_extract import files
-from jax_extract.destination import Destination
+from jax_extract.disk import files
+from jax_extract.disk.destination import Destination
 from jax_extract.experiments import fingerprints
 from jax_extract.experiments.settings import Trial
 from jax_extract.experiments.targets import CHECKSUM_LENGTH, Subject

@@ -17,9 +17,9 @@ from typing import Any
 
 import filelock
 
-from jax_extract import files
+from jax_extract.common.status import Status
+from jax_extract.disk import files
 from jax_extract.experiments.settings import DTYPES, METHODS, OPTIONAL, REAL_SETTINGS, SETTINGS
-from jax_extract.status import Status
 
 FIGURES = ("ok", "status", "error_estimate", "residual", "queries", "check_queries", "seconds")
 COLUMNS = (*SETTINGS, "error", *FIGURES)

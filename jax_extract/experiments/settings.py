@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax_extract import limits
+from jax_extract.common import limits
 from jax_extract.experiments.targets import RANDOM, Subject
 from jax_extract.recovery.choice import IN_FLOATS
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jax_extract import limits
+from jax_extract.common import limits
 from jax_extract.engine.blackbox import BlackBox, Interface
 from jax_extract.experiments import labels, log
 from jax_extract.experiments.settings import SETTINGS, Trial
 from jax_extract.extraction import extract, extract_heads
+from jax_extract.methods.interpolation import Interpolation
 from jax_extract.oracle import Oracle
 from jax_extract.recovery.choice import IN_FLOATS
-from jax_extract.recovery.interpolation import Interpolation
 from jax_extract.results.truth import error_against, judged
 
 _OTHER_STREAM = 2**32

@@ -9,9 +9,9 @@ from typing import Any, Literal, Protocol
 import jax
 import numpy as np
 
-from jax_extract import limits, memory
 from jax_extract.checkpoints.running.stacks import StackTarget
 from jax_extract.checkpoints.running.target import Target
+from jax_extract.common import limits, memory
 from jax_extract.engine.blackbox import (
     BlackBox,
     Interface,

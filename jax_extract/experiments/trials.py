@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jax_extract import limits
-from jax_extract.engine import devices
-from jax_extract.recovery.interpolation import float_path
-from jax_extract.recovery.interpolation.matching import IMPOSSIBLE, assign
-from jax_extract.recovery.interpolation.schedule import Schedule
+from jax_extract.common import limits
+from jax_extract.methods.interpolation import float_path
+from jax_extract.methods.interpolation.matching import IMPOSSIBLE, assign
+from jax_extract.methods.interpolation.schedule import Schedule
+from jax_extract.numerics import devices
 
 _ENTRIES_AT_ONCE = 2**16
 

@@ -8,11 +8,11 @@ import mpmath
 import numpy as np
 from jaxtyping import Shaped
 
-from jax_extract import arithmetic
-from jax_extract.arithmetic import Real
 from jax_extract.model import exact, formula
 from jax_extract.model.base import Model, read_only
 from jax_extract.model.formula import Factored, Parameters
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import Real
 
 
 class _Static(NamedTuple):

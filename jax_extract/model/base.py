@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from jax_extract import arithmetic
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
+from jax_extract.numerics import arithmetic
 
 _ENTRIES_AT_ONCE = 2**22
 """Batches are evaluated in parts of about 32 MB."""

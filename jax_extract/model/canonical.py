@@ -7,13 +7,14 @@ import mpmath
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from jax_extract import arithmetic, limits
-from jax_extract.arithmetic import Real, matmul, norm, norms
+from jax_extract.common import limits
 from jax_extract.model.attention import Attention
 from jax_extract.model.distances import worst_over_distances
 from jax_extract.model.formula import Factored
 from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.model.positions import LONG
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import Real, matmul, norm, norms
 
 
 def replace(model: Attention, **changes: Any) -> Attention:

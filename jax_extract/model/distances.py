@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from jax_extract.arithmetic import triangle
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import in_pairs
 from jax_extract.model.positions import Positions, turned
+from jax_extract.numerics.arithmetic import triangle
 
 
 def worst_over_distances(

@@ -4,8 +4,8 @@ import mpmath
 import numpy as np
 from jaxtyping import Shaped
 
-from jax_extract.arithmetic import each, matmul
 from jax_extract.model.formula import Factored, Parameters
+from jax_extract.numerics.arithmetic import each, matmul
 
 
 def apply(parameters: Parameters, X: np.ndarray) -> Shaped[np.ndarray, "batch outputs"]:

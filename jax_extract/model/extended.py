@@ -5,13 +5,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from jax_extract import limits
-from jax_extract.arithmetic import to_float
+from jax_extract.common import limits
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored, Parameters
 from jax_extract.model.norm import NORM_NAMES, Norm
 from jax_extract.model.positions import Positions
+from jax_extract.numerics.arithmetic import to_float
 
 _AXES = {
     "keys": "hdk",

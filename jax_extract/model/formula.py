@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.arithmetic import triangle
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions, turned
+from jax_extract.numerics.arithmetic import triangle
 
 Array: TypeAlias = Any
 """Of JAX or of NumPy."""

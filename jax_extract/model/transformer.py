@@ -5,11 +5,11 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Shaped
 
-from jax_extract import arithmetic
-from jax_extract.arithmetic import matmul, to_float
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model, read_only
 from jax_extract.model.canonical import in_floats
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import matmul, to_float
 
 
 class Transformer(Model):

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jax_extract.common.status import Failure, Status
 from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
+from jax_extract.methods.heads.lens import PostNorm, find_lens
 from jax_extract.recovery.choice import Attempt
-from jax_extract.recovery.diagnosis.causes import NotOneLayer
-from jax_extract.recovery.diagnosis.dropout import find_dropout
-from jax_extract.recovery.diagnosis.natural import NARROWEST
 from jax_extract.recovery.driver import Ending
-from jax_extract.recovery.heads.lens import PostNorm, find_lens
-from jax_extract.status import Failure, Status
+from jax_extract.survey.causes import NotOneLayer
+from jax_extract.survey.dropout import find_dropout
+from jax_extract.survey.natural import NARROWEST
 
 _BROKEN = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)
 _NOT_FROM_DROPOUT = (*_BROKEN, Status.LIMIT_EXCEEDED, Status.BUDGET_SPENT)

@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.meter import SURVEY
 from jax_extract.engine.view import View
+from jax_extract.methods.base import Method
+from jax_extract.methods.by_value import IsolationByValue
+from jax_extract.methods.fit import Fit
+from jax_extract.methods.fit.effort import first_count
+from jax_extract.methods.fit.method import Finishing
+from jax_extract.methods.interpolation import Interpolation
+from jax_extract.methods.isolation import Isolation
+from jax_extract.methods.unmixing import Unmixing
 from jax_extract.model.attention import Attention
-from jax_extract.recovery.by_value import IsolationByValue
-from jax_extract.recovery.diagnosis.natural import shows_a_norm
-from jax_extract.recovery.diagnosis.survey import Survey
 from jax_extract.recovery.driver import SHORTEST, Deferring, Ending
-from jax_extract.recovery.fit import Fit
-from jax_extract.recovery.fit.effort import first_count
-from jax_extract.recovery.fit.method import Finishing
-from jax_extract.recovery.interpolation import Interpolation
-from jax_extract.recovery.isolation import Isolation
-from jax_extract.recovery.method import Method
-from jax_extract.recovery.unmixing import Unmixing
-from jax_extract.status import Failure, Status
+from jax_extract.survey.natural import shows_a_norm
+from jax_extract.survey.survey import Survey
 
 IN_FLOATS: dict[str, type[Method]] = {
     kind.name: kind for kind in (IsolationByValue, Fit, Isolation, Unmixing)

@@ -6,17 +6,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jax_extract import limits
+from jax_extract import checking
+from jax_extract.checking import Evidence
+from jax_extract.common import limits
+from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY, Meter
 from jax_extract.engine.view import View
-from jax_extract.recovery import check
-from jax_extract.recovery.check import Evidence
-from jax_extract.recovery.diagnosis import causes
-from jax_extract.recovery.diagnosis.identities import measure_traits
-from jax_extract.recovery.diagnosis.survey import Survey
-from jax_extract.recovery.estimate import Estimate
-from jax_extract.recovery.method import Method, Problem
-from jax_extract.status import Failure, Status
+from jax_extract.methods.base import Method
+from jax_extract.model.estimate import Estimate
+from jax_extract.survey import causes
+from jax_extract.survey.identities import measure_traits
+from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
 
 Deferring: TypeAlias = Callable[[Survey], bool]
 """Whether to give way to another method, on a black box that shows no positions."""
@@ -86,7 +87,7 @@ def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float
     measured = method.survey(view.checks(SURVEY), rng)
     readout = rng.standard_normal(view.box.outputs) if view.box.outputs else np.ones(1)
     view = measured.view.capped(measured.cap).during("recovery")
-    view = view.but(readout=readout / np.linalg.norm(readout), reserve=check.RESERVE)
+    view = view.but(readout=readout / np.linalg.norm(readout), reserve=checking.RESERVE)
     aim = tolerance or min(method.aim(float(measured.relative_noise)), limits.DEFAULT_TOLERANCE)
     return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, aim)
 
@@ -130,8 +131,8 @@ def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> En
     problem, units = problem.through(problem.view.but(odd=False)), problem.view.units
     try:
         inputs = [X if units is None else X / units for X in inputs]
-        evidence = check.examine(problem, estimate, inputs)
-        verdict = check.verdict(problem, evidence)
+        evidence = checking.examine(problem, estimate, inputs)
+        verdict = checking.verdict(problem, evidence)
     except Failure as caught:
         verdict = caught
     unconfirmed = verdict and verdict.status is Status.UNCONFIRMED

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract.status import Status
+from jax_extract.common.status import Status
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax_extract.files import PathLike
+from jax_extract.disk.files import PathLike
 from jax_extract.results import storage
 from jax_extract.results.outcome import Outcome
 

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jax_extract import files, limits, memory, staging
-from jax_extract.arithmetic import is_exact, pack, to_float, unpack
-from jax_extract.destination import Destination
+from jax_extract.common import limits, memory
+from jax_extract.common.status import Status
+from jax_extract.disk import files, staging
+from jax_extract.disk.destination import Destination
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
 from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
+from jax_extract.numerics.arithmetic import is_exact, pack, to_float, unpack
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.validation import require_valid
-from jax_extract.status import Status
 
 FORMAT_VERSION = 2
 """The newest. A result is written in the oldest version that can hold its model."""

@@ -2,9 +2,9 @@
 
 import math
 
+from jax_extract.common.status import Status
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.results.outcome import Outcome
-from jax_extract.status import Status
 
 _QUERIES_FOR_ONE = {"attention": 1, "transformer": 2}
 _BOUND = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jax_extract import limits
+from jax_extract.common import limits
+from jax_extract.common.status import Status
 from jax_extract.model import canonical
 from jax_extract.model.transformer import Transformer
-from jax_extract.recovery.significance import LOPSIDED
+from jax_extract.numerics.significance import LOPSIDED
 from jax_extract.results.outcome import Outcome
-from jax_extract.status import Status
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 

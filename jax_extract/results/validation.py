@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from jax_extract import limits
-from jax_extract.status import Status
+from jax_extract.common import limits
+from jax_extract.common.status import Status
 
 Rule: TypeAlias = Callable[[Any], bool] | dict[str, Any]
 """A test of a value, or the rules for an object's fields. A name ending in ? may be absent."""

@@ -15,9 +15,9 @@ import pytest
 import safetensors.numpy
 
 import jax_extract as jx
-from jax_extract import memory
 from jax_extract.checkpoints.layouts.model_types import MODEL_TYPES
 from jax_extract.checkpoints.running.target import open_target
+from jax_extract.common import memory
 
 pytestmark = pytest.mark.download
 

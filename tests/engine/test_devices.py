@@ -8,17 +8,19 @@ import optax
 import pytest
 
 from benchmarks.targets import flax_weights, formula, gaussian, oracle_of
+from jax_extract.checking.sensitivity import mixture_derivatives
 from jax_extract.checkpoints.running.target import forward_of
-from jax_extract.engine import devices, jitted
-from jax_extract.engine.kernels import _compiled
+from jax_extract.engine import jitted
 from jax_extract.experiments.trials import run_trials
-from jax_extract.recovery import fitting, solver
-from jax_extract.recovery.check.sensitivity import mixture_derivatives
-from jax_extract.recovery.fit import search
-from jax_extract.recovery.fit.samples import Samples as FitSamples
-from jax_extract.recovery.interpolation import float_path
-from jax_extract.recovery.interpolation.schedule import Schedule
-from jax_extract.recovery.unmixing import belief, bridge, regression, spaces, values, weights
+from jax_extract.methods.fit import search
+from jax_extract.methods.fit.samples import Samples as FitSamples
+from jax_extract.methods.interpolation import float_path
+from jax_extract.methods.interpolation.schedule import Schedule
+from jax_extract.methods.refine import fitting
+from jax_extract.methods.stages import belief, bridge, spaces, values, weights
+from jax_extract.numerics import devices, regression
+from jax_extract.numerics import gauss_newton as solver
+from jax_extract.numerics.kernels import _compiled
 from jax_extract_models import FlaxAttention
 from support import finish, start_python, view_of
 

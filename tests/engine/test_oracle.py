@@ -8,7 +8,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of, stock_nnx
 from jax_extract.engine.queries import Pairs, largest_token
-from jax_extract.recovery.diagnosis.survey import survey
+from jax_extract.survey.survey import survey
 from support import Counted, batched, exact, numpy_box, view_of
 
 MODEL = gaussian(5, 2, 0, biases=True)

@@ -7,10 +7,10 @@ import math
 import numpy as np
 import pytest
 
+from jax_extract.common.status import Status
 from jax_extract.experiments import cells, plots
 from jax_extract.experiments.cells import Interval
 from jax_extract.experiments.settings import Trial
-from jax_extract.status import Status
 
 
 def row(seed=0, error=1e-9, status=Status.RECOVERED, method="isolation", noise=0.0, **settings):

@@ -17,7 +17,8 @@ from matplotlib.figure import Figure
 
 import jax_extract as jx
 from benchmarks.targets import gaussian
-from jax_extract import memory, staging
+from jax_extract.common import memory
+from jax_extract.disk import staging
 from support import batched, cli, cli_json, contents, finish, start_python
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -185,7 +186,7 @@ def test_an_accident_harms_no_earlier_result_and_leaves_no_half(
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from jax_extract.destination import Destination
+from jax_extract.disk.destination import Destination
 rename, calls = Path.rename, []
 def dying(*arguments):
     calls.append(None)
@@ -254,8 +255,8 @@ def test_a_file_size_limit_gives_one_line_and_keeps_the_old_files(command, tmp_p
     assert cli(*arguments, "--out", tmp_path / "out").exit_code == 0
     before = contents(tmp_path / "out")
     code = """
-import resource, jax_extract.cli, jax_extract.destination
-jax_extract.destination._PROBE_BYTES = 1
+import resource, jax_extract.cli, jax_extract.disk.destination
+jax_extract.disk.destination._PROBE_BYTES = 1
 resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
 jax_extract.cli.main()
 """

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from jax_extract.arithmetic import norm
 from jax_extract.checkpoints.export import balancing
 from jax_extract.checkpoints.export.factors import Factors
 from jax_extract.model.attention import Attention
+from jax_extract.numerics.arithmetic import norm
 
 _NEAR = 0.3  # Unrelated heads are 1 or more apart, and a rough result within 0.1 of its own.
 _SAME = 1e-12  # Slots whose scores agree to rounding answer as one head.

@@ -6,8 +6,8 @@ all the rest then looks like noise beside it, although the answers depend on it 
 
 import numpy as np
 
-from jax_extract.arithmetic import norm, rms
 from jax_extract.model.attention import Attention
+from jax_extract.numerics.arithmetic import norm, rms
 
 _SWEEPS = 30  # Each sweep at least halves the logarithm of a dense matrix's imbalance.
 _GAP = 5.0  # Neighbouring singular values of a head's real weights are seldom this far apart.

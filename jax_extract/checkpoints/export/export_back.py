@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jax_extract import files, limits
 from jax_extract.checkpoints.export import balancing, copying
 from jax_extract.checkpoints.export.aligning import aligned
 from jax_extract.checkpoints.export.factors import Factors, factors_of, weights_of
@@ -19,7 +18,9 @@ from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.scoring import UNRECORDED
 from jax_extract.checkpoints.running.target import Target, target_of
-from jax_extract.destination import Destination
+from jax_extract.common import limits
+from jax_extract.disk import files
+from jax_extract.disk.destination import Destination
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.transformer import Transformer

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from flax import linen
 
-from jax_extract import files
-from jax_extract.arithmetic import norm
 from jax_extract.checkpoints.export import balancing, export_folder
-from jax_extract.engine.devices import full_precision
+from jax_extract.disk import files
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
 from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.positions import LONG
+from jax_extract.numerics.arithmetic import norm
+from jax_extract.numerics.devices import full_precision
 from jax_extract_models import OneLayerTransformer, RecoveredAttention
 
 _BATCH = 24  # Enough for an RMS error to within a factor of two, with one output.

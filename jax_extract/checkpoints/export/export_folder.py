@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_extract import files, staging
 from jax_extract.checkpoints.files.formats import reading
 from jax_extract.checkpoints.files.orbax_paths import require_restorable
-from jax_extract.destination import Destination
+from jax_extract.disk import files, staging
+from jax_extract.disk.destination import Destination
 
 ARGUMENTS, SKIP, MANIFEST = "module.json", "skip.npy", "jax-extract.json"
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_extract import files
-from jax_extract.arithmetic import to_float
 from jax_extract.checkpoints.export import balancing, export_folder
 from jax_extract.checkpoints.layouts.storage import Weights
+from jax_extract.common.status import Status
+from jax_extract.disk import files
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.model.transformer import Transformer
+from jax_extract.numerics.arithmetic import to_float
 from jax_extract.results.result import Result
-from jax_extract.status import Status
 
 _MOST_DROPPED = 1e-3
 """The largest share of any weights that is dropped as noise, however rough the result. A rough

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError
-from jax_extract.files import read_json
+from jax_extract.disk.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_extract.checkpoints.files.tree import CheckpointError
-from jax_extract.files import PathLike, absolute
+from jax_extract.disk.files import PathLike, absolute
 
 _HUB = re.compile(r"hf:/*|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REVISION = r"(?P<revision>refs/\w+/[^/]+|[^/]+)"

@@ -14,7 +14,6 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from jax_extract import memory
 from jax_extract.checkpoints.files import overwriting
 from jax_extract.checkpoints.files.tree import (
     CheckpointError,
@@ -26,7 +25,8 @@ from jax_extract.checkpoints.files.tree import (
     tree_of,
     walk,
 )
-from jax_extract.files import parse_json, read_json, require_regular
+from jax_extract.common import memory
+from jax_extract.disk.files import parse_json, read_json, require_regular
 
 _HDF5 = b"\x89HDF"
 _KERAS_WEIGHTS = "model.weights.h5"

@@ -17,7 +17,7 @@ from jax_extract.checkpoints.files.model_folder import (
 )
 from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Leaf, split
 from jax_extract.checkpoints.layouts.config import type_refusal
-from jax_extract.files import read_json
+from jax_extract.disk.files import read_json
 
 _SUFFIXES = (".safetensors", ".msgpack", ".npz", ".h5")
 

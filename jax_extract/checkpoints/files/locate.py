@@ -21,7 +21,7 @@ from jax_extract.checkpoints.files.model_folder import (
 )
 from jax_extract.checkpoints.files.orbax_folder import is_orbax, open_orbax, user_metadata
 from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Tree
-from jax_extract.files import PathLike, read_bytes
+from jax_extract.disk.files import PathLike, read_bytes
 
 _SUFFIXES = (".safetensors", ".msgpack", ".npz", ".h5", ".keras")
 _UNREAD = (".eqx", ".bin", ".pt", ".pth", ".pkl")

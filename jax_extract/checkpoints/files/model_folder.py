@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jax_extract.checkpoints.files.tree import CheckpointError
-from jax_extract.files import read_json
+from jax_extract.disk.files import read_json
 
 CONFIG = "config.json"
 WEIGHT_FILES = (

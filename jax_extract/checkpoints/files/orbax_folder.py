@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import tensorstore
 
-from jax_extract import memory
 from jax_extract.checkpoints.files.formats import arrays_in_msgpack, read_msgpack, reading
 from jax_extract.checkpoints.files.orbax_paths import require_readable
 from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Leaf, Tree, split
-from jax_extract.files import read_json
+from jax_extract.common import memory
+from jax_extract.disk.files import read_json
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _PLACEHOLDER = "PLACEHOLDER://"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jax_extract import memory
+from jax_extract.common import memory
 
 Key: TypeAlias = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from jax_extract.checkpoints.files.formats import keras_config
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.config_values import Config, sections
-from jax_extract.files import read_json
+from jax_extract.disk.files import read_json
 
 _NAME = "config.json"
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract import limits, memory
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree, finite
 from jax_extract.checkpoints.layouts.biases import is_applied
@@ -14,6 +13,7 @@ from jax_extract.checkpoints.layouts.families import Biases, Family
 from jax_extract.checkpoints.layouts.modules import Modules
 from jax_extract.checkpoints.layouts.storage import Storage, Weights
 from jax_extract.checkpoints.layouts.tables import RelativeBias
+from jax_extract.common import limits, memory
 
 
 class Unread(NamedTuple):

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jax_extract import limits
 from jax_extract.checkpoints.files.adapters import Adapted
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree
@@ -23,6 +22,7 @@ from jax_extract.checkpoints.layouts.scoring import assumed_scoring, declared_sc
 from jax_extract.checkpoints.layouts.shapes import likeliest_shape, shape_from
 from jax_extract.checkpoints.layouts.storage import Storage
 from jax_extract.checkpoints.layouts.tables import TWO_SIDED, find_table, relative_bias
+from jax_extract.common import limits
 
 CROSS_ATTENTION = "it is cross-attention, whose keys come from another sequence"
 

@@ -17,7 +17,7 @@ from jax_extract.checkpoints.live.flax_modes import Apply, StillTraining, evalua
 from jax_extract.checkpoints.live.jax_function import OwnCall, jax_black_box
 from jax_extract.checkpoints.running.readout import choose_readout
 from jax_extract.engine.blackbox import BlackBox, Interface
-from jax_extract.engine.devices import Settings
+from jax_extract.numerics.devices import Settings
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _TRAINING_ERRORS = (

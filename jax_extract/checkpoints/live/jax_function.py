@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_extract.checkpoints.live.comparison import LENGTH, Probes, spacing
+from jax_extract.common.status import Failure
 from jax_extract.engine.blackbox import BlackBox, Interface, answer_shape
-from jax_extract.engine.devices import Settings
 from jax_extract.engine.jitted import jitted_backend
-from jax_extract.status import Failure
+from jax_extract.numerics.devices import Settings
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _SHORT_NAMES = {"bf16": "bfloat16", "f16": "float16"}

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract.arithmetic import to_float
 from jax_extract.model.attention import Attention
 from jax_extract.model.extended import ExtendedAttention, assembled
 from jax_extract.model.formula import Factored, Parameters
 from jax_extract.model.heads import Heads
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
+from jax_extract.numerics.arithmetic import to_float
 from jax_extract_models import Stack, SubLayer
 
 

@@ -9,8 +9,6 @@ import jax
 import numpy as np
 from flax import linen as nn
 
-from jax_extract import arithmetic, limits
-from jax_extract.arithmetic import matmul
 from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError, children, finite
 from jax_extract.checkpoints.layouts.catalogue import catalogue
@@ -19,11 +17,14 @@ from jax_extract.checkpoints.layouts.norms import NormWeights, norm_in_front
 from jax_extract.checkpoints.layouts.storage import Weights
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.checkpoints.running.readout import choose_readout
+from jax_extract.common import limits
+from jax_extract.disk.files import PathLike
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax, from_mpmath
-from jax_extract.files import PathLike
 from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import canonicalise, read_out
 from jax_extract.model.transformer import Transformer
+from jax_extract.numerics import arithmetic
+from jax_extract.numerics.arithmetic import matmul
 from jax_extract_models import Buckets, FlaxAttention, OneLayerTransformer, Rotary, SubLayer
 
 SCOPES = ("attention", "normed")

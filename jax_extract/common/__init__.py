@@ -1,0 +1,1 @@
+"""What every other package needs: statuses, limits and argument checks."""

@@ -1,0 +1,1 @@
+"""Paths, text files, and output folders that never lose a user's data."""

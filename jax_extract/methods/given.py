@@ -1,0 +1,167 @@
+"""Someone else's model as a "method", so that the same driver checks it.
+
+Nothing is claimed of such a model, so its errors must be measured. A small residual alone cannot
+tell them from a weak head that is missing. But restricted to tokens in a small subspace, the black
+box is still an attention layer, small enough to fit outright from the model's own restriction. If
+that fit reaches the noise, no head is missing, and how far it moved is the model's error.
+
+A model with a norm or positions gets no such fit. Its residual is taken for its error, and a
+missing head that is weaker than that falls under the detection floor.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jax_extract import checking
+from jax_extract.checking.probes import telling_sizes
+from jax_extract.common.status import Failure, Status
+from jax_extract.engine.blackbox import Interface
+from jax_extract.engine.queries import largest_token
+from jax_extract.engine.view import View
+from jax_extract.methods.base import Method
+from jax_extract.methods.refine import fitting
+from jax_extract.model import canonical
+from jax_extract.model.attention import Attention
+from jax_extract.model.base import as_sequences
+from jax_extract.model.estimate import Errors, Estimate
+from jax_extract.numerics import geometry
+from jax_extract.numerics.arithmetic import norms, to_float
+from jax_extract.numerics.significance import BULK, NOISE_FREEDOM, SLACK
+from jax_extract.survey import causes
+from jax_extract.survey.identities import Traits
+from jax_extract.survey.natural import natural_survey
+from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey, survey, survey_odd_part
+from jax_extract.survey.units import in_natural_units
+
+_CORE_WIDTH = 3
+"""The least in which random heads still have clearly different steps."""
+
+_SAMPLES_AN_UNKNOWN = 3
+_STEPS = 60
+_DEPTHS = (0.5, 10)
+"""The range of scores, from soft attention that shows W to hard attention that shows v."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Given(Method):
+    model: Any
+
+    name: ClassVar[str] = "check"
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        if self.model is not self.model.attention:
+            return survey_odd_part(view, rng)
+        if self.model.norm:
+            return natural_survey(view, rng)
+        measured = survey(view, rng)
+        return measured if view.box.digits is not None else in_natural_units(measured, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        if self.model.norm or self.model.positions:
+            return causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+        return super().admit(problem, traits)
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        problem = problem.through(problem.view.checks("measuring errors").but(odd=False))
+        units = problem.view.units
+        model = self.model if units is None else self.model.rescaled(units)
+        held = 10.0 ** -min(model.digits or 15, 300)  # The model's own rounding.
+        noise = problem.survey.relative_noise
+        yield (estimate := _claiming(model, held, noise))
+        evidence = checking.glance(problem, estimate)
+        if max(evidence.excess.values()) <= 1:
+            return
+        # Errors differ from part to part, so their smallest common size needs some room.
+        error = max(BULK * evidence.least_error, held)
+        if model.kind == Attention.kind and model.heads and error < problem.tolerance * SLACK:
+            moved = _distance_to_fit(problem, model)
+            error = held if moved is None else max(error, moved)
+        yield _claiming(model, min(error, problem.tolerance * SLACK), noise)
+
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        """More precise answers do not mend a model whose errors stand clear of the noise."""
+        imprecise = failure and failure.status is Status.INSUFFICIENT_PRECISION
+        if not (imprecise and estimate and estimate.model.heads):
+            return failure
+        evidence = checking.glance(problem.through(problem.view.but(odd=False)), estimate)
+        if not (evidence.over_noise > SLACK and evidence.distinct):
+            return failure
+        return Failure(
+            Status.WRONG_MODEL,
+            f"The model is off: it misses the answers by {float(evidence.residual):.1e} of their "
+            f"spread, which is {evidence.over_noise:.1e} times their noise. So its weights cannot "
+            f"be shown to be within the tolerance of {problem.tolerance:.1e}. Improve the model, "
+            "or raise the tolerance.",
+        )
+
+
+def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
+    """A user's sequences, in one batch for each length. Illegal ones are refused now."""
+    by_length = collections.defaultdict(list)
+    for item in inputs if np.iterable(inputs) else [inputs]:
+        array = np.asarray(item, dtype=np.float64)
+        batch = as_sequences(array[None] if array.ndim == 2 else array, box.width)
+        by_length[batch.shape[1]].append(batch)
+    batches = [np.concatenate(parts) for parts in by_length.values()]
+    if not batches or not all(len(X) and np.isfinite(X).all() for X in batches):
+        raise ValueError("inputs must hold at least one sequence, and only finite numbers")
+    for X in batches:
+        box.require_legal(largest_token(X), X.shape[1])
+    return batches
+
+
+def _claiming(model: Any, error: Any, noise: Any) -> Estimate:
+    """The model with the same relative error in every part."""
+    sizes, values, largest = Estimate(model, Errors.even(model.width)).yardsticks
+    scoring = error * sizes / 2**0.5
+    # A W that is small beside w is still put to the test at its own size, unless it is only noise.
+    most = np.maximum(norms(model.attention.W) / (2 * SLACK), SLACK**2 * noise * sizes)
+    parts = np.minimum(scoring, most), scoring / model.width**0.5, error * values
+    return Estimate(model, Errors.even(model.width, *parts, error * largest, error * largest))
+
+
+def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
+    """The model's error on a random subspace, or None if no nearby model explains the answers."""
+    rng, view, survey = problem.rng, problem.view, problem.survey
+    assert view.readout is not None
+    model = canonical.read_out(model, view.readout)
+    core = geometry.rotation(rng, model.width)[:_CORE_WIDTH]
+    start = Attention(
+        core @ model.W @ core.T,
+        model.v @ core.T,
+        w=model.w @ core.T,
+        skip=core @ model.skip,
+        offset=model.offset,
+    )
+    count = _SAMPLES_AN_UNKNOWN * fitting.unknowns(model.heads, len(core)) + NOISE_FREEDOM
+    sizes = telling_sizes(start, survey.scale)[rng.integers(model.heads, size=count)]
+    sizes[:, 0] *= np.exp(rng.uniform(np.log(_DEPTHS[0]), np.log(_DEPTHS[1]), count))
+    u, q = view.domain.shrink_pairs(
+        *(sizes.T[:, :, None] * rng.standard_normal((2, count, len(core))))
+    )
+    copies = rng.choice(fitting.legal_copies(view), count)
+    answers = to_float(
+        fitting.in_order(view.ask_each(*fitting.by_length(u @ core, q @ core, copies)), copies)
+    )
+    size = np.hypot(norms(u), norms(q)) / model.width**0.5
+    rounding = np.finfo(np.float64).eps * (abs(answers) + survey.spread * size / survey.scale)
+    noise = to_float(survey.noise_at(size)) + SLACK * rounding  # The fit itself is in float64.
+    fitted, misfit = fitting.fit(start, fitting.Samples(u, q, copies, answers, noise), steps=_STEPS)
+    if not misfit < SLACK:
+        return None
+    scales, values, _ = fitted.yardsticks
+    moves = np.maximum(
+        norms(fitted.model.scoring - start.scoring) / scales,
+        norms(fitted.model.v - start.v) / values,
+    )
+    return float(np.max(moves - BULK * fitted.head_errors, initial=0))

@@ -1,0 +1,5 @@
+"""Every attention head of a whole block or model, from the outside. See docs/whole-models.md."""
+
+from jax_extract.methods.heads.method import SideBySide
+
+__all__ = ["SideBySide"]

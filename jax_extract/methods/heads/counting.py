@@ -1,0 +1,68 @@
+"""Whether shifts vary in too many ways because there are too many heads, or for another reason.
+
+If x − q lies along one direction u, every shift of softmax heads is a mixture of the H vectors
+u·M_h, whatever q is. A norm after the attention, or a sink, also brings in the values of q itself.
+So the shifts of new last tokens leave the span of those that came before.
+"""
+
+import numpy as np
+
+from jax_extract.common.status import Failure, Status
+from jax_extract.engine.magnified import Magnified
+from jax_extract.engine.view import View
+from jax_extract.methods.stages.spaces import OUTPUTS_A_HEAD
+from jax_extract.methods.stages.sphere import unit
+from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.significance import BULK, GROSS, SLACK
+from jax_extract.survey.problem import Problem
+
+_KNOWN_SHARE = 4  # The first last tokens span a quarter of the width, which a final norm hides.
+_NEW = 3  # Last tokens from outside that span.
+_CONTEXTS = 2  # For each dimension, so that noise has no small singular values.
+
+
+def why_too_many(problem: Problem, view: Magnified) -> Failure:
+    """The failure for shifts that vary in more ways than a third of the width."""
+    rng, width = problem.rng, problem.width
+    drawn = rng.standard_normal((width, width // _KNOWN_SHARE + 1 + _NEW))
+    basis = np.linalg.qr(np.column_stack([np.ones(width), drawn]))[0].T
+    step, known, new = basis[1], basis[2:-_NEW], basis[-_NEW:]
+    beside = np.concatenate([rng.standard_normal((_CONTEXTS * width, len(known))) @ known, new])
+
+    # x is the mirror image of q, so both have the same norm.
+    along = rng.uniform(0.2, 0.8, (len(beside), 1))
+    q = along * step + np.sqrt(1 - along**2) * unit(beside)
+    x = q - 2 * along * step
+    first = np.where(rng.random(along.shape) < 0.5, x, q)
+    shifts = view.ask(np.stack([first, x, q], axis=1))
+    shifts -= shifts @ basis.T @ basis
+
+    _, strengths, directions = np.linalg.svd(shifts[:-_NEW], full_matrices=False)
+    noise = problem.survey.noise
+    span = directions[strengths > BULK * noise * (len(shifts) ** 0.5 + width**0.5)]
+    outside = rms(shifts[-_NEW:] - shifts[-_NEW:] @ span.T @ span)
+    room = width - len(basis)
+    if len(span) < room and outside < max(GROSS * noise, rms(shifts) / SLACK**2):
+        return Failure(
+            Status.TOO_MANY_HEADS,
+            f"There are too many heads: over {width // OUTPUTS_A_HEAD} in all layers, a third of "
+            "the width, which is the most that one answer can tell apart. Query fewer layers at a "
+            "time. Where heads are much smaller than the width, a norm after them looks the same.",
+        )
+    causes = "a norm after the attention, as in Gemma 2"
+    causes += ", or attention sinks" if _feels_repeats(problem, view, q[:_NEW]) else ""
+    crowded = f" Only {room} heads or more would look the same." if len(span) >= room else ""
+    return Failure(
+        Status.NOT_ATTENTION,
+        f"What a layer adds is not a mixture of its heads' values. The model has {causes}, which "
+        f"extract_heads cannot read.{crowded}",
+    )
+
+
+def _feels_repeats(problem: Problem, view: Magnified, q: np.ndarray) -> bool:
+    """Whether copies of a token change its answer. They do with sinks, or learned positions."""
+    raw = View(view.meter, view.domain, view.stage, view.checking, fresh=view.fresh)
+    X = view.lens.size * problem.width**0.5 * q[:, None]
+    one, several = raw.ask_each(X, X.repeat(3, axis=1))
+    change = (several - one) @ view.lens.undo * (view.lens.size if view.lens.final else 1)
+    return bool(rms(change) > GROSS * problem.survey.noise)

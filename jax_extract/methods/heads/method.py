@@ -1,0 +1,116 @@
+"""Unmixing on a magnified view, in which all the layers' heads act as those of one."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+from jax_extract.common import limits
+from jax_extract.common.status import Failure, Status
+from jax_extract.engine.magnified import Magnified
+from jax_extract.engine.view import View
+from jax_extract.methods.base import Method
+from jax_extract.methods.heads.counting import why_too_many
+from jax_extract.methods.heads.lens import ERROR_FOR_NOISE, find_lens
+from jax_extract.methods.stages.gains import read_in_balance
+from jax_extract.methods.stages.sphere import Sphere, unit
+from jax_extract.methods.unmixing.method import unmixed
+from jax_extract.model.estimate import Estimate
+from jax_extract.model.heads import Shifts, hidden_direction
+from jax_extract.model.norm import Norm
+from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.significance import SLACK
+from jax_extract.survey.identities import Traits
+from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
+
+_SAMPLES = 24
+"""Enough to give the spread of the shifts to 15%."""
+
+_LEAST_AIM = 2e-4
+"""Each query runs the whole model, so a first reading that is within half of this is left alone."""
+
+_MOST_AIM = limits.DEFAULT_TOLERANCE / 3
+"""The check blames the errors of all heads on each in turn. Among eight, that triples its bound."""
+
+_OTHER_SIZE = 0.7
+"""Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
+the model, so the two answers differ by about as much as each errs."""
+
+_LOOK_ALIKE = "Attention sinks, or a norm after the attention, would look the same."
+
+
+@dataclasses.dataclass(frozen=True)
+class SideBySide(Method):
+    """`tolerance` is the user's, if any. It decides how much of the O(1/t) must be cancelled."""
+
+    name: ClassVar[str] = "unmixing"
+    reads_vectors: ClassVar[bool] = True
+
+    tolerance: float | None
+
+    def plan(self, view: View) -> int:
+        if view.box.digits is not None:
+            raise ValueError("extract_heads is for floating-point black boxes")
+        if (view.box.outputs or 1) < view.width:
+            raise ValueError(
+                "extract_heads needs the whole hidden state, or at least as many logits as the "
+                f"width, which is {view.width}; give the Oracle all outputs (readout='all')"
+            )
+        return 0
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        view = Magnified.through(find_lens(view, rng, self.tolerance), view)
+        X = rng.standard_normal((_SAMPLES, 3, view.width))
+        answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
+        noise = rms(answers - view.resized(_OTHER_SIZE).ask(X))
+        kind = "layer" if rms(moved - answers) < min(SLACK * noise, rms(answers) / 2) else "rms"
+        return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
+
+    def aim(self, relative_noise: float) -> float:
+        return min(max(ERROR_FOR_NOISE * relative_noise, _LEAST_AIM), _MOST_AIM)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        """Shifts have no one-token answers, and the survey has already seen that they settle."""
+
+    def recover(self, problem: Problem) -> Iterator[Estimate]:
+        found = read_in_balance(problem, _Stream, unmixed)
+        lens = cast(Magnified, problem.view).lens
+        yield found.but(
+            model=Shifts.of(found.model, lens.final), diagnostics={"token_size": float(lens.size)}
+        )
+
+    def review(
+        self, problem: Problem, estimate: Estimate | None, failure: Failure | None
+    ) -> Failure | None:
+        if failure and failure.status is Status.TOO_MANY_HEADS:
+            return why_too_many(problem, cast(Magnified, problem.view).but(readout=None))
+        if failure and failure.status is Status.UNEXPLAINED_RESIDUAL:
+            return Failure(failure.status, f"{failure.message} {_LOOK_ALIKE}")
+        return failure
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+
+class _Stream(Sphere):
+    """Each token passes through every layer, so sequences are short, and share their last token."""
+
+    shortest, sharing = 3, 3
+
+    most_for_aim = 25_000
+    """At GPT-2's size that gives each head as many scores as it has unknowns. Until then its error
+    falls fast, and afterwards only with the square root."""
+
+    @property
+    def view(self) -> Magnified:
+        return cast(Magnified, self.problem.view)
+
+    def blind(self, q: np.ndarray) -> np.ndarray | None:
+        final = self.view.lens.final
+        return None if final is None else unit(hidden_direction(q, final) / self.noise)
+
+    def pure_noise(self, count: int) -> np.ndarray:
+        X = self.draw(count, self.short)
+        return self.view.ask(X) - self.view.resized(_OTHER_SIZE).ask(X)

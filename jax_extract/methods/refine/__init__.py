@@ -1,0 +1,1 @@
+"""Refinement of a model that is already near the truth, shared by the methods."""

@@ -1,0 +1,1 @@
+"""The stages that unmixing and isolation by value share."""

@@ -1,0 +1,5 @@
+"""Every head at once, from vector answers to tokens of natural size. See docs/unmixing.md."""
+
+from jax_extract.methods.unmixing.method import Unmixing
+
+__all__ = ["Unmixing"]

@@ -1,5 +1,0 @@
-"""Isolation by value: one head at a time from one number, with tokens of natural size."""
-
-from jax_extract.recovery.by_value.method import IsolationByValue
-
-__all__ = ["IsolationByValue"]

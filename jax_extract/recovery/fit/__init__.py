@@ -1,5 +1,0 @@
-"""Least squares on ordinary queries, for answers too rough for the other methods."""
-
-from jax_extract.recovery.fit.method import Fit
-
-__all__ = ["Fit"]

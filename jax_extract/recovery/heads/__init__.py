@@ -1,5 +1,0 @@
-"""Every attention head of a whole block or model, from the outside. See docs/whole-models.md."""
-
-from jax_extract.recovery.heads.method import SideBySide
-
-__all__ = ["SideBySide"]

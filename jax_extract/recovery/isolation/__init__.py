@@ -1,5 +1,0 @@
-"""Head isolation: read one head at a time, while all the others are saturated."""
-
-from jax_extract.recovery.isolation.method import Isolation
-
-__all__ = ["Isolation"]

@@ -1,5 +1,0 @@
-"""Every head at once, from vector answers to tokens of natural size. See docs/unmixing.md."""
-
-from jax_extract.recovery.unmixing.method import Unmixing
-
-__all__ = ["Unmixing"]

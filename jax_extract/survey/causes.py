@@ -1,0 +1,221 @@
+"""The true cause of a failure, in words. Owners judge their defences by it."""
+
+import contextlib
+import math
+
+import numpy as np
+
+from jax_extract.common.status import Failure, Status
+from jax_extract.engine.magnified import Magnified
+from jax_extract.model.norm import NORM_NAMES
+from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.significance import BULK, SLACK
+from jax_extract.survey.cap import find_bend
+from jax_extract.survey.identities import Traits, find_window
+from jax_extract.survey.survey import Survey
+
+_UNRELATED = 0.3
+"""Repeats that differ by this share of the answers' spread have next to nothing in common."""
+
+BEYOND_ROUNDING = 1e-5
+"""A share of the spread. An accelerator may round float32 differently at each call, by less."""
+
+_FLOAT32 = 2.0**-24  # Its unit roundoff.
+
+_VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
+
+
+READERS = (
+    "Unmixing reads that from all of the layer's outputs, and IsolationByValue from one number, in "
+    "float32 or better."
+)
+
+_IN_FLOAT32 = (
+    "The black box takes float64, but its answers are as rough as float32's. Some part of it may "
+    "compute in that, as Llama's norm does in `transformers`."
+)
+
+_AVERAGING = (
+    "Averaging more answers can get past that: give a large max_queries, or raise the tolerance."
+)
+
+
+class NotOneLayer(Failure):
+    """The black box computes more than one attention layer does, and may be a whole model."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.NOT_ATTENTION, message)
+
+
+class Ordered(Failure):
+    """A method that reads no positions has found some."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.NOT_ATTENTION, message)
+
+
+def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
+    """Stop, and say why, if the black box is plainly not a bare attention layer."""
+    if traits.averages and traits.norm:
+        raise _outside(
+            f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a "
+            f"token does not reach it. {READERS} Or query the attention sub-layer alone."
+        )
+    require_softmax(traits, behind_norm=False)
+    if traits.ordered:
+        raise _window(measured, 3, rng) or _outside(
+            "The black box is position-dependent: swapping two earlier tokens changes its answer, "
+            f"as with rotary positions or a relative bias. {READERS}"
+        )
+
+
+def require_softmax(traits: Traits, behind_norm: bool) -> None:
+    """Stop unless answers are averages of something linear in the tokens, or in their norm's."""
+    if not traits.averages:
+        raise NotOneLayer(
+            "Repeating a token changes the answer, so the black box is not just a softmax average. "
+            "Attention sinks, unnormalised weights and embeddings of position are outside the "
+            "model."
+        )
+    if traits.norm and not behind_norm:
+        raise NotOneLayer(
+            "The black box is normalised, but not as by LayerNorm or RMSNorm in front of attention "
+            "alone. Something nonlinear may follow it, such as an MLP or another norm."
+        )
+    if not (traits.linear or behind_norm):
+        raise NotOneLayer(
+            "The answer to one token is not linear in it, so the black box has a nonlinearity, or "
+            "clips tokens or answers of ordinary size. For attention followed by a ReLU network, "
+            "use extract_transformer."
+        )
+
+
+def require_signal(measured: Survey, tolerance: float, averaging: float) -> None:
+    """Stop if the answers are too noisy for any model to pass the final check."""
+    if measured.relative_noise > averaging * tolerance:
+        raise Failure(
+            Status.INSUFFICIENT_PRECISION,
+            f"The answers carry relative noise of {float(measured.relative_noise):.1e}, so no "
+            f"model can be confirmed to {tolerance:.1e}. {more_precision(measured)}",
+        )
+
+
+def more_precision(measured: Survey) -> str:
+    """Advice for answers that are too rough."""
+    if hides_float32(measured):
+        return f"{_IN_FLOAT32} Run that part in float64, or raise the tolerance."
+    return "Run the black box in higher precision, or raise the tolerance."
+
+
+def hides_float32(measured: Survey) -> bool:
+    """Whether a black box that takes float64 has about the rounding of float32."""
+    view = measured.view
+    # A magnified view's answers are small parts of a stream that is as large as its tokens.
+    size = view.lens.size if isinstance(view, Magnified) else rms(measured.answers)
+    alike = _FLOAT32 / SLACK**2 < measured.noise / (size or 1) < _FLOAT32 * SLACK**2
+    return bool(view.box.dtype == "float64" and alike and not measured.rounded)
+
+
+def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Generator) -> Failure:
+    """The failure for a black box that is attention at one length, and not at a greater."""
+    return _window(measured, fails, rng) or _outside(
+        f"The black box matches attention on up to {holds} tokens, and not on {fails}. It treats "
+        "long sequences differently, as top-k, sparse or chunked attention does, or padding to a "
+        f"bucket. Give the Oracle max_length={holds} to recover it for sequences of up to that "
+        "length."
+    )
+
+
+def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure | None:
+    # Behind a norm no token is large enough to tell a window from top-k.
+    if measured.norm or (window := find_window(measured, length, rng)) is None:
+        return None
+    return Ordered(
+        f"The black box attends only to its last {window} tokens: it has a sliding window. Give "
+        f"the Oracle max_length={window} to recover it for sequences of up to that length."
+    )
+
+
+def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure:
+    """Look for what lies behind a failure that could have several causes."""
+    if failure.status in _VAGUE:
+        with contextlib.suppress(Failure):  # With no budget left, the first account stands.
+            found = _unsteadiness(measured, failure, rng) or _coarseness(measured, failure, rng)
+            return found or _two_tokens_only(measured, failure) or failure
+    return failure
+
+
+def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
+    """Ask the survey's sample again: twice as it was, and once in other company."""
+    view, X, spread = measured.view, measured.sample, measured.spread or measured.noise
+    again, third = view.ask(X), view.ask(X)
+    kept = len(X) // 2
+    mixed = view.ask(np.concatenate([view.domain.draw(rng, measured.scale, kept, 3), X[:kept]]))
+    scatter, drift, company = (
+        rms(a - b) / 2**0.5
+        for a, b in ((again, third), (again, measured.answers), (third[:kept], mixed[kept:]))
+    )
+    # Each call of a drifting black box moves on a little, and the whole run moved it far.
+    if drift > BULK * max(scatter, measured.noise):
+        return _outside(
+            f"The black box drifts: the same query is now answered differently, by "
+            f"{float(drift / spread):.0e} of the answers' spread. Freeze its weights and its state."
+        )
+    # Another batch may be rounded differently, so it takes more than the noise to show mixing.
+    if company > SLACK * scatter and company > min(SLACK * measured.noise, spread / SLACK):
+        return _outside(
+            "An answer depends on the rest of its batch. The function must take [batch, length, "
+            "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
+        )
+    unmeasured = scatter > BULK * measured.noise
+    material = scatter > BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
+    if not (unmeasured or material):
+        return None
+    # Dropout spares some answers entirely, which added noise never does.
+    erratic = scatter > _UNRELATED * spread or (again == third).all(axis=1).any()
+    return Failure(
+        Status.NOT_ATTENTION
+        if erratic and scatter > spread / SLACK**2
+        else Status.INSUFFICIENT_PRECISION,
+        f"The black box is random: the same query gets different answers, by "
+        f"{float(scatter / spread):.0e} of their spread, as with dropout, sampling or added noise. "
+        f"{_AVERAGING if scatter < _UNRELATED * spread else 'Turn those off to recover it.'}",
+    )
+
+
+def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
+    if failure.status is Status.NOT_ATTENTION:
+        return None
+    if measured.rounded:
+        return Failure(
+            Status.INSUFFICIENT_PRECISION,
+            f"The answers are rounded, or the tokens are: they move in steps of about "
+            f"{float(measured.noise) * 12**0.5:.0e}, which is noise of "
+            f"{float(measured.relative_noise or 1):.0e} of their spread. {failure.message}",
+        )
+    if measured.cap < math.inf and (bend := find_bend(measured, rng)) < math.inf:
+        return Failure(
+            failure.status,
+            f"The answer to one token stops being linear in it from a norm of about {bend:.2g}, as "
+            "when the black box clips or overflows. Give the Oracle "
+            f"max_token_norm={bend / 2:.2g} to recover it for smaller tokens.",
+        )
+    return None
+
+
+def _two_tokens_only(measured: Survey, failure: Failure) -> Failure | None:
+    """Under a window of two tokens, every method's first steps give nonsense."""
+    if failure.status is Status.NOT_ATTENTION:
+        return None
+    three, two, one = measured.view.ask_each(*(measured.sample[:, -n:] for n in (3, 2, 1)))
+    # Noise can hide the third token too, but then it nearly hides the second.
+    if not rms(three - two) <= SLACK * measured.noise < rms(two - one) / SLACK:
+        return None
+    return Ordered(
+        "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "
+        "determine the heads."
+    )
+
+
+def _outside(message: str) -> Failure:
+    return Failure(Status.NOT_ATTENTION, message)

@@ -1,0 +1,36 @@
+"""An extraction as a method and the check see it: the black box, its survey, and the goal."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from jax_extract.engine.view import View
+from jax_extract.survey.survey import Survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One extraction, as a method sees it.
+
+    Attributes:
+        view: The black box, through one readout and in the survey's units.
+        tolerance: The estimated error at which a model will be accepted.
+        aim: The error to work towards, if more queries can lower it.
+    """
+
+    view: View
+    survey: Survey
+    rng: np.random.Generator
+    tolerance: float
+    aim: float
+
+    @property
+    def width(self) -> int:
+        return self.view.width
+
+    def during(self, stage: str) -> Self:
+        return self.through(self.view.during(stage))
+
+    def through(self, view: View) -> Self:
+        return dataclasses.replace(self, view=view)
