@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-downloads test-floors fuzz lint benchmark benchmark-full
+.PHONY: install demo test test-slow test-downloads test-floors fuzz lint benchmark benchmark-full
 
 install: $(READY)
 
@@ -17,6 +17,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 # Gemma and MaxText come without their training stacks, of which their layers import only a part.
 MAXTEXT := maxtext==0.2.7 aqtp chex drjax grain jsonlines ml_collections omegaconf pathwaysutils \

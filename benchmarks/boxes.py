@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import jax_extract as jx
-from benchmarks.targets import HARD
+from benchmarks.targets import HARD, arrays_of
 from jax_extract.model.canonical import replace
 
 CLEAR = 1e4
@@ -72,7 +72,7 @@ def layer(
     answers: Callable[[np.ndarray], np.ndarray] = lambda answers: answers,
 ) -> np.ndarray:
     """The defining formula in X's dtype, with a hook at each stage."""
-    W, w, v, skip, offset = (a.astype(X.dtype) for a in model.arrays().values())
+    W, w, v, skip, offset = (a.astype(X.dtype) for a in arrays_of(model).values())
     X = tokens(X)
     found = scores((np.einsum("hde,be->bhd", W, X[:, -1]) + w) @ X.swapaxes(1, 2))
     top = np.maximum(found.max(axis=2, keepdims=True), sink)

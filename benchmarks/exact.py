@@ -7,7 +7,7 @@ import mpmath
 import jax_extract as jx
 from benchmarks.measure import Row, Tables, in_new_process, seeds
 from benchmarks.targets import gaussian
-from jax_extract.model import canonical
+from jax_extract.model import comparison
 from jax_extract_models.twins import PaperTwin
 
 DIGITS = 180
@@ -23,7 +23,7 @@ def recover(width: int, heads: int, runs: int) -> Row:
         if result.ok:
             errors.append(jx.compare(result.model, truth))
             with mpmath.workdps(DIGITS):
-                found = result.model.of_heads(canonical.match_heads(result.model, truth)[0])
+                found = result.model.of_heads(comparison.match_heads(result.model, truth)[0])
                 entries.append(
                     float(max(abs(found.W - truth.W).max(), abs(found.v - truth.v).max()))
                 )

@@ -176,3 +176,8 @@ OUTSIDE: dict[str, Callable[[jx.Attention], jx.Oracle]] = {
     "relative noise of 0.1": lambda model: oracle_of(model).with_noise(0.1, relative=True),
 }
 """Black boxes that are outside the model, or too rough to confirm."""
+
+
+def arrays_of(model: jx.Attention) -> dict[str, Any]:
+    """The arguments from which the constructor makes the same bare model."""
+    return {name: np.asarray(getattr(model, name)) for name in ("W", "w", "v", "skip", "offset")}

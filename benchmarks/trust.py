@@ -105,7 +105,7 @@ def judge(group: str, kind: str, seed: int) -> Verdict:
     if result.ok:
         longest, cap = result.checked_length, result.diagnostics.get("token_cap", np.inf)
         # A window that a hook adds is not in the truth. If it is found, the answers judge it.
-        added = result.model.positions.window if case.changes and result.model.positions else np.inf
+        added = (case.changes and result.model.attention.filled_positions.window) or np.inf
         error = jx.compare(result.model, case.truth, length=int(min(longest, added)))
         off = max(function_error(result.model, case, longest, cap), domain_error(result, case))
         values = norms(case.truth.v.swapaxes(1, -1) * case.sizes)

@@ -10,7 +10,7 @@ from jax_extract.methods.interpolation import Interpolation
 from jax_extract.methods.isolation import Isolation
 from jax_extract.methods.unmixing import Unmixing
 from jax_extract.model.attention import Attention
-from jax_extract.model.canonical import compare
+from jax_extract.model.comparison import compare
 from jax_extract.model.transformer import Transformer
 from jax_extract.oracle import Oracle
 from jax_extract.results.result import ExtractionError, Result, load

@@ -103,7 +103,7 @@ def extract_heads(
         raise ValueError("extract_heads reads vectors and positions; its only method is Unmixing()")
     run = _Run(seed, False, max_queries, tolerance, progress, journal)
     result = run.of(oracle, [SideBySide(run.tolerance)])
-    model = result.model and Heads.of(result.model, result.model.final_norm)
+    model = result.model and Heads.from_layer(result.model, result.model.final_norm)
     message = f"{result.message} {ONLY_HEADS}" if result.ok else result.message
     return _delivered(dataclasses.replace(result, model=model, message=message), throw)
 
@@ -164,11 +164,11 @@ def check(
     (True, False)
     """
     _require(oracle)
-    model = model if isinstance(model, Model) else canonical.as_attention(model)
+    model = model.on_host() if isinstance(model, Model) else canonical.as_attention(model)
     shapes = (model.width, model.attention.outputs), (oracle.width, oracle.outputs)
     if shapes[0] != shapes[1]:
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
-    if model.kind == Heads.kind:
+    if isinstance(model, Heads):
         raise ValueError(f"these heads cannot be checked as a whole function. {ONLY_HEADS}")
     if model.norm and oracle.digits is not None:
         raise ValueError("a model with a norm is checked against a floating-point black box")

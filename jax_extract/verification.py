@@ -13,7 +13,7 @@ from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
 from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.common import limits
 from jax_extract.disk.files import PathLike
-from jax_extract.model import canonical
+from jax_extract.model import canonical, comparison
 from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics import arithmetic
@@ -72,7 +72,7 @@ def verify_result(
         observed = np.concatenate([oracle(X) for X in batches])
         predicted = np.concatenate([model(X) for X in batches])
         residual = float(rms(observed - predicted) / (rms(observed - observed.mean(axis=0)) or 1))
-    error = canonical.compare(model, truth, length=judged_length(result))
+    error = comparison.compare(model, truth, length=judged_length(result))
     rounding = 10.0 ** -min(digits, model.digits or 15, 300)
     explained = _SLACK * max(result.error_estimate, rounding)
     allowed = min(result.settings["tolerance"] or limits.DEFAULT_TOLERANCE, explained)
@@ -85,10 +85,10 @@ def _reopen(
 ) -> Target | StackTarget:
     """The same layer, step and readout as before."""
     checkpoint = checkpoint_of(result.source, path, step, assume)
-    found, transformer = catalogue(checkpoint), result.model.kind == Transformer.kind
+    found, transformer = catalogue(checkpoint), isinstance(result.model, Transformer)
     readout = "all" if result.model.attention.outputs else result.readout
     layer = found.same_as(result.source.get("layer")) if layer is None else layer
-    if result.model.kind == Heads.kind:
+    if isinstance(result.model, Heads):
         whole = result.source.get("scope", "block" if layer else "model")
         return stack_of(checkpoint, layer, "model" if whole == "model" else "block")
     scope = "normed" if result.model.norm or result.source.get("scope") == "normed" else "attention"

@@ -17,7 +17,9 @@ def module_name(path):
 
 SOURCES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
 TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in SOURCES.items()}
-RECOVERY = [name for name in SOURCES if name.startswith("jax_extract.recovery")]
+RECOVERY = [
+    name for name in SOURCES if re.match(r"jax_extract.(recovery|methods|survey|checking)", name)
+]
 
 
 def imports(module):
@@ -46,7 +48,7 @@ def test_imports_run_one_way_between_modules_and_between_packages():
         packages[package(module)] |= set(map(package, needs)) - {package(module)}
     assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules) > 80
     assert len(list(graphlib.TopologicalSorter(packages).static_order())) == len(packages)
-    assert "jax_extract.recovery" not in packages["jax_extract.checkpoints"]
+    assert "jax_extract.methods" not in packages["jax_extract.checkpoints"]
 
 
 def test_no_private_name_crosses_a_package():

@@ -184,7 +184,7 @@ def _of_scores(part: _Part, count: int, repeats: int) -> Tally:
 
 def _own_scores(part: _Part, X: np.ndarray) -> Float[np.ndarray, " pairs"]:
     """What each last token scores for itself, as far as the model knows."""
-    q, scoring = part.model.normalised(X)[:, 1], part.model.of_heads([part.head]).parameters.scoring
+    q, scoring = part.model.normalised(X)[:, 1], part.model.of_heads([part.head]).score_factors
     return np.vecdot(formula.score_vectors(scoring, q)[:, 0], q)
 
 

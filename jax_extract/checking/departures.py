@@ -147,7 +147,7 @@ def _has_repeats(X: np.ndarray) -> np.ndarray:
 def _largest_scores(judge: Judge, X: np.ndarray) -> np.ndarray:
     """For each sequence, how far apart any head's scores are."""
     heads = judge.model.attention
-    scores = formula.scores(heads.parameters.scoring, heads.normalised(X), heads.positions)
+    scores = formula.scores(heads.score_factors, heads.normalised(X), heads.positions)
     scores = np.where(np.isfinite(scores), scores, 0)
     return np.ptp(scores, axis=2).max(axis=1)
 
@@ -168,7 +168,8 @@ def _clip(judge: Judge, found: list[Answered]) -> Clip | None:
         clipped = np.clip(judge.predict(each.X), low, high)
         if not judge.explains(each.X, each.observed, clipped).all():
             return None
-    _, values, skip, offset = judge.model.attention.parameters
+    layer = judge.model.attention
+    values, skip, offset = layer.value_factors, layer.skip_weights, layer.output_bias
     room = np.minimum(high - offset, offset - low)
     heads = np.linalg.norm(values.dense(), axis=1).sum(axis=0)
     if judge.model.norm:  # The heads see tokens of norm √width, whatever is sent.

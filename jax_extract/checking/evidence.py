@@ -323,8 +323,8 @@ def _off(found: Comparison, centre: Real, deviations: float) -> Real:
 
 def _distinct(estimate: Estimate, error: Real) -> bool:
     matrices, sizes = estimate.model.attention.scoring, estimate.yardsticks[0]
-    if positions := estimate.model.positions:  # Heads with one W may still differ by distance.
-        biases = positions.bias(np.arange(probes.MIDDLE))
+    if estimate.model.positions:  # Heads with one W may still differ by distance.
+        biases = estimate.model.filled_positions.bias(np.arange(probes.MIDDLE))
         matrices = np.hstack([biases, matrices.reshape(len(matrices), -1)])
     # One row of each matrix settles nearly every pair.
     return error * BULK > 1 or all(

@@ -66,7 +66,7 @@ def size_of(problem: Problem, model: Any, X: np.ndarray) -> Float[np.ndarray, " 
         sizes = np.sqrt(np.mean(X**2, axis=2).max(axis=1)) * model.attention.skip.any()
         return np.maximum(sizes, problem.survey.scale)
     if problem.view.units is not None:  # The units balance W, and may leave the values lopsided.
-        _, values, skip, _ = model.attention.parameters
+        values, skip = model.attention.value_factors, model.attention.skip_weights
         felt = np.sum(to_float(values.dense()) ** 2, axis=(0, 2)) + np.sum(
             to_float(skip) ** 2, axis=1
         )

@@ -88,7 +88,7 @@ class Sampler:
         model = self._model
         if not model.heads:
             return X
-        scoring = model.of_heads([rng.integers(model.heads)]).parameters.scoring
+        scoring = model.of_heads([rng.integers(model.heads)]).score_factors
         wanted = formula.score_vectors(scoring, model.normalised(X[-1:]))[0, 0]
         cosines = rng.uniform(rng.choice([-1, 0.5]), 1, (len(X) - 1, 1))
         cosines[:1] = 1

@@ -1,7 +1,7 @@
 """Asks sequences from anywhere in a domain, and says on which the model misses the answer."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from jax_extract.checking import frames
 from jax_extract.checking.leeway import Leeway
 from jax_extract.engine.domain import Domain
+from jax_extract.model.canonical import in_floats
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.numerics.arithmetic import to_float
 from jax_extract.numerics.significance import SLACK
@@ -60,7 +61,7 @@ class Judge:
         units = problem.view.units
         self.units = np.ones(problem.width) if units is None else units
         own = estimate.rescaled(None if units is None else 1 / units)
-        self.model = _in_floats(own.model)
+        self.model = in_floats(own.model)
         # A magnified view sets the size of its tokens itself, and so has no cap to respect.
         legal = dataclasses.replace(Domain.of(problem.view.box), radius=np.inf)
         self.view = problem.view.but(units=None, readout=None, may_overflow=True, domain=legal)
@@ -126,9 +127,3 @@ class Judge:
 def _middle(answers: np.ndarray) -> np.ndarray:
     """The median of repeated answers. It is NaN only if most of them are."""
     return np.sort(answers, axis=0)[len(answers) // 2]
-
-
-def _in_floats(model: Any) -> Any:
-    if model.digits is None:
-        return model
-    return type(model)(**{name: to_float(array) for name, array in model.arrays().items()})

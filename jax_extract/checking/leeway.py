@@ -51,7 +51,7 @@ class Leeway:
         self._rounding = float(np.clip(relative_noise, _FINEST, _COARSEST))
         self._tolerance = tolerance
         self._score_squares = self._heads.W**2, self._heads.w**2
-        values = self._heads.parameters.values.dense()
+        values = self._heads.value_factors.dense()
         self._value_squares = np.mean(values**2, axis=2)
         outputs = values.shape[2]
         self._readouts = np.linalg.qr(rng.standard_normal((outputs, min(outputs, _READOUTS))))[0]
@@ -66,7 +66,7 @@ class Leeway:
         """The largest difference to expect for each sequence, whose answer has this noise."""
         heads, variances = self._heads, self._variances
         tokens = heads.normalised(X)
-        scores = formula.scores(heads.parameters.scoring, tokens, heads.positions)
+        scores = formula.scores(heads.score_factors, tokens, heads.positions)
         weights = formula.softmax(scores)
         means = weights @ tokens
         rounding = self._rounding * self._cancellation(X)

@@ -99,7 +99,7 @@ class Prober:
         if length > 1 and model.heads:
             heads, q = np.arange(count) % model.heads, model.normalised(X[:, -1])
             steps = np.minimum(_TELLING * telling_sizes(model, 1.0)[heads, 0], _TELLING)
-            b = formula.score_vectors(model.parameters.scoring, q)[np.arange(count), heads]
+            b = formula.score_vectors(model.score_factors, q)[np.arange(count), heads]
             turns = _ALIGNED / (
                 np.vecdot(b, b) + _ALIGNED * np.sqrt(np.vecdot(b, b) / width) + TINY
             )
@@ -115,7 +115,7 @@ class Prober:
         """Each head's own size in turn, then the black box's, and saturated ones."""
         model, scale = self._model, self._scale
         sizes, uniform = telling_sizes(model, scale), norms(model.scoring) == 0
-        values = to_float(model.parameters.values.dense())
+        values = to_float(model.value_factors.dense())
         while True:
             for h in self._rng.permutation(model.heads):
                 v = values[h] @ self._rng.standard_normal(values.shape[2])

@@ -70,7 +70,7 @@ def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitiv
     X is as the heads see it, after any norm.
     """
     moves, positions = X - X[:, -1:], model.positions
-    scores = formula.scores(model.parameters.scoring, X, positions)
+    scores = formula.scores(model.score_factors, X, positions)
     values = slopes @ moves.swapaxes(1, 2)
     # Measured from the top token's value, a nearly saturated head's tiny pull does not cancel.
     values = values - np.take_along_axis(values, scores.argmax(axis=2)[..., None], axis=2)

@@ -42,7 +42,7 @@ def nudged(X: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def pair_scores(model: Attention, X: np.ndarray) -> Float[np.ndarray, "pairs heads"]:
-    return formula.scores(model.parameters.scoring, model.normalised(X), model.positions)[..., 0]
+    return formula.scores(model.score_factors, model.normalised(X), model.positions)[..., 0]
 
 
 def pair_steps(model: Attention, X: np.ndarray) -> Float[np.ndarray, "pairs width"]:
@@ -118,11 +118,13 @@ def pushed(
     steps: int = _PUSHES,
 ) -> Float[np.ndarray, "pairs 2 width"]:
     """The pairs, with x turned until the marked heads score it about as wanted."""
-    (keys, queries), positions, size = model.parameters.scoring, model.positions, rms(X)
+    (keys, queries), positions, size = model.score_factors, model.positions, rms(X)
     for _ in range(steps):
         seen = model.normalised(X)
         z = formula.score_vectors(Factored(None, queries), seen[:, 1])
-        z = (turned(z, positions.angles) if positions else z).swapaxes(0, 1)
+        z = (
+            turned(z, positions.angles) if positions and positions.angles is not None else z
+        ).swapaxes(0, 1)
         b = (z if keys is None else z @ keys.swapaxes(1, 2)).swapaxes(0, 1) * rms(seen) / size
         b, lacking = b * which[..., None], wanted - pair_scores(model, X)
         # A head that needs a step longer than a token must not use up the others'.

@@ -136,7 +136,8 @@ def _whole_domain(problem: Problem, estimate: Estimate, naturals: list[inputs.Na
 
 def _table_is_unfinished(estimate: Estimate, tolerance: float) -> bool:
     """Whether a table of biases still changes near its end. Beyond that, it is taken to be flat."""
-    if not (positions := estimate.model.positions):
+    positions = estimate.model.positions
+    if not positions or positions.table is None:
         return False
     last_quarter = positions.table[:, -max(positions.table.shape[1] // 4, 1) :]
     return bool(np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.yardsticks[0]))

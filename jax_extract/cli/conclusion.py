@@ -18,7 +18,7 @@ from jax_extract.cli import terminal
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
 from jax_extract.engine.journal import NAME as JOURNAL
-from jax_extract.model.canonical import errors_by_head
+from jax_extract.model.comparison import errors_by_head
 from jax_extract.model.heads import Heads
 from jax_extract.results import storage, summary
 from jax_extract.results.truth import error_against, judged, judged_length
@@ -80,7 +80,7 @@ def _compared(
     truth = origin.truth(result.model.digits) if origin.truth and result.model else None
     error = error_against(result, truth)
     found: dict[str, Any] = {"distortions": distortions or {}}
-    if truth and result.model.kind == Heads.kind:
+    if truth and isinstance(result.model, Heads):
         errors = errors_by_head(result.model, truth, judged_length(result))
         found["errors_by_layer"] = errors.reshape(origin.layers, -1).tolist()
     readout = {} if origin.readout is None else {"readout": origin.readout}

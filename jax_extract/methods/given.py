@@ -81,7 +81,12 @@ class Given(Method):
             return
         # Errors differ from part to part, so their smallest common size needs some room.
         error = max(BULK * evidence.least_error, held)
-        if model.kind == Attention.kind and model.heads and error < problem.tolerance * SLACK:
+        if (
+            type(model) is Attention
+            and model.is_bare
+            and model.heads
+            and error < problem.tolerance * SLACK
+        ):
             moved = _distance_to_fit(problem, model)
             error = held if moved is None else max(error, moved)
         yield _claiming(model, min(error, problem.tolerance * SLACK), noise)

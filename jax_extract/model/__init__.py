@@ -1,1 +1,5 @@
-"""The models that are recovered: how they are stored, evaluated and compared."""
+"""The models that are recovered, as small pytrees that compose.
+
+`Norm`, `Positions`, `Attention`, `MLP`, `Block` and `Stack` each hold their own weights and have
+one formula. Structure is static, and a part that is absent is None and has no leaves.
+"""

@@ -1,41 +1,54 @@
-"""The attention layer as a model."""
+"""Multi-head attention as a model, with its norm and its positions if it has any."""
 
-import functools
-import math
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, Self
 
-import mpmath
+import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Float, Shaped
 
+from jax_extract.common import limits
 from jax_extract.model import exact, formula
-from jax_extract.model.base import Model, read_only
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.base import Array, Model, is_traced, read_only, require_axes
+from jax_extract.model.formula import Factored
+from jax_extract.model.norm import Norm
+from jax_extract.model.positions import Positions
 from jax_extract.numerics import arithmetic
-from jax_extract.numerics.arithmetic import Real
-
-
-class _Static(NamedTuple):
-    digits: int | None
-    scalar: bool
+from jax_extract.numerics.arithmetic import Real, matmul
 
 
 class Attention(Model):
-    """Multi-head attention, read at the last token q of a sequence X:
+    """Multi-head attention, read at the last token q of a sequence X.
 
         f(X) = offset + skip·q + Σ_h Σ_i softmax_i(x_i·(W_h q + w_h)) (x_i·v_h)
 
-    Arrays are float64, or object arrays of `mpf` when `digits` is set. For a layer with several
-    outputs, `v`, `skip` and `offset` have one more axis at the end. A model is an immutable
-    pytree. One of low rank is held as factors, and its arrays are made when they are asked for.
+    A model is an immutable pytree, so it works under `jit`, `grad` and `vmap`, and with Optax.
+    A recovered one may also have a norm in front of its heads and scores that depend on distance.
+    `norm` and `describe()` say so, and `W` and `w` are then those of distance 0. Recovered heads
+    of low rank are held as factors, which are the leaves; `W` and `v` multiply them out.
+
+    Args:
+        W: The score matrices, [heads, width, width].
+        v: The values, [heads, width], or [heads, width, outputs] if an answer is a vector.
+        w: What the query's bias adds to each head, [heads, width]. Zero by default.
+        skip: The residual connection, [width] or [width, outputs]. Zero by default.
+        offset: A number, or [outputs]. Zero by default.
+        digits: If set, the arrays hold `mpmath.mpf` numbers, and answers have so many digits.
+            Otherwise they are float64.
 
     >>> uniform = Attention(W=[[[0.0]]], v=[[2.0]])
     >>> uniform([[[1.0], [3.0]]])
     array([4.])
     """
 
-    kind = "attention"
-    array_names: ClassVar[tuple[str, ...]] = ("W", "w", "v", "skip", "offset")
+    score_factors: Factored  # [W_h | w_h].
+    value_factors: Factored  # v_h. This and the next two always end in an axis of outputs.
+    skip_weights: Shaped[Array, "width outputs"]
+    output_bias: Shaped[Array, " outputs"]
+    normalisation: Norm | None
+    positions: Positions | None
+    scalar: bool = eqx.field(static=True)  # Whether an answer is a number and not a vector.
+    digits: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -47,131 +60,221 @@ class Attention(Model):
         offset: Any = None,
         digits: int | None = None,
     ) -> None:
-        W, v = np.asarray(W), np.asarray(v)
+        xp: Any = jnp if is_traced(W, v, w, skip, offset) else np
+        W, v = xp.asarray(W), xp.asarray(v)
         if W.ndim != 3 or W.shape[1] != W.shape[2]:
             raise ValueError(f"W must have shape [heads, width, width], not {W.shape}")
         if v.ndim > 3 or v.shape[:2] != W.shape[:2]:
             raise ValueError(f"v must have shape [heads, width] = {W.shape[:2]}, not {v.shape}")
         if digits is None and (arithmetic.is_exact(W) or arithmetic.is_exact(v)):
-            digits = _digits_held(W, v)
-        convert = arithmetic.to_float if digits is None else arithmetic.to_exact
+            digits = exact.digits_held(W, v)
 
-        def optional(name: str, array: Any, shape: tuple[int, ...]) -> np.ndarray:
-            if array is not None and np.shape(array) != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {np.shape(array)}")
-            return convert(np.zeros(shape) if array is None else array)
+        def converted(name: str, array: Any, shape: tuple[int, ...]) -> Array:
+            """Returns a copy that holds the model's kind of number, with one more axis."""
+            array = xp.zeros(shape) if array is None else xp.array(array)
+            if array.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+            return (arithmetic.to_exact(array) if digits else array.astype(float))[..., None]
 
-        scoring = np.concatenate([convert(W), optional("w", w, W.shape[:2])[:, :, None]], axis=2)
-        rest = (
-            convert(v),
-            optional("skip", skip, v.shape[1:]),
-            optional("offset", offset, v.shape[2:]),
-        )
-        values, skip, offset = (np.array(each[..., None] if v.ndim == 2 else each) for each in rest)
-        parameters = Parameters(Factored(None, scoring), Factored(None, values), skip, offset)
-        vars(self).update(_leaves=parameters, _static=_Static(digits, scalar=v.ndim == 2))
+        def with_outputs(name: str, array: Any, shape: tuple[int, ...]) -> Array:
+            array = converted(name, array, shape)
+            return array if v.ndim == 2 else array[..., 0]
+
+        columns = [converted("W", W, W.shape)[..., 0], converted("w", w, W.shape[:2])]
+        self.score_factors = Factored(None, xp.concatenate(columns, axis=2))
+        self.value_factors = Factored(None, with_outputs("v", v, v.shape))
+        self.skip_weights = with_outputs("skip", skip, v.shape[1:])
+        self.output_bias = with_outputs("offset", offset, v.shape[2:])
+        self.normalisation = None
+        self.positions = None
+        self.scalar = v.ndim == 2
+        self.digits = digits
 
     @classmethod
-    def from_parameters(cls, parameters: Parameters, scalar: bool = True) -> Self:
-        """A float64 model, straight from its factors."""
-        return cls._assemble(parameters, _Static(None, scalar))
+    def of(
+        cls,
+        scoring: Factored,
+        values: Factored,
+        skip: Array,
+        offset: Array,
+        norm: Norm | None = None,
+        positions: Positions | None = None,
+        scalar: bool = False,
+    ) -> Self:
+        """Makes a float model from its parts. Positions that do nothing are left out."""
+        positions = positions and positions.pruned()
+        return cls.from_fields(
+            score_factors=formula.in_pairs(scoring) if norm or positions else scoring,
+            value_factors=values,
+            skip_weights=skip,
+            output_bias=offset,
+            normalisation=norm,
+            positions=positions,
+            scalar=scalar,
+            digits=None,
+        )
 
-    def with_parameters(self, scalar: bool | None = None, **changes: Any) -> Self:
-        static = self._static if scalar is None else self._static._replace(scalar=scalar)
-        return self._assemble(self.parameters._replace(**changes), static)
+    def answer(self, X: Array, at: Any = -1, bias: Any = 0.0) -> Array:
+        """The formula. `bias` is added to the scores: log m makes a token weigh as m copies."""
+        left, right = self.value_factors
+        means = self.mean_tokens(X, at, bias)
+        if left is not None:
+            means = (means.swapaxes(0, 1) @ left).swapaxes(0, 1)
+        heads, rank, outputs = right.shape
+        mixed = matmul(means.reshape(len(X), heads * rank), right.reshape(heads * rank, outputs))
+        return self._as_declared(self.output_bias + matmul(X[:, at], self.skip_weights) + mixed)
 
-    def of_heads(self, heads: Any) -> Self:
-        """The model with only the heads that an index or a mask picks."""
+    def mean_tokens(
+        self, X: Array, at: Any = -1, bias: Any = 0.0
+    ) -> Shaped[Array, "batch heads width"]:
+        """Returns each head's attention-weighted mean token. Every output is linear in these."""
+        if self.digits is not None:
+            return exact.mean_tokens(self.scoring, X)
+        X = self.normalised(X)
+        q = X[:, at, None]
+        weights = formula.softmax(formula.scores(self.score_factors, X, self.positions, at) + bias)
+        return q + weights @ (X - q)
 
-        def picked(matrices: Factored) -> Factored:
-            return Factored(*(None if factor is None else factor[heads] for factor in matrices))
-
-        scoring, values, _, _ = self.parameters
-        return self.with_parameters(scoring=picked(scoring), values=picked(values))
+    def normalised(self, X: Array) -> Array:
+        """Returns tokens as the heads see them."""
+        return self.normalisation(X) if self.normalisation else X
 
     @property
-    def parameters(self) -> Parameters:
-        return self._leaves
+    def heads(self) -> int:
+        """The number of heads."""
+        return self.score_factors.right.shape[-3]
 
     @property
-    def attention(self) -> Self:  # type: ignore[override]
-        return self
-
-    @property
-    def digits(self) -> int | None:
-        return self._static.digits
+    def width(self) -> int:
+        """The length of a token."""
+        return self.skip_weights.shape[-2]
 
     @property
     def outputs(self) -> int | None:
         """The length of an answer, or None if that is one number."""
-        return None if self._static.scalar else len(self.parameters.offset)
-
-    @functools.cached_property
-    def scoring(self) -> Shaped[np.ndarray, "heads width width+1"]:
-        """[W_h | w_h], which turns (q, 1) into the vector that scores each token."""
-        return read_only(self.parameters.scoring.dense())
+        return None if self.scalar else self.output_bias.shape[-1]
 
     @property
-    def W(self) -> Shaped[np.ndarray, "heads width width"]:
-        return self.scoring[:, :, :-1]
+    def norm(self) -> str | None:
+        """The norm in front of the heads: None, "rms" or "layer"."""
+        return self.normalisation.kind if self.normalisation else None
 
     @property
-    def w(self) -> Shaped[np.ndarray, "heads width"]:
-        return self.scoring[:, :, -1]
-
-    @functools.cached_property
-    def v(self) -> Shaped[np.ndarray, "heads width *outputs"]:
-        return self._as_declared(read_only(self.parameters.values.dense()))
+    def is_bare(self) -> bool:
+        """Whether the layer has neither a norm nor positions."""
+        return not (self.normalisation or self.positions)
 
     @property
-    def skip(self) -> Shaped[np.ndarray, "width *outputs"]:
-        return self._as_declared(read_only(self.parameters.skip))
+    def attention(self) -> Self:
+        """This model itself. Every model that has heads offers them under this name."""
+        return self
+
+    @property
+    def scoring(self) -> Shaped[Array, "heads width width+1"]:
+        """[W_h | w_h], multiplied out anew at each use."""
+        return read_only(self.score_factors.dense())
+
+    @property
+    def W(self) -> Shaped[Array, "heads width width"]:
+        """The score matrices, [heads, width, width]."""
+        return self.scoring[..., :-1]
+
+    @property
+    def w(self) -> Shaped[Array, "heads width"]:
+        """The part of each head's scores that does not depend on q, [heads, width]."""
+        left, right = self.score_factors
+        return read_only(Factored(left, right[..., -1:]).dense()[..., 0])
+
+    @property
+    def v(self) -> Shaped[Array, "heads width *outputs"]:
+        """The values, [heads, width] or [heads, width, outputs]."""
+        return self._as_declared(read_only(self.value_factors.dense()))
+
+    @property
+    def skip(self) -> Shaped[Array, "width *outputs"]:
+        """The residual connection, which acts on the raw last token."""
+        return self._as_declared(read_only(self.skip_weights))
 
     @property
     def offset(self) -> Real:
-        return self._as_declared(read_only(self.parameters.offset))[()]
+        """The constant in every answer."""
+        return self._as_declared(read_only(self.output_bias))[()]
 
-    def __repr__(self) -> str:
-        return f"Attention(heads={self.heads}, width={self.width}, digits={self.digits})"
+    @property
+    def filled_positions(self) -> Positions:
+        """The positions with zeros for each kind that is absent, for factors `in_pairs`."""
+        rank = self.score_factors.right.shape[1]
+        return (self.positions or Positions()).filled(self.heads, rank + rank % 2)
 
     def describe(self) -> str:
-        return f"{self.heads} of width {self.width}"
+        """Returns the heads, the width, and any norm and positions, in words."""
+        words = [
+            f"{self.heads} head{'' if self.heads == 1 else 's'} on tokens of width {self.width}"
+        ]
+        if self.normalisation:
+            words.append(f"behind {self._norm_in_words()}")
+        if self.positions:
+            words.append(f"with {self.positions.describe()}")
+        return ", ".join(words)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.asarray(getattr(self, name)) for name in self.array_names}
-
-    def comparable(self, truth: "Attention") -> "Attention":
-        """As much of the truth as a model of this kind claims to hold."""
-        return truth
-
-    def rescaled(self, units: np.ndarray) -> Self:
-        def rows(matrices: Factored) -> Factored:
-            side = "right" if matrices.left is None else "left"
-            return matrices._replace(**{side: getattr(matrices, side) * units[:, None]})
-
-        scoring, values, skip, _ = self.parameters
-        scoring = scoring._replace(right=scoring.right * np.append(units, 1))
-        return self.with_parameters(
-            scoring=rows(scoring), values=rows(values), skip=skip * units[:, None]
+    def of_heads(self, heads: Any) -> Self:
+        """Returns the model with only the heads that an index or a mask picks."""
+        return self.but(
+            score_factors=self.score_factors.of_heads(heads),
+            value_factors=self.value_factors.of_heads(heads),
+            positions=self.positions and self.positions.of_heads(heads),
         )
 
-    def slopes(self, X: np.ndarray) -> np.ndarray:
-        return arithmetic.to_float(self.parameters.values.dense())[None]
+    def comparable(self, truth: "Attention") -> "Attention":
+        """Returns as much of the truth as a model of this kind claims to hold."""
+        return truth
 
-    def mean_tokens(self, X: Any) -> Shaped[np.ndarray, "batch heads width"]:
-        """Each head's attention-weighted mean token, for X of the model's own kind of number."""
-        return (formula if self.digits is None else exact).mean_tokens(self.parameters.scoring, X)
+    def rescaled(self, units: Float[np.ndarray, " width"]) -> Self:
+        """Returns the model that answers X as this one answers X·units."""
+        if self.normalisation:
+            raise ValueError("units do not pass through a norm")
 
-    def _evaluate(self, X: Any) -> Any:
-        apply = formula.apply if self.digits is None else exact.apply
-        return self._as_declared(apply(self.parameters, X))
+        def with_scaled_rows(left: Array | None, right: Array) -> Factored:
+            if left is None:
+                return Factored(None, right * units[:, None])
+            return Factored(left * units[:, None], right)
 
-    def _as_declared(self, array: Any) -> Any:
-        return array[..., 0] if self._static.scalar else array
+        keys, queries = self.score_factors
+        return self.but(
+            score_factors=with_scaled_rows(keys, queries * np.append(units, 1)),
+            value_factors=with_scaled_rows(*self.value_factors),
+            skip_weights=self.skip_weights * units[:, None],
+        )
 
+    def slopes(self, X: np.ndarray) -> Float[np.ndarray, "#batch heads width outputs"]:
+        """Returns the derivative of each answer in each head's mean token."""
+        return arithmetic.to_float(self.value_factors.dense())[None]
 
-def _digits_held(*arrays: np.ndarray) -> int:
-    """The precision of the longest number given, or mpmath's current one if that is more."""
-    numbers = (number for array in arrays for number in arithmetic.to_exact(array).flat)
-    bits = max((int(number.man).bit_length() for number in numbers), default=0)
-    return max(mpmath.mp.dps, int(bits * math.log10(2)))
+    def require_valid(self) -> None:
+        keys, queries = self.score_factors
+        values, out = self.value_factors
+        positions = self.positions or Positions()
+        lengths = require_axes(
+            skip=(self.skip_weights, "width outputs"),
+            offset=(self.output_bias, "outputs"),
+            keys=(keys, "heads width rank"),
+            queries=(queries, "heads width columns" if keys is None else "heads rank columns"),
+            values=(values, "heads width size"),
+            out=(out, "heads width outputs" if values is None else "heads size outputs"),
+            key_bias=(positions.key_bias, "heads rank"),
+            table=(positions.table, "heads distances"),
+            slope=(positions.slope, "heads"),
+        )
+        limits.whole_number("heads", self.heads, least=0, most=limits.MAX_HEADS)
+        limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
+        if lengths["columns"] != self.width + 1 or (self.scalar and lengths["outputs"] != 1):
+            raise ValueError("the queries or the outputs do not fit the other arrays")
+        if not self.is_bare and (keys is None or self.digits is not None):
+            raise ValueError("a layer with a norm or positions is held as float64 factors")
+
+    def _norm_in_words(self) -> str:
+        assert self.normalisation
+        return self.normalisation.describe()
+
+    def _as_declared(self, array: Array) -> Array:
+        return array[..., 0] if self.scalar else array

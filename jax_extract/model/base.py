@@ -1,132 +1,145 @@
-"""What every kind of model offers, so that checking, storing and reporting need not ask which."""
+"""What all models and their parts share: they are immutable pytrees, with NumPy or JAX leaves.
+
+A formula uses only operations that NumPy and JAX both have. Under `jit`, `grad` or `vmap` it runs
+in JAX. Otherwise the same lines run in NumPy's float64, whatever JAX's x64 setting, and a new
+shape costs no compilation.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self, TypeAlias
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 
-from jax_extract.model.norm import Norm
-from jax_extract.model.positions import Positions
-from jax_extract.numerics import arithmetic
+from jax_extract.numerics import arithmetic, devices
 
-_ENTRIES_AT_ONCE = 2**22
-"""Batches are evaluated in parts of about 32 MB."""
+Array: TypeAlias = Any
+"""An array of JAX or of NumPy."""
+
+_ENTRIES_AT_ONCE = 2**22  # A large batch is evaluated in chunks of about 32 MB.
 
 
-class Model(abc.ABC):
-    """An immutable pytree. A subclass keeps its arrays in `_leaves`, and the rest in `_static`."""
+class Part(eqx.Module):
+    """A pytree of weights. Like any function, it equals only itself, so `jax.jit` accepts it."""
 
-    kind: ClassVar[str]
-    array_names: ClassVar[tuple[str, ...]]
-    """The arrays that a saved result holds, as the constructor names them."""
-    setting_names: ClassVar[tuple[str, ...]] = ()
-    """What else the constructor needs, apart from `digits`."""
-    format_version: ClassVar[int] = 1
-    """The first version of the result format that can hold this kind."""
-
-    _leaves: Any
-    _static: Any
-    attention: Any
-    """The heads, as an `Attention`."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(
-            cls,
-            lambda model: ((model._leaves,), model._static),
-            lambda static, leaves: cls._assemble(*leaves, static),
-        )
+    __eq__ = object.__eq__  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     @classmethod
-    def _assemble(cls, leaves: Any, static: Any) -> Self:
-        model = object.__new__(cls)
-        vars(model).update(_leaves=leaves, _static=static)
-        return model
+    def from_fields(cls, **fields: Any) -> Self:
+        """Makes a part straight from its fields, without the conversions of its constructor."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        if fields.keys() != set(names):
+            raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
+        part = object.__new__(cls)
+        vars(part).update(fields)
+        return part
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise dataclasses.FrozenInstanceError(f"a model is immutable; make one with another {name}")
+    def but(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed."""
+        return self.from_fields(**vars(self) | changes)
+
+    def on_host(self) -> Self:
+        """Returns this part with NumPy float64 leaves, as an optimiser may have left JAX arrays."""
+        return jax.tree.map(_on_host, self)
+
+    def require_valid(self) -> None:
+        """Raises `ValueError` unless this part's own fields fit together, as a file's may not."""
+
+
+class Model(Part):
+    """A function from sequences of tokens to an answer at the last token."""
 
     @property
-    def heads(self) -> int:
-        return len(self.attention.parameters.scoring.right)
-
-    @property
+    @abc.abstractmethod
     def width(self) -> int:
-        return len(self.attention.parameters.skip)
-
-    @property
-    def normalisation(self) -> Norm | None:
-        """The norm in front, with its ε."""
-        return None
-
-    @property
-    def norm(self) -> str | None:
-        """None, "rms" or "layer"."""
-        return self.normalisation.kind if self.normalisation else None
-
-    @property
-    def positions(self) -> Positions | None:
-        """How scores depend on distance, if they do."""
-        return None
-
-    def normalised(self, X: Any) -> Any:
-        """Tokens as the heads see them."""
-        return self.normalisation(X) if self.normalisation else X
-
-    @property
-    @abc.abstractmethod
-    def digits(self) -> int | None:
-        """The precision of the `mpf` that the arrays hold, or None for float64."""
-
-    @abc.abstractmethod
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays under `array_names`."""
-
-    def settings(self) -> dict[str, Any]:
-        """The values under `setting_names`."""
-        return {}
+        """The length of a token."""
 
     @abc.abstractmethod
     def describe(self) -> str:
-        """The model's shape, in words."""
+        """Returns the model's shape, in words."""
 
     @abc.abstractmethod
-    def rescaled(self, units: Float[np.ndarray, " width"]) -> Self:
-        """The model that answers X as this one answers X·units."""
+    def answer(self, X: Float[Array, "batch length width"], at: Any = -1) -> Array:
+        """The model's formula: its answer at position `at`, which sees no later token."""
 
-    @abc.abstractmethod
-    def slopes(self, X: np.ndarray) -> Float[np.ndarray, "#batch heads width outputs"]:
-        """The derivative of each answer in each head's mean token."""
-
-    @abc.abstractmethod
-    def _evaluate(self, X: Any) -> Any:
-        """Answers to sequences that hold the model's own kind of number."""
-
-    def __call__(self, X: Any) -> Shaped[np.ndarray, "batch *outputs"]:
-        """Answer a batch of sequences [batch, length, width]. This works under `jit` too."""
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self, X))):
-            return self._evaluate(as_sequences(X, self.width, jax.numpy.asarray))
+    def __call__(self, X: Any) -> Array:
+        """Answers a batch of sequences [batch, length, width] at their last position."""
+        if is_traced(self, X):
+            return jax.tree.map(jnp.asarray, self).answer(as_sequences(X, self.width, jnp.asarray))
         X = as_sequences(X, self.width)
-        convert = arithmetic.to_float if self.digits is None else arithmetic.to_exact
-        step = max(1, _ENTRIES_AT_ONCE // (self.width * (self.heads + X.shape[1])))
-        with arithmetic.precision(self.digits):
-            parts = (X[start : start + step] for start in range(0, max(len(X), 1), step))
-            return np.concatenate([self._evaluate(convert(part)) for part in parts])
+        model = self.on_host()
+        digits = getattr(self, "digits", None)
+        convert = arithmetic.to_float if digits is None else arithmetic.to_exact
+        entries_each = self.width * (getattr(self, "heads", 0) + X.shape[1])
+        step = max(1, _ENTRIES_AT_ONCE // entries_each)
+        with arithmetic.precision(digits):
+            chunks = (X[start : start + step] for start in range(0, max(len(X), 1), step))
+            return np.concatenate([model.answer(convert(chunk)) for chunk in chunks])
+
+    def every_position(self, X: Any) -> Array:
+        """Answers every prefix of each sequence, as a causal layer does: [batch, length, ...]."""
+        if not is_traced(self, X):
+            with devices.full_precision():
+                return np.asarray(_every_position(self.on_host(), arithmetic.to_float(X)))
+        return _every_position(self, X)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.describe()})"
+
+
+@jax.jit
+def _every_position(model: Model, X: Array) -> Array:
+    positions = jnp.arange(as_sequences(X, model.width, jnp.asarray).shape[1])
+    return jax.vmap(lambda at: model.answer(X, at), out_axes=1)(positions)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any of these is being traced by a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def as_sequences(X: Any, width: int, convert: Callable[[Any], Any] = np.asarray) -> Any:
-    """Return X as an array [batch, length, width], or say what is wrong with its shape."""
+    """Returns X as an array [batch, length, width], or says what is wrong with its shape."""
     X = convert(X)
     if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != width:
         raise ValueError(f"sequences must have shape [batch, length ≥ 1, {width}], not {X.shape}")
     return X
 
 
-def read_only(array: Any) -> np.ndarray:
-    """A view that refuses writes, which a model would otherwise lose or half apply."""
-    view = np.asarray(array).view()
+def read_only(array: Array) -> Array:
+    """Returns a view that refuses writes, which a model would otherwise lose or half apply."""
+    if not isinstance(array, np.ndarray):
+        return array
+    view = array.view()
     view.flags.writeable = False
     return view
+
+
+def require_axes(**arrays: tuple[Array | None, str]) -> dict[str, int]:
+    """Checks the shapes of some arrays, and returns the length of each named axis.
+
+    Args:
+        arrays: Each array, or None if it is absent, with the names of its axes. Axes of one name
+            must have one length.
+    """
+    lengths: dict[str, int] = {}
+    for name, (array, axes) in arrays.items():
+        if array is None:
+            continue
+        shape = np.shape(array)
+        expected = tuple(map(lengths.setdefault, axes.split(), shape))
+        if len(shape) != len(axes.split()) or shape != expected:
+            raise ValueError(f"{name} has shape {shape}, which does not fit the other arrays")
+    return lengths
+
+
+def _on_host(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    return arithmetic.to_float(leaf) if leaf.ndim else float(leaf)

@@ -1,185 +1,145 @@
-"""The canonical form of attention, the error between two models, and copies with changes."""
+"""The canonical form of attention, and copies of a model with changes.
 
-import math
-from typing import Any
+Answers determine only the canonical form: heads with the same (W, w) are merged, adding their v,
+and a head whose v is zero is dropped. Behind a LayerNorm, tokens have no mean, so the weights that
+read them are centred.
+"""
 
+from typing import Any, TypeVar
+
+import jax
 import mpmath
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
-from jax_extract.common import limits
 from jax_extract.model.attention import Attention
-from jax_extract.model.distances import worst_over_distances
+from jax_extract.model.base import Model
 from jax_extract.model.formula import Factored
-from jax_extract.model.norm import SMALLEST_SQUARE, Norm
-from jax_extract.model.positions import LONG
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real, matmul, norm, norms
 
+_Model = TypeVar("_Model", bound=Model)
 
-def replace(model: Attention, **changes: Any) -> Attention:
-    """A copy of a bare `model` with some arrays, or `digits`, changed."""
-    fields: dict[str, Any] = model.arrays() | {"digits": model.digits} | changes
-    if fields["digits"] is None:
-        fields |= {name: arithmetic.to_float(fields[name]) for name in ("W", "v")}
-    return Attention(**fields)
-
-
-def in_floats(model: Attention) -> Attention:
-    return model if model.digits is None else replace(model, digits=None)
-
-
-def bare(model: Attention) -> Attention:
-    """The same W, w, v, skip and offset, with no norm and no positions."""
-    if model.kind == Attention.kind:
-        return model
-    return Attention.from_parameters(model.parameters, scalar=model.outputs is None)
-
-
-def joined(base: Attention, *additions: Attention) -> Attention:
-    """`base` with the heads of the additions, and with its one-token answers kept as they are."""
-    every = [each.parameters for each in (base, *additions)]
-    added = sum((each.values.dense().sum(axis=0) for each in every[1:]), start=0)
-    scoring, values = _stacked([p.scoring for p in every]), _stacked([p.values for p in every])
-    return base.with_parameters(scoring=scoring, values=values, skip=every[0].skip - added)
-
-
-def _stacked(parts: list[Factored]) -> Factored:
-    """The heads of all parts. Factors are padded with zeros to the highest rank."""
-    parts = [part for part in parts if len(part.right)] or parts[:1]
-    if any(part.left is None for part in parts):
-        return Factored(None, np.concatenate([part.dense() for part in parts]))
-    rank, whole = max(part.right.shape[1] for part in parts), (0, 0)
-    left = [np.pad(each, (whole, whole, (0, rank - each.shape[2]))) for each, _ in parts]
-    right = [np.pad(each, (whole, (0, rank - each.shape[1]), whole)) for _, each in parts]
-    return Factored(np.concatenate(left), np.concatenate(right))
-
-
-def read_out(model: Attention, readout: np.ndarray) -> Attention:
-    """The scalar float64 model readout·f."""
-    model = in_floats(model)
-    _, (left, right), skip, offset = model.parameters
-    values, skip, offset = (matmul(each, readout[:, None]) for each in (right, skip, offset))
-    return model.with_parameters(True, values=Factored(left, values), skip=skip, offset=offset)
-
-
-def canonicalise(model: Attention) -> Attention:
-    """Merge heads with the same (W, w), adding their v, and drop those whose v is then zero.
-
-    "Same" and "zero" allow for the rounding of the model's own arithmetic. Heads with positions
-    may differ at other distances, so they are not merged. Otherwise the result is bare.
-    """
-    if model.positions:
-        return model.of_heads(norms(model.v) > 0)
-    model = bare(model)
-    with arithmetic.precision(model.digits):
-        rounding = 1e-14 if model.digits is None else mpmath.mpf(10) ** (2 - model.digits)
-        matrices = model.scoring
-        sizes = norms(matrices)
-        groups: dict[int, list[int]] = {}
-        for h, matrix in enumerate(matrices):
-            twins = (g for g in groups if norm(matrices[g] - matrix) <= rounding * sizes[g])
-            groups.setdefault(next(twins, h), []).append(h)
-        v = model.v.copy()
-        kept = []
-        for first, members in groups.items():
-            v[first] = model.v[members].sum(axis=0)
-            if not norm(v[first]) <= rounding * norm(model.v[members]):
-                kept.append(first)
-        return replace(model, v=v).of_heads(kept)
-
-
-def yardsticks(model: Attention) -> tuple[np.ndarray, np.ndarray, Real]:
-    """What errors are relative to: for each [W_h | w_h], for each v_h, and for skip and offset."""
-    sizes, values = norms(model.scoring), norms(model.v)
-    largest = max(sizes, default=0) or 1.0
-    return np.where(sizes == 0, largest, sizes), values, max(values, default=0) or 1.0
-
-
-def match_heads(model: Attention, truth: Attention) -> tuple[np.ndarray, np.ndarray]:
-    """For each true head, the index of the model's head that matches it, and its error."""
-    costs = _costs(model, truth)
-    rows, columns = linear_sum_assignment(np.minimum(costs, 1e6))
-    return columns, costs[rows, columns]
-
-
-def _costs(model: Attention, truth: Attention) -> np.ndarray:
-    sizes, values, _ = yardsticks(truth)
-    found, wanted = model.scoring, truth.scoring
-    costs = np.empty((truth.heads, model.heads))
-    for t, m in np.ndindex(costs.shape):
-        scoring = norm(found[m] - wanted[t]) / sizes[t]
-        costs[t, m] = np.max([float(scoring), float(norm(model.v[m] - truth.v[t]) / values[t])])
-    return np.where(np.isnan(costs), math.inf, costs)
-
-
-def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
-    """The error of a recovered model.
-
-    Both models are canonicalised and their heads matched by optimal assignment. The error is the
-    worst relative error of any [W_h | w_h] or v_h. A zero W_h is measured against the largest
-    head, and skip and offset against the largest v_h. Different head counts give infinity.
-    Transformers are compared by their attention parts, and the heads of a whole model without the
-    truth's ε, skip and offset.
-
-    With positions, the error is the worst over the distances within `length` tokens. Different
-    norms or windows give infinity. A `truth` that is only a holder of arrays says nothing of
-    norms and positions, and is compared with the model's arrays.
-
-    >>> compare(Attention([[[1.25]]], [[2.0]]), Attention([[[1.0]]], [[2.0]]))
-    0.25
-    """
-    length = limits.whole_number("length", length)
-    only_arrays = not hasattr(truth, "normalisation")
-    model, truth = as_attention(model), as_attention(truth)
-    if model.skip.shape != truth.skip.shape:
-        raise ValueError(
-            f"the models differ in width or outputs: {model.skip.shape} and {truth.skip.shape}"
-        )
-    model, truth = bare(model) if only_arrays else model, model.comparable(truth)
-    errors = [_between_norms(model.normalisation, truth.normalisation)]
-    positional = model.positions or truth.positions
-    digits = None if positional else max(model.digits or 0, truth.digits or 0) or None
-    model, truth = (
-        canonicalise(each if each.digits == digits else replace(bare(each), digits=digits))
-        for each in (model, truth)
-    )
-    if model.heads != truth.heads:
-        return math.inf
-    with arithmetic.precision(digits):
-        sizes, _, largest_value = yardsticks(truth)
-        linear = [norm(model.skip - truth.skip), norm(model.offset - truth.offset)]
-        matches, at_zero = match_heads(model, truth)
-        errors += [*at_zero, *(float(gap / largest_value) for gap in linear)]
-    if positional and np.isfinite(errors).all():
-        pairs = enumerate(matches)
-        errors += [worst_over_distances(model, m, truth, t, sizes[t], length) for t, m in pairs]
-    return math.inf if np.isnan(errors).any() else float(max(errors))
-
-
-def errors_by_head(model: Attention, truth: Attention, length: int) -> np.ndarray:
-    """For each true head, the error of the model's nearest, at the worst distance."""
-    truth = model.comparable(truth)
-    costs, (sizes, _, _) = _costs(model, truth), yardsticks(truth)
-    errors = np.full(truth.heads, math.inf)
-    for t, m in zip(*linear_sum_assignment(np.minimum(costs, 1e6)), strict=True):
-        positional = (model.positions or truth.positions) and costs[t, m] < math.inf
-        far = worst_over_distances(model, m, truth, t, sizes[t], length) if positional else 0
-        errors[t] = max(costs[t, m], far)
-    return errors
-
-
-def _between_norms(found: Norm | None, wanted: Norm | None) -> float:
-    if found is None or wanted is None or found.kind != wanted.kind:
-        return 0.0 if found is wanted else math.inf
-    return abs(found.epsilon - wanted.epsilon) / (wanted.epsilon + SMALLEST_SQUARE)
+_FLOAT_ROUNDING = 1e-14  # About 50 roundings of float64, as the product of two factors has.
 
 
 def as_attention(model: Any) -> Attention:
-    model = getattr(model, "attention", model)
+    """Returns the heads of any model on the host, or a model made from a holder of `W` and `v`."""
+    model = getattr(model.on_host() if isinstance(model, Model) else model, "attention", model)
     if isinstance(model, Attention):
         return model
     if not (hasattr(model, "W") and hasattr(model, "v")):
         raise TypeError(f"expected a model with arrays W and v, not {type(model).__name__}")
     optional = {name: getattr(model, name, None) for name in ("w", "skip", "offset")}
     return Attention(model.W, model.v, **optional)
+
+
+def replace(model: Attention, **changes: Any) -> Attention:
+    """Returns a model with no norm or positions, and other `W`, `w`, `v`, `skip`, `offset` or
+    `digits`."""
+    fields = {name: getattr(model, name) for name in ("W", "w", "v", "skip", "offset", "digits")}
+    fields |= changes
+    if fields["digits"] is None:
+        fields |= {name: arithmetic.to_float(fields[name]) for name in ("W", "v")}
+    return Attention(**fields)
+
+
+def in_floats(model: _Model) -> _Model:
+    """Returns any model in NumPy float64."""
+    if getattr(model, "digits", None) is None:
+        return model.on_host()
+    return jax.tree.map(arithmetic.to_float, model).but(digits=None)
+
+
+def bare(model: Attention) -> Attention:
+    """Returns the same W, w, v, skip and offset, with no norm and no positions."""
+    if model.is_bare:
+        return model
+    parts = model.score_factors, model.value_factors, model.skip_weights, model.output_bias
+    return Attention.of(*parts, scalar=model.scalar)
+
+
+def joined(base: Attention, *additions: Attention) -> Attention:
+    """Returns `base` with the heads of the additions, and the same answers to one token."""
+    added = sum((each.value_factors.dense().sum(axis=0) for each in additions), start=0)
+    return base.but(
+        score_factors=_stacked([each.score_factors for each in (base, *additions)]),
+        value_factors=_stacked([each.value_factors for each in (base, *additions)]),
+        skip_weights=base.skip_weights - added,
+    )
+
+
+def _stacked(parts: list[Factored]) -> Factored:
+    """Returns the heads of all parts. Factors are padded with zeros to the highest rank."""
+    parts = [part for part in parts if len(part.right)] or parts[:1]
+    if any(part.left is None for part in parts):
+        return Factored(None, np.concatenate([part.dense() for part in parts]))
+    rank = max(part.right.shape[1] for part in parts)
+    left = [np.pad(each, ((0, 0), (0, 0), (0, rank - each.shape[2]))) for each, _ in parts]
+    right = [np.pad(each, ((0, 0), (0, rank - each.shape[1]), (0, 0))) for _, each in parts]
+    return Factored(np.concatenate(left), np.concatenate(right))
+
+
+def read_out(model: Attention, readout: np.ndarray) -> Attention:
+    """Returns the float64 model whose answer is the one number readout·f."""
+    model = in_floats(model)
+    left, right = model.value_factors
+    return model.but(
+        value_factors=Factored(left, matmul(right, readout[:, None])),
+        skip_weights=matmul(model.skip_weights, readout[:, None]),
+        output_bias=matmul(model.output_bias, readout[:, None]),
+        scalar=True,
+    )
+
+
+def canonicalise(model: Attention) -> Attention:
+    """Returns the canonical form. "Same" and "zero" allow for the model's own rounding.
+
+    Heads with positions may differ at other distances, so they are not merged. Without positions
+    the result has no norm either.
+    """
+    model = centred(model) if model.norm == "layer" else model
+    if model.positions:
+        return model.of_heads(norms(model.v) > 0)
+    with arithmetic.precision(model.digits):
+        rounding = mpmath.mpf(10) ** (2 - model.digits) if model.digits else _FLOAT_ROUNDING
+        matrices, values = model.scoring, model.v
+        sizes = norms(matrices)
+        groups: dict[int, list[int]] = {}
+        for h, matrix in enumerate(matrices):
+            twins = (g for g in groups if norm(matrices[g] - matrix) <= rounding * sizes[g])
+            groups.setdefault(next(twins, h), []).append(h)
+        merged = values.copy()
+        kept = []
+        for first, members in groups.items():
+            merged[first] = values[members].sum(axis=0)
+            if not norm(merged[first]) <= rounding * norm(values[members]):
+                kept.append(first)
+        return replace(model, v=merged).of_heads(kept)
+
+
+def centred(model: Attention) -> Attention:
+    """Removes from the weights the part that only a token's mean would reach."""
+
+    def with_centred_rows(left: np.ndarray | None, right: np.ndarray) -> Factored:
+        if left is None:
+            return Factored(None, right - right.mean(axis=1, keepdims=True))
+        return Factored(left - left.mean(axis=1, keepdims=True), right)
+
+    keys, queries = model.score_factors
+    queries = queries.copy()
+    queries[..., :-1] -= queries[..., :-1].mean(axis=2, keepdims=True)
+    return model.but(
+        score_factors=with_centred_rows(keys, queries),
+        value_factors=with_centred_rows(*model.value_factors),
+    )
+
+
+def reference_sizes(model: Attention) -> tuple[np.ndarray, np.ndarray, Real]:
+    """Returns what errors are relative to: for each [W_h | w_h], each v_h, and skip and offset.
+
+    A zero W_h is measured against the largest head, and skip and offset against the largest v_h.
+    """
+    sizes = norms(model.score_factors.compact())
+    values = norms(model.value_factors.compact())
+    largest = max(sizes, default=0) or 1.0
+    return np.where(sizes == 0, largest, sizes), values, max(values, default=0) or 1.0

@@ -1,4 +1,4 @@
-"""How far one head's scores are from another's, at the worst distance."""
+"""How far one head's scores are from another's, at the worst distance between two tokens."""
 
 import math
 
@@ -6,47 +6,49 @@ import numpy as np
 
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import in_pairs
-from jax_extract.model.positions import Positions, turned
+from jax_extract.model.positions import turned
 from jax_extract.numerics.arithmetic import triangle
 
 
-def worst_over_distances(
-    model: Attention, m: int, truth: Attention, t: int, size: float, length: int
-) -> float:
-    """The error of head m against true head t, whose [W | w] has norm `size`, on `length` tokens.
+def worst_over_distances(found: Attention, wanted: Attention, size: float, length: int) -> float:
+    """Returns the relative error of one head against another, on sequences of `length` tokens.
 
-    At each distance that is the error of [W(Δ) | w(Δ)] relative to `size`, or that of c(Δ, ·)
-    relative to the larger of `size` and its own norm. Different windows give infinity.
+    At each distance Δ, a score is x·(W(Δ) q + w(Δ)) + c(Δ, q). The error of [W(Δ) | w(Δ)] is taken
+    relative to `size`, and that of c(Δ, ·) relative to the larger of `size` and its own norm.
+    Different windows give infinity.
+
+    Args:
+        found, wanted: Models of one head each.
+        size: The norm of the wanted head's [W | w].
     """
-    heads = _Head(model, m), _Head(truth, t)
-    reach, other = (min(head.positions.window, length) for head in heads)
-    if reach != other:
+    ours, theirs = found.filled_positions, wanted.filled_positions
+    longest = min(ours.window or length, length)
+    if longest != min(theirs.window or length, length):
         return math.inf
-    # The triangular factors keep every norm, and are small. Squares would lose half the digits.
-    keys = triangle(np.hstack([heads[0].keys, -heads[1].keys]))
-    queries = triangle(np.vstack([head.queries for head in heads]).T)
-    angles = np.concatenate([head.positions.angles[0] for head in heads])
-    distances = np.arange(int(reach))
-    apart = max(
-        np.linalg.norm(turned(queries, distance * angles) @ keys.T)
+    distances = np.arange(longest)
+
+    # The difference of two factored matrices is one factored matrix of twice the rank. Its
+    # triangular factors keep every norm and are small; Gram matrices would lose half the digits.
+    first, second = in_pairs(found.score_factors), in_pairs(wanted.score_factors)
+    keys = triangle(np.hstack([first.left[0], -second.left[0]]))
+    queries = triangle(np.vstack([first.right[0], second.right[0]]).T)
+    angles = np.append(ours.angles, theirs.angles)
+    matrix_errors = [
+        np.linalg.norm(turned(queries, distance * angles) @ keys.T) / size
         for distance in (distances if angles.any() else distances[:1])
-    )
-    found, wanted = (head.constants(distances) for head in heads)
-    sizes = np.maximum(size, np.linalg.norm(wanted, axis=1))
-    return float(np.max([apart / size, *np.linalg.norm(found - wanted, axis=1) / sizes]))
+    ]
+
+    constants = _constants(wanted, distances)
+    gaps = np.linalg.norm(_constants(found, distances) - constants, axis=1)
+    sizes = np.maximum(size, np.linalg.norm(constants, axis=1))
+    return float(np.max([*matrix_errors, *gaps / sizes]))
 
 
-class _Head:
-    """One head's factors, of an even rank."""
-
-    def __init__(self, model: Attention, index: int) -> None:
-        (self.keys,), (self.queries,) = in_pairs(model.of_heads([index]).parameters.scoring)
-        idle = Positions.none(1, len(self.queries))
-        self.positions = model.positions.of_heads([index]) if model.positions else idle
-
-    def constants(self, distances: np.ndarray) -> np.ndarray:
-        """c(Δ, ·) − c(0, ·), as rows that act on (q, 1)."""
-        angles, key_bias = self.positions.angles[0], self.positions.key_bias[0]
-        rows = (turned(key_bias, -distances[:, None] * angles) - key_bias) @ self.queries
-        rows[:, -1] += self.positions.bias(distances)[0]
-        return rows
+def _constants(head: Attention, distances: np.ndarray) -> np.ndarray:
+    """Returns c(Δ, ·) − c(0, ·) for each distance, as rows that act on (q, 1)."""
+    positions = head.filled_positions
+    key_bias = positions.key_bias[0]
+    turning = turned(key_bias, -distances[:, None] * positions.angles[0]) - key_bias
+    rows = turning @ in_pairs(head.score_factors).right[0]
+    rows[:, -1] += positions.bias(distances)[0]
+    return rows

@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 from jax_extract.common.immutable import Immutable
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import Real, norms
 from jax_extract.numerics.significance import PEAK, TINY
 
@@ -68,7 +68,7 @@ class Estimate(Immutable):
     def of_head(cls, scoring: Factored, v: np.ndarray, errors: tuple[float, float, float]) -> Self:
         """One head, with the norms of the errors of its W, w and v."""
         values, skip = Factored(None, v[None, :, None]), np.zeros((len(v), 1))
-        model = Attention.from_parameters(Parameters(scoring, values, skip, np.zeros(1)))
+        model = Attention.of(scoring, values, skip, np.zeros(1), scalar=True)
         return cls(model, Errors.even(len(v), *errors))
 
     @functools.cached_property
@@ -93,7 +93,7 @@ class Estimate(Immutable):
     @functools.cached_property
     def yardsticks(self) -> tuple[np.ndarray, np.ndarray, Real]:
         """What errors are relative to, with values given for a typical output."""
-        sizes, values, largest = canonical.yardsticks(self.model.attention)
+        sizes, values, largest = canonical.reference_sizes(self.model.attention)
         root = (self.model.attention.outputs or 1) ** 0.5
         return sizes, values / root, largest / root
 
@@ -120,10 +120,10 @@ class Estimate(Immutable):
 
     def with_uniform_heads(self) -> Self:
         """Set to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
-        sizes, errors = norms(self.model.scoring), self.scoring_errors
+        sizes, errors = norms(self.model.score_factors.compact()), self.scoring_errors
         zero = ((sizes < PEAK * errors) & (errors < np.inf)).astype(bool)
         if not zero.any():
             return self
-        left, right = self.model.parameters.scoring
+        left, right = self.model.score_factors
         scoring = Factored(left, np.where(zero[:, None, None], 0 * right, right))
-        return self.but(model=self.model.with_parameters(scoring=scoring))
+        return self.but(model=self.model.but(score_factors=scoring))

@@ -1,96 +1,57 @@
-"""The attention formula, as pure functions of JAX arrays.
+"""Attention's scores and weights, as pure functions of JAX or NumPy arrays.
 
-They use only the array API, so NumPy arrays go through the same lines. That is how a handful of
-sequences is answered on the host without a compilation for each new shape.
+Head h scores a token x for the query token q by x·b_h(q), where b_h(q) = W_h q + w_h. `scoring`
+holds the matrices [W_h | w_h]. Positions change the score as `positions.py` says.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jax_extract.model.norm import Norm
+from jax_extract.model.base import Array
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import triangle
 
-Array: TypeAlias = Any
-"""Of JAX or of NumPy."""
-
 
 class Factored(NamedTuple):
-    """One matrix a head, as `left @ right`. A matrix of full rank has no `left`."""
+    """One matrix for each head, as `left @ right`. A matrix that is held whole has no `left`."""
 
-    left: Any
-    """[heads, width, rank], or None for the identity."""
-    right: Any
-    """[heads, rank, columns]."""
+    left: Any  # [heads, width, rank], or None for the identity.
+    right: Any  # [heads, rank, columns].
 
-    def dense(self) -> Any:
+    def dense(self) -> Array:
         return self.right if self.left is None else self.left @ self.right
 
     def compact(self) -> np.ndarray:
-        """NumPy matrices with only `rank` rows, whose columns have the same products."""
+        """Returns NumPy matrices of only `rank` rows, whose columns have the same products."""
         return self.right if self.left is None else triangle(self.left) @ self.right
+
+    def of_heads(self, heads: Any) -> "Factored":
+        """Returns the matrices of the heads that an index or a mask picks."""
+        return Factored(None if self.left is None else self.left[heads], self.right[heads])
 
 
 def in_pairs(matrices: Factored) -> Factored:
-    """With a left factor and an even rank, since rotary positions turn coordinates in pairs."""
+    """Returns the same matrices with a left factor and an even rank, as rotary positions need."""
     left, right = matrices
     heads, rank, _ = right.shape
-    left = np.broadcast_to(np.eye(rank), (heads, rank, rank)) if left is None else left
-    whole, spare = (0, 0), (0, rank % 2)
-    return Factored(np.pad(left, (whole, whole, spare)), np.pad(right, (whole, spare, whole)))
+    if left is None:
+        left = np.broadcast_to(np.eye(rank), (heads, rank, rank))
+    left = np.pad(left, ((0, 0), (0, 0), (0, rank % 2)))
+    right = np.pad(right, ((0, 0), (0, rank % 2), (0, 0)))
+    return Factored(left, right)
 
 
-class Parameters(NamedTuple):
-    """`scoring` is [W_h | w_h], which turns (q, 1) into b_h(q), and `values` is v_h.
-
-    An answer is a vector, so `values`, `skip` and `offset` end in an axis of outputs.
-    """
-
-    scoring: Factored
-    values: Factored
-    skip: Any
-    offset: Any
-
-
-def apply(
-    parameters: Parameters,
-    X: Float[Array, "batch length width"],
-    bias: Any = 0.0,
-    norm: Norm | None = None,
-    positions: Positions | None = None,
-) -> Float[Array, "batch outputs"]:
-    """f(X) = offset + skip·x_N + Σ_h Σ_i softmax_i(score_hi + bias_i) norm(x_i)ᵀv_h."""
-    left, right = parameters.values
-    means = mean_tokens(parameters.scoring, norm(X) if norm else X, bias, positions)
-    if left is not None:
-        means = (means.swapaxes(0, 1) @ left).swapaxes(0, 1)
-    size = right.shape[0] * right.shape[1]
-    heads = means.reshape(len(X), size) @ right.reshape(size, right.shape[2])
-    return parameters.offset + X[:, -1] @ parameters.skip + heads
-
-
-def mean_tokens(
-    scoring: Factored,
-    X: Float[Array, "batch length width"],
-    bias: Any = 0.0,
-    positions: Positions | None = None,
+def score_vectors(
+    scoring: Factored, q: Float[Array, "batch width"]
 ) -> Float[Array, "batch heads width"]:
-    """Each head's attention-weighted mean token. Every output is linear in these."""
-    return X[:, -1:] + softmax(scores(scoring, X, positions) + bias) @ (X - X[:, -1:])
-
-
-def scores(
-    scoring: Factored, X: Float[Array, "batch length width"], positions: Positions | None = None
-) -> Float[Array, "batch heads length"]:
-    """Each token's score less the last one's, which the softmax ignores and rounding does not."""
-    if positions is None:
-        return score_vectors(scoring, X[:, -1]) @ (X - X[:, -1:]).swapaxes(1, 2)
-    distances = np.arange(X.shape[1])[None, ::-1]
-    found = scores_at(scoring, positions, X, X[:, -1], distances)
-    xp = found.__array_namespace__()
-    return xp.where(distances < positions.window, found - found[..., -1:], -xp.inf)
+    """Returns b_h(q) = W_h q + w_h for each row of q."""
+    left, right = scoring
+    heads, rank, columns = right.shape
+    flat = right.reshape(heads * rank, columns)
+    inner = (q @ flat[:, :-1].T + flat[:, -1]).reshape(len(q), heads, rank)
+    return inner if left is None else (inner.swapaxes(0, 1) @ left.swapaxes(1, 2)).swapaxes(0, 1)
 
 
 def scores_at(
@@ -98,26 +59,41 @@ def scores_at(
     positions: Positions,
     x: Float[Array, "batch #tokens width"],
     q: Float[Array, "batch width"],
-    distances: Int[np.ndarray, "#batch tokens"],
+    distances: Int[Array, "#batch tokens"],
 ) -> Float[Array, "batch heads tokens"]:
-    """The scores of tokens x that stand at these distances before q, whatever the window."""
+    """Returns the scores of tokens x at these distances before q, whatever the window."""
     heads, width, rank = scoring.left.shape
     keys = x.reshape(-1, width) @ scoring.left.swapaxes(0, 1).reshape(width, heads * rank)
-    keys = keys.reshape(*x.shape[:2], heads, rank) + positions.key_bias
+    keys = keys.reshape(*x.shape[:2], heads, rank)
     z = score_vectors(Factored(None, scoring.right), q)[:, None]
-    products = keys * turned(z, distances[..., None, None] * positions.angles)
-    return products.sum(axis=-1).swapaxes(1, 2) + positions.bias(distances).swapaxes(0, 1)
+    if positions.angles is not None:
+        angles = positions.angles * (positions.angles != 0)  # No gradient starts a pair turning.
+        keys = keys + positions.key_bias
+        z = turned(z, distances[..., None, None] * angles)
+    return (keys * z).sum(axis=-1).swapaxes(1, 2) + positions.bias(distances).swapaxes(0, 1)
 
 
-def score_vectors(
-    scoring: Factored, q: Float[Array, "batch width"]
-) -> Float[Array, "batch heads width"]:
-    """b_h(q) = W_h q + w_h for each row of q."""
-    left, right = scoring
-    heads, rank, columns = right.shape
-    flat = right.reshape(heads * rank, columns)
-    inner = (q @ flat[:, :-1].T + flat[:, -1]).reshape(len(q), heads, rank)
-    return inner if left is None else (inner.swapaxes(0, 1) @ left.swapaxes(1, 2)).swapaxes(0, 1)
+def scores(
+    scoring: Factored,
+    X: Float[Array, "batch length width"],
+    positions: Positions | None = None,
+    at: Any = -1,
+) -> Float[Array, "batch heads length"]:
+    """Returns each token's score for the query at position `at`, or −∞ if it is masked.
+
+    The query's own score is subtracted. The softmax ignores that, and it keeps rounding small.
+    """
+    xp = X.__array_namespace__()
+    length = X.shape[1]
+    q = X[:, at]
+    distances = at % length - np.arange(length)[None]
+    if positions is None:
+        found = score_vectors(scoring, q) @ (X - q[:, None]).swapaxes(1, 2)
+    else:
+        found = scores_at(scoring, positions, X, q, distances)
+        found = found - found[..., at, None]
+    window = (positions and positions.window) or length
+    return xp.where((distances >= 0) & (distances < window), found, -xp.inf)
 
 
 def softmax(scores: Float[Array, "*rows length"]) -> Float[Array, "*rows length"]:

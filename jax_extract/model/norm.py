@@ -1,27 +1,46 @@
-"""The norm in front of a layer. Its gain and shift fold into the weights, so it has neither."""
+"""The norm in front of a layer: x / √(mean(x²) + ε), after centring x if it is a LayerNorm.
 
-from typing import Any, NamedTuple
+A norm's gain and shift fold into the weights that follow it, so this one has neither.
+"""
+
+import math
+
+import equinox as eqx
+import jax
+
+from jax_extract.model.base import Array, Part, is_traced
 
 NORM_NAMES = {"rms": "RMSNorm", "layer": "LayerNorm"}
 
+# Entries of 1e-3 are smaller than any trained model's tokens. An ε far under their square has no
+# effect, so an error in ε is measured against at least this.
 SMALLEST_SQUARE = 1e-6
-"""Entries of 1e-3 are smaller than any trained model's tokens. An ε far under their square has no
-effect, so its error is measured against this."""
 
 
-class Norm(NamedTuple):
-    """`kind` is "rms" or "layer"."""
+class Norm(Part):
+    """RMSNorm or LayerNorm.
 
-    kind: str
+    Attributes:
+        kind: "rms" or "layer".
+        epsilon: It is a leaf, so that models with different ε can be stacked for `vmap`. As in
+            Flax it is not trained, so its gradient is zero.
+    """
+
+    kind: str = eqx.field(static=True)
     epsilon: float
 
-    def __call__(self, X: Any) -> Any:
-        """Normalise along the last axis of an array of JAX or of NumPy."""
+    def __call__(self, X: Array) -> Array:
+        """Normalises along the last axis."""
+        epsilon = jax.lax.stop_gradient(self.epsilon) if is_traced(self) else self.epsilon
         if self.kind == "layer":
             X = X - X.mean(axis=-1, keepdims=True)
-        square = (X * X).mean(axis=-1, keepdims=True) + self.epsilon
+        square = (X * X).mean(axis=-1, keepdims=True) + epsilon
         # An ε that was too small to measure is held as 0, and still takes a zero token to zero.
         return X / (square + (square == 0)) ** 0.5
 
     def describe(self) -> str:
-        return f"{NORM_NAMES[self.kind]} (ε = {self.epsilon:.3g})"
+        return f"{NORM_NAMES[self.kind]} (ε = {float(self.epsilon):.3g})"
+
+    def require_valid(self) -> None:
+        if self.kind not in NORM_NAMES or not 0 <= self.epsilon < math.inf:
+            raise ValueError(f"there is no norm of kind {self.kind!r} with epsilon {self.epsilon}")

@@ -42,7 +42,7 @@ def singular_values(found: np.ndarray) -> Figure:
 
 def position_charts(positions: Positions, length: int) -> dict[str, Figure]:
     """A line for each head: of its rotary angles, and of its bias by distance, if it has them."""
-    charts, distances = {}, np.arange(int(min(length, positions.window)))
+    charts, distances = {}, np.arange(min(length, positions.window or length))
     if positions.angles.any():
         figure = charts["Rotary angles"] = Figure(figsize=(3.6, 3), layout="constrained")
         axes = figure.add_subplot(

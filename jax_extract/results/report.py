@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jax_extract.model import canonical
+from jax_extract.model import canonical, comparison
 from jax_extract.results import figures, summary
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.truth import error_against, judged_length
@@ -43,7 +43,7 @@ def render(result: Outcome, truth: Any = None) -> str:
         found, wanted = _matched(result.model, truth)
         charts.append(_image(figures.singular_values(found), "Singular values of each head"))
         if positions := result.model.positions:
-            drawn = figures.position_charts(positions, judged_length(result))
+            drawn = figures.position_charts(result.model.filled_positions, judged_length(result))
             charts += [_image(figure, name) for name, figure in drawn.items()]
         which = (
             "Each head's" if len(found) == result.model.heads else f"The first {len(found)} heads'"
@@ -75,7 +75,7 @@ def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
     )
     if wanted.heads != found.heads:
         return matrices, None
-    return matrices, wanted.W[np.argsort(canonical.match_heads(found, wanted)[0])[:_MOST_DRAWN]]
+    return matrices, wanted.W[np.argsort(comparison.match_heads(found, wanted)[0])[:_MOST_DRAWN]]
 
 
 def _image(figure: Figure, description: str) -> str:

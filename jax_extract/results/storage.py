@@ -15,24 +15,17 @@ from jax_extract.common import limits, memory
 from jax_extract.common.status import Status
 from jax_extract.disk import files, staging
 from jax_extract.disk.destination import Destination
-from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
-from jax_extract.model.extended import ExtendedAttention
-from jax_extract.model.heads import Heads
-from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.arithmetic import is_exact, pack, to_float, unpack
+from jax_extract.results import migration, parts
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.validation import require_valid
 
-FORMAT_VERSION = 2
-"""The newest. A result is written in the oldest version that can hold its model."""
+FORMAT_VERSION = 3
 
 RECORD, ARRAYS, REPORT = "result.json", "arrays.safetensors", "report.html"
 
 _PLAIN_FIELDS = [f.name for f in dataclasses.fields(Outcome) if f.name not in ("model", "arrays")]
-_KINDS: dict[str, type[Model]] = {
-    kind.kind: kind for kind in (Attention, ExtendedAttention, Heads, Transformer)
-}
 _OTHER_ARRAYS = ("readout", "predicted", "observed")
 _REPORT_START = re.compile(rb'<!doctype html>\s+<html lang="en"><head>[^\n]*?<title>jax-extract: ')
 _FIGURES = ("residual", "error_estimate", "detection_floor", "resolution", "noise")
@@ -42,11 +35,11 @@ def record(result: Outcome) -> dict[str, Any]:
     """Everything but the arrays."""
     model = result.model
     return {
-        "format_version": model.format_version if model else 1,
+        "format_version": FORMAT_VERSION,
         "ok": result.ok,
-        "heads": None if model is None else model.heads,
+        "heads": getattr(model, "heads", None),
         "queries": result.queries,
-        "model": model and {"kind": model.kind, "digits": model.digits, **model.settings()},
+        "model": model and parts.encode(model.on_host(), {}),
     } | {name: getattr(result, name) for name in _PLAIN_FIELDS}
 
 
@@ -68,7 +61,9 @@ def save(result: Outcome, place: Destination, truth: Any) -> None:
 def _encoded_arrays(result: Outcome) -> bytes:
     """Return the content of arrays.safetensors."""
     arrays = dict(result.arrays)
-    for name, array in result.model.arrays().items() if result.model else ():
+    weights: dict[str, np.ndarray] = {}
+    parts.encode(result.model and result.model.on_host(), weights)
+    for name, array in weights.items():
         arrays[name] = to_float(array)
         if is_exact(array):
             arrays[f"{name}.exact"] = np.frombuffer(pack(array), dtype=np.uint8)
@@ -112,8 +107,9 @@ def _names(model: dict[str, Any] | None) -> set[str]:
     """The arrays that hold a model with this record."""
     if model is None:
         return set()
-    suffixes = ("", ".exact") if model["digits"] else ("",)
-    return {name + suffix for name in _KINDS[model["kind"]].array_names for suffix in suffixes}
+    suffixes = ("", ".exact") if model.get("digits") else ("",)
+    names = parts.array_names(model) if "part" in model else migration.ARRAY_NAMES[model["kind"]]
+    return {name + suffix for name in names for suffix in suffixes}
 
 
 def load(folder: files.PathLike) -> Outcome:
@@ -132,7 +128,14 @@ def load(folder: files.PathLike) -> Outcome:
     try:
         require_valid(saved)
         return _rebuild(saved, _read_arrays(folder / ARRAYS))
-    except (KeyError, TypeError, ValueError, OSError, safetensors.SafetensorError) as error:
+    except (
+        AttributeError,
+        KeyError,
+        TypeError,
+        ValueError,
+        OSError,
+        safetensors.SafetensorError,
+    ) as error:
         raise ValueError(f"the result in {folder} is damaged: {error}") from error
 
 
@@ -159,7 +162,7 @@ def _rebuild(saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> Outcome:
     if saved["ok"] and not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError("it is called recovered, and holds NaN or infinity")
     model = saved["model"] and _take_model(arrays, saved["model"])
-    if saved.get("heads") != (model and model.heads):
+    if saved.get("heads") != getattr(model, "heads", None):
         raise ValueError("heads does not agree with the arrays")
     return Outcome(**fields, model=model, arrays=arrays)
 
@@ -173,7 +176,7 @@ def _length_checked_by_0_1(saved: dict[str, Any]) -> int:
 
 
 def _take_model(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> Model:
-    kind, digits = _KINDS[record["kind"]], record["digits"]
+    digits = record.get("digits")
 
     def take(name: str) -> np.ndarray:
         rough = arrays.pop(name)
@@ -183,12 +186,7 @@ def _take_model(arrays: dict[str, np.ndarray], record: dict[str, Any]) -> Model:
             unpack(arrays.pop(f"{name}.exact").tobytes()).reshape(rough.shape) if digits else rough
         )
 
-    parts = {name: take(name) for name in kind.array_names}
-    if (first := parts[kind.array_names[0]]).ndim == 3:
-        limits.whole_number("heads", len(first), least=0, most=limits.MAX_HEADS)
-        limits.whole_number("width", first.shape[1], most=limits.MAX_WIDTH)
-    settings = {name: record[name] for name in kind.setting_names}
-    return kind(**parts, **settings, digits=digits)  # type: ignore[call-arg]
+    return parts.decode(record, take) if "part" in record else migration.old_model(record, take)
 
 
 def _figure(value: float | None) -> float:

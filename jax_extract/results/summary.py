@@ -4,9 +4,9 @@ import math
 
 from jax_extract.common.status import Status
 from jax_extract.model.heads import ONLY_HEADS, Heads
+from jax_extract.model.transformer import Transformer
 from jax_extract.results.outcome import Outcome
 
-_QUERIES_FOR_ONE = {"attention": 1, "transformer": 2}
 _BOUND = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"
 
 
@@ -25,7 +25,7 @@ def headline(result: Outcome) -> str:
         return "Fits, but unconfirmed: the model may well have been recovered"
     if not result.ok:
         return f"Not recovered: {result.status.replace('_', ' ')}"
-    return "Recovered the attention heads" if result.model.kind == Heads.kind else "Recovered"
+    return "Recovered the attention heads" if isinstance(result.model, Heads) else "Recovered"
 
 
 def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
@@ -39,8 +39,10 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     queries = f"{result.queries:,}, and {result.check_queries:,} for checks"
     if model is not None:
         rows.append(("Heads" if result.ok else "Best attempt", model.describe()))
-        if model.heads and model.kind in _QUERIES_FOR_ONE:
-            paper = paper_queries(model.width, model.heads) * _QUERIES_FOR_ONE[model.kind]
+        if model.heads and model.attention.is_bare:
+            paper = paper_queries(model.width, model.heads) * (
+                2 if isinstance(model, Transformer) else 1
+            )
             queries += f" (the paper's count for these heads: {paper:,})"
     rows.append(("Queries", queries))
     if result.tokens:
@@ -66,7 +68,7 @@ def facts(result: Outcome, error: float | None = None) -> list[tuple[str, str]]:
     if {"stability_constant", "noise_limit"} <= (found := result.diagnostics).keys():
         bound = _BOUND.format(**found)
         rows.append(("Stability", bound))
-    if result.ok and model.kind == Heads.kind:
+    if result.ok and isinstance(model, Heads):
         rows.append(("Not recovered", ONLY_HEADS))
     rows += [("Note", note) for note in result.source.get("notes", [])]
     if not result.ok:

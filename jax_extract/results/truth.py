@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_extract.common import limits
 from jax_extract.common.status import Status
-from jax_extract.model import canonical
+from jax_extract.model import canonical, comparison
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.significance import LOPSIDED
 from jax_extract.results.outcome import Outcome
@@ -32,7 +32,7 @@ def error_against(result: Outcome, truth: Any) -> float | None:
         return None
     if not result.ok and result.model.attention.outputs != canonical.as_attention(truth).outputs:
         return None
-    return canonical.compare(result.model, truth, length=judged_length(result))
+    return comparison.compare(result.model, truth, length=judged_length(result))
 
 
 def judged(result: _Outcome, truth: Any) -> _Outcome:
@@ -89,4 +89,4 @@ def _is_whole(result: Outcome, truth: Any, tolerance: float) -> bool:
     outliers = np.maximum(ratios, 1 / ratios) > LOPSIDED
     units = np.where(outliers, 1 / ratios, 1)
     model, truth = model.rescaled(units), truth.rescaled(units)
-    return canonical.compare(model, truth, length=judged_length(result)) <= tolerance
+    return comparison.compare(model, truth, length=judged_length(result)) <= tolerance

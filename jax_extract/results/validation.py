@@ -86,9 +86,9 @@ _RECORD: Rule = {
 def require_valid(saved: dict[str, Any]) -> None:
     """Raise `ValueError`, naming the field, unless result.json is one that we could have made."""
     _require(_RECORD, saved, "")
-    if saved["model"] is not None:
+    if saved["model"] is not None and saved["format_version"] < 3:
         _require(_MODEL, saved["model"], "model")
-    if saved["model"] and saved["model"]["kind"] in _EXTENDED:
+    if saved["model"] and saved["model"].get("kind") in _EXTENDED:
         _require(_SETTINGS, saved["model"], "model")
         _require({"checked_length": _count}, saved, "")
     if ("path" in saved["source"]) != ("layer" in saved["source"]):

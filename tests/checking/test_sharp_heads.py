@@ -28,8 +28,8 @@ def test_scores_that_are_too_large_by_one_factor_are_refused(norm, positions, sh
         lambda X: sublayer(layer, params, X), width=32, outputs=32, max_length=16
     )
     truth = folded(layer, params)
-    keys, queries = truth.parameters.scoring
-    wrong = truth.with_parameters(scoring=Factored(keys, queries * [[[1.015]], [[1]]]))
+    keys, queries = truth.score_factors
+    wrong = truth.but(score_factors=Factored(keys, queries * [[[1.015]], [[1]]]))
     assert jx.check(truth, oracle).ok
     assert not jx.check(wrong, oracle.with_noise(noise) if noise else oracle).ok
 

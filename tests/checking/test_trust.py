@@ -8,7 +8,7 @@ import pytest
 import jax_extract as jx
 from benchmarks import trust
 from benchmarks.boxes import layer
-from benchmarks.targets import HARD, gaussian
+from benchmarks.targets import HARD, arrays_of, gaussian
 from jax_extract.model.canonical import replace
 from support import Counted, batched, exact, numpy_box
 
@@ -199,7 +199,7 @@ TRUTH = HARD["one v ÷ 100"](gaussian(5, 3, 0, biases=True))
 def nudged(model, size):
     rng = np.random.default_rng(0)
     return replace(
-        model, **{n: a * (1 + size * rng.normal(size=a.shape)) for n, a in model.arrays().items()}
+        model, **{n: a * (1 + size * rng.normal(size=a.shape)) for n, a in arrays_of(model).items()}
     )
 
 

@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 from flax import linen
 
 import jax_extract as jx
+from benchmarks.targets import arrays_of
 
 _TEMPLATE = Path(__file__).parents[1] / "fixtures" / "format1_float"
 
@@ -25,7 +26,7 @@ def result_with(model, error=1e-12, **changes):
 def with_noise(model, error, seed=0):
     """The model with this relative error in every entry, as a dense recovery leaves it."""
     rng = np.random.default_rng(seed)
-    arrays = model.arrays().items()
+    arrays = arrays_of(model).items()
     return jx.Attention(**{n: a * (1 + error * rng.normal(size=a.shape)) for n, a in arrays})
 
 

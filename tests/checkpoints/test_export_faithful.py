@@ -86,7 +86,7 @@ def test_a_residual_term_is_not_taken_for_noise(beside, tmp_path):
 
 def test_a_residual_term_beside_an_outlier_with_rotary_positions(tmp_path):
     model = folded(*random_layer(WIDTH, 2, 0, None, "rotary"))
-    model = model.with_parameters(skip=np.diag(units(0))).rescaled(units(1e5))
+    model = model.but(skip_weights=np.diag(units(0))).rescaled(units(1e5))
     jx.export(result_with(model, 1e-4), tmp_path)
     tokens = X / units(1e5)
     assert off(run_exported(tmp_path, tokens, RecoveredAttention)[:, -1], model(tokens)) < 1e-9

@@ -3,6 +3,7 @@
 import collections
 import signal
 
+import jax
 import numpy as np
 import pytest
 
@@ -38,7 +39,7 @@ class Service:
 
 
 def essence(result):
-    arrays = [array.tolist() for array in result.model.arrays().values()]
+    arrays = [np.asarray(leaf).tolist() for leaf in jax.tree.leaves(result.model)]
     return (
         arrays,
         result.message,
@@ -98,7 +99,8 @@ KILLED = """
 import hashlib, os, signal, sys, jax_extract as jx
 from benchmarks.targets import gaussian
 from jax_extract.engine.journal import Journal
-from support import numpy_box
+from support import jax
+import numpy_box
 folder, moments = sys.argv[1], map(int, sys.argv[2:])
 box, append = numpy_box(gaussian(4, 2, 0, biases=True)), Journal._append
 for moment in moments:  # Nothing has used JAX yet, so the process can fork.

@@ -3,6 +3,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.boxes import layer
+from benchmarks.targets import arrays_of
 from jax_extract.checking import steering
 from jax_extract.common.status import Failure
 from jax_extract.methods.fit.descent import Student
@@ -62,7 +63,7 @@ def test_extract_gets_past_a_cap_with_rough_answers(defence, outputs):
 
 def test_a_budget_leaves_enough_to_confirm_a_weak_head_under_slight_noise():
     even = secret(9)
-    truth = jx.Attention(**even.arrays() | {"v": even.v * [[1], [0.03]]})
+    truth = jx.Attention(**arrays_of(even) | {"v": even.v * [[1], [0.03]]})
     oracle = boxed(truth, max_token_norm=CAP).with_noise(3e-4)
     assert jx.compare(jx.extract(oracle, max_queries=20_000).model, truth) < 1e-2
 
@@ -112,7 +113,7 @@ def test_one_number_behind_a_norm(kind, residual):
         skip=skip,
         offset=heads.offset,
     )
-    found = jx.Attention(**{name: getattr(result.model, name) for name in wanted.array_names})
+    found = jx.Attention(**arrays_of(result.model))
     assert jx.compare(found, wanted) < 1e-9
 
 
@@ -197,7 +198,8 @@ def test_telling_pairs_give_the_true_derivative_and_beat_random_ones():
     np.testing.assert_allclose(np.mean(X**2, axis=2), 0.81)
     first = owners == 0
     stretched = jx.Attention(
-        **truth.arrays() | {"W": truth.W * [[[1 + 1e-6]], [[1]]], "w": truth.w * [[1 + 1e-6], [1]]}
+        **arrays_of(truth)
+        | {"W": truth.W * [[[1 + 1e-6]], [[1]]], "w": truth.w * [[1 + 1e-6], [1]]}
     )
     change = (layer(stretched, X[first]) - layer(truth, X[first])) / 1e-6
     np.testing.assert_allclose(change, (along[:, 0] * scores)[first], atol=1e-5)

@@ -1,5 +1,6 @@
 """The heads of whole blocks and models. The black boxes are NumPy, which compiles nothing."""
 
+import equinox as eqx
 import numpy as np
 import pytest
 
@@ -15,7 +16,7 @@ from jax_extract.methods.heads import method
 from jax_extract.methods.stages import blind
 from jax_extract.methods.stages.sphere import unit
 from jax_extract.methods.unmixing.method import unmixed
-from jax_extract.model.heads import Shifts
+from jax_extract.model.heads import HeadDifferences
 from support import Counted
 
 WIDTH, LENGTH = 24, 8
@@ -70,7 +71,7 @@ def test_the_rest_of_a_model_fades_as_the_tokens_grow(extrapolated, power):
 
     def error(size):
         seen = Magnified.through(Lens(size, np.eye(WIDTH), None, extrapolated), view).ask(X)
-        return np.linalg.norm(seen - Shifts.of(truth, None)(X))
+        return np.linalg.norm(seen - HeadDifferences.from_layer(truth, None)(X))
 
     assert error(1e3) / error(1e4) == pytest.approx(10**power, rel=0.1)
 
@@ -202,8 +203,7 @@ def test_a_result_is_saved_whole_resumes_and_is_never_exported(tmp_path):
     assert result.diagnostics["replayed_queries"] > 1000
     result.save(tmp_path / "R", truth=truth)
     loaded = jx.load(tmp_path / "R")
-    assert loaded.model.settings() == result.model.settings()
-    np.testing.assert_equal(loaded.model.arrays(), result.model.arrays())
+    assert eqx.tree_equal(loaded.model, result.model)
     assert "The MLPs are not recovered" in (tmp_path / "R" / "report.html").read_text("utf-8")
     with pytest.raises(ValueError, match="no replica"):
         jx.export(loaded, tmp_path / "E")

@@ -58,8 +58,8 @@ def test_strides_show_slow_pairs_and_near_distances_undo_their_aliasing(rng):
 def random_heads(rng, width, rank, sharpness, turning):
     keys, queries = rng.normal(size=(3, width, rank)), rng.normal(size=(3, rank, width + 1))
     queries *= np.append(np.ones(width), 0.1) * np.reshape(sharpness, (-1, 1, 1)) / rank**0.5
-    positions = Positions.none(3, rank)
-    return Factored(keys, queries), positions._replace(
+    positions = Positions().filled(3, rank)
+    return Factored(keys, queries), positions.but(
         angles=turning * rng.uniform(0, 1, positions.angles.shape)
     )
 
@@ -67,7 +67,7 @@ def random_heads(rng, width, rank, sharpness, turning):
 @pytest.mark.parametrize("turning", [False, True])
 def test_levelled_tokens_lie_far_from_q_and_get_even_weights(turning, rng):
     scoring, positions = random_heads(rng, 200, 8, [1, 5, 30], turning)
-    positions, slots = positions._replace(slope=np.array([0, -0.2, 0])), np.array([3, 9, 19])
+    positions, slots = positions.but(slope=np.array([0, -0.2, 0])), np.array([3, 9, 19])
     q, directions = unit(rng.normal(size=(50, 200))), rng.normal(size=(50, 3, 1, 200))
     x = Levels.of(scoring, positions, q, slots).tokens(directions, 0.1)[:, :, 0]
     X = q[:, None].repeat(20, axis=1)

@@ -8,7 +8,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
 from jax_extract.model.canonical import canonicalise, replace
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.numerics import arithmetic
 from support import mpmath_box, numpy_box
 
@@ -73,7 +73,7 @@ def factored(seed=0):
     rng = np.random.default_rng(seed)
     scoring = Factored(rng.normal(size=(3, 6, 2)), rng.normal(size=(3, 2, 7)))
     values = Factored(rng.normal(size=(3, 6, 2)), rng.normal(size=(3, 2, 1)))
-    return jx.Attention.from_parameters(Parameters(scoring, values, np.ones((6, 1)), np.ones(1)))
+    return jx.Attention.of(scoring, values, np.ones((6, 1)), np.ones(1), scalar=True)
 
 
 def test_factors_give_the_function_of_their_products():
@@ -105,5 +105,5 @@ def test_a_model_cannot_be_changed_even_through_the_arrays_it_was_made_from():
     assert model.v.all()
     with pytest.raises(ValueError, match="read-only"):
         model.W[0] = 0
-    with pytest.raises(AttributeError, match="immutable"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         model.v = v

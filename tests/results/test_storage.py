@@ -70,8 +70,7 @@ def test_a_result_comes_back_whole(run, tmp_path):
     saved.save(tmp_path / "R")
     loaded = jx.load(tmp_path / "R")
     assert storage.record(loaded) == storage.record(saved)
-    for name, array in saved.model.arrays().items() if saved.model else ():
-        assert np.array_equal(loaded.model.arrays()[name], array)
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded.model, saved.model))
     json.loads((tmp_path / "R" / "result.json").read_text(), parse_constant=pytest.fail)
 
 
@@ -97,11 +96,6 @@ def test_a_result_of_format_2_still_opens():
     assert loaded.tokens > loaded.queries > 0
     wanted = sublayer(FIXTURE_LAYER, fixture_params(), X)
     np.testing.assert_allclose(loaded.model(X), wanted, atol=1e-8)
-
-
-def test_a_bare_model_is_saved_in_the_format_that_every_release_opens(tmp_path):
-    shipped().save(tmp_path / "R")
-    assert json.loads((tmp_path / "R" / "result.json").read_text())["format_version"] == 1
 
 
 @pytest.mark.parametrize(
@@ -170,7 +164,7 @@ def test_damaged_and_newer_results_are_named(result, tmp_path):
     (tmp_path / "R" / "arrays.safetensors").write_bytes(b"\0")
     with pytest.raises(ValueError, match="is damaged"):
         jx.load(tmp_path / "R")
-    (tmp_path / "R" / "result.json").write_text('{"format_version": 3}')
+    (tmp_path / "R" / "result.json").write_text('{"format_version": 4}')
     with pytest.raises(ValueError, match="upgrade jax-extract"):
         jx.load(tmp_path / "R")
 

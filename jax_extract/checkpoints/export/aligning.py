@@ -76,7 +76,7 @@ def _in_slots(model: Attention, held: _Products) -> _Products | None:
 
     Slots with the same scores share one recovered head. Other slots without one get no values.
     """
-    found = _Products(model.scoring, model.parameters.values.dense())
+    found = _Products(model.scoring, model.value_factors.dense())
     scoring_gaps = _gaps(found.scoring, held.scoring)
     heads, slots = linear_sum_assignment(scoring_gaps + _gaps(found.values, held.values))
     spare = set(range(len(held.scoring))) - set(slots)

@@ -112,7 +112,7 @@ def _score_units(model: Attention) -> np.ndarray:
 
 def _value_units(model: Attention) -> np.ndarray:
     """Return units that shrink the coordinates with outlying values to the median."""
-    gains = np.sqrt(np.sum(model.parameters.values.dense() ** 2, axis=(0, 2)))
+    gains = np.sqrt(np.sum(model.value_factors.dense() ** 2, axis=(0, 2)))
     ratios = gains / _typical(gains)
     return np.where(ratios > _OUTLIER, reciprocal(ratios), 1.0)
 

@@ -21,7 +21,7 @@ from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.common import limits
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
-from jax_extract.model import canonical
+from jax_extract.model import canonical, comparison
 from jax_extract.model.attention import Attention
 from jax_extract.model.transformer import Transformer
 from jax_extract.results.result import Result
@@ -87,7 +87,7 @@ def export_back(
 def _target(result: Result, checkpoint: Checkpoint, layer: int | str | None) -> Target:
     found, model = catalogue(checkpoint), result.model
     chosen = found.choose(found.same_as(result.source.get("layer")) if layer is None else layer)
-    if model.kind == Transformer.kind or model.outputs != chosen.outputs:
+    if isinstance(model, Transformer) or model.outputs != chosen.outputs:
         raise ValueError(
             f"layer {chosen.name} has {chosen.outputs} outputs, and the result must hold them all; "
             "extract with --readout all"
@@ -175,14 +175,14 @@ def _error(result: Result, target: Target) -> float:
     """Compare a layer with the result, in raw units and with outlier coordinates balanced."""
     model, layer = canonical.in_floats(result.model), target.truth()
     length = judged_length(result)
-    error = canonical.compare(layer, model, length=length)
+    error = comparison.compare(layer, model, length=length)
     if model.norm:  # It sets the units itself.
         return error
     units = balancing.outlier_units(model, _allowed_error(result, target))
     if (units == 1).all():
         return error
     return max(
-        error, canonical.compare(layer.rescaled(units), model.rescaled(units), length=length)
+        error, comparison.compare(layer.rescaled(units), model.rescaled(units), length=length)
     )
 
 

@@ -1,6 +1,5 @@
 """Run an export as its user would, and compare its answers with the result's."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ from flax import linen
 from jax_extract.checkpoints.export import balancing, export_folder
 from jax_extract.disk import files
 from jax_extract.model.attention import Attention
-from jax_extract.model.base import Model
-from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norm
 from jax_extract.numerics.devices import full_precision
@@ -26,7 +23,7 @@ _SLACK = 10  # An error in the weights moves the answers by up to a few times as
 _ROUNDING = 1e-11  # Float64's rounding, after it has passed through scores in the thousands.
 
 
-def require_faithful(folder: Path, model: Model, error: float) -> None:
+def require_faithful(folder: Path, model: Any, error: float) -> None:
     """Raise `ValueError` unless the export in `folder` answers as the float64 `model` does.
 
     Each output is judged against its own spread, on every kind of token in turn. It may differ by
@@ -37,7 +34,7 @@ def require_faithful(folder: Path, model: Model, error: float) -> None:
     arguments = files.read_json(folder / export_folder.ARGUMENTS)
     has_skip = (folder / export_folder.SKIP).exists()
     skip = np.load(folder / export_folder.SKIP) if has_skip else np.zeros((model.width, 1))
-    forward = jax.jit(lambda variables, X: _last_answers(model.kind, arguments, variables, X))
+    forward = jax.jit(lambda variables, X: _last_answers(model, arguments, variables, X))
 
     rng = np.random.default_rng(0)
     for transform in _token_transforms(model):
@@ -55,28 +52,28 @@ def require_faithful(folder: Path, model: Model, error: float) -> None:
             )
 
 
-def _last_answers(kind: str, arguments: dict[str, Any], variables: Any, X: jax.Array) -> Any:
+def _last_answers(model: Any, arguments: dict[str, Any], variables: Any, X: jax.Array) -> Any:
     """Return the Flax module's outputs [batch, outputs] at the last position."""
-    if kind == Attention.kind:
+    if isinstance(model, Attention) and model.is_bare:
         module = linen.MultiHeadDotProductAttention(**arguments)
         answers: Any = module.apply(variables, X[:, -1:], X)
-    elif kind == ExtendedAttention.kind:
+    elif isinstance(model, Attention):
         answers = RecoveredAttention(**arguments, last_only=True).apply(variables, X)
     else:
         answers = OneLayerTransformer(**arguments).apply(variables, X)
     return answers.reshape(len(X), -1)
 
 
-def _lengths(model: Model) -> tuple[int, ...]:
+def _lengths(model: Any) -> tuple[int, ...]:
     """Return the lengths to try. With positions, the last is beyond the table and the window."""
-    if not (positions := model.positions):
+    if not model.positions:
         return _LENGTHS
-    window = int(positions.window) if positions.window < math.inf else 0
-    longest = 2 + max(LONG, window, positions.table.shape[1])
+    positions = model.filled_positions
+    longest = 2 + max(LONG, positions.window or 0, positions.table.shape[1])
     return (*_LENGTHS[:-1], min(longest, _LONGEST))
 
 
-def _token_transforms(model: Model) -> Iterator[np.ndarray]:
+def _token_transforms(model: Any) -> Iterator[np.ndarray]:
     """Yield matrices that turn standard normal tokens into each kind of token to try."""
     if model.normalisation:  # The norm sets the units itself. Its ε shows on small tokens.
         yield np.eye(model.width)

@@ -1,7 +1,7 @@
 """A recovered model as an ordinary Orbax checkpoint for stock Flax."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from jax_extract.common.status import Status
 from jax_extract.disk import files
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
-from jax_extract.model.extended import ExtendedAttention
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.arithmetic import to_float
@@ -82,9 +81,9 @@ def export(
     if layer is not None or assume:
         raise ValueError("a layer and assumptions describe the checkpoint to export into")
     result = _exportable(result, unconfirmed)
-    model = _in_floats(result.model)
+    model = canonical.in_floats(result.model)
     noise = _noise(result)
-    module, params, arguments, skip = _EXPORTERS[model.kind](model, noise)
+    module, params, arguments, skip = _contents(model, noise)
     export_folder.write(
         folder, params, arguments, skip, force, lambda: require_faithful(folder, model, noise)
     )
@@ -104,9 +103,9 @@ def _exportable(result: Any, unconfirmed: bool) -> Result:
         raise ValueError(
             f"the result is not a recovered model ({result.status}), so it is not exported"
         )
-    if result.model.kind == Heads.kind:
+    if isinstance(result.model, Heads):
         raise ValueError(f"a result of extract_heads is not exported. {ONLY_HEADS}")
-    if not all(np.isfinite(to_float(array)).all() for array in result.model.arrays().values()):
+    if not all(np.isfinite(to_float(leaf)).all() for leaf in jax.tree.leaves(result.model)):
         raise ValueError("the result's model holds NaN or infinity, so it is not exported")
     return result
 
@@ -117,12 +116,6 @@ def _noise(result: Result) -> float:
     error = result.error_estimate if true_error is None else true_error
     rounding = 1e-15 * result.model.width**0.5
     return max(rounding, min(_MOST_DROPPED, error))
-
-
-def _in_floats(model: Any) -> Any:
-    if model.kind == Transformer.kind:
-        return Transformer(to_float(model.attention.W), to_float(model.a), to_float(model.b))
-    return canonical.in_floats(model)
 
 
 class _Contents(NamedTuple):
@@ -147,9 +140,11 @@ def _attention(model: Attention, noise: float) -> _Contents:
     return _Contents(module, layer, arguments, _residual(model, noise))
 
 
-def _extended(model: ExtendedAttention, noise: float) -> _Contents:
+def _extended(model: Attention, noise: float) -> _Contents:
     """The factors keep their own basis, in which rotary pairs are neighbours."""
-    a, settings = model.arrays(), model.settings()
+    positions = model.filled_positions
+    a = dict(zip(("keys", "queries"), model.score_factors, strict=True)) | vars(positions)
+    a |= dict(zip(("values", "out"), model.value_factors, strict=True), offset=model.output_bias)
     size = max(a["keys"].shape[2], -(-a["values"].shape[2] // 2) * 2, 2)
     keys = np.append(a["keys"], a["key_bias"][:, None], axis=1)
     keys, queries = _balanced(keys, a["queries"].swapaxes(1, 2) * size**0.5, 2)
@@ -169,8 +164,9 @@ def _extended(model: ExtendedAttention, noise: float) -> _Contents:
     }
     skip = _residual(model, noise)
     params |= {} if skip is None else {"skip": skip}
+    epsilon = model.normalisation.epsilon if model.normalisation else 0.0
     arguments = {"heads": model.heads, "head_size": size, "out_features": len(out)}
-    arguments |= {name: settings[name] for name in ("norm", "epsilon", "window")}
+    arguments |= {"norm": model.norm, "epsilon": epsilon, "window": positions.window}
     arguments |= {"distances": a["table"].shape[1], "residual": skip is not None}
     params = jax.tree.map(np.ascontiguousarray, params)
     return _Contents("jax_extract_models.RecoveredAttention", params, arguments)
@@ -195,7 +191,7 @@ def _residual(model: Attention, noise: float) -> np.ndarray | None:
     skip = model.skip.reshape(model.width, -1)
     if model.norm:
         return skip if skip.any() else None
-    values = model.parameters.values.dense()
+    values = model.value_factors.dense()
     doubt = 3 * noise * (model.heads + 1) ** 0.5
     for size in balancing.token_sizes(model):
         largest = np.linalg.norm(values * size[:, None], axis=1).max(axis=0, initial=0)
@@ -222,11 +218,10 @@ def _transformer(model: Transformer, noise: float) -> _Contents:
     return _Contents("jax_extract_models.OneLayerTransformer", params, arguments)
 
 
-_EXPORTERS: dict[str, Callable[[Any, float], _Contents]] = {
-    Attention.kind: _attention,
-    ExtendedAttention.kind: _extended,
-    Transformer.kind: _transformer,
-}
+def _contents(model: Attention | Transformer, noise: float) -> _Contents:
+    if isinstance(model, Transformer):
+        return _transformer(model, noise)
+    return _attention(model, noise) if model.is_bare else _extended(model, noise)
 
 
 def _factor(model: Attention, values: np.ndarray, noise: float) -> Weights:

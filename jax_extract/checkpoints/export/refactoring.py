@@ -21,9 +21,9 @@ _DISTANCES = np.unique(np.geomspace(1, LONG, 16).astype(int)) - 1
 def refactored(model: Attention, target: Target) -> Factors:
     """Return new factors for the model, with the target's shape and positions."""
     shape, (module, params) = target.layer.storage.shape, target.sublayer()
-    factors, maps = _padded(model.parameters.scoring, shape.heads), model.parameters.values
+    factors, maps = _padded(model.score_factors, shape.heads), model.value_factors
     values = _with_heads(maps.dense().reshape(model.heads, model.width, -1), shape.heads)
-    positions = model.positions or Positions.none(model.heads, factors.right.shape[1])
+    positions = (model.positions or Positions()).filled(model.heads, factors.right.shape[1])
     keys = np.append(factors.left, _with_heads(positions.key_bias, shape.heads)[:, None], axis=1)
     angles = _with_heads(positions.angles, shape.heads)
 
@@ -50,8 +50,7 @@ def refactored(model: Attention, target: Target) -> Factors:
 
 
 def _positions(module: SubLayer, params: dict[str, Any]) -> Positions:
-    layer = folded(module, params)
-    return layer.positions or Positions.none(layer.heads, 2)
+    return folded(module, params).filled_positions
 
 
 def _scores(

@@ -1,14 +1,13 @@
 """The canonical form of a `SubLayer`: its norm's gain and shift folded into its weights."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_extract.model.attention import Attention
-from jax_extract.model.extended import ExtendedAttention, assembled
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.model.heads import Heads
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
@@ -29,21 +28,22 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
     paired = layer.rotary.pairs.T.ravel() if layer.rotary else np.zeros(0, dtype=int)
     size = layer.head_size + layer.head_size % 2
     order = np.eye(size)[: layer.head_size, np.append(paired, np.setdiff1d(range(size), paired))]
-    positions = Positions.none(layer.heads, size)._replace(window=layer.window or math.inf)
+    positions = Positions().filled(layer.heads, size).but(window=layer.window)
     if layer.rotary:
         positions.angles[:, : len(layer.rotary.angles)] = layer.rotary.angles
-        positions = positions._replace(key_bias=key_bias @ order)
+        positions = positions.but(key_bias=key_bias @ order)
     if layer.alibi:
-        positions = positions._replace(slope=-layer.slopes)
+        positions = positions.but(slope=-layer.slopes)
     if layer.buckets:
         distances = np.arange(layer.buckets.max_distance + 1)
         table = to_float(params["relative_bias"])[layer.buckets.of(distances)].T
         table = table - table[:, :1] + positions.slope[:, None] * distances
-        positions = positions._replace(table=table)
+        positions = positions.but(table=table)
 
     skip = np.eye(V.shape[1], out.shape[2]) * layer.residual
-    parameters = Parameters(Factored(K @ order, order.T @ queries), Factored(V, out), skip, offset)
-    return assembled(parameters, Norm(layer.norm, layer.epsilon) if layer.norm else None, positions)
+    norm = Norm(layer.norm, layer.epsilon) if layer.norm else None
+    scoring = Factored(K @ order, order.T @ queries)
+    return Attention.of(scoring, Factored(V, out), skip, offset, norm, positions)
 
 
 def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[np.ndarray, ...]:
@@ -63,8 +63,7 @@ def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[
 def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
     """The heads of all its layers, in order."""
     layers = [folded(stack.attention_at(k), params[f"attention_{k}"]) for k in range(stack.layers)]
-    first, arrays = layers[0], [each.arrays() for each in layers]
-    every = first.settings()
-    every |= {name: np.concatenate([each[name] for each in arrays]) for name in first.array_names}
-    every |= {"skip": first.skip, "offset": first.offset}
-    return Heads.of(ExtendedAttention(**every), stack.final_norm)
+    per_head = [(each.score_factors, each.value_factors, each.filled_positions) for each in layers]
+    scoring, values, positions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *per_head)
+    wide = layers[0].but(score_factors=scoring, value_factors=values, positions=positions.pruned())
+    return Heads.from_layer(wide, stack.final_norm)

@@ -100,8 +100,8 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step:
     found = regress(features, b, variances, metric)
     rows = np.append(found.solution[..., :-1] @ basis, found.solution[..., -1:], axis=2)
     scoring = in_pairs(Factored(None, keys @ queries + hidden.T @ rows))
-    idle = Positions.none(*scoring.right.shape[:2])
-    positions = positions._replace(angles=idle.angles, key_bias=idle.key_bias)
+    idle = Positions().filled(*scoring.right.shape[:2])
+    positions = positions.but(angles=idle.angles, key_bias=idle.key_bias)
     return with_errors(found)._replace(scoring=scoring, positions=positions)
 
 

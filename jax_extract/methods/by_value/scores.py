@@ -39,7 +39,7 @@ def read_scores(sphere: Section, values: np.ndarray) -> Scores:
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
         rank = max(each.scoring.right.shape[1] for each in found)
     scores = with_rows(section.during("border"), values, _side_by_side(found), soft)
-    return scores._replace(positions=scores.positions._replace(window=window))
+    return scores._replace(positions=scores.positions.but(window=window))
 
 
 def _read_head(packing: Packing, section: Section, rotary: bool, reach: int) -> Scores:
@@ -58,12 +58,13 @@ def _side_by_side(heads: Sequence[Scores]) -> Scores:
         return np.concatenate(list(map(np.pad, arrays, gaps)))
 
     scoring, positions, sizes, errors, reach = zip(*heads, strict=True)
-    angles, key_bias, table, slope, _ = zip(*positions, strict=True)
+    arrays = ((each.angles, each.key_bias, each.table, each.slope) for each in positions)
+    angles, key_bias, table, slope = zip(*arrays, strict=True)
     if (listed := max(each.shape[1] for each in table)) > 1:
         table = tuple(each.bias(np.arange(listed)) for each in positions)
     return Scores(
         Factored(*map(stacked, zip(*scoring, strict=True))),
-        Positions(*map(stacked, (angles, key_bias, table, slope))),
+        Positions(stacked(angles), stacked(key_bias), stacked(table), stacked(slope)),
         stacked(sizes),
         stacked(errors),
         reach[0],

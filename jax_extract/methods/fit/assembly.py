@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.methods.fit.descent import Change, Student, values_in
+from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
-from jax_extract.model.extended import assembled
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import norms
 from jax_extract.numerics.significance import BULK, TINY
 from jax_extract.survey.problem import Problem
@@ -45,7 +45,7 @@ def estimate_of(problem: Problem, student: Student) -> Estimate:
         each_output = (each / outputs**0.5 for each in (v * v_left, linear, _rms_norm(of_offset)))
         claimed = Errors.even(width, W * left, w * left, *each_output)
     scalar = problem.view.box.outputs is None
-    model = assembled(Parameters(factored, maps, skip, offset), problem.survey.norm, None, scalar)
+    model = Attention.of(factored, maps, skip, offset, problem.survey.norm, None, scalar)
     return Estimate(model, claimed)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from jax_extract.model.estimate import Estimate
-from jax_extract.model.extended import assembled
 from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import BULK, TINY
@@ -24,8 +23,8 @@ def with_better_epsilon(problem: Problem, estimate: Estimate) -> tuple[Estimate,
     unit = norm.epsilon + SMALLEST_SQUARE
     X = problem.view.domain.draw(problem.rng, unit**0.5, TOKENS // 2, 1)
     X = X.astype(problem.view.box.dtype).astype(float)
-    odd = np.subtract(*problem.view.ask_each(X, -X)) / 2 - X[:, 0] @ model.parameters.skip
-    linear = model.parameters.values.dense().sum(axis=0)
+    odd = np.subtract(*problem.view.ask_each(X, -X)) / 2 - X[:, 0] @ model.skip_weights
+    linear = model.value_factors.dense().sum(axis=0)
 
     def predicted(epsilon: float) -> np.ndarray:
         return Norm(norm.kind, epsilon)(X[:, 0]) @ linear
@@ -40,7 +39,5 @@ def with_better_epsilon(problem: Problem, estimate: Estimate) -> tuple[Estimate,
         and problem.survey.relative_noise < error
     ):
         return estimate, 0.0
-    better = assembled(
-        model.parameters, Norm(norm.kind, float(epsilon)), None, model.outputs is None
-    )
+    better = model.but(normalisation=Norm(norm.kind, float(epsilon)))
     return estimate.but(model=better), float(BULK * error)

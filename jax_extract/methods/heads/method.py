@@ -17,7 +17,7 @@ from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.sphere import Sphere, unit
 from jax_extract.methods.unmixing.method import unmixed
 from jax_extract.model.estimate import Estimate
-from jax_extract.model.heads import Shifts, hidden_direction
+from jax_extract.model.heads import HeadDifferences, hidden_direction
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import SLACK
@@ -78,7 +78,8 @@ class SideBySide(Method):
         found = read_in_balance(problem, _Stream, unmixed)
         lens = cast(Magnified, problem.view).lens
         yield found.but(
-            model=Shifts.of(found.model, lens.final), diagnostics={"token_size": float(lens.size)}
+            model=HeadDifferences.from_layer(found.model, lens.final),
+            diagnostics={"token_size": float(lens.size)},
         )
 
     def review(

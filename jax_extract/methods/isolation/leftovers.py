@@ -72,7 +72,7 @@ async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | Non
     async def slopes(u: np.ndarray) -> np.ndarray:
         """Each u goes with whichever of a few q keeps it furthest from the known heads' steps."""
         pool = min(survey.scale, size) * geometry.basis(rng, width)[:PILOT]
-        scores = formula.score_vectors(known.model.parameters.scoring, pool) @ u.T
+        scores = formula.score_vectors(known.model.score_factors, pool) @ u.T
         nearest = abs(scores).min(axis=1, initial=np.inf)
         q = pool[nearest.argmax(axis=0) if known.model.heads else np.arange(len(u)) % len(pool)]
         return 2 * await residual.ask(size * u, q) / size

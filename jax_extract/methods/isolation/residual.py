@@ -52,7 +52,7 @@ def predict(model: Attention, pairs: Pairs) -> np.ndarray:
     total = model.offset + pairs.q @ (model.skip + model.v.sum(axis=0))
     answers = np.repeat(total[pairs.columns, None], len(pairs.copies), axis=1)
     if model.heads:
-        vectors = formula.score_vectors(model.parameters.scoring, pairs.q)
+        vectors = formula.score_vectors(model.score_factors, pairs.q)
         for b, v in zip(vectors.swapaxes(0, 1), model.v, strict=True):
             scores = paired_dot(pairs.u, b, pairs.rows, pairs.columns)[:, None]
             answers += (pairs.u @ v)[pairs.rows, None] * expit(scores - np.log(pairs.copies))

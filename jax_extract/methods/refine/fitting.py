@@ -9,10 +9,9 @@ from jaxtyping import Array, Float
 
 from jax_extract.engine.queries import Pairs
 from jax_extract.engine.view import View
-from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.numerics import gauss_newton as solver
 
 _COPIES = (1, 2, 5)
@@ -54,7 +53,7 @@ def fit(start: Attention, samples: Samples, *, steps: int, damping: float = 0.0)
     """Descend from a start. The options are those of the solver."""
     batch = jax.tree.map(lambda array: array[None].astype(float), samples)
     found = solver.minimise(misfit, _point(start)[None], batch, steps=steps, damping=damping)
-    model = Attention.from_parameters(_parameters(found.points[0], start.width))
+    model = _model_at(found.points[0], start.width)
     return Fit(Estimate(model, _errors(found.deviations[0], start.width)), found.misfits[0])
 
 
@@ -62,7 +61,7 @@ def misfit(point: Array, sample: Samples) -> Array:
     """m copies of q weigh as one whose score is higher by log m."""
     X = jnp.stack([sample.q + sample.u, sample.q])[None]
     bias = jnp.log(jnp.array([1.0, sample.copies]))
-    answer = formula.apply(_parameters(point, len(sample.q)), X, bias)[0, 0]
+    answer = _model_at(point, len(sample.q)).answer(X, bias=bias)[0]
     return (answer - sample.answers) / sample.noise
 
 
@@ -76,11 +75,13 @@ def _point(model: Attention) -> np.ndarray:
     return np.concatenate([heads.ravel(), model.skip + model.v.sum(axis=0), [model.offset]])
 
 
-def _parameters(point: Array | np.ndarray, width: int) -> Parameters:
+def _model_at(point: Array | np.ndarray, width: int) -> Attention:
     heads, linear = point[: -width - 1].reshape(-1, width, width + 2), point[-width - 1 : -1]
     v = heads[:, :, -1:]
     skip = linear[:, None] - v.sum(axis=0)
-    return Parameters(Factored(None, heads[:, :, :-1]), Factored(None, v), skip, point[-1:])
+    return Attention.of(
+        Factored(None, heads[:, :, :-1]), Factored(None, v), skip, point[-1:], scalar=True
+    )
 
 
 def _errors(spreads: np.ndarray, width: int) -> Errors:

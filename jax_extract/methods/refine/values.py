@@ -73,10 +73,10 @@ def read_values(problem: Problem, estimate: Estimate) -> Estimate:
     v, v_errors = _fit(problem, model, X, moves, answers - offset - matmul(X[:, -1], linear))
     v = v.reshape(model.heads, width, outputs)
 
-    whole = model.with_parameters(
-        values=Factored(None, v),
-        skip=linear - v.sum(axis=0),
-        offset=offset,
+    whole = model.but(
+        value_factors=Factored(None, v),
+        skip_weights=linear - v.sum(axis=0),
+        output_bias=offset,
         scalar=batches[0].ndim == 1,
     )
     errors = estimate.errors._replace(v=v_errors.reshape(model.heads, width), linear=linear_errors)

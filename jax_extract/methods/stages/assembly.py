@@ -8,9 +8,9 @@ from jax_extract.methods.stages.belief import Scores
 from jax_extract.methods.stages.columns import yardsticks
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.values import Values
+from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
-from jax_extract.model.extended import assembled
-from jax_extract.model.formula import Factored, Parameters
+from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import norms
 from jax_extract.numerics.significance import NOISE_FREEDOM
 
@@ -39,7 +39,7 @@ def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
         noise / min(width, NOISE_FREEDOM) ** 0.5,
     )
     scalar = sphere.view.box.outputs is None
-    model = assembled(Parameters(scoring, maps, skip, offset), norm, positions, scalar)
+    model = Attention.of(scoring, maps, skip, offset, norm, positions, scalar)
     return Estimate(model, claimed)
 
 

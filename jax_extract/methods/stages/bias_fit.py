@@ -113,20 +113,20 @@ def fit_biases(
         change = _sizes((fuller.value - simpler.value)[..., None], scoring, angles, sphere)
         return any((simpler.misfit - fuller.misfit > by_chance) & (change.max(axis=1) > doubts))
 
-    positions = Positions.none(heads, rank)._replace(angles=angles)
+    positions = Positions().filled(heads, rank).but(angles=angles)
     if improves(fullest, linear):
         found = fullest if improves(fullest, keyless := _solve(triangles, table)) else keyless
-        positions = positions._replace(table=found.value[:, rank:])
+        positions = positions.but(table=found.value[:, rank:])
         root = BULK * fullest.root  # Of a table's many entries, some err by this much.
     else:
         form = line if improves(linear, _solve(triangles, key)) else line[:, :0]
         keyed, keyless = _solve(triangles, key, form), _solve(triangles, form)
         found = keyed if improves(keyed, keyless) else keyless
-        positions = positions._replace(slope=found.value[:, rank + 1])
+        positions = positions.but(slope=found.value[:, rank + 1])
         root = linear.root  # A part that is dropped may still be there, up to its error.
     draws = root @ sphere.rng.standard_normal((root.shape[2], _DRAWS))
     errors = _sizes(draws, scoring, angles, sphere) * scale[:, None] ** 0.5
-    return Biases(positions._replace(key_bias=found.value[:, :rank]), errors, scale**0.5)
+    return Biases(positions.but(key_bias=found.value[:, :rank]), errors, scale**0.5)
 
 
 def _solve(triangles: np.ndarray, *forms: np.ndarray) -> _Solution:

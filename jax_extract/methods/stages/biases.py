@@ -77,7 +77,7 @@ def _ask(
 ) -> Samples:
     """Mostly long sequences, with their slots scattered. Short ones tie in the distance 0."""
     sphere, slots, reach = packing.reader.sphere, packing.slots, known.reach
-    unbiased = Positions.none(*scoring.right.shape[:2])._replace(angles=known.positions.angles)
+    unbiased = Positions().filled(*scoring.right.shape[:2]).but(angles=known.positions.angles)
     lengths, parts = sorted({slots + 1, max(math.isqrt(reach * slots), slots + 1), reach}), []
     for length in lengths:
         share = count if length == reach else -(-count // 4)

@@ -53,7 +53,7 @@ class Core(NamedTuple):
 
     @property
     def positions(self) -> Positions:
-        return Positions.none(*self.queries.shape[:2])._replace(angles=self.angles)
+        return Positions().filled(*self.queries.shape[:2]).but(angles=self.angles)
 
     @property
     def ranks(self) -> np.ndarray:

@@ -15,9 +15,9 @@ from jaxtyping import Bool
 from jax_extract.engine.meter import SURVEY
 from jax_extract.engine.unnormed import Unnormed
 from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.model.canonical import centred
 from jax_extract.model.estimate import Estimate
-from jax_extract.model.extended import assembled
-from jax_extract.model.formula import Factored, Parameters, in_pairs
+from jax_extract.model.formula import in_pairs
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import norms
 from jax_extract.numerics.significance import BULK, LOPSIDED, SLACK
@@ -54,9 +54,9 @@ def read_in_balance(
     )
     balanced = dataclasses.replace(problem, view=measured.view, survey=measured)
     bare = read(kind.measure(balanced.during("one token"))).rescaled(1 / units)
-    parameters = bare.model.parameters._replace(skip=skip)
-    parameters = _centred(parameters) if norm.kind == "layer" else parameters
-    model = assembled(parameters, norm, bare.model.positions, bare.model.outputs is None)
+    scoring = in_pairs(bare.model.score_factors)
+    model = bare.model.but(score_factors=scoring, skip_weights=skip, normalisation=norm)
+    model = centred(model) if norm.kind == "layer" else model
     # Behind a norm the one-token answers err as the sum of the values does.
     linear = np.hypot(bare.errors.linear, np.linalg.norm(bare.errors.v, axis=0))
     return bare.but(model=model, errors=bare.errors._replace(linear=linear))
@@ -77,16 +77,3 @@ def _huge_gains(sphere: Sphere) -> Bool[np.ndarray, " width"]:
     # Where most coordinates are unused, the rest are no outliers.
     used = np.median(gains) > SLACK * np.linalg.norm(sphere.noise)
     return used & (gains > LOPSIDED / 2 * np.median(gains))
-
-
-def _centred(parameters: Parameters) -> Parameters:
-    """The same function of centred tokens, in the form that ignores a token's mean."""
-
-    def centred(array: np.ndarray, axis: int) -> np.ndarray:
-        return array - array.mean(axis=axis, keepdims=True)
-
-    (keys, queries), (values, out) = in_pairs(parameters.scoring), parameters.values
-    queries = np.append(centred(queries[..., :-1], 2), queries[..., -1:], axis=2)
-    return parameters._replace(
-        scoring=Factored(centred(keys, 1), queries), values=Factored(centred(values, 1), out)
-    )

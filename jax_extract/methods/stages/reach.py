@@ -21,7 +21,7 @@ class Reach(NamedTuple):
     """`length` is that of the longest sequence that is accepted, and within the window."""
 
     length: int
-    window: float = math.inf
+    window: int | None = None
 
 
 def find_reach(reader: Reader) -> Reach:

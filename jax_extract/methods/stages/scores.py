@@ -27,7 +27,7 @@ def read_scores(reader: VectorReader) -> Scores:
         found = found._replace(positions=read_biases(far, found._replace(reach=asked)).positions)
         found = polish(packing.during("polish"), found, sizes * lasting_errors(core, packing))
     found = with_drift(far, read_biases(far, found))
-    return found._replace(positions=found.positions._replace(window=window))
+    return found._replace(positions=found.positions.but(window=window))
 
 
 def first_reading(packing: Packing, rotary: bool, reach: int) -> tuple[Core, Scores]:
