@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract.checking.probes import telling_sizes
+from jax_extract.checking.probes import informative_sizes
 from jax_extract.checkpoints.files.locate import checkpoint_of
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
@@ -60,7 +60,7 @@ def verify_result(
     oracle, digits = (truth, 16) if whole else (Oracle.of(target.black_box(digits=digits)), digits)
 
     rng = np.random.default_rng([result.seed, 1])
-    sizes = telling_sizes(canonical.in_floats(truth.attention), 1.0)
+    sizes = informative_sizes(canonical.in_floats(truth.attention), 1.0)
     sizes = np.sqrt(sizes.prod(axis=1)) if len(sizes) else np.ones(1)
     batches = [
         rng.choice(sizes, (_QUERIES_A_LENGTH, 1, 1))

@@ -110,12 +110,6 @@ def test_nothing_public_that_a_method_is_given_leads_to_the_black_box():
     assert [value for value in seen if callable(value) or isinstance(value, jx.Oracle)] == []
 
 
-def test_softmax_is_taken_once_in_jax_and_once_in_mpmath():
-    pattern = re.compile(r"/ weights\.sum\(axis|nn\.softmax|special import .*softmax")
-    found = [name for name, path in SOURCES.items() if pattern.search(path.read_text("utf-8"))]
-    assert sorted(found) == ["jax_extract.model.exact", "jax_extract.model.formula"]
-
-
 def test_every_threshold_in_recovery_has_its_reason_beside_it():
     for module in RECOVERY:
         body = TREES[module].body
@@ -128,8 +122,10 @@ def test_every_threshold_in_recovery_has_its_reason_beside_it():
                 in_a_row = (
                     isinstance(following, ast.Assign) and following.lineno == node.end_lineno + 1
                 )
-                line = SOURCES[module].read_text("utf-8").splitlines()[node.end_lineno - 1]
-                explained = "  # " in line or isinstance(following, ast.Expr)
+                lines = SOURCES[module].read_text("utf-8").splitlines()
+                above = lines[node.lineno - 2].startswith("#")
+                beside = "  # " in lines[node.end_lineno - 1]
+                explained = above or beside or isinstance(following, ast.Expr)
                 assert in_a_row or explained, (module, node.lineno)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import expit
 
-from jax_extract.checking.probes import telling_sizes
+from jax_extract.checking.probes import informative_sizes
 from jax_extract.checking.steering import (
     NATURAL,
     Telling,
@@ -102,7 +102,7 @@ def head_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
     """The relative error of each head's scores, of its values, and of the linear part, if that
     alone is to blame. It takes two `repeats` or more."""
     model, view = estimate.model, problem.view.but(readout=None)
-    sizes, values, largest = estimate.yardsticks
+    sizes, values, largest = estimate.reference_sizes
     size = min(_token_size(model, problem.survey.scale), view.domain.room)
     linear, count = _Part(view, model, problem.rng, size, largest), _probes(model.heads)
     parts: list[tuple[_Probing, _Part]] = [
@@ -145,7 +145,7 @@ def _token_size(model: Attention, scale: float) -> float:
     """Noise can make the survey's scale too small, and the model then knows better."""
     if model.norm:
         return scale
-    return max(scale, float(telling_sizes(model, scale).prod(axis=1).min(initial=1)) ** 0.5)
+    return max(scale, float(informative_sizes(model, scale).prod(axis=1).min(initial=1)) ** 0.5)
 
 
 def _probes(heads: int) -> int:

@@ -136,7 +136,7 @@ class Examiner:
         noise = noise / repeats**0.5
         allowed = (felt.of_errors(estimate.errors, self._heads) + noise**2) ** 0.5
         shift = frames.shift_of(problem, self._working, X)
-        parts, length = felt.of_parts(estimate.yardsticks), np.full(len(X), X.shape[1])
+        parts, length = felt.of_parts(estimate.reference_sizes), np.full(len(X), X.shape[1])
         of_queries = size, to_float(shift), length, batch.extreme
-        of_model = parts, felt.stretch, felt.of_splits(estimate.yardsticks)
+        of_model = parts, felt.stretch, felt.of_splits(estimate.reference_sizes)
         return Comparison(observed, predicted, noise, allowed, *of_model, *of_queries)

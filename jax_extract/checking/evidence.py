@@ -26,7 +26,7 @@ from jax_extract.checking.tally import MARGIN
 from jax_extract.common.status import Failure
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import Real, joined, norm, norms, rms, to_float
-from jax_extract.numerics.significance import BULK, NOISE_DOUBT, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 RESERVE = (probes.FULL_COUNT + wide.FULL_COUNT) // 2
@@ -96,7 +96,7 @@ class Evidence:
             return f"The bound on its error is {_over(self.error, tolerance)}."
         if not self.function_error <= tolerance:
             return f"Some of its answers are off by {_over(self.function_error, tolerance)}."
-        if not self.floor <= max(_BLIND, SLACK * tolerance):
+        if not self.floor <= max(_BLIND, NOISE_BOUND * tolerance):
             return (
                 f"The noise would hide a head of {float(self.floor):.0e} times the answers, as it "
                 "does when a large offset uses up their digits."
@@ -114,8 +114,10 @@ class Evidence:
         """
         if not (self.coverage and self.floor < 1):
             return False
-        within = self.claim <= tolerance and self.least_error <= max(tolerance, self.error / BULK)
-        return bool(within or self.over_noise <= NOISE_DOUBT)
+        within = self.claim <= tolerance and self.least_error <= max(
+            tolerance, self.error / Z_USUAL
+        )
+        return bool(within or self.over_noise <= NOISE_MARGIN)
 
 
 def _over(figure: Real, tolerance: float) -> str:
@@ -133,12 +135,14 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     excess = max(evidence.excess.values())
     short = max(evidence.excess[length] for length in probes.SHORT_COUNTS)
     # Clipping spoils some probes of a right model too, and long ones first.
-    plausible = short <= SLACK or problem.survey.cap < math.inf
-    if not (plausible and evidence.claim <= SLACK * problem.tolerance):
+    plausible = short <= NOISE_BOUND or problem.survey.cap < math.inf
+    if not (plausible and evidence.claim <= NOISE_BOUND * problem.tolerance):
         return evidence
     try:
-        coverage = wide.cover(problem, estimate, excess if excess <= SLACK else 1, look.longest)
-        if coverage.is_capped_above_ordinary(problem.width) and not excess <= SLACK:
+        coverage = wide.cover(
+            problem, estimate, excess if excess <= NOISE_BOUND else 1, look.longest
+        )
+        if coverage.is_capped_above_ordinary(problem.width) and not excess <= NOISE_BOUND:
             look = _Look(_under(problem, coverage.token_cap), estimate, inputs, after=0)
             evidence = look.weighed()
     except Failure as departure:
@@ -179,7 +183,7 @@ class _Look:
         cost += closer.queries_a_repeat(self._estimate.model.heads)
         if 2 * cost > problem.view.remaining:
             return first
-        wanted = (MARGIN * first.error / problem.tolerance) ** 2 + BULK
+        wanted = (MARGIN * first.error / problem.tolerance) ** 2 + Z_USUAL
         affordable = _FIRST_LOOK * problem.view.remaining / cost
         repeats = int(max(min(wanted, closer.MOST_REPEATS, affordable), 2))
         self._short = [each.averaged(counts, repeats) for each in self._examiners]
@@ -198,7 +202,7 @@ def most_queries(heads: int, share: float) -> float:
 
     Even with little noise to average, it asks each probe a few times.
     """
-    repeats = max(share * closer.MOST_REPEATS, BULK + 2)
+    repeats = max(share * closer.MOST_REPEATS, Z_USUAL + 2)
     return repeats * (probes.FULL_COUNT // 2 + closer.queries_a_repeat(heads))
 
 
@@ -213,7 +217,7 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
     floats = model is estimate.model and not (model.digits or problem.view.box.digits)
     # One token is averaged with no other, so noise in proportion to the answer is largest there.
     excess = max(each for length, each in evidence.excess.items() if length > 1)
-    return bool(refused and floats and model.heads and excess <= BULK)
+    return bool(refused and floats and model.heads and excess <= Z_USUAL)
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:
@@ -247,7 +251,11 @@ def _weigh(
     error = max([claim, *itertools.chain(*bounds)])
 
     # A missed head is within what is allowed; after a closer look, within what was found.
-    unseen = SLACK if by_head is None else min(SLACK, NOISE_DOUBT * max(1, *excess.values()))
+    unseen = (
+        NOISE_BOUND
+        if by_head is None
+        else min(NOISE_BOUND, NOISE_MARGIN * max(1, *excess.values()))
+    )
     main, survey = found[0], problem.survey
     # Sequences differ hugely in size, so each counts in proportion to its own.
     sizes = np.maximum(main.size, survey.scale)
@@ -261,10 +269,12 @@ def _weigh(
         claim=claim,
         error=error,
         least_error=min(*bounds[0], *_bounds(main, 0)),
-        function_error=max((_off(each, centre, BULK) for each in ordinary), default=0.0),
+        function_error=max((_off(each, centre, Z_USUAL) for each in ordinary), default=0.0),
         floor=unseen / rms(main.shift / main.allowed) / spread,
         distinct=_distinct(examiners[0].estimate, error),
-        resolution=_resolution(main, bounds[0][: model.heads], examiners[0].estimate.yardsticks[0]),
+        resolution=_resolution(
+            main, bounds[0][: model.heads], examiners[0].estimate.reference_sizes[0]
+        ),
         over_noise=float(rms(main.residual / main.noise)),
         position_floor=examiners[0].estimate.diagnostics.get("position_floor", 0),
         predicted=to_float((main.predicted - centre) / sizes),
@@ -288,7 +298,7 @@ def _stretches(found: Comparison) -> np.ndarray:
     """
     felt = found.stretch / to_float(found.allowed)[:, None]
     pulls = felt * to_float(found.residual / found.allowed)[:, None]
-    most = abs(pulls.sum(axis=0)) + BULK * np.linalg.norm(pulls, axis=0)
+    most = abs(pulls.sum(axis=0)) + Z_USUAL * np.linalg.norm(pulls, axis=0)
     return most / (np.sum(felt**2, axis=0) + TINY)
 
 
@@ -310,25 +320,25 @@ def _resolution(found: Comparison, bounds: Sequence[Real], sizes: np.ndarray) ->
         left = norms((bends - absorbed).T)
         room = _ABSORBED * bound * norm(found.parts[:, [head]] * weights)
         gap = (8 * room / min(left[left > 0], default=TINY)) ** 0.5
-        gaps.append(gap * min(1, BULK * sizes[head] / sizes.max()))
+        gaps.append(gap * min(1, Z_USUAL * sizes[head] / sizes.max()))
     return max(gaps)
 
 
 def _off(found: Comparison, centre: Real, deviations: float) -> Real:
     """The relative error of some answers, less so many deviations of their noise."""
     sizes = np.where(found.size > 0, found.size, np.inf)
-    beyond = rms(found.residual / sizes) - deviations * NOISE_DOUBT * rms(found.noise / sizes)
+    beyond = rms(found.residual / sizes) - deviations * NOISE_MARGIN * rms(found.noise / sizes)
     return max(beyond, 0) / (rms((found.observed - centre) / sizes) or 1.0)
 
 
 def _distinct(estimate: Estimate, error: Real) -> bool:
-    matrices, sizes = estimate.model.attention.scoring, estimate.yardsticks[0]
+    matrices, sizes = estimate.model.attention.scoring, estimate.reference_sizes[0]
     if estimate.model.positions:  # Heads with one W may still differ by distance.
         biases = estimate.model.filled_positions.bias(np.arange(probes.MIDDLE))
         matrices = np.hstack([biases, matrices.reshape(len(matrices), -1)])
     # One row of each matrix settles nearly every pair.
-    return error * BULK > 1 or all(
+    return error * Z_USUAL > 1 or all(
         any(norm(matrices[g, rows] - matrices[h, rows]) > limit for rows in (slice(1), slice(None)))
         for g, h in itertools.combinations(range(len(matrices)), 2)
-        for limit in [BULK * error * min(sizes[g], sizes[h])]
+        for limit in [Z_USUAL * error * min(sizes[g], sizes[h])]
     )

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import Real, norms, rms, to_float
-from jax_extract.numerics.significance import LOPSIDED, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, OUTLIER
 from jax_extract.survey.problem import Problem
 
 Frame: TypeAlias = Float[np.ndarray, " width"] | None
@@ -26,7 +26,7 @@ def frames(problem: Problem, estimate: Estimate) -> list[Frame]:
     units, size = problem.view.units, bilinear_size(estimate)
     own = None if units is None else 1 / units
     # Where natural tokens are large, W q outgrows w, though W is a small part of [W | w].
-    enlarged = np.full(problem.width, size) if size and size > LOPSIDED else None
+    enlarged = np.full(problem.width, size) if size and size > OUTLIER else None
     return [None, *(each for each in (own, _balanced(estimate), enlarged) if each is not None)]
 
 
@@ -37,7 +37,7 @@ def bilinear_size(estimate: Estimate) -> float | None:
         norms(estimate.model.attention.W),
         estimate.errors.norms(estimate.model.width)[0],
     )
-    known = sizes[(sizes > SLACK * errors).astype(bool)]
+    known = sizes[(sizes > NOISE_BOUND * errors).astype(bool)]
     return float(known.max() ** -0.5) if len(known) else None
 
 
@@ -85,7 +85,7 @@ def shift_of(problem: Problem, model: Any, X: np.ndarray) -> Float[np.ndarray, "
 
 def _balanced(estimate: Estimate) -> Frame:
     """Units that bring the model's outlier coordinates to the median, if it has any."""
-    width, sizes = estimate.model.width, to_float(estimate.yardsticks[0])
+    width, sizes = estimate.model.width, to_float(estimate.reference_sizes[0])
 
     def gains(matrices: np.ndarray) -> np.ndarray:
         squares = np.tensordot(sizes**-2.0, to_float(matrices) ** 2, axes=1)
@@ -94,9 +94,11 @@ def _balanced(estimate: Estimate) -> Frame:
 
     gain = gains(estimate.model.attention.W)
     # A coordinate whose weights are lost in their errors may be unused, and has no size.
-    known = gain > SLACK * np.maximum(gains(estimate.errors.W), np.finfo(float).eps * gain.max())
+    known = gain > NOISE_BOUND * np.maximum(
+        gains(estimate.errors.W), np.finfo(float).eps * gain.max()
+    )
     if not known.any():
         return None
     ratios = np.where(known, gain / np.quantile(gain[known], 0.5, method="lower"), 1)
-    outliers = np.maximum(ratios, 1 / ratios) > LOPSIDED
+    outliers = np.maximum(ratios, 1 / ratios) > OUTLIER
     return np.where(outliers, 1 / ratios, 1) if outliers.any() else None

@@ -12,7 +12,7 @@ from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import in_floats
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.numerics.arithmetic import to_float
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.problem import Problem
 
 _ASKED_AGAIN = 2  # With the first answer, these give a median that one glitch cannot move.
@@ -66,7 +66,7 @@ class Judge:
         legal = dataclasses.replace(Domain.of(problem.view.box), radius=np.inf)
         self.view = problem.view.but(units=None, readout=None, may_overflow=True, domain=legal)
         roughness = max(excess * estimate.error, problem.survey.relative_noise)
-        self.is_keen = bool(SLACK**2 * roughness <= problem.tolerance)
+        self.is_keen = bool(NOISE_BOUND**2 * roughness <= problem.tolerance)
         self._leeway = Leeway(
             self.model,
             Errors(*(excess * to_float(each) for each in own.errors)),
@@ -107,7 +107,7 @@ class Judge:
         survey = self._problem.survey
         fixed = to_float(frames.noise_of(self._problem, self._working, X / self.units))
         if survey.silent:  # Heads that cancel leave the rounding of their parts, as in the survey.
-            rounding = SLACK**2 * float(self.view.box.epsilon)
+            rounding = NOISE_BOUND**2 * float(self.view.box.epsilon)
             fixed = np.maximum(fixed, rounding * np.linalg.norm(X, axis=2).max(axis=1))
         # Noise may be in proportion to the answer, which can be far larger than the survey's.
         centre = to_float(survey.answers).mean(axis=0)

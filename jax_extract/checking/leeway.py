@@ -16,7 +16,7 @@ from jax_extract.model import formula
 from jax_extract.model.estimate import Errors
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import to_float
-from jax_extract.numerics.significance import BULK, FALSE_ALARM, NOISE_DOUBT, PEAK, TINY
+from jax_extract.numerics.significance import FALSE_ALARM, NOISE_MARGIN, TINY, Z_RARE, Z_USUAL
 
 _READOUTS = 8  # Random mixtures of the outputs. More would hardly steady an RMS further.
 _COARSEST = 2.0**-7  # bfloat16's rounding. More noise than that is not in the scores.
@@ -80,14 +80,14 @@ class Leeway:
         summing = rounding.max(axis=1) + min(self._rounding, _SUMMING) * X.shape[1]
         of_sums = summing * np.linalg.norm(np.vecdot(weights, sizes), axis=1)
         readouts = self._readouts.shape[1]
-        deviations = NOISE_DOUBT * math.sqrt(chdtri(readouts, FALSE_ALARM) / readouts)
+        deviations = NOISE_MARGIN * math.sqrt(chdtri(readouts, FALSE_ALARM) / readouts)
         linear = deviations * np.sqrt(of_values + of_linear + noise**2 + of_sums**2)
 
         values = tokens[:, None] @ (self._model.slopes(X) @ self._readouts)
         doubts = self._doubts(tokens, scores, rounding)
         output = np.sqrt(np.vecdot(means**2, self._value_squares).sum(axis=1))
         moved = _moved_weight(scores, doubts, values, sizes)
-        return np.hypot(linear, moved) + self._tolerance / BULK * output
+        return np.hypot(linear, moved) + self._tolerance / Z_USUAL * output
 
     def _cancellation(self, X: np.ndarray) -> Float[np.ndarray, "batch length"]:
         """LayerNorm takes a token's mean away, and leaves the rounding that the mean caused."""
@@ -113,7 +113,7 @@ class Leeway:
         growth = max(1, tokens.shape[1] / LONG) if self._heads.positions else 1
         rounding = np.maximum(rounding, rounding[:, -1:])[:, None]
         of_rounding = rounding * np.hypot(_of_scores(whole, last, *self._score_squares), size)
-        return PEAK * np.hypot(growth * of_weights, of_rounding)
+        return Z_RARE * np.hypot(growth * of_weights, of_rounding)
 
 
 def _of_scores(
@@ -147,5 +147,5 @@ def _moved_weight(
     np.put_along_axis(gains, top, 0, axis=2)
     steps = np.sqrt(np.mean((values - of_top(values)) ** 2, axis=3))
     # After a large move the slopes of a Transformer's units no longer hold, but the sizes do.
-    steps += gains * BULK * (sizes + of_top(sizes))
+    steps += gains * Z_USUAL * (sizes + of_top(sizes))
     return np.linalg.norm(np.minimum(np.vecdot(gains, steps), steps.max(axis=2)), axis=1)

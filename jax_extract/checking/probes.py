@@ -50,7 +50,7 @@ class _Setting(NamedTuple):
     extreme: bool = False
 
 
-def telling_sizes(model: Attention, scale: float) -> Float[np.ndarray, "heads 2"]:
+def informative_sizes(model: Attention, scale: float) -> Float[np.ndarray, "heads 2"]:
     """For each head, the entry sizes of u and q at which its scores u·b(q) are about ±1.
 
     q is as large as W q needs to show beside w, but not over 1, where w would be drowned.
@@ -98,7 +98,7 @@ class Prober:
         assert model.normalisation
         if length > 1 and model.heads:
             heads, q = np.arange(count) % model.heads, model.normalised(X[:, -1])
-            steps = np.minimum(_TELLING * telling_sizes(model, 1.0)[heads, 0], _TELLING)
+            steps = np.minimum(_TELLING * informative_sizes(model, 1.0)[heads, 0], _TELLING)
             b = formula.score_vectors(model.score_factors, q)[np.arange(count), heads]
             turns = _ALIGNED / (
                 np.vecdot(b, b) + _ALIGNED * np.sqrt(np.vecdot(b, b) / width) + TINY
@@ -114,7 +114,7 @@ class Prober:
     def _endless_settings(self) -> Iterator[_Setting]:
         """Each head's own size in turn, then the black box's, and saturated ones."""
         model, scale = self._model, self._scale
-        sizes, uniform = telling_sizes(model, scale), norms(model.scoring) == 0
+        sizes, uniform = informative_sizes(model, scale), norms(model.scoring) == 0
         values = to_float(model.value_factors.dense())
         while True:
             for h in self._rng.permutation(model.heads):

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.special import ndtr, stdtrit
 
 from jax_extract.numerics.arithmetic import norms
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
 MARGIN = 1.35
 """Steered probes favour some directions. In layers of width 4 to 16, the least favoured of random
@@ -54,7 +54,7 @@ class Tally(NamedTuple):
     def most(self, first: int) -> float:
         """The largest relative error that the probes allow, if a first look has so many."""
         lasting, scatter = self._lasting()
-        doubt = stdtrit(len(self.whole) - 1, ndtr(BULK)) * scatter
+        doubt = stdtrit(len(self.whole) - 1, ndtr(Z_USUAL)) * scatter
         # Squares that came out small by chance also scatter less, so the root is what is raised.
         doubt *= 1 + doubt / (4 * self.whole.mean() + TINY)
         square = max(lasting + doubt, MARGIN**2 * (lasting + scatter))
@@ -64,7 +64,7 @@ class Tally(NamedTuple):
         """How low `most` may still come with many more probes, to two deviations."""
         lasting, scatter = self._lasting()
         low = max(lasting - 2 * scatter, 0)
-        return MARGIN * max(self._relative(low), BULK * self._cancelled(low, first))
+        return MARGIN * max(self._relative(low), Z_USUAL * self._cancelled(low, first))
 
     def best_copies(self, tolerance: float) -> float:
         """For a given number of queries, a bound is tightest if each probe's noise is averaged down
@@ -88,7 +88,7 @@ class Tally(NamedTuple):
         (small, bend), (of_small, of_bend) = self._regressed(self.stretch, self.bend)
         error = max(error, self._cancelled(self._lasting()[0], first))
         capped = bend < -_CAP_DEVIATIONS * of_bend
-        return max(abs(plain) + BULK * error, abs(small) + BULK * of_small if capped else 0)
+        return max(abs(plain) + Z_USUAL * error, abs(small) + Z_USUAL * of_small if capped else 0)
 
     def _cancelled(self, lasting: float, first: int) -> float:
         """The least doubt about the factor: what a first look would leave without noise.

@@ -4,7 +4,7 @@ from jax_extract.checking import probes
 from jax_extract.checking.evidence import Evidence, glance
 from jax_extract.common.status import Failure, Status
 from jax_extract.model.estimate import Estimate
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.causes import hides_float32, length_effect, more_precision
 from jax_extract.survey.problem import Problem
 
@@ -18,7 +18,7 @@ def confirm(problem: Problem, estimate: Estimate) -> None:
 
 def verdict(problem: Problem, evidence: Evidence) -> Failure | None:
     """None if the evidence confirms the model, or else what is wrong with it."""
-    failing = [length for length, excess in evidence.excess.items() if not excess <= SLACK]
+    failing = [length for length, excess in evidence.excess.items() if not excess <= NOISE_BOUND]
     # Passing on short sequences means something only if little error was allowed there.
     if failing and min(failing) > max(probes.SHORT_COUNTS) and evidence.claim <= problem.tolerance:
         holds = max(length for length in evidence.excess if length < min(failing))

@@ -14,14 +14,14 @@ import numpy as np
 from jax_extract.checking import departures, frames, inputs
 from jax_extract.checking.coverage import Coverage
 from jax_extract.checking.judge import Answered, Judge
-from jax_extract.checking.probes import SHORT_COUNTS, telling_sizes
+from jax_extract.checking.probes import SHORT_COUNTS, informative_sizes
 from jax_extract.common import limits
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.magnified import Magnified
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.norm import SMALLEST_SQUARE
 from jax_extract.model.positions import LONG
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.problem import Problem
 
 _RANGE = 1e3  # Sizes go this far either way from the usual. Outlier tokens of real models have 1e2.
@@ -101,7 +101,7 @@ def _naturals(problem: Problem, estimate: Estimate, judge: Judge) -> list[inputs
         if not heads.norm:
             heads = heads.rescaled(frames.sent(judge.units, frame))
             scale = max(scale, frames.bilinear_size(framed) or 0)
-        of_heads = [] if heads.norm else np.sqrt(telling_sizes(heads, scale).prod(axis=1))
+        of_heads = [] if heads.norm else np.sqrt(informative_sizes(heads, scale).prod(axis=1))
         found.append(inputs.Natural(frames.sent(judge.units, frame), [scale, *of_heads]))
     return [*found, inputs.Natural(np.ones(problem.width), [1.0])]
 
@@ -124,7 +124,7 @@ def _whole_domain(problem: Problem, estimate: Estimate, naturals: list[inputs.Na
     if length > LONG and _table_is_unfinished(estimate, problem.tolerance):
         return coverage.shortened(LONG, "The bias by distance is not known for more tokens.")
     # An error in how scores change with distance grows with it. Rough answers would not show that.
-    rough = SLACK * problem.survey.relative_noise > problem.tolerance
+    rough = NOISE_BOUND * problem.survey.relative_noise > problem.tolerance
     error = max(float(estimate.error), estimate.diagnostics.get("position_floor", 0))
     if (estimate.model.positions or rough) and error * length > problem.tolerance * LONG:
         # Whole multiples keep the lengths few, and so the compilations.
@@ -140,7 +140,7 @@ def _table_is_unfinished(estimate: Estimate, tolerance: float) -> bool:
     if not positions or positions.table is None:
         return False
     last_quarter = positions.table[:, -max(positions.table.shape[1] // 4, 1) :]
-    return bool(np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.yardsticks[0]))
+    return bool(np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.reference_sizes[0]))
 
 
 def _accepted(judge: Judge, sampler: inputs.Sampler, coverage: Coverage, longest: int) -> Coverage:

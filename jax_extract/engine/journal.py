@@ -1,7 +1,7 @@
 """Answers on disk, so that a run which stops can go on without asking anything twice.
 
 A run with the same seed makes the same requests, so resuming is running again, with each request
-answered from the journal where it can be. docs/black-boxes.md gives the file's format.
+answered from the journal where it can be. docs/recipes/black-boxes.md gives the file's format.
 """
 
 import collections

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jax_extract import checking
-from jax_extract.checking.probes import telling_sizes
+from jax_extract.checking.probes import informative_sizes
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.queries import largest_token
@@ -30,7 +30,7 @@ from jax_extract.model.base import as_sequences
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, to_float
-from jax_extract.numerics.significance import BULK, NOISE_FREEDOM, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, Z_USUAL
 from jax_extract.survey import causes
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import natural_survey
@@ -80,16 +80,16 @@ class Given(Method):
         if max(evidence.excess.values()) <= 1:
             return
         # Errors differ from part to part, so their smallest common size needs some room.
-        error = max(BULK * evidence.least_error, held)
+        error = max(Z_USUAL * evidence.least_error, held)
         if (
             type(model) is Attention
             and model.is_bare
             and model.heads
-            and error < problem.tolerance * SLACK
+            and error < problem.tolerance * NOISE_BOUND
         ):
             moved = _distance_to_fit(problem, model)
             error = held if moved is None else max(error, moved)
-        yield _claiming(model, min(error, problem.tolerance * SLACK), noise)
+        yield _claiming(model, min(error, problem.tolerance * NOISE_BOUND), noise)
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -99,7 +99,7 @@ class Given(Method):
         if not (imprecise and estimate and estimate.model.heads):
             return failure
         evidence = checking.glance(problem.through(problem.view.but(odd=False)), estimate)
-        if not (evidence.over_noise > SLACK and evidence.distinct):
+        if not (evidence.over_noise > NOISE_BOUND and evidence.distinct):
             return failure
         return Failure(
             Status.WRONG_MODEL,
@@ -127,10 +127,10 @@ def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
 
 def _claiming(model: Any, error: Any, noise: Any) -> Estimate:
     """The model with the same relative error in every part."""
-    sizes, values, largest = Estimate(model, Errors.even(model.width)).yardsticks
+    sizes, values, largest = Estimate(model, Errors.even(model.width)).reference_sizes
     scoring = error * sizes / 2**0.5
     # A W that is small beside w is still put to the test at its own size, unless it is only noise.
-    most = np.maximum(norms(model.attention.W) / (2 * SLACK), SLACK**2 * noise * sizes)
+    most = np.maximum(norms(model.attention.W) / (2 * NOISE_BOUND), NOISE_BOUND**2 * noise * sizes)
     parts = np.minimum(scoring, most), scoring / model.width**0.5, error * values
     return Estimate(model, Errors.even(model.width, *parts, error * largest, error * largest))
 
@@ -149,7 +149,7 @@ def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
         offset=model.offset,
     )
     count = _SAMPLES_AN_UNKNOWN * fitting.unknowns(model.heads, len(core)) + NOISE_FREEDOM
-    sizes = telling_sizes(start, survey.scale)[rng.integers(model.heads, size=count)]
+    sizes = informative_sizes(start, survey.scale)[rng.integers(model.heads, size=count)]
     sizes[:, 0] *= np.exp(rng.uniform(np.log(_DEPTHS[0]), np.log(_DEPTHS[1]), count))
     u, q = view.domain.shrink_pairs(
         *(sizes.T[:, :, None] * rng.standard_normal((2, count, len(core))))
@@ -160,13 +160,15 @@ def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
     )
     size = np.hypot(norms(u), norms(q)) / model.width**0.5
     rounding = np.finfo(np.float64).eps * (abs(answers) + survey.spread * size / survey.scale)
-    noise = to_float(survey.noise_at(size)) + SLACK * rounding  # The fit itself is in float64.
+    noise = (
+        to_float(survey.noise_at(size)) + NOISE_BOUND * rounding
+    )  # The fit itself is in float64.
     fitted, misfit = fitting.fit(start, fitting.Samples(u, q, copies, answers, noise), steps=_STEPS)
-    if not misfit < SLACK:
+    if not misfit < NOISE_BOUND:
         return None
-    scales, values, _ = fitted.yardsticks
+    scales, values, _ = fitted.reference_sizes
     moves = np.maximum(
         norms(fitted.model.scoring - start.scoring) / scales,
         norms(fitted.model.v - start.v) / values,
     )
-    return float(np.max(moves - BULK * fitted.head_errors, initial=0))
+    return float(np.max(moves - Z_USUAL * fitted.head_errors, initial=0))

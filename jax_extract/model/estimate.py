@@ -13,7 +13,7 @@ from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import Real, norms
-from jax_extract.numerics.significance import PEAK, TINY
+from jax_extract.numerics.significance import TINY, Z_RARE
 
 
 class Errors(NamedTuple):
@@ -80,7 +80,7 @@ class Estimate(Immutable):
     @functools.cached_property
     def head_errors(self) -> Shaped[np.ndarray, " heads"]:
         """Each head's expected error, relative to its own size."""
-        sizes, values, _ = self.yardsticks
+        sizes, values, _ = self.reference_sizes
         v = self.errors.norms(self.model.width)[2]
         return np.maximum(self.scoring_errors / sizes, v / np.where(values == 0, TINY, values))
 
@@ -88,10 +88,10 @@ class Estimate(Immutable):
     def error(self) -> Real:
         """The expected error, as `compare` defines it."""
         linear = max(self.errors.norms(self.model.width)[3], self.errors.offset)
-        return max([linear / self.yardsticks[2], *self.head_errors])
+        return max([linear / self.reference_sizes[2], *self.head_errors])
 
     @functools.cached_property
-    def yardsticks(self) -> tuple[np.ndarray, np.ndarray, Real]:
+    def reference_sizes(self) -> tuple[np.ndarray, np.ndarray, Real]:
         """What errors are relative to, with values given for a typical output."""
         sizes, values, largest = canonical.reference_sizes(self.model.attention)
         root = (self.model.attention.outputs or 1) ** 0.5
@@ -121,7 +121,7 @@ class Estimate(Immutable):
     def with_uniform_heads(self) -> Self:
         """Set to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
         sizes, errors = norms(self.model.score_factors.compact()), self.scoring_errors
-        zero = ((sizes < PEAK * errors) & (errors < np.inf)).astype(bool)
+        zero = ((sizes < Z_RARE * errors) & (errors < np.inf)).astype(bool)
         if not zero.any():
             return self
         left, right = self.model.score_factors

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.numerics.kernels import mapped
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
 _RIDGE = 1e-13
 """Just over the rounding of normal equations with a unit diagonal. It keeps a problem with too few
@@ -71,7 +71,7 @@ def excess(found: Fit, axis: int) -> Float[np.ndarray, "sets targets"]:
     own = found.misfit / np.maximum(found.freedom, 1)
     typical = np.ma.median(np.ma.masked_where(found.freedom == 0, own), axis, keepdims=True)
     typical = np.maximum(np.ma.filled(typical, 1.0), TINY)
-    return np.where(own > BULK**2 * typical, own, typical)
+    return np.where(own > Z_USUAL**2 * typical, own, typical)
 
 
 def _by_index(shared: Any, targets: Any, weights: Any, index: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from jax_extract.common import limits
 from jax_extract.common.status import Status
 from jax_extract.model import canonical, comparison
 from jax_extract.model.transformer import Transformer
-from jax_extract.numerics.significance import LOPSIDED
+from jax_extract.numerics.significance import OUTLIER
 from jax_extract.results.outcome import Outcome
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
@@ -86,7 +86,7 @@ def _is_whole(result: Outcome, truth: Any, tolerance: float) -> bool:
     if not gains.any():
         return True
     ratios = np.where(gains > 0, gains / np.median(gains[gains > 0]), 1)
-    outliers = np.maximum(ratios, 1 / ratios) > LOPSIDED
+    outliers = np.maximum(ratios, 1 / ratios) > OUTLIER
     units = np.where(outliers, 1 / ratios, 1)
     model, truth = model.rescaled(units), truth.rescaled(units)
     return comparison.compare(model, truth, length=judged_length(result)) <= tolerance

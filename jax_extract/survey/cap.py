@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from jax_extract.numerics.arithmetic import norms, to_float
-from jax_extract.numerics.significance import PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE
 from jax_extract.survey.survey import Survey
 
 _DIRECTIONS = 4
@@ -46,7 +46,7 @@ def find_cap(measured: Survey, rng: np.random.Generator) -> float:
     if top <= measured.scale or (bend := last_straight(_GLANCE, top)[1]) == math.inf:
         return math.inf
     # A few directions understate the answer that an unlucky one gets.
-    return last_straight(_LOOK, bend)[0] * view.width**0.5 / PEAK
+    return last_straight(_LOOK, bend)[0] * view.width**0.5 / Z_RARE
 
 
 def find_bend(measured: Survey, rng: np.random.Generator) -> float:
@@ -59,7 +59,7 @@ def find_bend(measured: Survey, rng: np.random.Generator) -> float:
     rays = np.concatenate([axes, -axes, rng.standard_normal((2 * _DIRECTIONS, view.width))])
     rays *= root / np.linalg.norm(rays, axis=1, keepdims=True)
     start = min(measured.cap / root, measured.scale)
-    sizes = start * _FINE ** np.arange(math.ceil(math.log(SLACK**2 * root, _FINE)))
+    sizes = start * _FINE ** np.arange(math.ceil(math.log(NOISE_BOUND**2 * root, _FINE)))
     sizes = sizes[sizes <= view.domain.room]
     bent = _is_bent(measured, np.multiply.outer(np.append(0, sizes), rays[:, None]), sizes)
     if not bent.any():
@@ -75,7 +75,7 @@ def _is_bent(measured: Survey, X: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     bends = norms(np.diff(slopes, axis=0)) / slopes.shape[1] ** 0.5
     # A slope takes two answers, and its noise does not grow with its size.
     noise = max(float(measured.noise), _rounding(measured)) / min(measured.scale, sizes[0])
-    return ~(bends < 2 * SLACK * noise)
+    return ~(bends < 2 * NOISE_BOUND * noise)
 
 
 def _rounding(measured: Survey) -> float:

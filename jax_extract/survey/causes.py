@@ -9,7 +9,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.magnified import Magnified
 from jax_extract.model.norm import NORM_NAMES
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 from jax_extract.survey.cap import find_bend
 from jax_extract.survey.identities import Traits, find_window
 from jax_extract.survey.survey import Survey
@@ -112,7 +112,7 @@ def hides_float32(measured: Survey) -> bool:
     view = measured.view
     # A magnified view's answers are small parts of a stream that is as large as its tokens.
     size = view.lens.size if isinstance(view, Magnified) else rms(measured.answers)
-    alike = _FLOAT32 / SLACK**2 < measured.noise / (size or 1) < _FLOAT32 * SLACK**2
+    alike = _FLOAT32 / NOISE_BOUND**2 < measured.noise / (size or 1) < _FLOAT32 * NOISE_BOUND**2
     return bool(view.box.dtype == "float64" and alike and not measured.rounded)
 
 
@@ -156,18 +156,20 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
         for a, b in ((again, third), (again, measured.answers), (third[:kept], mixed[kept:]))
     )
     # Each call of a drifting black box moves on a little, and the whole run moved it far.
-    if drift > BULK * max(scatter, measured.noise):
+    if drift > Z_USUAL * max(scatter, measured.noise):
         return _outside(
             f"The black box drifts: the same query is now answered differently, by "
             f"{float(drift / spread):.0e} of the answers' spread. Freeze its weights and its state."
         )
     # Another batch may be rounded differently, so it takes more than the noise to show mixing.
-    if company > SLACK * scatter and company > min(SLACK * measured.noise, spread / SLACK):
+    if company > NOISE_BOUND * scatter and company > min(
+        NOISE_BOUND * measured.noise, spread / NOISE_BOUND
+    ):
         return _outside(
             "An answer depends on the rest of its batch. The function must take [batch, length, "
             "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
         )
-    unmeasured = scatter > BULK * measured.noise
+    unmeasured = scatter > Z_USUAL * measured.noise
     material = scatter > BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
     if not (unmeasured or material):
         return None
@@ -175,7 +177,7 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
     erratic = scatter > _UNRELATED * spread or (again == third).all(axis=1).any()
     return Failure(
         Status.NOT_ATTENTION
-        if erratic and scatter > spread / SLACK**2
+        if erratic and scatter > spread / NOISE_BOUND**2
         else Status.INSUFFICIENT_PRECISION,
         f"The black box is random: the same query gets different answers, by "
         f"{float(scatter / spread):.0e} of their spread, as with dropout, sampling or added noise. "
@@ -209,7 +211,7 @@ def _two_tokens_only(measured: Survey, failure: Failure) -> Failure | None:
         return None
     three, two, one = measured.view.ask_each(*(measured.sample[:, -n:] for n in (3, 2, 1)))
     # Noise can hide the third token too, but then it nearly hides the second.
-    if not rms(three - two) <= SLACK * measured.noise < rms(two - one) / SLACK:
+    if not rms(three - two) <= NOISE_BOUND * measured.noise < rms(two - one) / NOISE_BOUND:
         return None
     return Ordered(
         "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_extract.common.status import Failure, Status
 from jax_extract.numerics.arithmetic import to_float
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.causes import BEYOND_ROUNDING
 from jax_extract.survey.survey import Survey
 
@@ -25,12 +25,12 @@ def find_dropout(measured: Survey) -> Failure | None:
         return None
     X = np.resize(measured.sample, (count, *measured.sample.shape[1:]))
     first, second = to_float(view.ask(X)), to_float(view.ask(X))
-    rounding = SLACK * view.box.epsilon * abs(first).max() + BEYOND_ROUNDING * measured.spread
+    rounding = NOISE_BOUND * view.box.epsilon * abs(first).max() + BEYOND_ROUNDING * measured.spread
     changes = abs(first - second).max(axis=1)
     # Noise under the step of rounded answers also changes only some of them, by that one step.
     gaps = np.diff(np.unique(first))
     step = gaps.min() if measured.rounded and len(gaps) else 0
-    spoiled = changes > max(rounding, SLACK * step, _BADLY * measured.spread)
+    spoiled = changes > max(rounding, NOISE_BOUND * step, _BADLY * measured.spread)
     if not spoiled.any() or np.mean(changes > rounding) > _MOST_HIT:
         return None
     return Failure(

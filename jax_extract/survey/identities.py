@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from jax_extract.numerics.arithmetic import norms, rms, to_exact, to_float
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.survey import Survey
 
 _SAMPLES = 6
-_IDENTITY = 3 * SLACK
+_IDENTITY = 3 * NOISE_BOUND
 """In units of the noise. An identity takes up to three answers, at larger tokens than
 the noise's."""
 

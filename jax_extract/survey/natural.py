@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_extract.engine.view import View
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import NOISE_DOUBT
+from jax_extract.numerics.significance import NOISE_MARGIN
 from jax_extract.survey.norm import find_norm
 from jax_extract.survey.scale import guessed_scale
 from jax_extract.survey.survey import Survey, survey
@@ -68,4 +68,4 @@ def _bend(view: View, size: float, noise: float, rng: np.random.Generator) -> fl
     X = view.domain.draw(rng, size, _PAIRS, 2)
     pair, last, half_pair, half_last = view.ask_each(X, X[:, 1:], X / 2, X[:, 1:] / 2)
     defect = rms(pair - last - 2 * (half_pair - half_last))
-    return (defect - NOISE_DOUBT * math.hypot(1, 1, 2, 2) * noise) / (rms(pair - last) or 1)
+    return (defect - NOISE_MARGIN * math.hypot(1, 1, 2, 2) * noise) / (rms(pair - last) or 1)

@@ -14,7 +14,7 @@ import numpy as np
 from jax_extract.engine.view import View
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real, rms
-from jax_extract.numerics.significance import NOISE_FREEDOM, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM
 
 _POINTS, _DEGREE = 12, 7
 _LINES = NOISE_FREEDOM // (_POINTS - _DEGREE - 1)
@@ -65,9 +65,9 @@ def _exact_noise(view: View, X: np.ndarray, size: Real, rng: np.random.Generator
     noise, flat = _scatter(view, X, mpmath.mpf(_STEPS[0]), rng)
     if flat and size:
         return Noise(max(noise, _scatter(view, X, mpmath.mpf(_STEPS[-1]), rng)[0]), True)
-    while SLACK**2 * view.box.epsilon * size < noise < _CURVATURE * size:
+    while NOISE_BOUND**2 * view.box.epsilon * size < noise < _CURVATURE * size:
         before, noise = noise, _scatter(view, X, mpmath.sqrt(noise / size), rng)[0]
-        if noise > before / SLACK**2:
+        if noise > before / NOISE_BOUND**2:
             break
     return Noise(noise, False)
 

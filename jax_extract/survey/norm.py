@@ -16,7 +16,7 @@ import scipy.optimize
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, GROSS, SLACK
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_USUAL
 from jax_extract.survey.noise import HEADROOM, measure_noise
 
 _TOKENS = 3
@@ -55,18 +55,18 @@ def find_norm(view: View, rng: np.random.Generator) -> Front | None:
     sizes = top / 2.0 ** np.arange(max(int(np.log2(top / least)), 4))
     odd = odd_parts(sizes[:3])
     # This cancels S, and errs by √2.5 times the noise.
-    if not rms(bend := 2 * odd[2] - odd[1]) + rms(2 * odd[1] - odd[0]) > SLACK * noise:
+    if not rms(bend := 2 * odd[2] - odd[1]) + rms(2 * odd[1] - odd[0]) > NOISE_BOUND * noise:
         return None
     odd = np.concatenate([odd, odd_parts(sizes[3:])])
     epsilon, parts, misfit = _fit_curve(sizes, odd, residual=False)
     with_residual = _fit_curve(sizes, odd, residual=True)
-    if residual := bool(misfit > max(BULK * with_residual[2], noise / BULK)):
+    if residual := bool(misfit > max(Z_USUAL * with_residual[2], noise / Z_USUAL)):
         epsilon, parts, misfit = with_residual
-    if not misfit < min(SLACK * noise, rms(bend) / SLACK):
+    if not misfit < min(NOISE_BOUND * noise, rms(bend) / NOISE_BOUND):
         return None
     half, quarter = odd_parts(sizes[1:3], x + 1)
     # Under RMSNorm a shift may by chance change a few answers little, but not as little as noise.
-    unmoved = rms(2 * quarter - half - bend) < min(rms(bend) / (2 * BULK), GROSS * noise)
+    unmoved = rms(2 * quarter - half - bend) < min(rms(bend) / (2 * Z_USUAL), MISFIT_BOUND * noise)
     kind = "layer" if unmoved else "rms"
     # A residual connection adds rounding in proportion to the token, and the heads do not.
     wanted = max(rms(parts[0]) / rms(parts[1]), _CLEAR_OF_EPSILON * epsilon**0.5) if residual else 1
@@ -91,5 +91,7 @@ def _fit_curve(
         lambda ratio: fitted(start * abs(ratio[0]))[1], [1.0], method="lm", xtol=1e-15, ftol=1e-15
     ).x[0]
     epsilon = float(start * abs(ratio))
-    epsilon = epsilon if BULK * misfit(epsilon) < misfit(0.0) or epsilon > sizes[-1] ** 2 else 0.0
+    epsilon = (
+        epsilon if Z_USUAL * misfit(epsilon) < misfit(0.0) or epsilon > sizes[-1] ** 2 else 0.0
+    )
     return epsilon, fitted(epsilon)[0], misfit(epsilon)

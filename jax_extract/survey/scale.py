@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_extract.engine.domain import Domain
 from jax_extract.numerics.arithmetic import Real, rms
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 
 _RUNGS = 11
 """Sizes are sought up to 4^11 times either side of the first guess, or 1e13 times in W."""
@@ -98,7 +98,7 @@ class _Ladder:
         low, high = self._slopes[size], self._slopes[size * ratio]
         change, controls = np.split(high - low, [-_CONTROLS])
         rounding = self._epsilon * (rms(self._origin) / size + rms(low))
-        excess = rms(change) - SLACK * (rms(controls) + rounding)
+        excess = rms(change) - NOISE_BOUND * (rms(controls) + rounding)
         return float(excess) if excess > _LEAST_DEFECT * rms(high) else 0.0
 
 

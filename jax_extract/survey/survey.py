@@ -8,7 +8,7 @@ import numpy as np
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import Real, rms
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.noise import HEADROOM, measure_noise
 from jax_extract.survey.scale import find_scale
 
@@ -71,8 +71,8 @@ def survey(view: View, rng: np.random.Generator, scale: float | None = None) -> 
     measured = measure_noise(view, X, answers, rng)
     noise = max(measured.size, epsilon * rms(answers))
     # Heads that cancel leave the rounding of their parts, which may be many times a token's.
-    rounding = SLACK**2 * epsilon * (rms(answers) + scale * view.width**0.5)
-    silent = bool(spread <= min(SLACK * noise, rounding))
+    rounding = NOISE_BOUND**2 * epsilon * (rms(answers) + scale * view.width**0.5)
+    silent = bool(spread <= min(NOISE_BOUND * noise, rounding))
     return Survey(
         view, scale, X, answers, spread, noise or epsilon * scale, measured.rounded, silent
     )

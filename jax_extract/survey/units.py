@@ -6,7 +6,7 @@ nothing else. So the change measures the coordinate's *gain*, free of the values
 
 import numpy as np
 
-from jax_extract.numerics.significance import BULK, LOPSIDED, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, OUTLIER, Z_USUAL
 from jax_extract.survey.survey import Survey, survey
 
 _PASSES = 3
@@ -15,10 +15,10 @@ _PASSES = 3
 _GLANCE, _LOOK = 2, 8
 """Repeats. A glance errs by a factor of 10 once in a hundred; a look, by 5 once in 40,000."""
 
-_SUSPECT = LOPSIDED / 3
+_SUSPECT = OUTLIER / 3
 """A glance that shows this much earns a look."""
 
-_OUTLIER = LOPSIDED / 2
+_OUTLIER = OUTLIER / 2
 """A look that shows this much is acted on, so that few outliers are left for the check to find."""
 
 _ORDINARY = 4
@@ -39,7 +39,7 @@ def in_natural_units(measured: Survey, rng: np.random.Generator) -> Survey:
         again = survey(measured.view.in_units(units), rng)
         # A coordinate that is weak in the query but not in the key would now saturate the rest,
         # and lower the scale by the square root of its unit.
-        if not shrinking and again.scale < measured.scale / max(BULK, units.max() ** 0.25):
+        if not shrinking and again.scale < measured.scale / max(Z_USUAL, units.max() ** 0.25):
             break
         measured = again
     return measured
@@ -55,7 +55,10 @@ def has_outliers(measured: Survey, suspects: np.ndarray, rng: np.random.Generato
 
 def _balance(measured: Survey, rng: np.random.Generator) -> np.ndarray:
     """Units that bring outliers to the median gain."""
-    width, floor = measured.view.width, 2 * SLACK * measured.noise  # A gain takes four answers.
+    width, floor = (
+        measured.view.width,
+        2 * NOISE_BOUND * measured.noise,
+    )  # A gain takes four answers.
     every, units = np.arange(width), np.ones(width)
     gains = _size(_changes(measured, every, np.ones((1, width)), _GLANCE, rng)[0])
     hidden = gains < floor
@@ -84,15 +87,15 @@ def _reveal(
     """
     moves, gains = np.ones(len(coordinates)), np.zeros(len(coordinates))
     # From just under the noise to a tenth of the answers, where the change is still linear.
-    growth, move = max(measured.spread / floor / SLACK, 1), 1.0
-    while growth > BULK and not gains.all() and move < 1 / _WEAKEST:
+    growth, move = max(measured.spread / floor / NOISE_BOUND, 1), 1.0
+    while growth > Z_USUAL and not gains.all() and move < 1 / _WEAKEST:
         move = move * min(growth, _WEAKEST**-0.5)
         if move * measured.scale > measured.view.domain.room:
             break
         left = np.flatnonzero(gains == 0)
         sizes = np.outer([move, move / 2], np.ones(len(left)))
         whole, half = _changes(measured, coordinates[left], sizes, 2 * _GLANCE, rng)
-        shown = (_size(whole) > floor) & (BULK * _size(whole - 2 * half) < _size(whole))
+        shown = (_size(whole) > floor) & (Z_USUAL * _size(whole - 2 * half) < _size(whole))
         moves[left[shown]], gains[left[shown]] = move, _size(whole)[shown] / move
     return moves, gains
 
@@ -107,7 +110,7 @@ def _changes(
     """What each row of `moves` [sizes, coordinates] does: [sizes, coordinates, repeats,
     outputs]."""
     view = measured.view
-    size = min(measured.scale, view.domain.room / (2 * BULK))  # q + u must fit under any cap.
+    size = min(measured.scale, view.domain.room / (2 * Z_USUAL))  # q + u must fit under any cap.
     u, q = size * rng.standard_normal((2, repeats, view.width))
     shifts = np.zeros((moves.size + 1, 1, view.width))
     # Half a natural size is small enough not to saturate.

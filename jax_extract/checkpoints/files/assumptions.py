@@ -20,7 +20,7 @@ _NEXT_ASSUMPTION = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 @dataclasses.dataclass(frozen=True)
 class Assumptions:
-    """Each is None unless it was given. docs/checkpoints.md says what they mean."""
+    """Each is None unless it was given. docs/recipes/checkpoints.md says what they mean."""
 
     heads: int | None = None
     scale: float | None = None

@@ -15,7 +15,7 @@ from jax_extract.model.formula import Factored, in_pairs, score_vectors, scores_
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.regression import Fit, excess, regress
-from jax_extract.numerics.significance import BULK, GROSS, SLACK, TINY
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_USUAL
 
 _LONGEST = 0.5
 """Of a step along the values. It leaves room for a marker, and for levelling."""
@@ -66,7 +66,7 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step:
     (keys, queries), positions, hidden = scores.scoring, scores.positions, section.hidden
     dimensions, (heads, rank, _) = len(section.basis), queries.shape
     # A head's own marker is the steepest of these directions.
-    soft = min(_LONGEST, 1 / scores.sizes.max(), BULK * marker_step)
+    soft = min(_LONGEST, 1 / scores.sizes.max(), Z_USUAL * marker_step)
 
     def asked(unknowns: int) -> tuple[np.ndarray, list[np.ndarray]]:
         count = _SAMPLES(unknowns)
@@ -89,8 +89,8 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step:
         mixed = with_errors(found)._replace(
             scoring=Factored(keys + hidden.T @ found.solution, queries)
         )
-        tolerable = np.all(mixed.errors < section.problem.tolerance * scores.sizes / SLACK)
-        if positions.angles.any() or tolerable or excess(found, axis=1).max() < GROSS**2:
+        tolerable = np.all(mixed.errors < section.problem.tolerance * scores.sizes / NOISE_BOUND)
+        if positions.angles.any() or tolerable or excess(found, axis=1).max() < MISFIT_BOUND**2:
             return mixed
 
     q, (b, variances) = asked(section.view.width + 1)

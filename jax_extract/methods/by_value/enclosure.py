@@ -13,7 +13,7 @@ from jaxtyping import Float
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.by_value.section import Section, step_for
 from jax_extract.methods.stages.sphere import tilted, unit
-from jax_extract.numerics.significance import BULK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 
 _PAIR = np.array([[1, 0]])
 """The places of [x, q], for tokens that are given as q and then x."""
@@ -54,7 +54,7 @@ def enclose(sphere: Section) -> Enclosure:
         shifts = abs(sphere.pair_shifts(x, q))
         loudest = np.argmax(shifts)
         # What the gradients' own errors let through is about as large as those errors.
-        if len(sphere.hidden) and shifts[loudest] < BULK * SLACK / step:
+        if len(sphere.hidden) and shifts[loudest] < Z_USUAL * NOISE_BOUND / step:
             return Enclosure(sphere, step)
         if (smaller := _closed(sphere, x[loudest], q[loudest], step)) is None:
             return Enclosure(sphere, step)

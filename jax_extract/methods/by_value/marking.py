@@ -16,7 +16,7 @@ from jax_extract.methods.stages.packing import Packing
 from jax_extract.methods.stages.reader import Logs, Reader
 from jax_extract.methods.stages.sphere import tilted, unit
 from jax_extract.numerics.arithmetic import joined, rms
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
 _LONGEST, TRIAL_STEP = 0.4, 0.02
 """Of a step along a marker. The first leaves a token nine tenths of its length, and the second
@@ -130,5 +130,5 @@ def _slope(up: Logs, down: Logs) -> float:
     """The RMS slope between logits a trial step either way, or 0 if it is lost in the noise."""
     changes, variances = up.value - down.value, up.variance + down.variance
     changes, variances = (each[np.isfinite(variances)] for each in (changes, variances))
-    clear = np.sum(changes**2 / variances) > BULK * len(changes)
+    clear = np.sum(changes**2 / variances) > Z_USUAL * len(changes)
     return rms(changes) / (2 * TRIAL_STEP) if clear else 0.0

@@ -16,7 +16,7 @@ from jax_extract.methods.stages.mixture import find_mixture
 from jax_extract.methods.stages.reader import Reader
 from jax_extract.methods.stages.spaces import Contexts, random_contexts, require_a_head
 from jax_extract.methods.stages.sphere import tilted
-from jax_extract.numerics.significance import GROSS, SLACK
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND
 
 _CONTEXTS_A_DIRECTION = 3
 """The singular values of noise then lie within a factor of 4."""
@@ -53,12 +53,12 @@ def rough_values(enclosure: Enclosure) -> Float[np.ndarray, "heads width"]:
     _, strengths, right = np.linalg.svd(_ask(reader(rows), contexts), full_matrices=False)
     # The enclosure also holds q, x and the b_h, so its weakest directions show only noise.
     noise = strengths[3 * len(rows) // 4]
-    rows = right[strengths > SLACK * noise] @ rows
+    rows = right[strengths > NOISE_BOUND * noise] @ rows
     require_a_head(len(rows))
     # A direction with both a value and a steep score errs by the bend of the gate, which passes
     # for a head. Asked again on its own, such an error has no value, and so is gone.
     left, strengths, right = np.linalg.svd(_ask(reader(rows), contexts), full_matrices=False)
-    require_a_head(heads := int(np.sum(strengths > GROSS * noise)))
+    require_a_head(heads := int(np.sum(strengths > MISFIT_BOUND * noise)))
     span = right[:heads] @ rows
     contexts = contexts.showing(left[None, :, :heads], strengths[None, :heads])
     return find_mixture(reader(span), np.eye(heads), contexts, _EFFORT).matrix @ span

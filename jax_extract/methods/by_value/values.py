@@ -21,7 +21,7 @@ from jax_extract.methods.stages.sphere import blocks, tilted, unit
 from jax_extract.methods.stages.values import Values
 from jax_extract.model.formula import Factored
 from jax_extract.numerics.regression import regress
-from jax_extract.numerics.significance import GROSS, SLACK
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND
 
 _INSIDE, _OUTSIDE = 4, 2
 """Samples for each unknown: in the enclosure, where they are few, and along each direction."""
@@ -168,7 +168,7 @@ def _split(rows: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
 
 def _require_fit(misfit: float, heads: int) -> None:
     """Tokens in the enclosure have large scores and values, and so more than the usual noise."""
-    if not misfit < GROSS * SLACK:
+    if not misfit < MISFIT_BOUND * NOISE_BOUND:
         raise Failure(
             Status.UNEXPLAINED_RESIDUAL,
             f"The {heads} heads that were found miss the answers for one last token by "

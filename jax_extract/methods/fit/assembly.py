@@ -10,7 +10,7 @@ from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import norms
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _ENTRIES = 24
@@ -99,7 +99,7 @@ def _cut(
     entries = np.prod(np.subtract.outer(matrices.shape[1:], ranks), axis=0)
     # The difference of two sums of so many squares scatters by 2/√entries of either.
     real = np.maximum(np.sum((strengths * ~kept) ** 2, axis=1) - gone, 0)
-    real += gone * np.minimum(BULK * 2 / np.maximum(entries, 1) ** 0.5, 1)
+    real += gone * np.minimum(Z_USUAL * 2 / np.maximum(entries, 1) ** 0.5, 1)
     shares = np.sqrt(np.maximum(1 + (real - gone) / (_by_head(draws) ** 2 + TINY), 0))
     rank = ranks.max(initial=1)
     return Factored(left[..., :rank], (right * strengths[..., None])[:, :rank]), shares

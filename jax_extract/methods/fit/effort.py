@@ -8,7 +8,7 @@ from jax_extract.methods.fit import epsilon, order
 from jax_extract.methods.fit.descent import Student
 from jax_extract.methods.fit.samples import FEW_HEADS
 from jax_extract.model.estimate import Estimate
-from jax_extract.numerics.significance import BULK, SAFETY
+from jax_extract.numerics.significance import SAFETY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _FIRST = 4.5
@@ -53,10 +53,10 @@ def next_count(problem: Problem, student: Student, estimate: Estimate, first: in
     if not (student.heads and error < 1):
         return 0
     spare = view.remaining - order.cost(student.heads) - epsilon.TOKENS
-    _, values, largest = estimate.yardsticks
+    _, values, largest = estimate.reference_sizes
     noise_on_weakest = float(problem.survey.relative_noise * largest / values.min())
     outputs = min(view.box.outputs or 1, FEW_HEADS)
-    near = min(1, (BULK * noise_on_weakest / problem.tolerance) ** 2 / outputs)
+    near = min(1, (Z_USUAL * noise_on_weakest / problem.tolerance) ** 2 / outputs)
     share = _FOR_VECTORS if outputs > 1 else _FOR_ONE_NUMBER
     for_check = min(checking.most_queries(student.heads, near), share * (view.remaining + size))
     possible = spare - for_check

@@ -5,7 +5,7 @@ import numpy as np
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 TOKENS = 512
@@ -35,9 +35,9 @@ def with_better_epsilon(problem: Problem, estimate: Estimate) -> tuple[Estimate,
         epsilon = max(epsilon + unit * np.sum(slope * (odd - now)) / (np.sum(slope**2) + TINY), 0)
         error = rms(odd - now) / (np.linalg.norm(slope) + TINY)
     if (
-        abs(epsilon - norm.epsilon) < _NUDGE * unit + BULK * error
+        abs(epsilon - norm.epsilon) < _NUDGE * unit + Z_USUAL * error
         and problem.survey.relative_noise < error
     ):
         return estimate, 0.0
     better = model.but(normalisation=Norm(norm.kind, float(epsilon)))
-    return estimate.but(model=better), float(BULK * error)
+    return estimate.but(model=better), float(Z_USUAL * error)

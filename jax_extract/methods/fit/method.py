@@ -18,7 +18,7 @@ from jax_extract.methods.fit.selection import STEPS, grown
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import joined, rms
-from jax_extract.numerics.significance import BULK, GROSS, NOISE_DOUBT, SAFETY, TINY
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_MARGIN, SAFETY, TINY, Z_USUAL
 from jax_extract.survey import causes
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import NARROWEST, natural_survey
@@ -163,7 +163,7 @@ class Finishing(Fit):
 def _found(problem: Problem, start: np.ndarray) -> Student:
     """Heads that explain random samples down to the noise."""
     count = effort.first_count(problem.view.box)
-    problem.view.require(int(count / BULK))
+    problem.view.require(int(count / Z_USUAL))
     samples = asking.ask_at_random(problem, int(min(count, problem.view.remaining / 2)))
     student = Student(start, samples).descended(STEPS)
     for _ in range(_SEARCHES):
@@ -172,12 +172,12 @@ def _found(problem: Problem, start: np.ndarray) -> Student:
         count = int(min(size, problem.view.remaining / 2, most - size))
         # A search that leaves most of the misfit, or uses all of its heads, is only mimicking.
         stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
-        if _excess(problem, student) < NOISE_DOUBT or stalled or count < 1:
+        if _excess(problem, student) < NOISE_MARGIN or stalled or count < 1:
             break
         samples = joined([student.samples, asking.ask_at_random(problem, count)])
         student = Student(student.scoring, samples)
     student = Student(student.scoring, asking.tied(problem, student.samples)).descended(STEPS)
-    if not (excess := _excess(problem, student)) < GROSS:
+    if not (excess := _excess(problem, student)) < MISFIT_BOUND:
         raise Failure(
             Status.UNEXPLAINED_RESIDUAL,
             f"The best fit, with {student.heads} heads, misses the answers by {excess:.2g} times "

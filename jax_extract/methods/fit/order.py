@@ -15,7 +15,7 @@ from jax_extract.methods.fit.asking import random_pairs, token_size
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import BULK, PEAK, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 from jax_extract.survey.causes import Ordered
 from jax_extract.survey.problem import Problem
 
@@ -57,7 +57,7 @@ def longest(problem: Problem) -> int:
     if view.ask_unless_refused(trial := X[:1, [0] * length], expected=False) is None:
         length = view.longest_accepted(trial, 3)
     # Long sums round worse than the survey's, so the change must also be one that matters.
-    plain = SLACK * problem.survey.noise + problem.tolerance * problem.survey.spread
+    plain = NOISE_BOUND * problem.survey.noise + problem.tolerance * problem.survey.spread
     if rms(_moved(problem, X, length, length // 2)) > plain:
         raise Ordered(_ORDERED)
     return length
@@ -89,7 +89,7 @@ def _drifts(
         X = steering.pushed(model, X, np.array(lift), owners[:, None] == np.arange(model.heads))
     along = steering.derivatives(model, X, owners, lift)[1].reshape(model.heads, _PROBES, -1)
     # An error in a bias moves a score by itself, and one in W by the square of a token's size.
-    sizes = estimate.yardsticks[0] * min(rms(model.normalised(X)) ** 2, 1)
+    sizes = estimate.reference_sizes[0] * min(rms(model.normalised(X)) ** 2, 1)
     felt = norms(along) * sizes / _FARTHEST + TINY
     along /= np.linalg.norm(along, axis=2, keepdims=True) + TINY
 
@@ -99,7 +99,7 @@ def _drifts(
 
     found = asked(_REPEATS)
     change = _Change.of(found, problem.survey.noise)
-    if (change.size > BULK * change.scatter).any():
+    if (change.size > Z_USUAL * change.scatter).any():
         found = asked(_REPEATS**2)
         change = _Change.of(found, problem.survey.noise)
     # A slow change shows most between the halves of the longest sequence, so look harder there.
@@ -134,7 +134,7 @@ class _Change(NamedTuple):
 
     @property
     def seen(self) -> np.ndarray:
-        return self.size * (self.size > PEAK * self.scatter)
+        return self.size * (self.size > Z_RARE * self.scatter)
 
     @property
     def bound(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import scipy.linalg
 from jax_extract.methods.fit.descent import Student
 from jax_extract.methods.fit.samples import Samples
 from jax_extract.methods.fit.search import search
-from jax_extract.numerics.significance import BULK, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
 
 STEPS = 10
 """Of a descent from where Adam or the loss of a head left off. Soft heads need most of them."""
@@ -58,7 +58,7 @@ def _settled(student: Student) -> Student:
 
 def _price(samples: Samples) -> float:
     """What a head must take off the logarithm of the cost. One that fits noise takes a third."""
-    return BULK * (samples.share_fitted(1) + BULK**2 / samples.size)
+    return Z_USUAL * (samples.share_fitted(1) + Z_USUAL**2 / samples.size)
 
 
 def _score(student: Student) -> float:
@@ -71,7 +71,7 @@ def _score(student: Student) -> float:
 
 def _least_cost(samples: Samples) -> float:
     """Under this, costs differ only by the fit's own rounding."""
-    rounding = SLACK**2 * np.finfo(float).eps * samples.answers * samples.weights[:, None]
+    rounding = NOISE_BOUND**2 * np.finfo(float).eps * samples.answers * samples.weights[:, None]
     return float(np.sum(rounding**2)) + TINY
 
 

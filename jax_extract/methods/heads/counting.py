@@ -13,7 +13,7 @@ from jax_extract.engine.view import View
 from jax_extract.methods.stages.spaces import OUTPUTS_A_HEAD
 from jax_extract.methods.stages.sphere import unit
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, GROSS, SLACK
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _KNOWN_SHARE = 4  # The first last tokens span a quarter of the width, which a final norm hides.
@@ -39,10 +39,10 @@ def why_too_many(problem: Problem, view: Magnified) -> Failure:
 
     _, strengths, directions = np.linalg.svd(shifts[:-_NEW], full_matrices=False)
     noise = problem.survey.noise
-    span = directions[strengths > BULK * noise * (len(shifts) ** 0.5 + width**0.5)]
+    span = directions[strengths > Z_USUAL * noise * (len(shifts) ** 0.5 + width**0.5)]
     outside = rms(shifts[-_NEW:] - shifts[-_NEW:] @ span.T @ span)
     room = width - len(basis)
-    if len(span) < room and outside < max(GROSS * noise, rms(shifts) / SLACK**2):
+    if len(span) < room and outside < max(MISFIT_BOUND * noise, rms(shifts) / NOISE_BOUND**2):
         return Failure(
             Status.TOO_MANY_HEADS,
             f"There are too many heads: over {width // OUTPUTS_A_HEAD} in all layers, a third of "
@@ -65,4 +65,4 @@ def _feels_repeats(problem: Problem, view: Magnified, q: np.ndarray) -> bool:
     X = view.lens.size * problem.width**0.5 * q[:, None]
     one, several = raw.ask_each(X, X.repeat(3, axis=1))
     change = (several - one) @ view.lens.undo * (view.lens.size if view.lens.final else 1)
-    return bool(rms(change) > GROSS * problem.survey.noise)
+    return bool(rms(change) > MISFIT_BOUND * problem.survey.noise)

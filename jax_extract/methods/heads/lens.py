@@ -18,7 +18,7 @@ from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import BULK, NOISE_FREEDOM, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, TINY, Z_USUAL
 
 ERROR_FOR_NOISE = 2e3
 """About the error of a first reading of the heads, as a multiple of the shifts' relative noise."""
@@ -88,8 +88,8 @@ def find_lens(view: View, rng: np.random.Generator, tolerance: float | None) -> 
 
 def _climb(view: View, rng: np.random.Generator) -> _Ladder:
     """Up to where the stream's rounding hides all that is added to it, or to a cap or overflow."""
-    largest = float(ml_dtypes.finfo(view.box.dtype).max) / SLACK
-    top = min(SLACK**2 / view.box.epsilon, largest, view.domain.room / 2)
+    largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
+    top = min(NOISE_BOUND**2 / view.box.epsilon, largest, view.domain.room / 2)
     sizes = top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]
     X = Norm("rms", 0.0)(rng.standard_normal((_SEQUENCES, 3, view.width)))
     every = np.multiply.outer(sizes, np.stack([X, X[:, [2, 2, 2]]])).reshape(-1, *X.shape[1:])
@@ -111,7 +111,7 @@ def _climb(view: View, rng: np.random.Generator) -> _Ladder:
 def _final_norm(view: View, size: float, rng: np.random.Generator) -> str:
     x = Norm("layer", 0.0)(rng.standard_normal((_SEQUENCES, 1, view.width)))
     plus, minus, moved = view.ask_each(size * x, -size * x, size * (x + 1))
-    return "layer" if rms(moved - plus) < rms(plus - minus) / SLACK**2 else "rms"
+    return "layer" if rms(moved - plus) < rms(plus - minus) / NOISE_BOUND**2 else "rms"
 
 
 class _Slope(NamedTuple):
@@ -137,13 +137,13 @@ def _slope(
     offset = np.mean(plus + minus, axis=0) / 2
     stream = Norm(final, 0.0) if final else lambda x: size * x
     # Under LayerNorm the rows span one dimension fewer, which only rounding would fill.
-    matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=1 / SLACK**3)[0]
+    matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=1 / NOISE_BOUND**3)[0]
     return _Slope(matrix, rms(stream(tests) @ matrix + offset - plus) / (rms(plus - offset) + TINY))
 
 
 def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.ndarray:
     matrix, misfit = slope
-    if misfit > SLACK * noise:
+    if misfit > NOISE_BOUND * noise:
         raise Failure(
             Status.NOT_ATTENTION,
             "The answers are not linear in the last hidden state, as with probabilities, capped "
@@ -151,7 +151,7 @@ def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.n
         )
     left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
     rank = view.width - (final == "layer")
-    if not strengths[rank - 1] > BULK * max(misfit, view.box.epsilon) * rms(strengths):
+    if not strengths[rank - 1] > Z_USUAL * max(misfit, view.box.epsilon) * rms(strengths):
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
             "The answers do not show every direction of the residual stream above their noise. "
@@ -173,17 +173,20 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
         )
     # Added noise of any kind is in the scatter. Rounding that flips is under a share of this.
     shift = rms(ladder.answers[-1] - ladder.copies[-1])
-    if not shift > SLACK * ladder.scatter or not shift > rms(ladder.copies[-1]) / SLACK**6:
+    if (
+        not shift > NOISE_BOUND * ladder.scatter
+        or not shift > rms(ladder.copies[-1]) / NOISE_BOUND**6
+    ):
         return Failure(
             Status.INSUFFICIENT_PRECISION,
             "There is too little precision: tokens that are large enough for the layers to act "
             f"side by side leave the heads in the noise and rounding. {rough} Run the black box in "
             f"higher precision, with no rounding or added noise.",
         )
-    still = changes < SLACK * ladder.scatter
+    still = changes < NOISE_BOUND * ladder.scatter
     last = len(still) - int(np.append(still[::-1], False).argmin())
     # Whatever merely fades as 1/t has no such cliff.
-    cliff = still[-1] and (last == 0 or changes[last - 1] > SLACK**3 * ladder.scatter)
+    cliff = still[-1] and (last == 0 or changes[last - 1] > NOISE_BOUND**3 * ladder.scatter)
     # A post-norm block without biases has one too, once its heads are saturated. But on the way up
     # to a cap, a pre-norm block's earlier tokens fade.
     shares = norms(ladder.answers - ladder.copies) / (norms(ladder.copies) + TINY)
@@ -195,7 +198,7 @@ def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Gene
             f"reach the residual stream.",
         )
     final = _final_norm(view, top, rng) if ladder.bounded else None
-    if _slope(view, top, final, False, rng).misfit < 1 / SLACK**3:
+    if _slope(view, top, final, False, rng).misfit < 1 / NOISE_BOUND**3:
         return Failure(
             Status.NOT_ATTENTION,
             "The black box is no pre-norm block: it has no norm in front of its attention, or no "

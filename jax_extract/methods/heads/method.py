@@ -20,7 +20,7 @@ from jax_extract.model.estimate import Estimate
 from jax_extract.model.heads import HeadDifferences, hidden_direction
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey
@@ -65,7 +65,9 @@ class SideBySide(Method):
         X = rng.standard_normal((_SAMPLES, 3, view.width))
         answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
         noise = rms(answers - view.resized(_OTHER_SIZE).ask(X))
-        kind = "layer" if rms(moved - answers) < min(SLACK * noise, rms(answers) / 2) else "rms"
+        kind = (
+            "layer" if rms(moved - answers) < min(NOISE_BOUND * noise, rms(answers) / 2) else "rms"
+        )
         return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
 
     def aim(self, relative_noise: float) -> float:

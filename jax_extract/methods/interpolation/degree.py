@@ -4,9 +4,9 @@ import numpy as np
 from jaxtyping import Shaped
 
 from jax_extract.numerics.arithmetic import Real
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 
-_PIVOT = SLACK**2
+_PIVOT = NOISE_BOUND**2
 """A pivot must stand this far over the noise, which elimination amplifies up to ten times."""
 
 

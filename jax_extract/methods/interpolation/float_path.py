@@ -21,7 +21,7 @@ from jax_extract.methods.interpolation.matching import (
     match_rows,
 )
 from jax_extract.methods.interpolation.schedule import Schedule
-from jax_extract.numerics.significance import SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, TINY
 
 _ENTRIES_AT_ONCE = 2**20
 """Of the rows that are solved together: 8 MB an array."""
@@ -151,7 +151,7 @@ def _fit_row(
         # Decodings that fit far worse than the row's average are stuck; they get little say.
         misfits = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=IMPOSSIBLE) + TINY
         typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
-        distrust = 1 + misfits / (SLACK**2 * typical)
+        distrust = 1 + misfits / (NOISE_BOUND**2 * typical)
         left = jnp.nan_to_num(left)
         normal = jnp.sum(jnp.sum(left[:, 1:, None] * left[:, None], axis=0) / distrust, axis=-1)
         change = least_squares(normal[:, 1:], normal[:, :1])[0][:, 0]

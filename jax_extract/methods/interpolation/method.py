@@ -17,7 +17,7 @@ from jax_extract.methods.interpolation.schedule import Schedule
 from jax_extract.methods.interpolation.solving import answer_noise, run_schedule
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import log10
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.identities import has_biases
 from jax_extract.survey.problem import Problem
 
@@ -146,7 +146,7 @@ def _blame_precision(
     problem: Problem, estimate: Estimate | None, failure: Failure, heads: int
 ) -> Failure:
     """A model that the method itself trusted keeps its verdict; any other lacked digits."""
-    trusted = estimate is not None and estimate.error < problem.tolerance / SLACK**2
+    trusted = estimate is not None and estimate.error < problem.tolerance / NOISE_BOUND**2
     exact = problem.view.box.digits is not None
     if exact and trusted and failure.status is Status.UNEXPLAINED_RESIDUAL:
         return failure

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.methods.isolation.maps import Map
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 
 _SIGN_PATTERNS, _RANDOM_POINTS = 48, 1024
 """Candidates of each kind. They cost no query, and the best hardly improves beyond these."""
@@ -57,7 +57,7 @@ def find_centre(
     # A weaker head needs more distance for the same saturation.
     needs = np.array([max(1.0, own.gain / other.gain) ** 0.5 for other in others])
     # So does one that is nearly parallel, or whose map is rough beside an even share of the radius.
-    doubts = SLACK * np.array([other.doubt(radius / width**0.5) for other in others])
+    doubts = NOISE_BOUND * np.array([other.doubt(radius / width**0.5) for other in others])
     roughness = 2 * doubts * len(others) ** 0.5 / radius
     needs *= np.minimum(np.maximum(1 / sines, roughness), _MOST_FAVOUR)
     if others:

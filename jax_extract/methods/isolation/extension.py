@@ -17,7 +17,7 @@ from jax_extract.methods.refine import fitting
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.numerics import gauss_newton as solver
-from jax_extract.numerics.significance import BULK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _ENTRIES_AT_ONCE = 2**21
@@ -97,7 +97,7 @@ def extend(
     parts = variances[:, :, :width].sum(axis=2), variances[:, :, -2], variances[:, :, -1]
     # Each stage inherits the errors of those before, which its own residual does not show.
     return Estimate(
-        whole, Errors.even(width, *(BULK * np.sqrt(part.sum(axis=1)) for part in parts))
+        whole, Errors.even(width, *(Z_USUAL * np.sqrt(part.sum(axis=1)) for part in parts))
     )
 
 
@@ -125,7 +125,7 @@ def _solve_all(setting: _Setting, known: _Heads, rows: np.ndarray, columns: np.n
                 shaped = solved.reshape(len(pending), len(table), rows.shape[1], columns.shape[1])
                 table[:, at[0][:, :, None], at[1][:, None, :]] = shaped.swapaxes(0, 1)
             typical = min(typical, np.quantile(misfits, 0.25))  # At least a quarter converge.
-            pending = pending[~(misfits < SLACK * typical)]
+            pending = pending[~(misfits < NOISE_BOUND * typical)]
             if len(pending) == 0:
                 break
     return heads

@@ -57,7 +57,7 @@ class Head:
     def needs_a_table(self, aim: float) -> bool:
         """Whether W would miss the aim even if mended. A table is dear, so less margin is kept."""
         sharp = self.estimate(blind=False)
-        return bool(sharp.scoring_errors[0] / sharp.yardsticks[0][0] * SAFETY**0.5 > aim)
+        return bool(sharp.scoring_errors[0] / sharp.reference_sizes[0][0] * SAFETY**0.5 > aim)
 
     def needs_mending(self, aim: float) -> bool:
         """Whether the head is short of the aim in a way that another mask would help."""

@@ -21,7 +21,7 @@ from jax_extract.model.estimate import Estimate
 from jax_extract.model.formula import Factored
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norm, norms, rms
-from jax_extract.numerics.significance import BULK, PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.scale import find_scale
 
@@ -67,7 +67,7 @@ async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | Non
     residual = Residual(problem.view, known.model)
     # Tokens this large saturate the known heads, so the errors in their W do not leak in.
     growth = np.clip(_SCORE_ERROR / known.error, 1, _MOST_SATURATED)
-    size = min(survey.scale * growth, problem.view.domain.room / BULK)
+    size = min(survey.scale * growth, problem.view.domain.room / Z_USUAL)
 
     async def slopes(u: np.ndarray) -> np.ndarray:
         """Each u goes with whichever of a few q keeps it furthest from the known heads' steps."""
@@ -79,15 +79,17 @@ async def read_uniform_head(problem: Problem, known: Estimate) -> Estimate | Non
 
     pilot = np.resize(geometry.basis(rng, width), (PILOT, width))
     first, second = await together.gather([slopes(pilot), slopes(pilot)])
-    if not SLACK * rms(first - second) < rms(first):
+    if not NOISE_BOUND * rms(first - second) < rms(first):
         return None
     corners = geometry.simplex(rng, width)
     v = corners.T @ await slopes(corners) / (width + 1)
     error = max(rms(first - pilot @ v), survey.relative_noise * norm(v))
-    if not SLACK * error < norm(v):
+    if not NOISE_BOUND * error < norm(v):
         return None
     # The fit's own misfit must not excuse a residual that is not really linear.
-    error = min(error, SLACK * (norm(known.errors.norms(width)[2]) + survey.noise / survey.scale))
+    error = min(
+        error, NOISE_BOUND * (norm(known.errors.norms(width)[2]) + survey.noise / survey.scale)
+    )
     return Estimate.of_head(
         Factored(np.zeros((1, width, 1)), np.zeros((1, 1, width + 1))), v, (0, 0, error)
     )
@@ -103,7 +105,9 @@ async def values_cancel(problem: Problem, known: Estimate) -> bool:
         return False
     soft, hard = await together.gather(residual.ask(K * u, q) for K in (1, _MOST_SATURATED))
     # Medians, since a probe that falls between the two heads' steps shows a whole v.
-    least = SLACK * max(np.median(abs(hard)) / _MOST_SATURATED * SLACK, problem.survey.noise)
+    least = NOISE_BOUND * max(
+        np.median(abs(hard)) / _MOST_SATURATED * NOISE_BOUND, problem.survey.noise
+    )
     return bool(np.median(abs(soft)) > least)
 
 
@@ -120,14 +124,16 @@ def fit_leftovers(problem: Problem, known: Estimate) -> tuple[Estimate | None, f
 
     noise = max(problem.survey.relative_noise, known.error)
     domain = Domain(len(core), view.domain.radius / 2)  # Half is left for the extension's moves.
-    scale = find_scale(restricted, domain, noise / SLACK, problem.rng)
+    scale = find_scale(restricted, domain, noise / NOISE_BOUND, problem.rng)
     residual = Residual(view, known.model)
     fits = _fit_core(_sample_core(problem, residual, known, core, scale), scale, problem.rng)
     # Any misfit draws a fit into close pairs, but only real ones explain so much more.
     leaps = (b for a, b in itertools.pairwise(fits) if b.misfit * _LEAP < a.misfit)
     gap = min((_closest_gap(fit.estimate.model) for fit in leaps), default=1.0)
     if not (
-        fits and fits[-1].misfit < PEAK and fits[-1].estimate.with_uniform_heads().error < 1 / SLACK
+        fits
+        and fits[-1].misfit < Z_RARE
+        and fits[-1].estimate.with_uniform_heads().error < 1 / NOISE_BOUND
     ):
         return None, gap
     return extend(problem, residual, frame, fits[-1].estimate, scale), gap
@@ -173,9 +179,9 @@ def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> list[
     best, misfits = random_heads(0), [rms(samples.answers / samples.noise)]
     series: list[Fit] = []
     idle = 0
-    while misfits[-1] >= PEAK and best.heads < _MOST_HEADS:
+    while misfits[-1] >= Z_RARE and best.heads < _MOST_HEADS:
         fits: list[Fit] = []
-        while len(fits) < _STARTS and not (fits and fits[-1].misfit < PEAK):
+        while len(fits) < _STARTS and not (fits and fits[-1].misfit < Z_RARE):
             grown = _grown(best, random_heads(1), len(fits) % 2 == 1, rng)
             start = grown if len(fits) < _GROWN else random_heads(best.heads + 1)
             fits.append(fitting.fit(start, samples, steps=_STEPS, damping=_RANDOM_START))
@@ -185,11 +191,11 @@ def _fit_core(samples: Samples, scale: float, rng: np.random.Generator) -> list[
         fit = min(fits, key=lambda each: each.misfit)
         for _ in range(_MIRRORED_STARTS):
             redrawn = _with_mirror_redrawn(fit.estimate.model, random_heads(1))
-            if fit.misfit < PEAK or redrawn is None:
+            if fit.misfit < Z_RARE or redrawn is None:
                 break
             again = _soft_first(redrawn, samples)
             fit = min(fit, again, key=lambda each: each.misfit)
-        series.append(_pruned(fit, samples) if fit.misfit < PEAK else fit)
+        series.append(_pruned(fit, samples) if fit.misfit < Z_RARE else fit)
         best, misfits = fit.estimate.model, [*misfits, fit.misfit]
         idle = idle + 1 if fit.estimate.error > 1 else 0  # Heads that mean nothing only fit more.
         if idle > 1 or (len(misfits) > 3 and not fit.misfit < _PROGRESS * misfits[-3]):
@@ -202,9 +208,9 @@ def _grown(heads: Attention, fresh: Attention, copied: bool, rng: np.random.Gene
     scoring = fresh.scoring
     if heads.heads and copied:
         factor = rng.choice([-1.0, 0.4, 2.5])  # Mirrored, weaker or stronger.
-        scoring = factor * heads.scoring[rng.integers(heads.heads)] + scoring / (2 * SLACK)
+        scoring = factor * heads.scoring[rng.integers(heads.heads)] + scoring / (2 * NOISE_BOUND)
     return canonical.joined(
-        heads, Attention(scoring[:, :, :-1], fresh.v / SLACK, w=scoring[:, :, -1])
+        heads, Attention(scoring[:, :, :-1], fresh.v / NOISE_BOUND, w=scoring[:, :, -1])
     )
 
 
@@ -212,8 +218,8 @@ def _with_mirror_redrawn(heads: Attention, fresh: Attention) -> Attention | None
     """With ± a faint `fresh` scoring in place of that of a pair (W, −W). None if there is none."""
     sizes, scoring = norms(heads.scoring), heads.scoring.copy()
     for g, h in itertools.combinations(range(heads.heads), 2):
-        if BULK * norm(scoring[g] + scoring[h]) < sizes[g]:
-            scoring[[g, h]] = np.multiply.outer([1, -1], fresh.scoring[0] / SLACK)
+        if Z_USUAL * norm(scoring[g] + scoring[h]) < sizes[g]:
+            scoring[[g, h]] = np.multiply.outer([1, -1], fresh.scoring[0] / NOISE_BOUND)
             return canonical.replace(heads, W=scoring[:, :, :-1], w=scoring[:, :, -1])
     return None
 
@@ -234,7 +240,9 @@ def _pruned(fit: Fit, samples: Samples) -> Fit:
     """Drop any head that the fit can do without: it was a copy, or had no value."""
     model = fit.estimate.model
     # Only a head whose own error is large can be spare.
-    for h in np.flatnonzero(~(fit.estimate.head_errors < 1 / SLACK**2)) if model.heads > 1 else ():
+    for h in (
+        np.flatnonzero(~(fit.estimate.head_errors < 1 / NOISE_BOUND**2)) if model.heads > 1 else ()
+    ):
         rest = model.of_heads(np.arange(model.heads) != h)
         start = canonical.replace(rest, skip=model.skip + model.v[h])
         smaller = fitting.fit(start, samples, steps=_STEPS // 2, damping=_RANDOM_START)

@@ -16,10 +16,10 @@ from jax_extract.methods.isolation.residual import PILOT, Residual
 from jax_extract.methods.isolation.steps import Step, hard_size, sweep
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, PEAK, SAFETY, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, SAFETY, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 
-ASTRAY = BULK * SAFETY
+ASTRAY = Z_USUAL * SAFETY
 """How many times its measured error a map may be off: that error is a rough figure itself."""
 
 MASKABLE = 3e-3
@@ -85,7 +85,7 @@ class Map:
         """How far a step is from this head's, in units of what their errors allow."""
         reach = rms(step.q) + self.origin + abs(self.constant) / self.gain
         blur = step.blur * (rms(step.along) + reach + abs(step.along @ self.normal) / self.gain)
-        return float(abs(self.distance(step.q)) / (ASTRAY * self.error * reach + PEAK * blur))
+        return float(abs(self.distance(step.q)) / (ASTRAY * self.error * reach + Z_RARE * blur))
 
     def gap(self, other: "Map") -> float:
         """How far two maps' steps are apart, in angle or in place, whatever their signs."""
@@ -178,7 +178,7 @@ async def _measure(problem: Problem, residual: Residual, z: np.ndarray, step: St
     # A score carries the rounding of q times K, so K is lowered as far as the neighbours allow.
     quiet = _quiet_rungs((upper + lower)[rung:] / 2)
     wanted = min(survey.relative_noise / _SMOOTH, step.gap / _UNDER_GAP) / half_width
-    widening = max(1, min(K / (BULK * ladder[rung + quiet]), wanted))
+    widening = max(1, min(K / (Z_USUAL * ladder[rung + quiet]), wanted))
     K, usual = K / widening, half_width * widening * rms(step.along)
 
     pilot = problem.rng.standard_normal((PILOT, width))
@@ -187,14 +187,17 @@ async def _measure(problem: Problem, residual: Residual, z: np.ndarray, step: St
         moved = await scores(K, step.q + size * np.concatenate([pilot, 0 * pilot[:1]]))
         return moved[:-1] - moved[-1]
 
-    unit = await fit_size(changes, usual / PEAK, 1, np.inf)
+    unit = await fit_size(changes, usual / Z_RARE, 1, np.inf)
     # A group of proportional heads bends its scores by their square, so probes are kept as small
     # as the noise allows: then its map comes out affine too. Close steps need every digit.
     noise = survey.relative_noise * (
         rms(step.q) / unit + survey.spread / survey.scale / abs(height)
     )
-    target = min(_SPAN / BULK, BULK * SLACK * noise**0.5 if step.gap > SLACK * CLOSE else np.inf)
-    size = min(target * unit, PEAK * usual)
+    target = min(
+        _SPAN / Z_USUAL,
+        Z_USUAL * NOISE_BOUND * noise**0.5 if step.gap > NOISE_BOUND * CLOSE else np.inf,
+    )
+    size = min(target * unit, Z_RARE * usual)
 
     corners = geometry.simplex(problem.rng, width)
     around = await scores(K, step.q + size * np.concatenate([corners, pilot]))

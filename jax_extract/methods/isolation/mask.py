@@ -26,7 +26,7 @@ from jax_extract.methods.isolation.residual import PILOT, Residual
 from jax_extract.methods.isolation.values import Values
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.significance import BULK, PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _BILINEAR_RMS, _LINEAR_RMS = 0.65, 0.35
@@ -128,17 +128,17 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
     """
     rng, width, own, centre = problem.rng, problem.width, site.own, site.centre
     # No y may cover half the clearance: not at a normal peak, nor at its whole length.
-    room = centre.clearance / min(2 * PEAK, _WIDER * width**0.5)
+    room = centre.clearance / min(2 * Z_RARE, _WIDER * width**0.5)
     y_size = min(room, max(rms(centre.q), min(1, own.gain**-0.5)))
     x_size = _BILINEAR_RMS / (y_size * own.gain)
     misfit = math.inf
     for attempt in range(_DEEPENINGS):
         K = _depth(problem, site, x_size, y_size) * deeper * _DEEPER**attempt
-        if K + BULK * (x_size + rms(centre.q)) > problem.view.domain.room:
+        if K + Z_USUAL * (x_size + rms(centre.q)) > problem.view.domain.room:
             return None
         u, q = Side(K * site.z, x_size, np.zeros(width)), Side(centre.q, y_size, K * own.normal)
         mask = await _recentred(Mask(residual, site.values, u, q), centre.margin)
-        if mask and K * own.gain * own.error * y_size > _LINEAR_RMS / BULK:  # Too rough for K.
+        if mask and K * own.gain * own.error * y_size > _LINEAR_RMS / Z_USUAL:  # Too rough for K.
             q = await _with_steep_y(mask, own.error, rng)
             mask = await _recentred(mask.but(q=q), centre.margin)
         if mask is None:
@@ -146,7 +146,7 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
         tested, u = await gather([_test_profile(problem, mask), _with_steep_x(mask, rng)])
         if isinstance(tested, float):
             # A leak fades with depth. A misfit that stays as it was is that of a group of heads.
-            if abs(tested - misfit) < tested / SLACK:
+            if abs(tested - misfit) < tested / NOISE_BOUND:
                 return None
             misfit = tested
             continue
@@ -162,18 +162,20 @@ async def open_mask(problem: Problem, residual: Residual, site: Site, deeper: fl
 def _depth(problem: Problem, site: Site, x_size: float, y_size: float) -> float:
     """The K at which no probe brings another head's score within noise of mattering."""
     own, centre, rise = site.own, site.centre, site.values.rise
-    saturation = BULK - math.log(problem.survey.relative_noise)  # A leak of 5% of the noise.
+    saturation = Z_USUAL - math.log(problem.survey.relative_noise)  # A leak of 5% of the noise.
     # x·b(q) is a normal draw at the leak test's size, and y takes up to half of z·b(q).
     needs = [
         (
             saturation
-            + (PEAK + 1) * x_size * (other.gain * (rms(centre.q) + y_size) + abs(other.constant))
+            + (Z_RARE + 1) * x_size * (other.gain * (rms(centre.q) + y_size) + abs(other.constant))
         )
         / (other.gain * abs(other.distance(centre.q)) / 2)
         for other in site.others
     ]
-    steady = 2 * PEAK * x_size * np.linalg.norm(rise) / abs(site.z @ rise)  # u·v must not halve.
-    crossing = 2 * PEAK / (own.gain * centre.margin)  # The head's own step must fit in the margin.
+    steady = 2 * Z_RARE * x_size * np.linalg.norm(rise) / abs(site.z @ rise)  # u·v must not halve.
+    crossing = (
+        2 * Z_RARE / (own.gain * centre.margin)
+    )  # The head's own step must fit in the margin.
     return max([*needs, steady, crossing, rms(centre.q)])
 
 
@@ -216,14 +218,16 @@ async def _test_profile(problem: Problem, mask: Mask) -> Mask | float:
     slope, intercept = np.polyfit(places, scores, 1)
     fitted = slope * places + intercept
     # The steep direction is known to far better than a factor of two.
-    if not (0.5 < slope < 2 and rms(scores - fitted) < SLACK * noise and mask.noise < _ROUGHEST):
+    if not (
+        0.5 < slope < 2 and rms(scores - fitted) < NOISE_BOUND * noise and mask.noise < _ROUGHEST
+    ):
         return float(rms(scores - fitted))
     shares = doubled / (u @ mask.values.rise)
     # Saturated and uniform heads add a constant, which the deviation ignores.
     misfits = {sign: np.std(shares - sign * expit(sign * fitted - math.log(2))) for sign in (1, -1)}
     sign = min(misfits, key=misfits.__getitem__)
     # A share has a quarter of its score's noise.
-    if not misfits[sign] < min(SLACK * noise / 4, misfits[-sign] / BULK):
+    if not misfits[sign] < min(NOISE_BOUND * noise / 4, misfits[-sign] / Z_USUAL):
         return float(misfits[sign])
     return mask.but(sign=sign)
 
@@ -290,4 +294,6 @@ async def _leaks(mask: Mask, rng: np.random.Generator) -> bool:
         mask.scores(u.centre + sign * x, points) for sign in (1, 0, -1)
     )
     bend = as_at_zero(out + back - 2 * middle, np.maximum(abs(out), abs(back)))
-    return bool(rms(bend) > BULK * SLACK * mask.noise)  # A bend has 2.4 times a score's noise.
+    return bool(
+        rms(bend) > Z_USUAL * NOISE_BOUND * mask.noise
+    )  # A bend has 2.4 times a score's noise.

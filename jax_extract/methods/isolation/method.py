@@ -21,7 +21,7 @@ from jax_extract.methods.isolation.rounds import Findings, require_room, run_rou
 from jax_extract.methods.refine.polish import is_cheap, polish
 from jax_extract.methods.refine.values import read_values
 from jax_extract.model.estimate import Estimate
-from jax_extract.numerics.significance import SAFETY, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, SAFETY
 from jax_extract.survey.cap import find_cap
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.scale import find_scale
@@ -141,7 +141,7 @@ def _recover(problem: Problem) -> Iterator[Estimate]:
             whole.model.heads == len(findings.heads) and findings.hiding and not whole.diagnostics
         )
         unlucky = whole.error > _CREDIBLE or (missed and not _explains(problem, whole))
-        clean = problem.survey.relative_noise < _ROUGH / SLACK
+        clean = problem.survey.relative_noise < _ROUGH / NOISE_BOUND
         if not (clean and is_cheap(len(findings.heads), problem.width) and unlucky):
             return
 
@@ -233,7 +233,9 @@ def _refined(problem: Problem, estimate: Estimate) -> Estimate:
 
 def _explains(problem: Problem, estimate: Estimate) -> bool:
     """The final check's own test, with room to spare, on queries that count as recovery."""
-    return max(checking.glance(problem.during("residual"), estimate).excess.values()) < SLACK / 2
+    return (
+        max(checking.glance(problem.during("residual"), estimate).excess.values()) < NOISE_BOUND / 2
+    )
 
 
 @functools.cache

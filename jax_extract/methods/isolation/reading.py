@@ -13,7 +13,7 @@ from jax_extract.methods.isolation.table import amplification, blind_error, read
 from jax_extract.methods.isolation.values import read_values
 from jax_extract.methods.refine import polish
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.significance import BULK, SAFETY, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, SAFETY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _USELESS = 0.1
@@ -48,11 +48,11 @@ async def read(problem: Problem, residual: Residual, visit: Visit) -> Reading:
         (own, centre.margin),
         *((other, abs(other.distance(centre.q))) for other in others),
     ]
-    placed = all(SLACK * each.doubt(rms(centre.q)) < distance for each, distance in distances)
-    if not placed or BULK * norm(centre.q) > problem.view.domain.radius:
+    placed = all(NOISE_BOUND * each.doubt(rms(centre.q)) < distance for each, distance in distances)
+    if not placed or Z_USUAL * norm(centre.q) > problem.view.domain.radius:
         return Reading()
     values = await read_values(problem, residual.during("values"), z, own, centre)
-    if values is None or not abs(z @ values.rise) > SLACK * values.error:
+    if values is None or not abs(z @ values.rise) > NOISE_BOUND * values.error:
         return Reading()
     site = Site(z, own, others, centre, values)
     mask = await open_mask(problem, residual.during("masks"), site, deeper=2.0 ** (number // 2))
@@ -77,7 +77,7 @@ async def read(problem: Problem, residual: Residual, visit: Visit) -> Reading:
 
 def _expected(mask: Mask, own: Map) -> float:
     """The sharp error of a reading. Over a table, the noise is some three times the centre's."""
-    return BULK * mask.noise * amplification(mask, len(own.normal)) / own.gain
+    return Z_USUAL * mask.noise * amplification(mask, len(own.normal)) / own.gain
 
 
 def _deserves_a_better_z(problem: Problem, mask: Mask, site: Site, number: int) -> bool:
@@ -91,7 +91,7 @@ def _deserves_a_better_z(problem: Problem, mask: Mask, site: Site, number: int) 
     shortfall = expected * SAFETY / problem.aim
     if not polish.is_cheap(len(site.others) + 1, len(v)):
         return bool(shortfall > 1)
-    if BULK * shortfall * height > 1:
+    if Z_USUAL * shortfall * height > 1:
         return False  # One head in four has a height under a third, so a polish will come anyway.
     # A head that is too blind to mask by must be sought again anyway, so waiting costs nothing.
     return bool(shortfall > 1 or blind_error(mask, expected, len(v)) > MASKABLE)

@@ -25,7 +25,7 @@ from jax_extract.methods.isolation.residual import Residual
 from jax_extract.methods.refine import polish
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.significance import SAFETY, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, SAFETY
 from jax_extract.survey.problem import Problem
 
 _WEAK = 10
@@ -82,14 +82,14 @@ class Findings(Immutable):
     @property
     def close(self) -> bool:
         """Whether two heads seem to be close."""
-        return self.gap < SLACK * CLOSE
+        return self.gap < NOISE_BOUND * CLOSE
 
     def rough(self, problem: Problem) -> list[int]:
         """The heads to visit again: those short of the aim, unless a polish would serve better."""
         # Close heads must also be known to well within their gap, which no polish achieves.
-        aim = min(problem.aim, self.gap / SLACK) if self.close else problem.aim
+        aim = min(problem.aim, self.gap / NOISE_BOUND) if self.close else problem.aim
         if self.hiding:  # What is hidden will be sought in the residual, where errors are noise.
-            aim = min(aim, max(_FOR_LEFTOVERS, SLACK**3 * problem.survey.relative_noise))
+            aim = min(aim, max(_FOR_LEFTOVERS, NOISE_BOUND**3 * problem.survey.relative_noise))
         # A model that can be polished reads no table twice, so only mending is worth a visit.
         cheap = polish.is_cheap(len(self.heads) + self.unread, problem.width)
         short = [
@@ -171,7 +171,7 @@ def _trusted_maps(findings: Findings, z: np.ndarray) -> dict[Map, int]:
     normals = np.array([each.normal / each.gain for each in maps]).reshape(len(maps), len(z))
     sines = np.sqrt(abs(1 - (normals @ normals.T) ** 2)) + np.eye(len(maps)) + (len(z) == 1)
     # Close heads leave less margin. Steps on a line are some hundred times closer by chance.
-    room = np.minimum(SAFETY * sines.min(axis=1, initial=1), min(1, SLACK**2 * findings.gap))
+    room = np.minimum(SAFETY * sines.min(axis=1, initial=1), min(1, NOISE_BOUND**2 * findings.gap))
     return {own: h for h, own in enumerate(maps) if own.error < MASKABLE * room[h]}
 
 

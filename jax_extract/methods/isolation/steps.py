@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jax_extract.common import limits
 from jax_extract.methods.isolation.residual import Residual
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.problem import Problem
 
 _HARDNESS = (1e9, 1e13)
@@ -81,16 +81,18 @@ async def sweep(problem: Problem, residual: Residual, z: np.ndarray, fine: bool)
         K = hard_size(problem, line(places))
         return await residual.ask(K[:, None] * z, line(places)) / K
 
-    places = _GRID[np.linalg.norm(line(_GRID), axis=1) < domain.radius / SLACK]  # Room for u.
+    places = _GRID[np.linalg.norm(line(_GRID), axis=1) < domain.radius / NOISE_BOUND]  # Room for u.
     if len(places) < 2:
         return []
     heights = await levels(places)
     softness = survey.scale**2 / (size * hard_size(problem, start))
-    finest = max(min(3 * SLACK * survey.relative_noise, _ROUGHEST), SLACK * softness)
+    finest = max(min(3 * NOISE_BOUND * survey.relative_noise, _ROUGHEST), NOISE_BOUND * softness)
     coarsest = finest if fine else max(finest, _ORDINARY)
     # A jump takes two answers. Rounding to digits is coarser for the highest of them.
     threshold = (
-        2 * SLACK * max(survey.noise / survey.scale, survey.relative_noise * abs(heights).max())
+        2
+        * NOISE_BOUND
+        * max(survey.noise / survey.scale, survey.relative_noise * abs(heights).max())
     )
     while True:
         lows, highs = _runs(abs(np.diff(heights)) > threshold)
@@ -138,7 +140,7 @@ def _runs(jumps: np.ndarray) -> np.ndarray:
 def _wide(places: np.ndarray, heights: np.ndarray, low: int, high: int, blur: float) -> np.ndarray:
     """The intervals of a run to cut. The tails of a soft step are left once they are narrow."""
     widths, jumps = np.diff(places[low : high + 1]), abs(np.diff(heights[low : high + 1]))
-    tail = (widths < _ORDINARY) & (jumps < jumps.sum() / SLACK)
+    tail = (widths < _ORDINARY) & (jumps < jumps.sum() / NOISE_BOUND)
     return low + np.flatnonzero((widths > blur) & ~tail)
 
 

@@ -18,7 +18,7 @@ from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import SLACK
+from jax_extract.numerics.significance import NOISE_BOUND
 
 _SPARE_COLUMNS = 6
 """Columns beyond the rank. With p of them, noise in the column space grows by √(rank/(p−1))."""
@@ -65,7 +65,7 @@ async def read_head(mask: Mask, rng: np.random.Generator) -> Head | None:
     shared = rms(as_at_zero(misses[:, 0], larger))
     # The prediction itself rounds K·z·b(q), in float64.
     noise = max(mask.noise, np.finfo(float).eps * np.linalg.norm(mask.q.steep) * rms(fresh_q))
-    if not max(misfit / noise, shared / mask.whole_noise) < _SPREAD * SLACK:
+    if not max(misfit / noise, shared / mask.whole_noise) < _SPREAD * NOISE_BOUND:
         return None
     sharp = max(misfit, mask.noise) * amplification(mask, rank)
     normal = mask.q.steep / np.linalg.norm(mask.q.steep)
@@ -104,7 +104,7 @@ async def _row_is_affine(
     )
     misfit = rms(held_out - row.mean() - fresh @ (y.T @ row) / len(y))
     # A row with a saturated score proves nothing either way.
-    return bool(misfit < _SPREAD * SLACK * mask.whole_noise or abs(row).max() > 2 * READABLE)
+    return bool(misfit < _SPREAD * NOISE_BOUND * mask.whole_noise or abs(row).max() > 2 * READABLE)
 
 
 async def _read_table(
@@ -123,7 +123,7 @@ async def _read_table(
         # Noise alone gives singular values up to this. Real noise can be a few times the pilot's.
         floor = mask.noise * sum(side**0.5 for side in columns.shape)
         least = strengths[: width - 1][-1]  # Centring leaves one dimension fewer.
-        rank = int(np.sum(strengths > _SPREAD * np.clip(least, floor, SLACK * floor)))
+        rank = int(np.sum(strengths > _SPREAD * np.clip(least, floor, NOISE_BOUND * floor)))
 
     # Each row of `mix` sums to 1, so that its token keeps the centre and with it the mask.
     space = space[:, : max(rank, 1)]

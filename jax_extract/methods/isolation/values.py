@@ -16,7 +16,7 @@ from jax_extract.methods.isolation.residual import PILOT, Residual
 from jax_extract.methods.isolation.steps import hard_size
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _WIDER = 2.5
@@ -48,7 +48,7 @@ async def read_values(
     width, rng = len(z), problem.rng
     sides = centre.q + np.outer([-0.5, 0.5], own.normal * centre.margin / own.gain)
     # x·b(q) must not undo z·b(q), which is half the margin, even at the pilot's peak.
-    reach = PEAK * _WIDER * (2 * rms(sides) + abs(own.constant) / own.gain)
+    reach = Z_RARE * _WIDER * (2 * rms(sides) + abs(own.constant) / own.gain)
     spread = min(_WIDEST, centre.margin / reach)
     noise = 2 * problem.survey.noise / problem.survey.scale  # Of a level, with the linear part's.
     corners = geometry.centred_basis(rng, z)
@@ -64,13 +64,15 @@ async def read_values(
             await levels(_WIDER * spread * np.concatenate([pilot, -pilot])), 2, axis=1
         )
         # The range of a sum of two levels: twice a peak, either way.
-        if np.ptp(out + back, axis=1).max() < 2 * PEAK * SLACK * noise * (1 + _WIDER * spread):
+        if np.ptp(out + back, axis=1).max() < 2 * Z_RARE * NOISE_BOUND * noise * (
+            1 + _WIDER * spread
+        ):
             found = await levels(spread * np.concatenate([corners, pilot]))
             measured, held_out = np.split(found, [width], axis=1)
             means = measured.mean(axis=1, keepdims=True)
             gradients = (means * z + (measured - means) @ corners / spread) / width
             misfit = rms(held_out - (gradients @ (z + spread * pilot).T))
-            if misfit < BULK * SLACK * noise:
+            if misfit < Z_USUAL * NOISE_BOUND * noise:
                 error = 2**0.5 * max(misfit, problem.view.box.epsilon * rms(measured)) / spread
                 return Values(gradients[0], gradients[1] - gradients[0], error)
         spread /= _NARROWING

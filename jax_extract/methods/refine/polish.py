@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax_extract.checking import frames
-from jax_extract.checking.probes import telling_sizes
+from jax_extract.checking.probes import informative_sizes
 from jax_extract.engine import queries
 from jax_extract.methods.refine import fitting
 from jax_extract.methods.refine.fitting import Fit, Samples
@@ -105,7 +105,7 @@ def sample(problem: Problem, estimate: Estimate, count: int) -> Samples:
     noise = np.empty(count)
     for k, frame in enumerate(every):
         at = np.arange(k, count, len(every))
-        sizes = telling_sizes(estimate.rescaled(frame).model, frames.scale_in(problem, frame))
+        sizes = informative_sizes(estimate.rescaled(frame).model, frames.scale_in(problem, frame))
         sizes = sizes[rng.integers(model.heads, size=len(at))]
         sizes[:, 0] *= rng.choice(_DEPTHS, len(at))
         plain = at < linear

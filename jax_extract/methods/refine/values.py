@@ -15,7 +15,7 @@ import scipy.linalg
 
 from jax_extract import checking
 from jax_extract.checking import frames
-from jax_extract.checking.probes import telling_sizes
+from jax_extract.checking.probes import informative_sizes
 from jax_extract.common import limits
 from jax_extract.methods.base import Extension
 from jax_extract.model import canonical
@@ -97,7 +97,7 @@ def _sequences(
     tokens = _SATURATED * max(scale * growth, 1) * simplex(rng, model.width)[:, None]
     X = rng.standard_normal((count, _LENGTH, model.width))
     if model.heads:
-        u, q = telling_sizes(model, scale)[rng.integers(model.heads, size=count)].T
+        u, q = informative_sizes(model, scale)[rng.integers(model.heads, size=count)].T
         soft = (np.arange(count) % 2 == 0) & (frame is None and _has_alike_heads(model))
         X[:, -1] *= q[:, None]
         depths = np.where(soft, _SOFT, _SATURATED * growth)

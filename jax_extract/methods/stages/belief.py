@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.kernels import summed
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
 _DISTANCES_AVERAGED = 8
 """An error that near distances hide can show at others, so errors are averaged over this many."""
@@ -133,14 +133,14 @@ class Belief(NamedTuple):
 
     def fitted(self, blocks: Sequence[Block], aims: np.ndarray) -> np.ndarray:
         """The likeliest factors. Scores far better than the `aims` would only slow the descent."""
-        root = _root(self.precision + self.told(blocks, aims / BULK))
+        root = _root(self.precision + self.told(blocks, aims / Z_USUAL))
         # The first step has length 1, and this makes that about right.
-        root *= np.sqrt(self.unknowns @ (BULK * self.errors / aims) ** 2) / BULK
+        root *= np.sqrt(self.unknowns @ (Z_USUAL * self.errors / aims) ** 2) / Z_USUAL
         values = [np.inf]
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
             change = flat.reshape(self.factors.shape) @ root
-            misfit, slopes = self._misfit(self.factors + change, blocks, aims / BULK)
+            misfit, slopes = self._misfit(self.factors + change, blocks, aims / Z_USUAL)
             pull = change @ self.precision
             value = misfit.sum() + np.vdot(change, pull)
             return value, np.ravel(2 * (slopes + pull) @ root.swapaxes(2, 3))

@@ -14,7 +14,7 @@ from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import triangle
-from jax_extract.numerics.significance import BULK, PEAK, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 
 _JUMP = 30.0
 """A bias that no answer has shown is taken to be that of its neighbours, give or take this. A
@@ -105,11 +105,11 @@ def fit_biases(
     key, table = every[:, : rank if angles.any() else 0], every[:, rank + 1 :]
     line = table @ np.arange(1, reach)[:, None]
     fullest, linear = _solve(triangles, key, table), _solve(triangles, key, line)
-    scale = np.maximum(fullest.misfit / np.maximum(freedom - fullest.unknowns, 1), 1 / BULK)
+    scale = np.maximum(fullest.misfit / np.maximum(freedom - fullest.unknowns, 1), 1 / Z_USUAL)
 
     def improves(fuller: _Solution, simpler: _Solution) -> bool:
         # The noise of a long sequence is only inferred, from the few outputs that are to spare.
-        by_chance = SLACK * scale * (fuller.unknowns - simpler.unknowns + PEAK**2)
+        by_chance = NOISE_BOUND * scale * (fuller.unknowns - simpler.unknowns + Z_RARE**2)
         change = _sizes((fuller.value - simpler.value)[..., None], scoring, angles, sphere)
         return any((simpler.misfit - fuller.misfit > by_chance) & (change.max(axis=1) > doubts))
 
@@ -117,7 +117,7 @@ def fit_biases(
     if improves(fullest, linear):
         found = fullest if improves(fullest, keyless := _solve(triangles, table)) else keyless
         positions = positions.but(table=found.value[:, rank:])
-        root = BULK * fullest.root  # Of a table's many entries, some err by this much.
+        root = Z_USUAL * fullest.root  # Of a table's many entries, some err by this much.
     else:
         form = line if improves(linear, _solve(triangles, key)) else line[:, :0]
         keyed, keyless = _solve(triangles, key, form), _solve(triangles, form)

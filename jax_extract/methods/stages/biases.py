@@ -19,7 +19,7 @@ from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.significance import GROSS, SLACK, TINY
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY
 
 _SAMPLES_AN_UNKNOWN = 3
 """In the first round, which is all that a layer without biases needs."""
@@ -61,7 +61,7 @@ def read_biases(packing: Packing, scores: Scores) -> Scores:
             break
     # These queries are fresh, and go everywhere, so they also test the errors claimed so far.
     missed = np.maximum(found.excess, 1) * doubts / sizes
-    if np.any((found.excess > GROSS) & (missed > sphere.problem.tolerance)):
+    if np.any((found.excess > MISFIT_BOUND) & (missed > sphere.problem.tolerance)):
         raise Failure(
             Status.NOT_ATTENTION,
             "The heads were found on short sequences, but no bias by distance explains their "
@@ -91,7 +91,9 @@ def _ask(
             x = tilted(q[:, None], sphere.draw(*distances.shape), packing.sine)
             x = _lifted(scoring, known, x, q, distances, length) if lift else x
             value, variance = packing.reader.logs(x, q, distances, length)
-            variance[variance > SLACK**-2] = np.inf  # Most far weights may be nothing but noise.
+            variance[variance > NOISE_BOUND**-2] = (
+                np.inf
+            )  # Most far weights may be nothing but noise.
             variance[..., -1] += 0 if length == slots + 1 else np.inf
             x, distances = np.append(x, q[:, None], axis=1), np.pad(distances, ((0, 0), (0, 1)))
             value -= formula.scores_at(scoring, unbiased, x, q, distances)

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.spaces import Spaces
 from jax_extract.numerics.kernels import mapped
-from jax_extract.numerics.significance import BULK
+from jax_extract.numerics.significance import Z_USUAL
 
 LARGEST_GROUP = 16
 """A group spends one direction on u₀. Beyond this size that saves next to nothing."""
@@ -40,7 +40,7 @@ def group_size(trial: Spaces, heads: int) -> int:
     for size in range(min(len(vectors), outputs // heads), 1, -1):
         strengths = np.linalg.svd(vectors[:size].reshape(-1, outputs), compute_uv=False)
         quiet = np.sum(strengths**-2.0) / outputs < _MOST_AMPLIFICATION**2 or size == 2
-        if quiet and strengths[-1] > min(BULK * doubt, 1 / BULK):
+        if quiet and strengths[-1] > min(Z_USUAL * doubt, 1 / Z_USUAL):
             return size
     raise Failure(
         Status.UNEXPLAINED_RESIDUAL,

@@ -23,7 +23,7 @@ from jax_extract.model.positions import Positions
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.regression import Fit, excess, regress
-from jax_extract.numerics.significance import GROSS, TINY
+from jax_extract.numerics.significance import MISFIT_BOUND, TINY
 
 _ANGLES = (0.5, 1.25)
 """The range of sines, relative to the packing's. At a single angle, the part of b(q) along q would
@@ -60,7 +60,7 @@ class Core(NamedTuple):
         return np.count_nonzero(self.keys.any(axis=1), axis=1)
 
     @property
-    def yardsticks(self) -> Float[np.ndarray, " heads"]:
+    def reference_sizes(self) -> Float[np.ndarray, " heads"]:
         return yardsticks(np.linalg.norm(self.keys @ self.queries, axis=(1, 2)))
 
 
@@ -103,7 +103,7 @@ def levelled_slots(packing: Packing, known: Core, distances: np.ndarray) -> int:
         x = levels.tokens(spread_out(sphere.rng, known.size, count, slots, 1), packing.sine)
         variance = trial.scores(x[:, :, 0] @ basis, q @ basis).variance
         needed = np.quantile(variance, NEEDED, axis=(0, 2), method="higher")
-        return np.max(needed / known.yardsticks**2) / slots
+        return np.max(needed / known.reference_sizes**2) / slots
 
     return min(dict.fromkeys([packing.slots, math.isqrt(packing.slots * most), most]), key=cost)
 
@@ -187,7 +187,7 @@ def _across(features: np.ndarray, columns: np.ndarray, variances: np.ndarray) ->
 
 def _require_bilinear(growth: np.ndarray) -> None:
     """Given how many times their variance the scores of each head and slot miss by."""
-    if growth.max() > GROSS**2:
+    if growth.max() > MISFIT_BOUND**2:
         raise Failure(
             Status.NOT_ATTENTION,
             "The heads and their values were found, but their scores are not bilinear in the "

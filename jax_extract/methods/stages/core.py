@@ -14,7 +14,7 @@ from jax_extract.methods.stages.rank import rank_of
 from jax_extract.methods.stages.rotation import Matrices, Rotation
 from jax_extract.model.formula import Factored, in_pairs
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.significance import NOISE_DOUBT, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN
 
 _LEAST_ROOM = 1.2
 """A subspace that turns out to be only this many times the rank will still do."""
@@ -46,7 +46,7 @@ def growth(core: Core, dimensions: int) -> np.ndarray:
 
 
 def relative_errors(core: Core, dimensions: int) -> np.ndarray:
-    return core.errors / core.yardsticks * growth(core, dimensions)
+    return core.errors / core.reference_sizes * growth(core, dimensions)
 
 
 def lasting_errors(core: Core, packing: Packing) -> np.ndarray:
@@ -57,7 +57,7 @@ def lasting_errors(core: Core, packing: Packing) -> np.ndarray:
     if not packing.polishes:
         return relative_errors(core, len(packing.reader.sphere.basis))
     doubtful = core.angles.any() | (core.ranks < packing.reader.ranks)
-    return doubtful * core.errors / core.yardsticks
+    return doubtful * core.errors / core.reference_sizes
 
 
 def _read_still(packing: Packing, size: int) -> Core:
@@ -146,7 +146,7 @@ def _best_fit(readings: Sequence[Matrices], start: Rotation | None) -> Rotation:
 
 def _in_sight(far: Matrices) -> Matrices:
     """Those before a bias that falls with distance has raised their noise tenfold."""
-    faded = np.append(far.variances > SLACK**2 * far.variances[:2].max(), True).argmax()
+    faded = np.append(far.variances > NOISE_BOUND**2 * far.variances[:2].max(), True).argmax()
     return Matrices(*(each[:faded] for each in far))
 
 
@@ -185,7 +185,7 @@ def _error(head: Rotation, found: Matrices, reach: int) -> float:
     centre = np.average(found.distances, weights=weights)
     lever = (reach - 1 - centre) ** 2 / (weights @ (found.distances - centre) ** 2)
     rank, size = 2 * len(head.angles), len(head.keys)
-    missed = np.sum(head.residuals(found) ** 2, axis=(1, 2)) - NOISE_DOUBT * found.variances
+    missed = np.sum(head.residuals(found) ** 2, axis=(1, 2)) - NOISE_MARGIN * found.variances
     return float(
         np.sqrt(1 / weights.sum() + lever * min(rank / size, 1) ** 2 + max(missed.max(), 0))
     )

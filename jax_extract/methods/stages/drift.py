@@ -19,7 +19,7 @@ from jax_extract.methods.stages.levelling import Levels
 from jax_extract.methods.stages.packing import Packing
 from jax_extract.methods.stages.sphere import blocks
 from jax_extract.model import formula
-from jax_extract.numerics.significance import BULK, SAFETY, TINY
+from jax_extract.numerics.significance import SAFETY, TINY, Z_USUAL
 
 _ROUNDS, _MOST_GROWTH = 4, 8
 """Each is sized from those before, and may be so many times as large as they were together."""
@@ -48,11 +48,11 @@ def with_drift(packing: Packing, scores: Scores) -> Scores:
         total, squares, weight = map(sum, zip(*parts, strict=True))
         scale, asked = (reach / np.where(weight > 0, weight, 1)) ** 2, asked + count
         found = np.maximum(np.sum(total**2, axis=(1, 2)) - squares, 0) * scale
-        doubt = BULK * 2**0.5 * squares * scale / ranks
+        doubt = Z_USUAL * 2**0.5 * squares * scale / ranks
         doubt = np.where(weight > 0, doubt, sizes**2)
         if np.all(found + doubt <= room) or np.any(found - doubt > room) or asked >= spare:
             break
-        growth = np.max(2 * doubt / np.maximum(room - found, room / BULK))
+        growth = np.max(2 * doubt / np.maximum(room - found, room / Z_USUAL))
         count = math.ceil(min(asked * np.clip(growth, 1, _MOST_GROWTH), spare - asked + TRIAL))
     claimed = np.where(found + doubt <= room, np.maximum(found - doubt, 0), found + doubt)
     return scores._replace(errors=np.sqrt(errors**2 + claimed))
@@ -64,7 +64,7 @@ def _blind_spot(packing: Packing, reach: int) -> float:
     A score errs as one over its token's weight. That is 1/reach far away, and near q it is shared
     only with the other slots and two copies of q.
     """
-    return BULK * 2**0.5 * packing.noise * max(reach / (packing.slots + 2), 1)
+    return Z_USUAL * 2**0.5 * packing.noise * max(reach / (packing.slots + 2), 1)
 
 
 def _ask(packing: Packing, scores: Scores, slots: int, count: int) -> Iterator[_Sums]:

@@ -39,7 +39,7 @@ def extend(
     errors = relative_errors(core, dimensions)
     if size < dimensions:
         # The core's factors stand in for the whole ones, and hide errors along their weak sides.
-        scale = size**2 / np.maximum(size - core.ranks, 1) / dimensions / core.yardsticks**2
+        scale = size**2 / np.maximum(size - core.ranks, 1) / dimensions / core.reference_sizes**2
 
         def error(reading: Reading) -> np.ndarray:
             return np.sqrt(scale * reading.variance.sum(axis=(1, 2)))

@@ -20,7 +20,7 @@ from jax_extract.model.estimate import Estimate
 from jax_extract.model.formula import in_pairs
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import norms
-from jax_extract.numerics.significance import BULK, LOPSIDED, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, OUTLIER, Z_USUAL
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey
 from jax_extract.survey.units import has_outliers, in_natural_units
@@ -44,7 +44,7 @@ def read_in_balance(
     if not has_outliers(measured, huge, problem.rng):  # Only the values are lopsided.
         return read(sphere)
     # A huge gain saturates the very queries that measure it, so those known are shrunk first.
-    shrunk = measured.view.in_units(np.where(huge, 1 / LOPSIDED, 1))
+    shrunk = measured.view.in_units(np.where(huge, 1 / OUTLIER, 1))
     measured = in_natural_units(survey(shrunk, problem.rng), problem.rng)
     units = measured.view.units
     assert units is not None
@@ -64,7 +64,7 @@ def read_in_balance(
 
 def _can_be_undone(norm: Norm, problem: Problem) -> bool:
     """Tokens must have room for entries of a few times √ε."""
-    fits = 0 < BULK * norm.epsilon**0.5 <= problem.view.domain.room
+    fits = 0 < Z_USUAL * norm.epsilon**0.5 <= problem.view.domain.room
     return fits and problem.survey.relative_noise < _ROUGHEST
 
 
@@ -75,5 +75,5 @@ def _huge_gains(sphere: Sphere) -> Bool[np.ndarray, " width"]:
     # LayerNorm spreads a share of each huge row over all the others, and the median finds that.
     gains = norms(values - np.median(values, axis=0))
     # Where most coordinates are unused, the rest are no outliers.
-    used = np.median(gains) > SLACK * np.linalg.norm(sphere.noise)
-    return used & (gains > LOPSIDED / 2 * np.median(gains))
+    used = np.median(gains) > NOISE_BOUND * np.linalg.norm(sphere.noise)
+    return used & (gains > OUTLIER / 2 * np.median(gains))

@@ -21,7 +21,7 @@ from jax_extract.methods.stages.reader import Reader
 from jax_extract.methods.stages.spaces import Contexts
 from jax_extract.methods.stages.sphere import blocks, tilted, unit
 from jax_extract.numerics.arithmetic import triangle
-from jax_extract.numerics.significance import BULK, NOISE_FREEDOM
+from jax_extract.numerics.significance import NOISE_FREEDOM, Z_USUAL
 
 _STARTS = 12
 """Random elements whose eigenvectors are tried. One in a few has its eigenvalues well apart."""
@@ -75,7 +75,9 @@ def find_mixture(reader: Reader, shape: np.ndarray, contexts: Contexts, effort: 
         # Under noise, some of a start's columns end at the same head, or at none.
         found = _polished(triples, _idempotents(table, rng.standard_normal(heads)))
         defects = np.linalg.norm(triples.unmixed(found).defect(), axis=0)
-        pool = np.append(pool, found[:, BULK * defects < np.linalg.norm(spread @ found, axis=0)], 1)
+        pool = np.append(
+            pool, found[:, Z_USUAL * defects < np.linalg.norm(spread @ found, axis=0)], 1
+        )
         if pool.shape[1] >= heads:
             _, order = scipy.linalg.qr(unit((spread @ pool).T).T, mode="r", pivoting=True)
             if _are_apart(own := triples.unmixed(basis := pool[:, order[:heads]])):
@@ -158,4 +160,4 @@ def _are_apart(own: Triples) -> bool:
     """Whether each head's weight varies apart from the others' by well over its defect."""
     _, strengths, vectors = np.linalg.svd(own.spread(), full_matrices=False)
     apart = np.sum((vectors.T / strengths) ** 2, axis=1) ** -0.5
-    return bool(np.all(BULK * np.linalg.norm(own.defect(), axis=0) < apart))
+    return bool(np.all(Z_USUAL * np.linalg.norm(own.defect(), axis=0) < apart))

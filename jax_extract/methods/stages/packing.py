@@ -13,7 +13,7 @@ from jax_extract.methods.stages.effort import NEEDED, ROUGHEST_START, goal_for
 from jax_extract.methods.stages.reader import Logs, Reader
 from jax_extract.methods.stages.sphere import tilted
 from jax_extract.methods.stages.weights import WITNESSES, VectorReader
-from jax_extract.numerics.significance import BULK, PEAK, SLACK, TINY
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 
 _MOST_SLOTS = 16
 """The work of reading a query goes as the square of this. More would save few queries."""
@@ -95,7 +95,7 @@ def choose_packing(reader: VectorReader, reach: int) -> Packing:
         slots = max(slots * 3 // 4, 2)
     most, best, least = slots, None, np.inf
     # A first reading need only be good enough for the polish to start from.
-    goal = min(SLACK * goal_for(sphere.problem), ROUGHEST_START)
+    goal = min(NOISE_BOUND * goal_for(sphere.problem), ROUGHEST_START)
     while True:
         packing = _with_best_angle(Packing(reader, first + np.arange(slots), most))
         repeats = max(_FIT_GROWTH * packing.noise / goal, 1) ** 2
@@ -118,9 +118,9 @@ def turns_with_distance(packing: Packing, reach: int) -> bool:
     for distances in (nearby, reach - 1 - np.arange(packing.slots)):
         moved = _differences(packing._replace(distances=distances).scores(x, q))
         # A turn moves nearly all of a head's scores. Noise that passes for a weight moves a few.
-        moves = abs(near.value - moved.value) > BULK * np.sqrt(near.variance + moved.variance)
+        moves = abs(near.value - moved.value) > Z_USUAL * np.sqrt(near.variance + moved.variance)
         seen = np.isfinite(near.variance + moved.variance).sum(axis=(0, 2))
-        if np.any(moves.sum(axis=(0, 2)) > seen / 4 + PEAK):
+        if np.any(moves.sum(axis=(0, 2)) > seen / 4 + Z_RARE):
             return True
     return False
 
@@ -142,7 +142,7 @@ def _with_best_angle(packing: Packing) -> Packing:
     spread = np.sum(np.where(seen, value, 0) ** 2, axis=2) / (2 * seen.sum(axis=2) + TINY)
     sharpness = (np.sqrt(spread) / sines)[rung]
     rounding = sphere.view.box.epsilon + sphere.problem.survey.relative_noise * sharpness / 2
-    flat = np.mean(value**2 / (variance + 2 * rounding[:, None] ** 2), axis=2)[rung] < BULK
+    flat = np.mean(value**2 / (variance + 2 * rounding[:, None] ** 2), axis=2)[rung] < Z_USUAL
     sizes = np.where(flat, sharpness.max() + TINY, sharpness)
 
     needed = np.quantile(single, NEEDED, axis=2, method="lower")

@@ -9,7 +9,7 @@ from jax_extract.methods.stages.asking import TRIAL, Asker
 from jax_extract.methods.stages.belief import Belief, Block, Scores
 from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.packing import Packing
-from jax_extract.numerics.significance import NOISE_DOUBT, SAFETY
+from jax_extract.numerics.significance import NOISE_MARGIN, SAFETY
 
 _ROUNDS, _MOST_GAIN = 8, 30
 """A round divides the error by up to this much, so that the scores stay nearly linear in it."""
@@ -78,5 +78,5 @@ def _tested(before: Belief, hoped: Belief, excess: np.ndarray) -> Belief:
     gain = (hoped.precision - before.precision) / excess[:, None, None]
     noisier = hoped._replace(precision=before.precision + gain)
     return noisier.with_errors(
-        np.maximum(noisier.errors, hoped.errors * (excess / NOISE_DOUBT) ** 0.5)
+        np.maximum(noisier.errors, hoped.errors * (excess / NOISE_MARGIN) ** 0.5)
     )

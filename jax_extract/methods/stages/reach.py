@@ -8,7 +8,7 @@ import numpy as np
 from jax_extract.methods.stages.reader import Reader
 from jax_extract.methods.stages.sphere import tilted
 from jax_extract.model.positions import LONG
-from jax_extract.numerics.significance import BULK, PEAK
+from jax_extract.numerics.significance import Z_RARE, Z_USUAL
 
 _SAMPLES = 8
 """At each distance. The sum of so many weights shows one token among 256 even in bfloat16."""
@@ -43,7 +43,7 @@ def find_reach(reader: Reader) -> Reach:
         weights, errors = reader.weights(x, q, places.astype(int))
         deviations = (weights / errors).sum(axis=0) / _SAMPLES**0.5
         together = max(deviations.max(), deviations.sum() / len(deviations) ** 0.5)
-        return float(min(together / (PEAK * sphere.colour), weights.mean(axis=0).max() / faint))
+        return float(min(together / (Z_RARE * sphere.colour), weights.mean(axis=0).max() / faint))
 
     found, distance = {1: math.inf, longest: 0.0}, longest - 1
     seen, unseen = found
@@ -52,6 +52,6 @@ def find_reach(reader: Reader) -> Reach:
         seen, unseen = (distance, unseen) if found[distance] > 1 else (seen, distance)
         distance = (seen + unseen) // 2
     # The nearest distance is never asked about, and so cannot vouch for a window.
-    if seen > 1 and unseen < longest and found[seen] > BULK * max(BULK * found[unseen], 1):
+    if seen > 1 and unseen < longest and found[seen] > Z_USUAL * max(Z_USUAL * found[unseen], 1):
         return Reach(unseen, unseen)
     return Reach(longest)

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jax_extract.common.immutable import Immutable
 from jax_extract.methods.stages.sphere import Sphere
-from jax_extract.numerics.significance import PEAK
+from jax_extract.numerics.significance import Z_RARE
 
 _CLEAR = 0.8
 """A weight must exceed its error to this power: 25 times it in float32, and 1,600 times in float64.
@@ -76,7 +76,7 @@ class Reader(Immutable, abc.ABC):
     def as_logs(self, weights: np.ndarray, errors: np.ndarray) -> Logs:
         weights = np.append(weights, 1 - weights.sum(axis=2, keepdims=True), axis=2)
         errors = np.append(errors, np.linalg.norm(errors, axis=2, keepdims=True), axis=2)
-        seen = weights > np.maximum(PEAK * errors, errors**_CLEAR)
+        seen = weights > np.maximum(Z_RARE * errors, errors**_CLEAR)
         weights = np.where(seen, weights, 1)
         variance = (errors / weights) ** 2 + self.rounding[:, None] ** 2
         return Logs(np.log(weights), np.where(seen, variance, np.inf))

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from jax_extract.methods.stages.rank import rank_of
 from jax_extract.model.positions import turned
-from jax_extract.numerics.significance import PEAK, TINY
+from jax_extract.numerics.significance import TINY, Z_RARE
 
 _PROJECTIONS = 30
 """Newton steps onto the unit circle. Eigenvalues that must first pair up take ten or twenty."""
@@ -72,7 +72,7 @@ def realised_far(far: Matrices, near: Matrices) -> Rotation:
     pull = np.vecdot(changes[:, None], queries).reshape(len(steps), 2 * pairs, 2).sum(axis=2)
     # The ridge leaves a pair that the noise hides at its slowest choice.
     noise = near.variances.max() / near.values[0].size
-    a, b = np.split(np.linalg.solve(gram + PEAK**2 * noise * np.eye(2 * pairs), pull.T), 2)
+    a, b = np.split(np.linalg.solve(gram + Z_RARE**2 * noise * np.eye(2 * pairs), pull.T), 2)
     aliases = (found.angles[:, None] + 2 * np.pi * np.arange(stride)) / stride
     choices = np.angle(np.exp(1j * aliases))
     agreement = np.exp(-1j * choices[..., None] * steps) @ (1 + a + 1j * b)[..., None]
@@ -138,7 +138,7 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
     best = swept(start, found)
     (_, errors), tried = _angle_step(best, found), None
     # Those errors overlook that pairs can mix, so larger angles are tried too, and the fit decides.
-    for deviations in (PEAK**6, PEAK**4, PEAK**2, PEAK):
+    for deviations in (Z_RARE**6, Z_RARE**4, Z_RARE**2, Z_RARE):
         turning = abs(best.angles) > deviations * errors
         if turning.all():
             break
@@ -153,9 +153,9 @@ def fitted(start: Rotation, found: Matrices) -> Rotation:
 def fits_as_well(simpler: Rotation, fuller: Rotation, found: Matrices) -> bool:
     """Whether the misfit grows by no more than the loss of unknowns explains."""
     # Pairs that stand still lose their angles, and every way of mixing with one another.
-    fewer = PEAK * len(fuller.angles) + (2 * np.sum(simpler.angles == 0)) ** 2
+    fewer = Z_RARE * len(fuller.angles) + (2 * np.sum(simpler.angles == 0)) ** 2
     fewer += 2 * len(fuller.keys) * max(len(fuller.queries) - len(simpler.queries), 0)
-    return simpler.misfit(found) < (1 + PEAK * fewer / found.values.size) * fuller.misfit(found)
+    return simpler.misfit(found) < (1 + Z_RARE * fewer / found.values.size) * fuller.misfit(found)
 
 
 def settled(head: Rotation, found: Matrices) -> Rotation:

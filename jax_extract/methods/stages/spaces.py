@@ -15,7 +15,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages import blind
 from jax_extract.methods.stages.sphere import Sphere, blocks, unit
 from jax_extract.numerics.kernels import mapped
-from jax_extract.numerics.significance import BULK, TINY
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
 OUTPUTS_A_HEAD = 3
 """Two tokens' weights must be read at once, with some outputs to spare."""
@@ -126,7 +126,7 @@ def top_up(
     """Ask again along directions whose doubt is over the goal, or far over that of most."""
     for _ in range(_TOP_UPS):
         doubt = spaces.doubt(heads)
-        lacking = np.flatnonzero(doubt > min(goal, BULK * np.median(doubt)))
+        lacking = np.flatnonzero(doubt > min(goal, Z_USUAL * np.median(doubt)))
         if not len(lacking):
             return
         count = math.ceil(_GROWTH * np.median(spaces.contexts[lacking]))

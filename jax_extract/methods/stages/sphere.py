@@ -20,7 +20,13 @@ from jax_extract.engine.view import View
 from jax_extract.methods.stages.effort import FOR_VECTORS, Plan
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import BULK, GROSS, NOISE_FREEDOM, SLACK, TINY
+from jax_extract.numerics.significance import (
+    MISFIT_BOUND,
+    NOISE_BOUND,
+    NOISE_FREEDOM,
+    TINY,
+    Z_USUAL,
+)
 from jax_extract.survey.causes import NotOneLayer
 from jax_extract.survey.problem import Problem
 
@@ -131,7 +137,7 @@ class Sphere(Immutable):
 
     def noise_edge(self, rows: int) -> float:
         """A singular value of so many shifts that is over this is not noise."""
-        return BULK * self.colour * (rows**0.5 + self.outputs**0.5)
+        return Z_USUAL * self.colour * (rows**0.5 + self.outputs**0.5)
 
     def blind(self, q: np.ndarray) -> np.ndarray | None:
         """For each last token, a unit vector along which its shifts are hidden, if there is one."""
@@ -146,7 +152,7 @@ class Sphere(Immutable):
         noise = np.sqrt(np.mean(found**2, axis=0))
         survey = self.problem.survey
         expected = survey.noise_at(self.radius / self.view.width**0.5)
-        if rms(noise) > GROSS * expected:
+        if rms(noise) > MISFIT_BOUND * expected:
             raise NotOneLayer(
                 "The answer to one token is not linear in it, or in its norm's output: it misses "
                 f"by {rms(noise) / expected:.2g} times the noise. Something nonlinear follows the "
@@ -154,7 +160,7 @@ class Sphere(Immutable):
             )
         # An output that is exact for one token, by luck or as a constant, need not be for more.
         rounding = self.view.box.epsilon * np.sqrt(np.mean(self.one_token.slope**2))
-        noise = np.maximum(noise, max(np.median(noise) / SLACK, rounding, TINY))
+        noise = np.maximum(noise, max(np.median(noise) / NOISE_BOUND, rounding, TINY))
         top = np.linalg.norm(found / noise, ord=2) / (count**0.5 + self.outputs**0.5)
         return self.but(noise=noise, colour=max(float(top), 1.0))
 

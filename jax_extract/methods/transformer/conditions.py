@@ -4,7 +4,7 @@ import numpy as np
 
 from jax_extract.common.status import Failure, Status
 from jax_extract.numerics.arithmetic import rms, to_exact
-from jax_extract.numerics.significance import PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE
 from jax_extract.survey.problem import Problem
 
 _SIZES = np.array([1, 1, 1, 1e-1, 1e-2, 1e-3])
@@ -18,7 +18,7 @@ def violation(problem: Problem) -> Failure | None:
     x = x if view.box.digits is None else to_exact(x)
     origin, whole, half = view.ask_each(0 * x[:1], x, x / 2)
     # The noise was measured on the odd part, and the even part can be some times larger.
-    tolerance = PEAK * SLACK * (problem.survey.noise + view.box.epsilon * rms(whole))
+    tolerance = Z_RARE * NOISE_BOUND * (problem.survey.noise + view.box.epsilon * rms(whole))
     if rms(origin) > tolerance:
         return _biases("The answer to a zero token is not zero")
     if rms(whole / 2 - half) > tolerance:

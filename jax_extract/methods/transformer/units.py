@@ -21,13 +21,13 @@ from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real, like, matmul, norm, rms, to_float
-from jax_extract.numerics.significance import BULK, PEAK, SLACK
+from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 
 _LINES = 12
 """Each path finds most of the units that are left, so this many find thousands."""
 
-_SLACK = 2 * SLACK
+_SLACK = 2 * NOISE_BOUND
 """In units of the noise. A kink or a misfit is a difference of several answers."""
 
 _SPARE_PROBES = 5
@@ -103,7 +103,7 @@ def read_units(problem: Problem, heads: Estimate) -> Estimate:
         if not bent:
             break
     # The units take the place of the values. They inherit the heads' error through the mean tokens.
-    error = search.unit_error + BULK * search.error * norm(model.v)
+    error = search.unit_error + Z_USUAL * search.error * norm(model.v)
     spread = Errors.even(
         model.width, v=[error / max(model.heads, 1) ** 0.5] * model.heads, linear=error
     )
@@ -158,14 +158,14 @@ def _gradient(search: _Search, token: np.ndarray, room: float) -> tuple[np.ndarr
             Y = search.means(X)
             features = Y / sizes[:, None]
             strengths = np.linalg.svd(to_float(features), compute_uv=False)
-            if SLACK * strengths[-1] > step:
+            if NOISE_BOUND * strengths[-1] > step:
                 break
         answers = search.residual("gradients", X, Y) / sizes
         slope = arithmetic.least_squares(features, answers)
         misfit = norm(answers - matmul(features, slope)) / (len(X) - len(slope)) ** 0.5
         from_heads = search.error * (norm(slope) + norm(search.attention.v))
         inherited = search.unit_error / 2 + from_heads * (1 if hard else _SLACK)
-        if misfit <= PEAK * search.noise + step * inherited:
+        if misfit <= Z_RARE * search.noise + step * inherited:
             return slope, misfit * norm(1 / strengths)
     return None
 
