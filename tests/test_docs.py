@@ -9,7 +9,10 @@ import pytest
 from support import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+}
 
 
 def examples(page):
@@ -41,7 +44,7 @@ def test_links_lead_somewhere(name):
     for file, anchor in re.findall(
         r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", PAGES[name].read_text("utf-8")
     ):
-        target = PAGES[name].parent / (file or name)
+        target = PAGES[name].parent / (file or PAGES[name].name)
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)

@@ -51,7 +51,7 @@ class Interface:
             return mpmath.mpf(10) ** -(self.digits + 1)
         return float(ml_dtypes.finfo(self.dtype).eps) / 2
 
-    def rounded(self, X: np.ndarray) -> np.ndarray:
+    def as_received(self, X: np.ndarray) -> np.ndarray:
         """Returns tokens as the black box receives them: in its own precision, held as float64."""
         return X if self.dtype is None else X.astype(self.dtype).astype(np.float64)
 

@@ -1,4 +1,4 @@
-"""The result folder: result.json, arrays.safetensors and report.html. See docs/reference/results.md."""
+"""The result folder: result.json, arrays.safetensors and report.html."""
 
 import contextlib
 import dataclasses

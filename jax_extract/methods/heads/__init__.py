@@ -1,4 +1,4 @@
-"""Every attention head of a whole block or model, from the outside. See docs/recipes/whole-models.md."""
+"""Every attention head of a whole block or model, from the outside."""
 
 from jax_extract.methods.heads.method import SideBySide
 

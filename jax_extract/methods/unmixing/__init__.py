@@ -1,4 +1,4 @@
-"""Every head at once, from vector answers to tokens of natural size. See docs/how-it-works/unmixing.md."""
+"""Every head at once, from vector answers to tokens of natural size."""
 
 from jax_extract.methods.unmixing.method import Unmixing
 
