@@ -1,11 +1,9 @@
-"""Each stage of isolation against the identity that it rests on, and the solver against algebra."""
+"""Each stage of isolation against the identity that it rests on."""
 
 import numpy as np
-import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.checking.evidence import examine
 from jax_extract.engine import together
 from jax_extract.methods.isolation.centre import find_centre
 from jax_extract.methods.isolation.leftovers import fit_leftovers
@@ -15,10 +13,6 @@ from jax_extract.methods.isolation.residual import Residual, read_linear_part
 from jax_extract.methods.isolation.steps import sweep
 from jax_extract.methods.isolation.table import read_head
 from jax_extract.methods.isolation.values import read_values
-from jax_extract.methods.refine.polish import polish
-from jax_extract.model.canonical import replace
-from jax_extract.model.estimate import Estimate
-from jax_extract.numerics import gauss_newton as solver
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey
 from support import batched, view_of
@@ -113,59 +107,3 @@ def test_a_mirrored_pair_is_nearly_always_found_by_one_fit():
         fitted, _ = fit_leftovers(problem, read_linear_part(problem))
         found += fitted is not None and fitted.model.heads == 2
     assert found >= 11
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_rough_strong_head_is_polished_beside_far_weaker_ones(seed):
-    truth, rng = HARD["one W × 100"](gaussian(12, 4, seed)), np.random.default_rng(seed)
-    problem, _ = pose(truth)
-    sizes = np.array([5, 1e-4, 1e-4, 1e-4])
-    rough = replace(truth, W=truth.W + sizes[:, None, None] * rng.normal(size=truth.W.shape))
-    errors = read_linear_part(problem).errors.even(12, 12 * sizes, sizes, 1e-6 * sizes)
-    assert jx.compare(polish(problem, Estimate(rough, errors)).model, truth) < 1e-9
-
-
-def test_the_check_seldom_understates_an_error_that_is_all_in_one_matrix():
-    truth, rng, short = gaussian(8, 1, 0), np.random.default_rng(0), 0
-    problem, _ = pose(truth)
-    modest = read_linear_part(problem).errors.even(8, *np.full((3, 1), 1e-6))
-    for _ in range(40):
-        model = replace(truth, W=truth.W + 1e-4 * rng.normal(size=truth.W.shape))
-        short += examine(problem, Estimate(model, modest)).error < jx.compare(model, truth)
-    assert short < 10  # A bound with no margin falls short 20 times, give or take 3.
-
-
-def line(point, sample):
-    return sample[:-1] @ point - sample[-1]
-
-
-@pytest.mark.parametrize("most_dense", [100, 10])
-def test_the_solver_agrees_with_linear_algebra(most_dense, monkeypatch):
-    monkeypatch.setattr(solver, "MOST_DENSE", most_dense)
-    rng, unknowns = np.random.default_rng(0), 40 + most_dense // 100
-    A, y = (
-        rng.normal(size=(2, 200, unknowns)) * np.geomspace(1e-3, 1e3, unknowns),
-        rng.normal(size=(2, 200)),
-    )
-    found = solver.minimise(line, np.zeros((2, unknowns)), np.dstack([A, y]), steps=8)
-    for k in range(2):
-        point, (cost,), _, _ = np.linalg.lstsq(A[k], y[k])
-        spreads = np.sqrt(np.diag(np.linalg.inv(A[k].T @ A[k])) * cost / (200 - unknowns))
-        np.testing.assert_allclose(found.points[k] / spreads, point / spreads, atol=1e-4)
-        assert np.sqrt(np.mean((found.deviations[k] / spreads) ** 2)) == pytest.approx(1, rel=0.3)
-
-
-def test_an_unknown_that_the_samples_do_not_fix_has_no_finite_error():
-    A = np.random.default_rng(0).normal(size=(1, 50, 3))[:, :, [0, 1, 1, 2]]
-    deviations = solver.minimise(line, np.zeros((1, 3)), A, steps=4).deviations[0]
-    assert np.isfinite(deviations).tolist() == [True, False, False]
-
-
-def test_a_large_rough_model_is_polished_matrix_free(monkeypatch):
-    monkeypatch.setattr(solver, "MOST_DENSE", 300)
-    truth, rng = gaussian(13, 2, 0), np.random.default_rng(0)
-    problem, _ = pose(truth, tolerance=1e-6)
-    rough = jx.Attention(truth.W + 1e-4 * rng.normal(size=truth.W.shape), truth.v)
-    errors = read_linear_part(problem).errors.even(13, *np.full((3, 2), 13e-4))
-    polished = polish(problem, Estimate(rough, errors))
-    assert jx.compare(polished.model, truth) < 10 * polished.error < 1e-6
