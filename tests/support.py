@@ -10,7 +10,7 @@ import numpy as np
 from typer.testing import CliRunner
 
 import jax_extract as jx
-from jax_extract.cli import app
+from jax_extract.cli.commands import app
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 

@@ -9,7 +9,6 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -37,11 +36,3 @@ def _leave(number: int, frame: object) -> None:
     with contextlib.suppress(OSError):
         os.write(2, b"Interrupted.\n")
     os._exit(128 + number)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jax_extract.cli.commands import app
-
-    return app

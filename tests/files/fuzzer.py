@@ -24,7 +24,7 @@ from flax import serialization, traverse_util
 from typer.testing import CliRunner
 
 from benchmarks.targets import flax_weights
-from jax_extract.cli import app
+from jax_extract.cli.commands import app
 
 SECONDS, SPARE_BYTES = 20, 2**31
 SIZES = [0, 1, 2, 3, 4, 7, -1, 2**31, 10**10, 2**63, 10**30]
