@@ -1,4 +1,9 @@
-"""Many small weighted least-squares problems at once."""
+"""Weighted least squares: one problem with `regress`, or many small ones with `regress_many`.
+
+Both solve the normal equations, scaled to a unit diagonal, and then refine the solution once on
+its own residual. That is much faster than a QR decomposition, and as accurate while the features'
+condition number is under about 1e6.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +25,64 @@ _TARGETS_AT_ONCE = 16
 """For one set of features. More would take the weighted copies of them out of a CPU's cache."""
 
 
+class Regression(NamedTuple):
+    """The outcome of `regress`.
+
+    Attributes:
+        solution: The unknowns, with a last axis for the columns if the targets have one.
+        covariance: That of the solution, if the variances are right. All columns share it.
+        misfit: The sum of the squared residuals, each over its variance. It is about the number
+            of samples less the number of unknowns, if the variances are right.
+    """
+
+    solution: Float[np.ndarray, "*batch unknowns #columns"]
+    covariance: Float[np.ndarray, "*batch unknowns unknowns"]
+    misfit: Float[np.ndarray, "*batch #columns"]
+
+    @property
+    def variances(self) -> Float[np.ndarray, "*batch unknowns"]:
+        """The squared standard error of each unknown."""
+        return abs(np.linalg.diagonal(self.covariance))
+
+
+def regress(
+    features: Float[np.ndarray, "*batch samples unknowns"],
+    targets: Float[np.ndarray, "*batch samples #columns"],
+    variances: Float[np.ndarray, "*batch samples"] | float = 1.0,
+) -> Regression:
+    """Returns the x that minimises Σ (features·x − targets)² / variances, with its errors.
+
+    An unknown that the samples leave open gets a finite value and a huge variance.
+
+    Args:
+        features: One row for each sample. Any leading axes hold separate problems.
+        targets: One number for each sample, or one row if there are several right-hand sides.
+        variances: The squared error of each sample. An infinite one leaves the sample out.
+    """
+    has_columns = np.ndim(targets) == np.ndim(features)
+    columns = targets if has_columns else targets[..., None]
+    weights = 1 / np.broadcast_to(variances, columns.shape[:-1])[..., None]
+    solution, covariance, misfit = least_squares(features, columns, weights)
+    if has_columns:
+        return Regression(solution, covariance, misfit)
+    return Regression(solution[..., 0], covariance, misfit[..., 0])
+
+
+def least_squares(features: Any, targets: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Returns the fields of a `Regression`, for NumPy or JAX stacks of matrices."""
+    xp = features.__array_namespace__()
+    weighted = (weights * features).mT
+    normal = weighted @ features
+    diagonal = xp.linalg.diagonal(normal)
+    scales = xp.where(diagonal > 0, diagonal, 1) ** -0.5
+    scales = scales[..., None] * scales[..., None, :]
+    covariance = xp.linalg.inv(normal * scales + _RIDGE * xp.eye(normal.shape[-1])) * scales
+    solution = covariance @ (weighted @ targets)
+    solution += covariance @ (weighted @ (targets - features @ solution))
+    misfit = (weights * (targets - features @ solution) ** 2).sum(axis=-2)
+    return solution, covariance, misfit
+
+
 class Fit(NamedTuple):
     """Attributes:
     variance: The expected squared error of a solution, in the metric, if the weights are right.
@@ -32,7 +95,7 @@ class Fit(NamedTuple):
     freedom: Float[np.ndarray, "sets targets"]
 
 
-def regress(
+def regress_many(
     features: Float[np.ndarray, "sets samples unknowns"],
     targets: Float[np.ndarray, "sets targets samples"],
     variances: Float[np.ndarray, "sets targets samples"],

@@ -12,7 +12,7 @@ from jax_extract.methods.stages.sphere import unit
 from jax_extract.model import formula
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions
-from jax_extract.numerics.regression import regress
+from jax_extract.numerics.regression import regress_many
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_regression_ignores_unseen_samples_and_knows_its_error(rng):
     features, truth = rng.normal(size=(1, 30, 4)), rng.normal(size=(400, 4))
     variances = rng.choice([1e-6, 1e-2, np.inf], (1, 400, 30))
     noise = np.minimum(variances, 1e6) ** 0.5 * rng.normal(size=variances.shape)
-    found = regress(features, truth @ features[0].T + noise, variances, np.eye(4)[None])
+    found = regress_many(features, truth @ features[0].T + noise, variances, np.eye(4)[None])
     errors = np.sum((found.solution[0] - truth) ** 2, axis=1)
     assert np.mean(errors / found.variance[0]) == pytest.approx(1, abs=0.2)
 

@@ -14,7 +14,7 @@ from jax_extract.methods.stages.sphere import blocks, tilted, unit
 from jax_extract.model.formula import Factored, in_pairs, score_vectors, scores_at
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.regression import Fit, excess, regress
+from jax_extract.numerics.regression import Fit, excess, regress_many
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_USUAL
 
 _LONGEST = 0.5
@@ -49,7 +49,7 @@ def with_columns(packing: Packing, section: Section, scores: Scores) -> Scores:
     features = np.append(features, np.ones((*features.shape[:2], 1)), axis=2)
     metric = spread_gram(keys, -positions.angles, scores.reach)
     targets, variances = (each.reshape(len(x), 1, -1) for each in change)
-    found = regress(features, targets, variances, metric)
+    found = regress_many(features, targets, variances, metric)
     queries = queries + np.pad(found.solution[:, 0].T @ hidden, ((0, 0), (0, 1)))
     variance = np.sum(found.variance * excess(found, axis=0)) / len(section.basis) ** 2
     return scores._replace(
@@ -85,7 +85,7 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step:
         z = score_vectors(Factored(None, queries), q).swapaxes(0, 1)
         units = np.append(np.full(section.view.width, dimensions**-0.5), 1)
         metric = spread_gram((queries * units).mT, positions.angles, scores.reach)
-        found = regress(turned(z, positions.angles[:, None]), b, variances, metric)
+        found = regress_many(turned(z, positions.angles[:, None]), b, variances, metric)
         mixed = with_errors(found)._replace(
             scoring=Factored(keys + hidden.T @ found.solution, queries)
         )
@@ -97,7 +97,7 @@ def with_rows(section: Section, values: np.ndarray, scores: Scores, marker_step:
     basis = np.concatenate([section.basis, hidden])
     features = np.append(q @ basis.T, np.ones((len(q), 1)), axis=1)[None].repeat(heads, axis=0)
     metric = np.diag(np.append(np.full(len(basis), 1 / len(basis)), 1))[None]
-    found = regress(features, b, variances, metric)
+    found = regress_many(features, b, variances, metric)
     rows = np.append(found.solution[..., :-1] @ basis, found.solution[..., -1:], axis=2)
     scoring = in_pairs(Factored(None, keys @ queries + hidden.T @ rows))
     idle = Positions().filled(*scoring.right.shape[:2])

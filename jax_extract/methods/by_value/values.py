@@ -20,7 +20,7 @@ from jax_extract.methods.by_value.section import Section
 from jax_extract.methods.stages.sphere import blocks, tilted, unit
 from jax_extract.methods.stages.values import Values
 from jax_extract.model.formula import Factored
-from jax_extract.numerics.regression import regress
+from jax_extract.numerics.regression import regress_many
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND
 
 _INSIDE, _OUTSIDE = 4, 2
@@ -85,7 +85,7 @@ def _rough_gates(sphere: Section, values: np.ndarray, rows: np.ndarray) -> _Gate
         variances = variances + (_ROUGH * (2 + 2 * np.cosh(logits))) ** 2
         features = np.append((reader.marked(x, q)[0] - q) @ free.T, np.ones((count, 1)), axis=1)
         unknowns = np.eye(features.shape[1])
-        fit = regress(*(a[None] for a in (features, logits[None], variances[None], unknowns)))
+        fit = regress_many(*(a[None] for a in (features, logits[None], variances[None], unknowns)))
         found.append(fit.solution[0, 0])
     vectors = np.array(found)[:, :-1] @ free
     return _Gates(vectors, np.array(found)[:, -1] - vectors @ rows[0])

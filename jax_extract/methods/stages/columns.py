@@ -22,7 +22,7 @@ from jax_extract.model.formula import Factored
 from jax_extract.model.positions import Positions
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.regression import Fit, excess, regress
+from jax_extract.numerics.regression import Fit, excess, regress_many
 from jax_extract.numerics.significance import MISFIT_BOUND, TINY
 
 _ANGLES = (0.5, 1.25)
@@ -113,7 +113,7 @@ def read_alike(packing: Packing, size: int, effort: float, known: Core | None) -
 
     def fit(x: np.ndarray, logs: Logs) -> Fit:
         value, variance = (a.swapaxes(1, 2).reshape(len(x), packing.reader.heads, -1) for a in logs)
-        return regress(with_slots(x), value, variance, np.eye(size)[None])
+        return regress_many(with_slots(x), value, variance, np.eye(size)[None])
 
     reading = read_columns(packing, size, size / packing.slots + 1, fit, effort, known)
     return Reading(*(each[:, None] for each in reading))
@@ -126,7 +126,7 @@ def read_apart(packing: Packing, size: int, effort: float, known: Core | None) -
     def fit(x: np.ndarray, logs: Logs) -> Fit:
         features = with_slots(x.swapaxes(1, 2).reshape(len(x) * slots, -1, 1, size))
         value, variance = (a.transpose(0, 3, 2, 1).reshape(len(features), heads, -1) for a in logs)
-        found = regress(features, value, variance, np.eye(size)[None])
+        found = regress_many(features, value, variance, np.eye(size)[None])
         return Fit(*(each.reshape(len(x), slots * heads, *each.shape[2:]) for each in found))
 
     reading = read_columns(packing, size, size + 1, fit, effort, known)

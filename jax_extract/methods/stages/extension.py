@@ -21,7 +21,7 @@ from jax_extract.methods.stages.sphere import blocks, tilted
 from jax_extract.model.formula import Factored
 from jax_extract.model.positions import turned
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.regression import Fit, excess, regress
+from jax_extract.numerics.regression import Fit, excess, regress_many
 from jax_extract.numerics.significance import TINY
 
 _MIRRORED = 3
@@ -94,7 +94,7 @@ def _read_keys(packing: Packing, core: Core, reach: int, effort: float) -> Readi
     )
     metric = spread_gram(core.queries.swapaxes(1, 2), core.angles, reach).repeat(slots, axis=0)
     features, value, variance = (a.reshape(-1, *a.shape[2:]) for a in (features, *by_member))
-    found = regress(features, value, variance, metric)
+    found = regress_many(features, value, variance, metric)
 
     def by_direction(array: np.ndarray) -> np.ndarray:
         array = array.reshape(heads, slots, groups, *array.shape[2:]).swapaxes(1, 2)
@@ -145,7 +145,7 @@ def _read_queries(packing: Packing, core: Core, reach: int, effort: float) -> Re
     phases = -packing.distances[:, None] * core.angles[:, None, None]
     features = with_slots(carried.step * turned(steps @ core.keys[:, None], phases))
     metric = spread_gram(core.keys, -core.angles, reach) / size
-    found = regress(features, value, variance, metric)
+    found = regress_many(features, value, variance, metric)
     of_bias = (1 - cosine) / sine * core.queries[:, None, :, -1]
     return _as_reading(found._replace(solution=signs * (found.solution - of_bias)))
 
