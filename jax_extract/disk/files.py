@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import math
 import os
 import stat
 from pathlib import Path
@@ -12,15 +11,12 @@ import filelock
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_LARGEST_TEXT = 2**28
-"""Above the largest honest file, which is the log of a sweep of a million trials."""
-
-_DEEPEST_JSON = 100
-"""Configs nest under 10 levels and Keras models under 50. Far more exhausts Python's stack."""
+_LARGEST_TEXT = 2**28  # Above the largest honest file, the log of a sweep of a million trials.
+_DEEPEST_JSON = 100  # Keras models nest under 50 levels. Far more exhausts Python's stack.
 
 
 def absolute(path: PathLike) -> Path:
-    """Expand `~` and anchor a relative path. Links stay: a hub's cache names files through them."""
+    """Expands `~` and anchors a relative path. Links stay: a hub's cache names files by them."""
     if not os.fspath(path):
         raise ValueError("the path is empty")
     return Path(os.path.abspath(os.path.expanduser(path)))
@@ -32,7 +28,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 
 def require_regular(path: Path) -> int:
-    """The size of a file. Anything else is refused: reading a pipe or a device may never end."""
+    """Returns the size of a file, and refuses a pipe or a device, whose reading may never end."""
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         raise ValueError(f"{path} is not a regular file")
@@ -40,7 +36,7 @@ def require_regular(path: Path) -> int:
 
 
 def lock_beside(path: Path) -> filelock.BaseFileLock:
-    """A lock for the writer of `path`. Taking one that is held raises `filelock.Timeout`."""
+    """Returns a lock for the writer of `path`. Taking a held one raises `filelock.Timeout`."""
     lock = path.with_name(f".{path.name}.lock")
     # Taking a lock empties its file, so one with any content is not ours to take.
     if lock.is_symlink() or (lock.exists() and require_regular(lock)):
@@ -49,7 +45,7 @@ def lock_beside(path: Path) -> filelock.BaseFileLock:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A file that should hold text."""
+    """Reads a file that should hold text, unless it is absurdly large."""
     if require_regular(path) > _LARGEST_TEXT:
         raise ValueError(f"{path} is over {_LARGEST_TEXT // 2**20} MiB, too large for its kind")
     return path.read_bytes()
@@ -68,18 +64,15 @@ def encoding_of(data: bytes) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8, UTF-16 or a Windows code page."""
+    """Reads a JSON object, in UTF-8 or UTF-16."""
     return parse_json(read_bytes(path), path)
 
 
 def parse_json(data: bytes | str, path: Path) -> dict[str, Any]:
-    """Return the JSON object in `data`. Messages name the file that it came from."""
+    """Returns the JSON object in `data`. Messages name the file that it came from."""
     too_deep = f"{path} is nested too deeply to read as JSON: over {_DEEPEST_JSON} levels"
     try:
-        try:
-            found = json.loads(data)
-        except UnicodeDecodeError as error:
-            found = json.loads(error.object.decode("latin-1"))
+        found = json.loads(data)
     except RecursionError:
         raise ValueError(too_deep) from None
     except ValueError as error:
@@ -92,7 +85,7 @@ def parse_json(data: bytes | str, path: Path) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
-    """Return how many levels of objects and lists a JSON value has, without recursing."""
+    """Returns how many levels of objects and lists a JSON value has, without recursing."""
     depth = 0
     level = [value]
     while level := [each for each in level if isinstance(each, dict | list)]:
@@ -104,15 +97,6 @@ def _depth(value: Any) -> int:
 
 
 def to_json(value: Any) -> str:
-    """Strict JSON, in which a number that is not finite becomes null."""
-
-    def strict(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: strict(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [strict(entry) for entry in item]
-        if hasattr(item, "tolist"):
-            return strict(item.tolist())
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(strict(value), indent=2) + "\n"
+    """Returns strict JSON, in which an array is a list and a number that is not finite is null."""
+    lenient = json.dumps(value, default=lambda array: array.tolist())
+    return json.dumps(json.loads(lenient, parse_constant=lambda _: None), indent=2) + "\n"

@@ -22,14 +22,15 @@ from pathlib import Path
 
 import filelock
 
+from jax_extract.disk import files
+
 _PREFIX = ".jax-extract-"
 _NOTE = "jax-extract was writing here, and removes this folder when it next does.\n"
-_PATIENCE = 300.0
-"""Seconds to wait for another writer's renames and read-back, which take seconds."""
+_WAIT_SECONDS = 300.0  # For another writer's renames and read-back, which take seconds.
 
 
 def files_in(folder: Path, name: str = "") -> list[str]:
-    """Everything but folders, at `name` or below it, relative to `folder`. Links stay links."""
+    """Lists all but folders at `name` or below it, relative to `folder`. No link is followed."""
     path = folder / name
     if path.is_symlink() or not path.is_dir():
         return [name] if os.path.lexists(path) else []
@@ -43,6 +44,7 @@ def is_plain(path: Path) -> bool:
 
 
 def digest(path: Path) -> str | None:
+    """Returns the SHA-256 of a plain file, and None for anything else."""
     if not is_plain(path):
         return None
     with path.open("rb") as file:
@@ -51,7 +53,7 @@ def digest(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A scratch folder that is removed afterwards, or else by the next `clear_abandoned`."""
+    """Yields a scratch folder that is removed afterwards, or by the next `clear_abandoned`."""
     scratch = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=folder))
     try:
         with filelock.FileLock(scratch / "lock"):
@@ -62,7 +64,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def clear_abandoned(folder: Path) -> None:
-    """Undo and remove what killed writers left in a folder."""
+    """Undoes and removes what killed writers left in a folder."""
     for scratch in _scratches(folder):
         if not _is_live(scratch):
             _discard(scratch)
@@ -70,8 +72,8 @@ def clear_abandoned(folder: Path) -> None:
 
 @contextlib.contextmanager
 def turn(scratch: Path) -> Iterator[None]:
-    """Wait until no other writer is moving files in the folder. An error inside undoes `swap`."""
-    deadline = time.monotonic() + _PATIENCE
+    """Waits until no other writer is moving files in the folder. An error inside undoes `swap`."""
+    deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         (scratch / "old").mkdir()
         others = (each for each in _scratches(scratch.parent) if each != scratch)
@@ -85,26 +87,30 @@ def turn(scratch: Path) -> Iterator[None]:
     (scratch / "old").rename(scratch / "replaced")
 
 
-def swap(scratch: Path, outgoing: list[str], last: str) -> None:
-    """Move `outgoing` out of the folder and the new files in.
+def swap(scratch: Path, incoming: dict[str, str | None], outgoing: list[str], last: str) -> None:
+    """Moves the old files out of the folder, and the new ones in.
 
-    Readers look for the file `last`. It leaves first and arrives last, so none sees a mixture.
+    Args:
+        scratch: The scratch folder, whose turn it is.
+        incoming: The `digest` of each file in its `new` folder.
+        outgoing: The files to replace.
+        last: The file that readers look for. It leaves first and arrives last, so that no reader
+            sees a mixture.
     """
-    folder, new = scratch.parent, scratch / "new"
-    incoming = sorted(files_in(new), key=last.__eq__)
+    new = scratch / "new"
     with (scratch / "note").open("a", encoding="utf-8") as note:
-        json.dump({name: digest(new / name) for name in incoming}, note)
+        json.dump(incoming, note)
     for path in (scratch / "note", *(new / name for name in incoming)):
         with path.open("r+b") as file:  # Windows syncs only a handle that can write.
             os.fsync(file.fileno())
-    for name in sorted(outgoing, key=last.__ne__):
-        _move(folder, scratch / "old", name)
-    for name in incoming:
-        _move(new, folder, name)
+    for name in sorted(outgoing, key=lambda name: name != last):
+        _move(scratch.parent, scratch / "old", name)
+    for name in sorted(incoming, key=lambda name: name == last):
+        _move(new, scratch.parent, name)
 
 
 def _move(source: Path, target: Path, name: str) -> None:
-    """Rename a file without replacing any, and remove the subfolders that this empties."""
+    """Renames a file without replacing any, and removes the subfolders that this empties."""
     if os.path.lexists(target / name):
         raise FileExistsError(f"{target / name} is in the way")
     (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -113,15 +119,16 @@ def _move(source: Path, target: Path, name: str) -> None:
 
 
 def _prune(folder: Path, name: str) -> None:
-    """Remove the subfolders on the way to `name` that are empty."""
+    """Removes the subfolders on the way to `name` that are empty."""
     for parent in Path(name).parents[:-1]:
         with contextlib.suppress(OSError):
             (folder / parent).rmdir()
 
 
 def _discard(scratch: Path) -> None:
-    """Remove a scratch folder, after undoing a swap that did not finish."""
-    folder, new, old = scratch.parent, scratch / "new", scratch / "old"
+    """Removes a scratch folder, after undoing a swap that did not finish."""
+    folder = scratch.parent
+    new, old = scratch / "new", scratch / "old"
     if old.is_dir():
         try:
             incoming = json.loads((scratch / "note").read_text("utf-8").removeprefix(_NOTE))
@@ -140,15 +147,16 @@ def _discard(scratch: Path) -> None:
 
 
 def _scratches(folder: Path) -> Iterator[Path]:
+    """Yields the scratch folders in a folder that bear our note."""
     for scratch in folder.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if not scratch.is_symlink() and is_plain(scratch / "note"):
-                with (scratch / "note").open(encoding="latin-1") as note:
-                    ours = note.read(len(_NOTE)) == _NOTE
-                yield from [scratch] * ours
+        with contextlib.suppress(OSError, ValueError):
+            note = files.read_bytes(scratch / "note")
+            if note.startswith(_NOTE.encode()) and not scratch.is_symlink():
+                yield scratch
 
 
 def _is_live(scratch: Path) -> bool:
+    """Whether the writer of a scratch folder is still running."""
     try:
         with filelock.FileLock(scratch / "lock", timeout=0):
             return False

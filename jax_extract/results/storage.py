@@ -44,7 +44,8 @@ def record(result: Outcome) -> dict[str, Any]:
 
 
 def destination(folder: files.PathLike, force: bool) -> Destination:
-    return Destination(files.absolute(folder), (RECORD, ARRAYS, REPORT), _recognise, force)
+    names = (RECORD, ARRAYS, REPORT)
+    return Destination(files.absolute(folder), names, _recognise, force, ".result-files.json")
 
 
 def save(result: Outcome, place: Destination, truth: Any) -> None:

@@ -141,7 +141,8 @@ def test_the_working_directory_and_a_mount_point_are_filled_in_place(
     monkeypatch.chdir(folder)
     for force in ([], ["--force"]):
         assert cli("extract", checkpoint, "--out", ".", *force).exit_code == 0
-    assert set(os.listdir()) == {"lost+found", "result.json", "arrays.safetensors", "report.html"}
+    shown = {name for name in os.listdir() if not name.startswith(".")}
+    assert shown == {"lost+found", "result.json", "arrays.safetensors", "report.html"}
 
 
 def test_a_finished_run_is_saved_elsewhere_if_its_folder_fails(checkpoint, tmp_path, monkeypatch):

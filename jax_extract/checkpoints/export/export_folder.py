@@ -1,6 +1,5 @@
 """The folder of an export: an Orbax checkpoint, and a record of which files in it are ours."""
 
-import contextlib
 import hashlib
 import os
 import pickle
@@ -16,13 +15,12 @@ import numpy as np
 
 from jax_extract.checkpoints.files.formats import reading
 from jax_extract.checkpoints.files.orbax_paths import require_restorable
-from jax_extract.disk import files, staging
+from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
 
 ARGUMENTS, SKIP, MANIFEST = "module.json", "skip.npy", "jax-extract.json"
 
 _METADATA_BYTES = 2**14
-_SIGNATURE = "jax-extract export"
 
 
 def write(
@@ -39,15 +37,12 @@ def write(
     """
     require_restorable(folder)
     arrays = b"".join(np.ascontiguousarray(leaf).data for leaf in jax.tree.leaves((params, skip)))
-    weights = hashlib.sha256(arrays).hexdigest()
-
-    def done() -> bool:
-        return jax.process_count() > 1 and _manifest(folder).get("weights") == weights
-
-    place = Destination(folder, ("_METADATA", ARGUMENTS, SKIP, MANIFEST), _recognise, force)
+    content = hashlib.sha256(arrays).hexdigest() if jax.process_count() > 1 else None
+    names = ("_METADATA", ARGUMENTS, SKIP, MANIFEST)
+    place = Destination(folder, names, force=force, manifest=MANIFEST)
     if jax.process_count() == 1:  # Among hosts, the folder may be half written at this moment.
         place.require_unused()
-    with place.writing(done, confirm) as new:
+    with place.writing(confirm, content) as new:
         # TensorStore's threads print tracebacks when a write fails, so the room is tried first.
         new.write_bytes(bytes(len(arrays) + _METADATA_BYTES))
         new.unlink()
@@ -55,9 +50,6 @@ def write(
         (new / ARGUMENTS).write_text(files.to_json(arguments))
         if skip is not None:
             np.save(new / SKIP, skip)
-        digests = {name: staging.digest(new / name) for name in staging.files_in(new)}
-        manifest = {"written_by": _SIGNATURE, "weights": weights, "sha256": digests}
-        (new / MANIFEST).write_text(files.to_json(manifest))
 
 
 def restore(folder: Path) -> Any:
@@ -110,21 +102,3 @@ def _restore_checkpoint(path: Path) -> Any:
         shapes = loader.metadata(path).item_metadata.tree
         empty = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
         return loader.restore(path, empty)
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, OSError):
-        found = files.read_json(folder / MANIFEST)
-        if found.get("written_by") == _SIGNATURE and isinstance(found.get("sha256"), dict):
-            return found
-    return {}
-
-
-def _recognise(folder: Path) -> list[str]:
-    """The files of an export that are still as we wrote them."""
-    if not (manifest := _manifest(folder)):
-        return []
-    listed = manifest["sha256"]
-    present = [name for name in staging.files_in(folder) if listed.get(name)]
-    unchanged = [name for name in present if staging.digest(folder / name) == listed[name]]
-    return [name for name in (MANIFEST, *unchanged) if staging.is_plain(folder / name)]
