@@ -1,52 +1,273 @@
-"""Nonlinear least squares on the device: Levenberg–Marquardt, on a batch of problems at once.
+"""Nonlinear least squares by Gauss–Newton steps with Levenberg–Marquardt damping.
 
-Small problems form their normal equations. Large ones use conjugate gradients, whose memory is
-that of the model and its samples. The loop stays on the host, so one step is all that is compiled,
-and a caller's batch of problems may stop at different times.
+With residuals r and their Jacobian J, a step solves (JᵀJ + damping·D)·move = Jᵀr, where D is the
+diagonal of JᵀJ or a preconditioner. Small problems form JᵀJ and factorise it. Large ones use
+conjugate gradients, which need only products with J. All derivatives come from JAX.
+
+An `Objective` holds the data and says what the residuals are, and `solve` minimises it. The loop
+runs on the host, and the data stay on the device. Each class and shape of objective is compiled
+once, so pad data whose size varies with samples of zero weight.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jax_extract.numerics import devices
+from jax_extract.numerics.significance import TINY
 
-Residual: TypeAlias = Callable[[Array, Any], Array]
-"""The misfit of one sample at a point, in units of its noise."""
+Point: TypeAlias = Any  # The unknowns: a float64 array, or a pytree of them.
+LinearMap: TypeAlias = Callable[[Any], Any]
 
-MOST_DENSE = 3000
-"""Unknowns up to which the Jacobian is formed. At two samples each, it then takes 150 MB."""
+MOST_DENSE = 3000  # At two samples for each unknown, the Jacobian then takes 150 MB.
 
 _EPSILON = float(np.finfo(np.float64).eps)
-_DAMPING_RATIO = 8.0
-"""Damping spans some twenty decades, so it must move fast."""
+_DAMPING_RATIO = 8.0  # Damping spans some twenty decades, so it must move fast.
+_DAMPING_JUMP = 2e-3  # Times its root: a failed step needs real damping at once.
+_HOPELESS_DAMPING = 1e6  # A step is then a millionth of a useful one.
+_ERROR_DAMPING = 64.0  # An error that halves under this many times the least damping is set by it.
+_LOOK_AHEAD = 0.1  # The share of a step at which its curvature is sampled (Transtrum and Sethna).
+_MOST_BEND = 0.4  # A larger correction for curvature is not believed. It may be only rounding.
+_SCALE_PROBES = 8  # Random residuals that give the norm of each column of J to a quarter.
+_ERROR_DRAWS = 2  # Each costs a long run of conjugate gradients.
+_LEAST_SCALE = 1e-77  # Of an unknown that nothing depends on. Its square is still above zero.
+_NULL = 1e-10  # Features with less than this share of the top eigenvalue are taken as dependent.
+_CG_GAIN = 1e9  # Makes the solution tiny, so that Lineax's test of its last change always passes.
 
-_LEAST_GAIN = 2e-3
-"""A step that takes less than this off the cost moves the point by a tenth of its
-standard error."""
 
-_HOPELESS_DAMPING = 1e6
-"""The normal matrix is scaled to a unit diagonal, so a step is then a millionth of a useful one."""
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How `solve` works, and when it stops.
 
-_LOOK_AHEAD, _MOST_BEND = 0.1, 0.4
-"""The share of a step at which its curvature is sampled, and the largest correction that is
-believed: Transtrum and Sethna's values. Near the solution the sample is rounding, and
-is dropped."""
+    Attributes:
+        steps: The most steps to try, taken or not.
+        damping: That of the first step, beside curvatures of 1. Zero suits a start near the end.
+        retry_damping: The least damping after a step that failed.
+        least_gain: Stop after a step that lowers the cost by less than this share.
+        least_loss: Stop after a step that raises the cost by less than this share.
+        batched: Whether every array of the objective and of the point has a first axis of
+            independent problems. Each has its own damping, and stops in its own time.
+        most_dense: With more unknowns than this, conjugate gradients are used.
+        cg_tolerance: Their relative residual. A step need not be exact, as the next gains more.
+        cg_iterations: The most that they take for one step.
+        cg_dtype: The precision of their products with J. With "float32" they are twice as fast,
+            and the solution is as accurate, since the residuals stay in float64.
+    """
 
-_ITERATIONS, _CONVERGED = 300, 1e-3
-"""Of conjugate gradients. Each step needs to gain only a few digits, as the next gains more."""
+    steps: int
+    damping: float = 0.0
+    retry_damping: float = 0.0
+    least_gain: float = 2e-3
+    least_loss: float = _EPSILON**0.5
+    batched: bool = False
+    most_dense: int = MOST_DENSE
+    cg_tolerance: float = 1e-3
+    cg_iterations: int = 300
+    cg_dtype: str = "float64"
 
-_PROBES = 8
-"""Random residuals that stand in for the Jacobian. They give each norm to a quarter or better."""
+
+class Evaluation(NamedTuple):
+    """An objective at a point. In a batch, every array has a first axis of problems.
+
+    Attributes:
+        cost: The sum of the squared residuals.
+        linear: The best linear part of a `Separable` objective.
+        features: Its features, which stay on the device: `solve` does not return them.
+        inverse_root: The inverse square root of their Gram matrix. Nor is this returned.
+    """
+
+    point: Point
+    residuals: Any
+    cost: Any
+    linear: Any = None
+    features: Any = None
+    inverse_root: Any = None
+
+
+class Objective(eqx.Module):
+    """A sum of squares. A subclass holds its data as fields, and defines `residuals` in JAX."""
+
+    def residuals(self, point: Point) -> Array:
+        """Returns an array of any shape, in units of the noise. A prior is just more residuals."""
+        raise NotImplementedError
+
+    def preconditioner(self, at: Evaluation) -> LinearMap | None:
+        """Returns a linear map R of points such that J·R has about orthonormal columns.
+
+        Conjugate gradients then need few iterations. By default each column is scaled alone.
+        """
+        return None
+
+    def step_penalty(self) -> Point:
+        """Returns p, such that a move δ is charged Σ p·δ² times the present cost.
+
+        This is a prior on the step, which fades as the fit improves. It is a number, or a flat
+        array with an entry for each unknown.
+        """
+        return 0.0
+
+    def evaluate(self, point: Point) -> Evaluation:
+        """Returns the residuals at a point, and their cost."""
+        residuals = self.residuals(point).astype(float)
+        return Evaluation(point, residuals, jnp.sum(residuals**2))
+
+    def linearised(self, at: Evaluation, dtype: str) -> LinearMap:
+        """Returns the product with J, computed in this precision."""
+        objective, point = _cast((self, at.point), dtype)
+        return jax.linearize(lambda point: objective.residuals(point).astype(dtype), point)[1]
+
+    def projection(self, at: Evaluation, dtype: str) -> LinearMap:
+        """Returns the map that removes from some residuals whatever a linear part can explain."""
+        return lambda residuals: residuals
+
+    def jacobian(self, at: Evaluation) -> Float[Array, "residuals unknowns"]:
+        """Returns J as a matrix."""
+        flat, unflatten = ravel_pytree(at.point)
+        forward = self.linearised(at, "float64")
+        project = self.projection(at, "float64")
+        column = lambda move: project(forward(unflatten(move))).ravel()  # noqa: E731
+        return jax.vmap(column, out_axes=1)(jnp.eye(len(flat)))
+
+
+class SampleWise(Objective):
+    """One residual for each sample, so that a row of J costs only one gradient.
+
+    Attributes:
+        residual: A function of the point and one sample. Pass the same function each time, or it
+            is compiled again.
+        samples: A pytree of arrays [samples, ...].
+        penalty: What `step_penalty` returns, or None.
+    """
+
+    residual: Callable[[Point, Any], Array] = eqx.field(static=True)
+    samples: Any
+    penalty: Any = None
+
+    def residuals(self, point: Point) -> Array:
+        return jax.vmap(self.residual, (None, 0))(point, self.samples)
+
+    def step_penalty(self) -> Point:
+        return 0.0 if self.penalty is None else self.penalty
+
+    def jacobian(self, at: Evaluation) -> Float[Array, "residuals unknowns"]:
+        def row(sample: Any) -> Array:
+            return ravel_pytree(jax.grad(self.residual)(at.point, sample))[0]
+
+        return jax.vmap(row)(self.samples)
+
+
+class Separable(Objective):
+    """The residuals features(point)·linear − targets, with `linear` solved for at every point.
+
+    This is variable projection, in Kaufman's form. A subclass defines `features`.
+    """
+
+    targets: Float[Array, "samples outputs"]
+
+    def features(self, point: Point) -> Float[Array, "samples features"]:
+        """Returns the features, weighted as the targets are. They may be linearly dependent."""
+        raise NotImplementedError
+
+    def predictions(self, point: Point, linear: Array) -> Float[Array, "samples outputs"]:
+        """Only the derivative of this in the point is used. A subclass may know a cheaper form."""
+        return self.features(point) @ linear
+
+    def evaluate(self, point: Point) -> Evaluation:
+        features = self.features(point)
+        root = inverse_root(features.T @ features)
+        linear = _regressed(self.targets, features, root)
+        # A second pass wins back the digits that the Gram matrix lost.
+        linear += _regressed(self.targets - features @ linear, features, root)
+        residuals = features @ linear - self.targets
+        return Evaluation(point, residuals, jnp.sum(residuals**2), linear, features, root)
+
+    def linearised(self, at: Evaluation, dtype: str) -> LinearMap:
+        objective, point, linear = _cast((self, at.point, at.linear), dtype)
+        return jax.linearize(lambda point: objective.predictions(point, linear), point)[1]
+
+    def projection(self, at: Evaluation, dtype: str) -> LinearMap:
+        basis = (at.features @ at.inverse_root).astype(dtype)
+        return lambda residuals: residuals - basis @ (residuals.T @ basis).T
+
+
+def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
+    """Minimises an objective from a start, and returns the best point found, in NumPy arrays."""
+    with devices.full_precision():
+        objective = jax.device_put(objective)
+        best = _evaluate(objective, start, options.batched)
+        least_damping = _EPSILON * _unknowns(start, options)  # Less would not factorise.
+        damping = np.full(best.cost.shape, max(options.damping, least_damping))
+        active = np.ones(best.cost.shape, dtype=bool)
+        for _ in range(options.steps):
+            step = _step(objective, best, best.residuals, damping, options)
+            trial = _evaluate(objective, step.point, options.batched)
+            cost = np.asarray(best.cost)
+            gain = cost - np.asarray(trial.cost)
+            better = active & (gain > 0)
+            best = _where(better, trial, best)
+
+            lowered = np.maximum(damping / _DAMPING_RATIO, least_damping)
+            raised = np.maximum(damping * _DAMPING_RATIO, _DAMPING_JUMP * np.sqrt(damping))
+            damping = np.where(better, lowered, np.maximum(raised, options.retry_damping))
+            settled = (-options.least_loss * cost <= gain) & (gain <= options.least_gain * cost)
+            active &= ~(settled | np.asarray(step.is_rounding) | (damping > _HOPELESS_DAMPING))
+            if not active.any():
+                break
+        return jax.device_get(best._replace(features=None, inverse_root=None))
+
+
+class Response(NamedTuple):
+    """How a solution and its linear part move, and whether conjugate gradients found that."""
+
+    point: Point
+    linear: Any
+    converged: Any
+
+
+def response(objective: Objective, point: Point, noise: np.ndarray, options: Options) -> Response:
+    """Returns how the solution moves if its targets change by `noise`, shaped like the residuals.
+
+    With a draw of the real noise, this is a draw of the solution's error.
+    """
+    with devices.full_precision():
+        objective = jax.device_put(objective)
+        at = _evaluate(objective, point, options.batched)
+        damping = np.full(at.cost.shape, _EPSILON * _unknowns(point, options))
+        unpenalised = at._replace(cost=np.zeros(at.cost.shape))
+        return jax.device_get(_step(objective, unpenalised, noise, damping, options).response)
+
+
+def standard_errors(objective: Objective, solution: Evaluation, options: Options) -> Point:
+    """Returns each unknown's standard error for noise of 1, or ∞ if the data do not fix it.
+
+    Those of a large problem come from random draws, so only their mean over many unknowns counts.
+    """
+    if _unknowns(solution.point, options) <= options.most_dense:
+        with devices.full_precision():
+            at = _evaluate(objective, solution.point, options.batched)
+            normal = _step(objective, at, at.residuals, np.ones(at.cost.shape), options).normal
+            return jax.device_get(_dense_errors(normal, at.point, options.batched))
+    noises = np.random.default_rng(0).standard_normal((_ERROR_DRAWS, *solution.residuals.shape))
+    draws = [response(objective, solution.point, noise, options) for noise in noises]
+    errors = jax.tree.map(
+        lambda *moves: np.sqrt(np.mean(np.square(moves), axis=0)), *(draw.point for draw in draws)
+    )
+    # Iterations that stopped short have missed the loosest directions, so nothing is known.
+    unknown = jax.tree.map(lambda leaf: np.full_like(leaf, np.inf), errors)
+    return _where(np.all([draw.converged for draw in draws], axis=0), errors, unknown)
 
 
 class Solution(NamedTuple):
-    """Each problem's point, its standard errors, and its RMS residual in units of the noise."""
+    """Each problem's point, its standard errors, and its RMS residual, which scales those."""
 
     points: Float[np.ndarray, "problems unknowns"]
     deviations: Float[np.ndarray, "problems unknowns"]
@@ -54,153 +275,191 @@ class Solution(NamedTuple):
 
 
 def minimise(
-    residual: Residual,
+    residual: Callable[[Array, Any], Array],
     starts: Float[np.ndarray, "problems unknowns"],
     samples: Any,
     *,
-    steps: int,
-    damping: float = 0.0,
+    penalty: Float[np.ndarray, "problems unknowns"] | None = None,
+    **settings: Any,
 ) -> Solution:
-    """Minimise each problem's sum of squares.
+    """Solves a batch of `SampleWise` problems, and measures their noise and errors.
 
     Args:
-        residual: It is compiled, so pass the same function each time.
+        residual: A function of one point and one sample. Pass the same function each time.
+        starts: Each problem's first point.
         samples: A pytree of arrays [problems, samples, ...].
-        steps: The most to try, taken or not.
-        damping: The first step's. Zero suits a start near the solution.
+        penalty: See `Objective.step_penalty`.
+        settings: The fields of `Options`.
     """
-    count, unknowns = jax.tree.leaves(samples)[0].shape[1], starts.shape[1]
-    freedom, least = max(count - unknowns, 1), _EPSILON * unknowns  # Less would not factorise.
-    points, dampings = np.array(starts, dtype=float), np.full(len(starts), max(damping, least))
-    active = np.ones(len(starts), dtype=bool)
+    options = Options(batched=True, **settings)
     with devices.full_precision():
-        samples = jax.device_put(samples)
-        for _ in range(steps):
-            costs, trials, trial_costs, rounding = jax.device_get(
-                step(residual, points, dampings, samples, False)
-            )
-            better = active & (trial_costs < costs)
-            points[better] = trials[better]
-            settled = better & (trial_costs > (1 - _LEAST_GAIN) * costs)
-            # An overshoot needs real damping at once, however little there was before.
-            raised = np.maximum(dampings * _DAMPING_RATIO, np.sqrt(dampings) / _DAMPING_RATIO**3)
-            dampings = np.where(better, np.maximum(dampings / _DAMPING_RATIO, least), raised)
-            level = abs(trial_costs - costs) < _EPSILON**0.5 * costs
-            active &= ~(settled | rounding | level | (dampings > _HOPELESS_DAMPING))
-            if not active.any():
-                break
-        (costs, spreads, _, _), (_, damped, _, _) = jax.device_get(
-            [
-                step(residual, points, np.full(len(points), d), samples, True)
-                for d in (least, _DAMPING_RATIO**2 * least)
-            ]
-        )
-    # An error that depends on so slight a damping is set by it, and not by the samples.
-    spreads = np.where(spreads < 2 * damped, spreads, np.inf)
-    misfits = np.nan_to_num(np.sqrt(costs / freedom), nan=np.inf, posinf=np.inf)
-    return Solution(
-        points, np.nan_to_num(spreads * misfits[:, None], nan=np.inf, posinf=np.inf), misfits
-    )
+        objective = jax.device_put(SampleWise(residual, samples, penalty))
+    found = solve(objective, np.asarray(starts, dtype=float), options)
+    freedom = max(found.residuals.shape[1] - starts.shape[1], 1)
+    misfits = np.nan_to_num(np.sqrt(found.cost / freedom), nan=np.inf, posinf=np.inf)
+    errors = standard_errors(objective, found, options)
+    deviations = np.where(np.isfinite(errors), errors, np.nan) * misfits[:, None]
+    return Solution(found.point, np.nan_to_num(deviations, nan=np.inf, posinf=np.inf), misfits)
 
 
-@functools.partial(jax.jit, static_argnames="residual")
-def step(residual: Residual, points: Array, dampings: Array, samples: Any, final: Array) -> Any:
-    """Each problem's cost, its next point, the cost there, and whether the move is only rounding.
-
-    If `final`, the standard errors for unit noise stand in place of the next point.
-    """
-
-    def one(point: Array, damping: Array, samples: Any) -> tuple[Array, ...]:
-        def residuals(point: Array) -> Array:
-            return jax.vmap(residual, (None, 0))(point, samples)
-
-        values, system = (_dense if len(point) <= MOST_DENSE else _matrix_free)(
-            residual, point, damping, samples
-        )
-
-        def move() -> Array:
-            """Transtrum's geodesic acceleration: the step bends to follow a narrow valley."""
-            straight = system.solve(values)
-            if len(point) > MOST_DENSE:  # A second solve would double the work.
-                return straight
-            ahead = residuals(point - _LOOK_AHEAD * straight / system.scales) - values
-            bend = system.solve((ahead + _LOOK_AHEAD * system.along(straight)) / _LOOK_AHEAD**2)
-            trusted = jnp.linalg.norm(bend) < _MOST_BEND * jnp.linalg.norm(straight)
-            return straight + jnp.where(trusted, bend, 0)
-
-        scaled = jax.lax.cond(final, system.spreads, move)
-        trial = point - scaled / system.scales
-        rounding = jnp.linalg.norm(scaled) < 4 * _EPSILON * jnp.linalg.norm(point * system.scales)
-        cost = jnp.sum(residuals(trial) ** 2)
-        return values @ values, jnp.where(final, scaled / system.scales, trial), cost, rounding
-
-    return jax.vmap(one)(points, dampings, samples)
+def inverse_root(gram: Float[Array, "*batch n n"], null: float = _NULL) -> Array:
+    """Returns G^(−1/2), and zero along eigenvalues that are under `null` times the largest."""
+    values, vectors = jnp.linalg.eigh(gram, symmetrize_input=False)
+    kept = values > null * values[..., -1:] + TINY
+    roots = jnp.where(kept, jax.lax.rsqrt(values), 0)
+    return (vectors * roots[..., None, :]) @ vectors.mT
 
 
-class _System(NamedTuple):
-    """A problem linearised at a point. Moves are in units that give each column a norm of 1.
-
-    Attributes:
-        scales: The norms of the Jacobian's columns.
-        along: How a move changes the residuals.
-        solve: The damped move that best explains some residuals.
-        spreads: The standard errors, for unit noise.
-    """
-
-    scales: Array
-    along: Callable[[Array], Array]
-    solve: Callable[[Array], Array]
-    spreads: Callable[[], Array]
+class _Step(NamedTuple):
+    point: Point  # Where the step ends.
+    is_rounding: Array  # Whether it is too short to change the point.
+    response: Response  # The linear solve behind it.
+    normal: Array | None = None  # JᵀJ, if it was formed.
 
 
-def _dense(residual: Residual, point: Array, damping: Array, samples: Any) -> tuple[Array, _System]:
-    values, jacobian = jax.vmap(jax.value_and_grad(residual), (None, 0))(point, samples)
-    normal, identity = jacobian.T @ jacobian, jnp.eye(len(point))
-    scales = _positive(jnp.sqrt(jnp.diag(normal)))
-    factor = jnp.linalg.cholesky(normal / jnp.outer(scales, scales) + damping * identity)
-    return values, _System(
-        scales,
-        lambda move: jacobian @ (move / scales),
-        lambda right: jax.scipy.linalg.cho_solve((factor, True), right @ jacobian / scales),
-        lambda: jnp.linalg.norm(
-            jax.scipy.linalg.solve_triangular(factor, identity, lower=True), axis=0
-        ),
-    )
+def _step(
+    objective: Objective, at: Evaluation, right: Any, damping: Any, options: Options
+) -> _Step:
+    """Returns the damped step that would cancel the residuals `right`."""
+    if _unknowns(at.point, options) <= options.most_dense:
+        return _dense_step(objective, at, right, damping, options.batched)
+    # The limits are arrays, so that a change in them compiles nothing.
+    limits = [np.full(damping.shape, x) for x in (options.cg_tolerance, options.cg_iterations)]
+    step = _CG_STEPS[options.cg_dtype]
+    return step(objective, at, right, damping, limits, options.batched)
 
 
-def _matrix_free(
-    residual: Residual, point: Array, damping: Array, samples: Any
-) -> tuple[Array, _System]:
-    """From products with the Jacobian alone. The errors are the moves that random
-    residuals cause."""
-    values, forward = jax.linearize(lambda at: jax.vmap(residual, (None, 0))(at, samples), point)
-    backward = jax.linear_transpose(forward, point)
-    noises = jax.random.normal(jax.random.key(0), (_PROBES, len(values)))
-    pulls = jax.lax.map(lambda noise: backward(noise)[0], noises)
-    scales = _positive(jnp.sqrt(jnp.mean(pulls**2, axis=0)))
-
-    def along(move: Array) -> Array:
-        return forward(move / scales)
-
-    def normal(move: Array) -> Array:
-        return backward(along(move))[0] / scales + damping * move
-
-    def solve(right: Array) -> Array:
-        gradient = backward(right)[0] / scales
-        return jax.scipy.sparse.linalg.cg(normal, gradient, tol=_CONVERGED, maxiter=_ITERATIONS)[0]
-
-    def spread(noise: Array) -> Array:
-        """Iterations that stopped short have missed the loosest directions, so nothing is known."""
-        move, gradient = solve(noise), backward(noise)[0] / scales
-        left = jnp.linalg.norm(normal(move) - gradient) / jnp.linalg.norm(gradient)
-        return jnp.where(left < 2 * _CONVERGED, move, jnp.inf)
-
-    def spreads() -> Array:
-        return jnp.sqrt(jnp.mean(jax.lax.map(spread, noises[: _PROBES // 4]) ** 2, axis=0))
-
-    return values, _System(scales, along, solve, spreads)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function of one problem. It gains a last argument: whether there is a batch."""
+    alone = jax.jit(function)
+    batch = jax.jit(jax.vmap(function))
+    return lambda *arguments: (batch if arguments[-1] else alone)(*arguments[:-1])
 
 
-def _positive(scales: Array) -> Array:
-    """An unknown that no sample depends on gets a scale whose square is still above zero."""
-    return scales + np.finfo(np.float64).tiny ** 0.25
+@_compiled
+def _evaluate(objective: Objective, point: Point) -> Evaluation:
+    return objective.evaluate(point)
+
+
+@_compiled
+def _dense_step(objective: Objective, at: Evaluation, right: Array, damping: Array) -> _Step:
+    """By Cholesky, with geodesic acceleration: the step bends to follow a narrow valley."""
+    point, unflatten = ravel_pytree(at.point)
+    jacobian = objective.jacobian(at)
+    normal = jacobian.T @ jacobian
+    penalties = jnp.broadcast_to(at.cost * objective.step_penalty(), point.shape)
+    solved, scales = _cholesky(normal + jnp.diag(penalties), damping)
+    move = solved(right.ravel() @ jacobian)
+
+    ahead = objective.evaluate(unflatten(point - _LOOK_AHEAD * move)).residuals
+    curvature = (ahead - at.residuals).ravel() + _LOOK_AHEAD * (jacobian @ move)
+    bend = solved(curvature @ jacobian) / _LOOK_AHEAD**2
+    trusted = jnp.linalg.norm(bend * scales) < _MOST_BEND * jnp.linalg.norm(move * scales)
+    end = point - move - jnp.where(trusted, bend, 0)
+    found = _response(objective, at, right, unflatten(move), True, "float64")
+    return _Step(unflatten(end), _is_rounding(move, point, scales), found, normal)
+
+
+def _cg_step(
+    objective: Objective, at: Evaluation, right: Array, damping: Array, limits: Any, dtype: str
+) -> _Step:
+    """By conjugate gradients on z, where the move is R·z and R is the preconditioner."""
+    point, unflatten = ravel_pytree(at.point)
+    forward = objective.linearised(at, dtype)
+    project = objective.projection(at, dtype)
+
+    def product(move: Array) -> Array:
+        return forward(_cast(unflatten(move), dtype))
+
+    def gradient(residuals: Array) -> Array:
+        return jax.linear_transpose(product, point)(project(residuals.astype(dtype)))[0]
+
+    preconditioner = objective.preconditioner(at)
+    scales = 1.0 if preconditioner else _column_norms(gradient, right.shape)
+
+    def to_move(z: Array) -> Array:
+        return ravel_pytree(preconditioner(unflatten(z)))[0] if preconditioner else z / scales
+
+    from_move = jax.linear_transpose(to_move, point)
+
+    def normal(z: Array) -> Array:
+        move = to_move(z)
+        penalty = at.cost * objective.step_penalty() * move
+        return _CG_GAIN * (from_move(gradient(product(move)) + penalty)[0] + damping * z)
+
+    size = jnp.abs(right).max() + TINY  # Keeps the products within the range of float32.
+    (pull,) = from_move(gradient(right / size))
+    length = jnp.linalg.norm(pull) + TINY
+    tolerance, iterations = limits
+    solver = lx.CG(0, tolerance, jnp.linalg.norm, stabilise_every=None, max_steps=iterations)
+    operator = lx.FunctionLinearOperator(normal, jax.eval_shape(lambda: point), _POSITIVE)
+    z, result, _ = solver.compute(solver.init(operator, {}), pull / length, {})
+    move = to_move(z) * (_CG_GAIN * length * size)
+    converged = (result == lx.RESULTS.successful) & jnp.isfinite(move).all()
+    found = _response(objective, at, right, unflatten(move), converged, dtype)
+    return _Step(unflatten(point - move), _is_rounding(move, point, scales), found)
+
+
+_POSITIVE = lx.positive_semidefinite_tag
+_CG_STEPS = {
+    dtype: _compiled(functools.partial(_cg_step, dtype=dtype)) for dtype in ("float32", "float64")
+}
+
+
+@_compiled
+def _dense_errors(normal: Array, point: Point) -> Point:
+    def errors(damping: Array) -> Array:
+        solved, _ = _cholesky(normal, damping)
+        return jnp.sqrt(jnp.diag(jax.vmap(solved)(jnp.eye(len(normal)))))
+
+    least, damped = jax.lax.map(errors, _EPSILON * len(normal) * jnp.array([1, _ERROR_DAMPING]))
+    return ravel_pytree(point)[1](jnp.where(least < 2 * damped, least, jnp.inf))
+
+
+def _cholesky(normal: Array, damping: Array) -> tuple[LinearMap, Array]:
+    """Returns a solver of the damped normal equations, and the roots of their diagonal."""
+    scales = jnp.sqrt(jnp.diag(normal)) + _LEAST_SCALE
+    matrix = normal / jnp.outer(scales, scales) + damping * jnp.eye(len(normal))
+    solver = lx.Cholesky()
+    factor = solver.init(lx.MatrixLinearOperator(matrix, _POSITIVE), {})
+    return lambda right: solver.compute(factor, right / scales, {})[0] / scales, scales
+
+
+def _column_norms(gradient: LinearMap, shape: tuple[int, ...]) -> Array:
+    """Estimates the norms of J's columns from the gradients of random residuals."""
+    noises = jax.random.normal(jax.random.key(0), (_SCALE_PROBES, *shape))
+    return jnp.sqrt(jnp.mean(jax.lax.map(gradient, noises) ** 2, axis=0)) + _LEAST_SCALE
+
+
+def _response(
+    objective: Objective, at: Evaluation, right: Array, move: Point, converged: Any, dtype: str
+) -> Response:
+    """Returns the move, with the change of the linear part that explains the rest of `right`."""
+    if at.linear is None:
+        return Response(move, None, converged)
+    left = right - objective.linearised(at, dtype)(_cast(move, dtype))
+    return Response(move, _regressed(left, at.features, at.inverse_root), converged)
+
+
+def _regressed(targets: Array, features: Array, root: Array) -> Array:
+    return root @ (root @ (targets.T @ features).T)
+
+
+def _is_rounding(move: Array, point: Array, scales: Any) -> Array:
+    return jnp.linalg.norm(move * scales) < 4 * _EPSILON * jnp.linalg.norm(point * scales)
+
+
+def _unknowns(point: Point, options: Options) -> int:
+    return sum(int(np.prod(leaf.shape[options.batched :])) for leaf in jax.tree.leaves(point))
+
+
+def _cast(tree: Any, dtype: str) -> Any:
+    """Lowers the precision of the float64 arrays in a pytree."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == float else leaf, tree)
+
+
+def _where(chosen: np.ndarray, new: Any, old: Any) -> Any:
+    """Returns the pytree `new` for the chosen problems, and `old` for the others."""
+    if chosen.all() or not chosen.any():
+        return new if chosen.all() else old
+    return jax.tree.map(lambda a, b: np.where(chosen, np.asarray(a).T, np.asarray(b).T).T, new, old)

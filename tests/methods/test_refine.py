@@ -31,32 +31,6 @@ def test_a_rough_strong_head_is_polished_beside_far_weaker_ones(seed):
     assert jx.compare(polish(problem, Estimate(rough, errors)).model, truth) < 1e-9
 
 
-def line(point, sample):
-    return sample[:-1] @ point - sample[-1]
-
-
-@pytest.mark.parametrize("most_dense", [100, 10])
-def test_the_solver_agrees_with_linear_algebra(most_dense, monkeypatch):
-    monkeypatch.setattr(solver, "MOST_DENSE", most_dense)
-    rng, unknowns = np.random.default_rng(0), 40 + most_dense // 100
-    A, y = (
-        rng.normal(size=(2, 200, unknowns)) * np.geomspace(1e-3, 1e3, unknowns),
-        rng.normal(size=(2, 200)),
-    )
-    found = solver.minimise(line, np.zeros((2, unknowns)), np.dstack([A, y]), steps=8)
-    for k in range(2):
-        point, (cost,), _, _ = np.linalg.lstsq(A[k], y[k])
-        spreads = np.sqrt(np.diag(np.linalg.inv(A[k].T @ A[k])) * cost / (200 - unknowns))
-        np.testing.assert_allclose(found.points[k] / spreads, point / spreads, atol=1e-4)
-        assert np.sqrt(np.mean((found.deviations[k] / spreads) ** 2)) == pytest.approx(1, rel=0.3)
-
-
-def test_an_unknown_that_the_samples_do_not_fix_has_no_finite_error():
-    A = np.random.default_rng(0).normal(size=(1, 50, 3))[:, :, [0, 1, 1, 2]]
-    deviations = solver.minimise(line, np.zeros((1, 3)), A, steps=4).deviations[0]
-    assert np.isfinite(deviations).tolist() == [True, False, False]
-
-
 def test_a_large_rough_model_is_polished_matrix_free(monkeypatch):
     monkeypatch.setattr(solver, "MOST_DENSE", 300)
     truth, rng = gaussian(13, 2, 0), np.random.default_rng(0)

@@ -52,7 +52,14 @@ def in_order(answers: list[np.ndarray], copies: np.ndarray) -> np.ndarray:
 def fit(start: Attention, samples: Samples, *, steps: int, damping: float = 0.0) -> Fit:
     """Descend from a start. The options are those of the solver."""
     batch = jax.tree.map(lambda array: array[None].astype(float), samples)
-    found = solver.minimise(misfit, _point(start)[None], batch, steps=steps, damping=damping)
+    found = solver.minimise(
+        misfit,
+        _point(start)[None],
+        batch,
+        steps=steps,
+        damping=damping,
+        most_dense=solver.MOST_DENSE,
+    )
     model = _model_at(found.points[0], start.width)
     return Fit(Estimate(model, _errors(found.deviations[0], start.width)), found.misfits[0])
 
