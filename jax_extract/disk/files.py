@@ -70,30 +70,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(data: bytes | str, path: Path) -> dict[str, Any]:
     """Returns the JSON object in `data`. Messages name the file that it came from."""
-    too_deep = f"{path} is nested too deeply to read as JSON: over {_DEEPEST_JSON} levels"
     try:
         found = json.loads(data)
+        _require_shallow(found, _DEEPEST_JSON)
     except RecursionError:
-        raise ValueError(too_deep) from None
+        raise ValueError(f"{path} is nested too deeply: over {_DEEPEST_JSON} levels") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(found, dict):
         raise ValueError(f"{path} should hold a JSON object, not a {type(found).__name__}")
-    if _depth(found) > _DEEPEST_JSON:
-        raise ValueError(too_deep)
     return found
 
 
-def _depth(value: Any) -> int:
-    """Returns how many levels of objects and lists a JSON value has, without recursing."""
-    depth = 0
-    level = [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [
-            child for each in level for child in (each.values() if isinstance(each, dict) else each)
-        ]
-    return depth
+def _require_shallow(value: Any, levels: int) -> None:
+    """Raises `RecursionError` if a JSON value has more levels of objects and lists than this."""
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for child in value.values() if isinstance(value, dict) else value:
+            _require_shallow(child, levels - 1)
 
 
 def to_json(value: Any) -> str:

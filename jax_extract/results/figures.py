@@ -1,94 +1,94 @@
 """The report's pictures. They use Matplotlib's object interface, which has no global state."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from jax_extract.model.positions import Positions
+from jax_extract.model.attention import Attention
 from jax_extract.results.outcome import Outcome
 
 _HEADS_A_ROW = 6
-_BLUE = "#2a6fb0"
+_SMALLEST = 1e-17  # Stands for zero on a logarithmic scale, since it is under float64's rounding.
+
+
+def run_charts(result: Outcome) -> Iterator[Axes]:
+    """Yields charts of the queries spent, the check's answers, and each head's true error."""
+    counts = result.queries_by_stage | {"checks": result.check_queries}
+    axes = _chart("Queries by stage", xticks=[], xlim=(0, 1.4 * max(1, *counts.values())))
+    axes.bar_label(axes.barh(list(counts), list(counts.values())), fmt=" {:,.0f}", fontsize=8)
+    axes.invert_yaxis()
+    yield axes
+
+    if {"observed", "predicted"} <= result.arrays.keys():
+        axes = _chart("Answers to fresh queries", xlabel="observed", ylabel="predicted")
+        axes.axline((0, 0), slope=1, color="0.7", lw=1, zorder=0)
+        axes.scatter(result.arrays["observed"], result.arrays["predicted"], s=6)
+        yield axes
+
+    if errors := result.source.get("errors_by_layer"):
+        # A head that was not found has no error, and the grey background shows through.
+        table = np.ma.masked_invalid(np.maximum(np.array(errors, dtype=float), _SMALLEST))
+        decades = np.floor(np.log10(table.compressed() if table.count() else [1.0]))
+        scale = LogNorm(10 ** decades.min(), 10 ** (decades.max() + 1))
+        axes = _chart("Error by layer and head", xlabel="head", ylabel="layer", facecolor="0.6")
+        axes.figure.colorbar(axes.imshow(table, norm=scale, aspect="auto"))
+        axes.locator_params(integer=True, min_n_ticks=1)
+        yield axes
+
+
+def layer_charts(layer: Attention, matrices: np.ndarray, length: int) -> Iterator[Axes]:
+    """Yields charts with a line for each head: singular values, and any angles and biases.
+
+    Args:
+        layer: The attention layer.
+        matrices: Those of its W whose singular values to draw.
+        length: The longest sequence whose distances to draw.
+    """
+    axes = _chart("Singular values of each W", xlabel="index", yscale="log")
+    for strengths in np.linalg.svd(matrices, compute_uv=False):
+        shown = np.maximum(strengths, _SMALLEST * (strengths[0] or 1))
+        axes.plot(np.arange(len(shown)) + 1, shown, marker="." if len(shown) < 33 else "", lw=1)
+    axes.locator_params("x", integer=True, nbins=6)
+    yield axes
+
+    positions = layer.filled_positions
+    if positions.angles.any():
+        angles = abs(positions.angles)
+        span = (angles[angles > 0].min() / 4, 4)
+        axes = _chart("Rotary angles", xlabel="pair", ylabel="radians", yscale="log", ylim=span)
+        for turns in angles:
+            axes.plot(np.sort(turns[turns > 0])[::-1], marker=".", lw=1)
+        axes.locator_params("x", integer=True, nbins=6, min_n_ticks=1)
+        yield axes
+
+    biases = positions.bias(np.arange(min(length, positions.window or length)))
+    if biases.any():
+        axes = _chart("Bias by distance", xlabel="distance", ylabel="score")
+        axes.plot(biases.T, lw=1)
+        yield axes
 
 
 def heat_maps(found: np.ndarray, truth: np.ndarray | None) -> Figure:
-    """Each head's W, above the true one on the same colour scale."""
+    """Draws each head's W, above the true one and on the same scale."""
     kinds = {"recovered": found} | ({} if truth is None else {"true": truth})
-    columns, bands = min(len(found), _HEADS_A_ROW), -(-len(found) // _HEADS_A_ROW)
-    figure = Figure(figsize=(1.7 * columns + 0.3, 1.85 * bands * len(kinds)), layout="constrained")
-    grid = figure.add_gridspec(bands * len(kinds), columns)
+    columns = min(len(found), _HEADS_A_ROW)
+    rows = math.ceil(len(found) / columns) * len(kinds)
+    figure = Figure(figsize=(1.7 * columns + 0.3, 1.85 * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
     for h, matrix in enumerate(found):
         limit = np.quantile(abs(matrix), 0.995) or 1.0
         for k, (kind, matrices) in enumerate(kinds.items()):
-            axes = figure.add_subplot(grid[h // columns * len(kinds) + k, h % columns])
-            axes.imshow(
-                matrices[h], cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest"
-            )
-            axes.set(xticks=[], yticks=[])
+            cell = grid[h // columns * len(kinds) + k, h % columns]
+            axes = figure.add_subplot(cell, xticks=[], yticks=[])
+            axes.imshow(matrices[h], "RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
             axes.set_title(f"head {h}, {kind}", fontsize=9)
     return figure
 
 
-def singular_values(found: np.ndarray) -> Figure:
-    figure = Figure(figsize=(3.6, 3), layout="constrained")
-    axes = figure.add_subplot(title="Singular values of each W", xlabel="index", yscale="log")
-    for strengths in np.linalg.svd(found, compute_uv=False):
-        shown = np.maximum(strengths, 1e-17 * strengths[0] or 1e-17)
-        axes.plot(np.arange(1, len(shown) + 1), shown, marker="." if len(shown) < 33 else "", lw=1)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6))
-    return figure
-
-
-def position_charts(positions: Positions, length: int) -> dict[str, Figure]:
-    """A line for each head: of its rotary angles, and of its bias by distance, if it has them."""
-    charts, distances = {}, np.arange(min(length, positions.window or length))
-    if positions.angles.any():
-        figure = charts["Rotary angles"] = Figure(figsize=(3.6, 3), layout="constrained")
-        axes = figure.add_subplot(
-            title="Rotary angles", xlabel="pair", ylabel="radians a token", yscale="log"
-        )
-        for angles in abs(positions.angles):
-            axes.plot(np.sort(angles[angles > 0])[::-1], marker=".", lw=1)
-        axes.set_ylim(abs(positions.angles[positions.angles != 0]).min() / 4, 4)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=6, min_n_ticks=1))
-    if (biases := positions.bias(distances)).any():
-        figure = charts["Bias by distance"] = Figure(figsize=(3.6, 3), layout="constrained")
-        axes = figure.add_subplot(title="Bias by distance", xlabel="distance", ylabel="score")
-        axes.plot(distances, biases.T, lw=1)
-    return charts
-
-
-def errors_by_layer(errors: list[list[float | None]]) -> Figure:
-    """A cell for each true head. One that was not found is grey."""
-    table = np.ma.masked_invalid(np.maximum(np.array(errors, dtype=float), 1e-17))
-    figure = Figure(figsize=(4.6, 3), layout="constrained")
-    axes = figure.add_subplot(title="Error of each head", xlabel="head", ylabel="layer")
-    axes.set_facecolor("0.6")
-    decades = np.log10(table.compressed() if table.count() else [1.0])
-    scale = LogNorm(10 ** np.floor(decades.min()), 10 ** (np.floor(decades.max()) + 1))
-    figure.colorbar(axes.imshow(table, cmap="viridis", norm=scale, aspect="auto"))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return figure
-
-
-def fresh_answers(predicted: np.ndarray, observed: np.ndarray) -> Figure:
-    figure = Figure(figsize=(3.6, 3), layout="constrained")
-    axes = figure.add_subplot(
-        title="Answers to fresh queries", xlabel="observed", ylabel="predicted"
-    )
-    axes.axline((0, 0), slope=1, color="0.7", lw=1, zorder=0)
-    axes.scatter(observed, predicted, s=6, color=_BLUE)
-    return figure
-
-
-def queries_by_stage(result: Outcome) -> Figure:
-    counts = result.queries_by_stage | {"checks": result.check_queries}
-    figure = Figure(figsize=(3.6, 3), layout="constrained")
-    axes = figure.add_subplot(title="Queries by stage", xticks=[])
-    bars = axes.barh(list(counts), list(counts.values()), color=_BLUE)
-    axes.bar_label(bars, [f"{count:,}" for count in counts.values()], padding=3, fontsize=8)
-    axes.set_xlim(0, 1.4 * max(1, *counts.values()))
-    axes.invert_yaxis()
-    return figure
+def _chart(title: str, **properties: Any) -> Axes:
+    return Figure(figsize=(3.6, 3), layout="constrained").add_subplot(title=title, **properties)

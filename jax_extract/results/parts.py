@@ -2,83 +2,116 @@
 
 A part is an object with its class's name under "part", and one key for each field. An array is
 {"array": NAME}, where NAME is its path from the top of the model and its key in the arrays' file.
+What a file may hold at each place follows from the annotations of the parts' fields.
 """
 
 import dataclasses
+import functools
+import typing
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import msgspec
 import numpy as np
 
+from jax_extract.common import limits
 from jax_extract.model.attention import Attention
-from jax_extract.model.base import Part
+from jax_extract.model.base import Model, Part
 from jax_extract.model.formula import Factored
 from jax_extract.model.heads import Heads
-from jax_extract.model.mlp import MLP, Linear
-from jax_extract.model.norm import Norm
-from jax_extract.model.positions import Positions
+from jax_extract.model.mlp import MLP
 from jax_extract.model.stack import Block, Stack
 from jax_extract.model.transformer import Transformer
+from jax_extract.numerics.arithmetic import is_exact
 
-_PARTS: dict[str, Any] = {
-    part.__name__: part
-    for part in (
-        Attention,
-        Block,
-        Factored,
-        Heads,
-        Linear,
-        MLP,
-        Norm,
-        Positions,
-        Stack,
-        Transformer,
-    )
-}
+_ANY_MODEL = Attention | Heads | Transformer | MLP | Block | Stack
+
+
+class _Array(msgspec.Struct, forbid_unknown_fields=True):
+    array: str
+
+
+def attention_layers(model: Model | None) -> list[Attention]:
+    """Returns the attention layers of any model, in the order in which they run."""
+    found = jax.tree.leaves(model, is_leaf=lambda part: hasattr(part, "heads"))
+    return [part.attention for part in found if hasattr(part, "heads")]
 
 
 def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "model") -> Any:
     """Returns the JSON form of a part or of one of its fields, and adds its arrays to `arrays`."""
     if isinstance(value, Part | Factored):
-        fields = {
-            name: encode(getattr(value, name), arrays, f"{path}.{name}")
-            for name in _field_names(type(value))
-        }
+        names = _fields(type(value))
+        fields = {name: encode(getattr(value, name), arrays, f"{path}.{name}") for name in names}
         return {"part": type(value).__name__, **fields}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [encode(item, arrays, f"{path}.{k}") for k, item in enumerate(value)]
     if np.ndim(value):
         arrays[path] = np.asarray(value)
         return {"array": path}
-    return value
+    return np.asarray(value).item()
 
 
 def decode(saved: Any, take: Callable[[str], np.ndarray]) -> Any:
-    """Rebuilds what `encode` wrote, checking each part. `take` gives the array of a name."""
-    if isinstance(saved, list):
-        return tuple(decode(item, take) for item in saved)
-    if not isinstance(saved, dict):
+    """Returns the model that `encode` wrote, or raises a `ValueError` that names what is wrong.
+
+    Args:
+        saved: The model's JSON form.
+        take: Gives the array of a name.
+    """
+    record = msgspec.defstruct("Record", [("model", _schema(_ANY_MODEL))])
+    return _built(msgspec.convert({"model": saved}, record).model, take, "model")
+
+
+def _built(saved: Any, take: Callable[[str], np.ndarray], path: str) -> Any:
+    """Returns the part, array or plain value that a value of some `_schema` stands for."""
+    if isinstance(saved, _Array):
+        return take(saved.array)
+    if isinstance(saved, tuple):
+        return tuple(_built(item, take, f"{path}[{k}]") for k, item in enumerate(saved))
+    if not isinstance(saved, msgspec.Struct):
         return saved
-    if "array" in saved:
-        return take(saved["array"])
-    if saved["part"] not in _PARTS:
-        raise ValueError(f"there is no part called {saved['part']!r}")
-    kind = _PARTS[saved["part"]]
-    fields = {name: decode(saved[name], take) for name in _field_names(kind)}
+    kind = typing.cast(Any, saved).part_class
+    fields = {name: _built(getattr(saved, name), take, f"{path}.{name}") for name in _fields(kind)}
     if kind is Factored:
         return Factored(**fields)
     part = kind.from_fields(**fields)
-    part.require_valid()
+    try:
+        if "digits" in fields:
+            require_digits(part.digits, part)
+        part.require_valid()
+    except ValueError as error:
+        raise ValueError(f"{error} - at `$.{path}`") from error  # As msgspec words it.
     return part
 
 
-def array_names(saved: Any) -> set[str]:
-    """Returns the names of the arrays to which a model's JSON form refers."""
-    if isinstance(saved, dict) and "array" in saved:
-        return {saved["array"]}
-    children = saved.values() if isinstance(saved, dict) else saved
-    return set().union(*map(array_names, children)) if isinstance(saved, dict | list) else set()
+def require_digits(digits: int | None, arrays: Any) -> None:
+    """Raises `ValueError` unless a pytree's arrays hold mpmath numbers just if `digits` is set."""
+    if digits is not None:
+        limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
+    if any(is_exact(np.asarray(leaf)) != bool(digits) for leaf in jax.tree.leaves(arrays)):
+        raise ValueError("digits does not agree with the .exact arrays")
 
 
-def _field_names(kind: Any) -> list[str]:
-    return list(kind._fields) if kind is Factored else [f.name for f in dataclasses.fields(kind)]
+@functools.cache
+def _schema(annotation: Any) -> Any:
+    """Returns the msgspec type of the JSON form of a field with this annotation."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is tuple:
+        return tuple[_schema(arguments[0]), ...]  # type: ignore[misc]
+    if arguments:
+        return typing.Union[tuple(map(_schema, arguments))]  # noqa: UP007
+    if annotation in (bool, int, float, str, type(None)):
+        return annotation
+    if not issubclass(annotation, Part | Factored):
+        return _Array | None if annotation is Any else _Array  # `Any` is an optional array.
+    fields = [(name, _schema(each)) for name, each in _fields(annotation).items()]
+    options: dict[str, Any] = {"tag_field": "part", "namespace": {"part_class": annotation}}
+    return msgspec.defstruct(annotation.__name__, fields, forbid_unknown_fields=True, **options)
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    """Returns the annotation of each field of a part."""
+    if kind is Factored:
+        return {"left": np.ndarray | None, "right": np.ndarray}
+    return {field.name: field.type for field in dataclasses.fields(kind)}

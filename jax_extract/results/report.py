@@ -1,4 +1,4 @@
-"""report.html: one self-contained page about a result."""
+"""report.html: one self-contained page about a result, whatever parts its model has."""
 
 import base64
 import html
@@ -6,80 +6,68 @@ import io
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from jax_extract.model import canonical, comparison
-from jax_extract.results import figures, summary
+from jax_extract.model.attention import Attention
+from jax_extract.results import figures, parts, summary
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.truth import error_against, judged_length
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 1100px; margin: 2em auto; padding: 0 1em }
-h1 { margin-bottom: .3em } h1.ok { color: #176b3a } h1.failed { color: #a52a1d }
-th { text-align: left; vertical-align: top; padding-right: 2em; font-weight: 600 }
-td { overflow-wrap: anywhere } img { max-width: 100% } footer { color: #667; margin-top: 2em }
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>jax-extract: {title}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>
+body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }}
+h1 {{ margin-bottom: .3em }} h1.ok {{ color: #176b3a }} h1.failed {{ color: #a52a1d }}
+th {{ text-align: left; vertical-align: top; padding-right: 2em; font-weight: 600 }}
+td {{ overflow-wrap: anywhere }} img {{ max-width: 100% }} footer {{ color: #667; margin-top: 2em }}
+</style></head><body><h1 class="{verdict}">{title}</h1>
+<table>{rows}</table>
+{pictures}
+<footer>Seed {seed}; {versions}</footer></body></html>
 """
 
-_MOST_DRAWN = 36
-"""Heads. More would make a page of tens of megabytes."""
+_MOST_HEADS = 36  # Drawing more would make a page of tens of megabytes.
 
 
 def render(result: Outcome, truth: Any = None) -> str:
+    """Returns the page. With the true model, it gives the error and draws the true heads too."""
     error = error_against(result, truth)
-    truth = None if error is None else truth
-    rows = "".join(
-        f"<tr><th>{html.escape(label)}</th><td>{html.escape(text)}</td></tr>"
-        for label, text in summary.facts(result, error)
-    )
-    charts = [_image(figures.queries_by_stage(result), "Queries by stage")]
-    if "predicted" in result.arrays:
-        answers = figures.fresh_answers(result.arrays["predicted"], result.arrays["observed"])
-        charts.append(_image(answers, "Predicted against observed answers"))
-    if errors := result.source.get("errors_by_layer"):
-        charts.append(_image(figures.errors_by_layer(errors), "Error by layer and head"))
-    heads = ""
-    if result.model is not None and result.model.heads:
-        found, wanted = _matched(result.model, truth)
-        charts.append(_image(figures.singular_values(found), "Singular values of each head"))
-        if positions := result.model.positions:
-            drawn = figures.position_charts(result.model.filled_positions, judged_length(result))
-            charts += [_image(figure, name) for name, figure in drawn.items()]
-        which = (
-            "Each head's" if len(found) == result.model.heads else f"The first {len(found)} heads'"
-        )
-        heads = f"<h2>{which} W{' at distance 0' if positions else ''}</h2>"
-        heads += _image(figures.heat_maps(found, wanted), "Heat maps of W")
-    title = html.escape(summary.headline(result))
-    versions = html.escape(
-        ", ".join(f"{name} {value}" for name, value in result.environment.items())
-    )
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>jax-extract: {title}</title><style>{_STYLE}</style></head><body>\n"
-        f'<h1 class="{"ok" if result.ok else "failed"}">{title}</h1>\n<table>{rows}</table>\n'
-        f"<p>{''.join(charts)}</p>\n{heads}\n"
-        f"<footer>Seed {result.seed}; {versions}</footer></body></html>\n"
+    facts = (map(html.escape, row) for row in summary.facts(result, error))
+    pictures = [_image(axes.figure, axes.get_title()) for axes in figures.run_charts(result)]
+    layers = [canonical.in_floats(layer) for layer in parts.attention_layers(result.model)]
+    for index, layer in enumerate(layers[:_MOST_HEADS]):
+        if layer.heads:
+            found = np.nan_to_num(layer.W[: _MOST_HEADS // len(layers) or 1], posinf=0, neginf=0)
+            wanted = None if error is None else _true_matrices(layer, truth)
+            charts = figures.layer_charts(layer, found, judged_length(result))
+            pictures.append(f"<h2>Attention layer {index}</h2>" if len(layers) > 1 else "")
+            pictures += [_image(axes.figure, axes.get_title()) for axes in charts]
+            which = "Each head's" if len(found) == layer.heads else f"The first {len(found)} heads'"
+            pictures.append(f"<h3>{which} W{' at distance 0' if layer.positions else ''}</h3>")
+            pictures.append(_image(figures.heat_maps(found, wanted), "Heat maps of W"))
+    return _PAGE.format(
+        title=html.escape(summary.headline(result)),
+        verdict="ok" if result.ok else "failed",
+        rows="".join(f"<tr><th>{label}</th><td>{text}</td></tr>" for label, text in facts),
+        pictures="\n".join(pictures),
+        seed=result.seed,
+        versions=html.escape(", ".join(map(" ".join, result.environment.items()))),
     )
 
 
-def _matched(model: Any, truth: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    """The recovered W and, if there are as many, the true W in the same order."""
-    found = canonical.in_floats(model.attention)
-    matrices = np.nan_to_num(found.W[:_MOST_DRAWN], posinf=0, neginf=0)
-    if truth is None:
-        return matrices, None
-    wanted = canonical.canonicalise(
-        found.comparable(canonical.in_floats(canonical.as_attention(truth)))
-    )
-    if wanted.heads != found.heads:
-        return matrices, None
-    return matrices, wanted.W[np.argsort(comparison.match_heads(found, wanted)[0])[:_MOST_DRAWN]]
+def _true_matrices(layer: Attention, truth: Any) -> np.ndarray | None:
+    """Returns the true W in the order of the layer's heads, if there are as many."""
+    truth = canonical.in_floats(canonical.as_attention(truth))
+    truth = canonical.canonicalise(layer.comparable(truth))
+    if truth.heads != layer.heads:
+        return None
+    matches, _ = comparison.match_heads(layer, truth)
+    return truth.W[np.argsort(matches)]
 
 
-def _image(figure: Figure, description: str) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
-    data, width = base64.b64encode(buffer.getvalue()).decode(), round(100 * figure.get_figwidth())
-    return f'<img alt="{description}" width="{width}" src="data:image/png;base64,{data}">'
+def _image(figure: Any, description: str) -> str:
+    """Returns an <img> that holds a Matplotlib figure."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130)
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f'<img alt="{description}" width="{100 * figure.get_figwidth():.0f}" src="{source}">'

@@ -13,9 +13,15 @@ class Result(Outcome):
     __doc__ = Outcome.__doc__
 
     def save(self, folder: PathLike, *, force: bool = False, truth: Any = None) -> None:
-        """Write the result and its report to a folder, whole or not at all.
+        """Writes the result and its report to a folder, whole or not at all.
 
-        `force` replaces an earlier result. With `truth`, the report draws the true heads too.
+        Args:
+            folder: A new or empty folder, or that of an earlier result.
+            force: Whether to replace an earlier result. Other files in its folder stay.
+            truth: The true model. The report then gives the error, and draws the true heads too.
+
+        Raises:
+            FileExistsError: The folder holds other things, or a result and `force` is not set.
         """
         place = storage.destination(folder, force)
         place.require_unused()
@@ -23,7 +29,11 @@ class Result(Outcome):
 
 
 def load(folder: PathLike) -> Result:
-    """Open a result that `Result.save` or the command line wrote."""
+    """Opens a result that `Result.save` or the command line wrote, in this release or an older one.
+
+    Raises:
+        ValueError: The folder holds no result, or a damaged one. The message names the field.
+    """
     return Result(**vars(storage.load(folder)))
 
 

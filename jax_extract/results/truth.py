@@ -8,27 +8,29 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
-import numpy as np
-
 from jax_extract.common import limits
 from jax_extract.common.status import Status
 from jax_extract.model import canonical, comparison
-from jax_extract.model.transformer import Transformer
-from jax_extract.numerics.significance import OUTLIER
+from jax_extract.model.attention import Attention
+from jax_extract.results.balancing import balanced_error
 from jax_extract.results.outcome import Outcome
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
 
 def judged_length(result: Outcome) -> int:
-    """The longest sequence at whose distances a model is compared with the true weights."""
+    """Returns the longest sequence at whose distances a model is compared with the true weights."""
     declared = result.settings.get("oracle", {}).get("max_length")
     return result.checked_length or limits.length_to_check(declared)
 
 
 def error_against(result: Outcome, truth: Any) -> float | None:
-    """None with no truth or no model, or if a failed run got no further than one readout."""
-    if truth is None or result.model is None:
+    """Returns the error of the result's heads, or None if there is nothing to compare.
+
+    That is so with no truth, with no model of one layer of heads, and if a failed run got no
+    further than one readout.
+    """
+    if truth is None or not hasattr(result.model, "heads"):
         return None
     if not result.ok and result.model.attention.outputs != canonical.as_attention(truth).outputs:
         return None
@@ -36,57 +38,44 @@ def error_against(result: Outcome, truth: Any) -> float | None:
 
 
 def judged(result: _Outcome, truth: Any) -> _Outcome:
-    """The result with the status that the true weights give it.
+    """Returns the result with the status that the true weights give it.
 
     `source["error"]` gets the true error. If that overrules the final check, the check's own
     status is kept as `source["check_status"]`. With no truth, nothing changes but `error`.
     """
     error = error_against(result, truth)
     source = result.source | {"error": None if error == math.inf else error}
-    result = dataclasses.replace(result, source=source)
     if error is None:
-        return result
-    tolerance = result.settings["tolerance"] or limits.DEFAULT_TOLERANCE
-    if error <= tolerance:
-        if result.ok or not _is_whole(result, truth, tolerance):
-            return result
+        return dataclasses.replace(result, source=source)
+    if error <= result.tolerance and not result.ok and _is_whole(result, truth):
         status = Status.RECOVERED
         message = (
             f"Recovered: the model is within {error:.1e} of the true weights. The answers alone "
             f"did not confirm it ({result.status.replace('_', ' ')})."
         )
-    elif result.ok or result.status is Status.UNCONFIRMED:
+    elif error > result.tolerance and result.status in (Status.RECOVERED, Status.UNCONFIRMED):
         status = Status.WRONG_MODEL
-        gap = f"it is {error:.1e} from the true weights, over the tolerance of {tolerance:.1e}"
+        gap = (
+            f"it is {error:.1e} from the true weights, over the tolerance of {result.tolerance:.1e}"
+        )
+        gap = gap if error < math.inf else "its heads, norm or window are not the true ones"
         message = (
-            "The model fits the answers, but "
-            f"{gap if error < math.inf else 'its heads, norm or window are not the true ones'}. "
-            "More queries, more digits or another seed may do better. A failure is no proof that "
-            "the model is safe."
+            f"The model fits the answers, but {gap}. More queries, more digits or another seed may "
+            "do better. A failure is no proof that the model is safe."
         )
     else:
-        return result
-    source = source | {"check_status": result.status.value}
+        return dataclasses.replace(result, source=source)
+    source["check_status"] = result.status.value
     return dataclasses.replace(result, status=status, message=message, source=source)
 
 
-def _is_whole(result: Outcome, truth: Any, tolerance: float) -> bool:
+def _is_whole(result: Outcome, truth: Any) -> bool:
     """Whether a small error against the weights shows that the whole function came back.
 
-    It says nothing of a Transformer's units. And it can hide a large error in all the ordinary
-    coordinates beside one whose weights are huge, so it is measured again with those balanced.
+    It says nothing of what follows the heads, such as a Transformer's units. And one coordinate
+    with huge weights can hide a large error in all the others, unless the units are balanced.
     """
-    if isinstance(truth, Transformer):
+    if not isinstance(truth, Attention) or not isinstance(result.model, Attention):
         return False
-    truth = canonical.in_floats(canonical.as_attention(truth))
-    model = canonical.in_floats(result.model)
-    if truth.norm or not truth.heads:  # A norm sets the units itself.
-        return True
-    gains = np.sqrt(np.sum(truth.W**2, axis=(0, 1)) + np.sum(truth.W**2, axis=(0, 2)))
-    if not gains.any():
-        return True
-    ratios = np.where(gains > 0, gains / np.median(gains[gains > 0]), 1)
-    outliers = np.maximum(ratios, 1 / ratios) > OUTLIER
-    units = np.where(outliers, 1 / ratios, 1)
-    model, truth = model.rescaled(units), truth.rescaled(units)
-    return comparison.compare(model, truth, length=judged_length(result)) <= tolerance
+    model, truth = map(canonical.in_floats, (result.model, truth))
+    return balanced_error(model, truth, judged_length(result)) <= result.tolerance

@@ -1,117 +1,82 @@
-"""What a saved result must hold. People edit these files, and disks damage them."""
+"""What result.json must hold besides its model. People edit these files, and disks damage them.
 
+Most fields are checked against their annotations in `Outcome`. The structs here give the types of
+the rest: only of those keys that some code reads, since others may be anything.
+"""
+
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any
 
-from jax_extract.common import limits
+import msgspec
+
 from jax_extract.common.status import Status
+from jax_extract.results import migration
+from jax_extract.results.outcome import Count, Outcome, Size
 
-Rule: TypeAlias = Callable[[Any], bool] | dict[str, Any]
-"""A test of a value, or the rules for an object's fields. A name ending in ? may be absent."""
+PLAIN_FIELDS = [f.name for f in dataclasses.fields(Outcome) if f.name not in ("model", "arrays")]
 
-
-def _text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _count(value: Any) -> bool:
-    return type(value) is int and value >= 0
+# JSON has no infinity, so null stands for it in these fields and in the diagnostics.
+_FIGURES = ("residual", "error_estimate", "detection_floor", "resolution", "noise")
 
 
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= 1.79e308
+class _Oracle(msgspec.Struct):
+    max_length: Count | None = None
 
 
-def _size(value: Any) -> bool:
-    return _number(value) and value >= 0
+class _Settings(msgspec.Struct):
+    tolerance: Annotated[float, msgspec.Meta(gt=0, lt=1e308)] | None
+    oracle: _Oracle | msgspec.UnsetType = msgspec.UNSET
 
 
-def _or_null(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: value is None or test(value)
+class _Source(msgspec.Struct):
+    path: str | None = None
+    layer: str | None = None
+    step: Count | None = None
+    python: str = ""
+    scope: str = ""
+    assume: dict[str, Any] = {}
+    notes: list[str] = []
+    error: Size | None = None
+    check_status: Status = Status.RECOVERED
+    errors_by_layer: list[Annotated[list[Size | None], msgspec.Meta(min_length=1)]] = []
+
+    def __post_init__(self) -> None:
+        if (self.path is None) != (self.layer is None):
+            raise ValueError("source lacks its path or its layer")
+        if len(set(map(len, self.errors_by_layer))) > 1:
+            raise ValueError("the rows of errors_by_layer differ in length")
 
 
-def _table_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+class _Record(msgspec.Struct):
+    ok: bool
+    model: dict[str, Any] | None
+    diagnostics: dict[str, Any]
+    settings: _Settings
+    source: _Source
 
 
-def _grid(rows: Any) -> bool:
-    whole = isinstance(rows, list) and all(isinstance(row, list) and row for row in rows)
-    return whole and all(
-        len(row) == len(rows[0]) and all(map(_or_null(_size), row)) for row in rows
-    )
+def outcome_of(saved: dict[str, Any]) -> Outcome:
+    """Returns the outcome of a record, whose `model` is still in its JSON form.
 
-
-_EXTENDED = ("extended attention", "heads")
-_SETTINGS: Rule = {
-    "norm": lambda norm: norm in (None, "rms", "layer"),
-    "epsilon": _size,
-    "window": _or_null(lambda window: _count(window) and 0 < window <= limits.LONGEST_AXIS),
-    "final_norm?": lambda norm: norm in (None, "rms", "layer"),
-    "scalar": lambda scalar: type(scalar) is bool,
-}
-_MODEL: Rule = {
-    "kind": lambda kind: kind in ("attention", "transformer", *_EXTENDED),
-    "digits": _or_null(lambda digits: _count(digits) and 0 < digits <= limits.MAX_DIGITS),
-}
-_RECORD: Rule = {
-    "status": lambda status: status in list(Status),
-    **dict.fromkeys(("message", "method"), _text),
-    **dict.fromkeys(("seed", "check_queries", "longest"), _count),
-    **dict.fromkeys(("largest_token", "seconds"), _size),
-    **dict.fromkeys(("residual", "error_estimate", "detection_floor", "noise"), _or_null(_size)),
-    "checked_length?": _count,
-    "domain?": _text,
-    "tokens?": _count,
-    "resolution?": _or_null(_size),
-    "queries_by_stage": _table_of(_count),
-    "diagnostics": _table_of(_or_null(_number)),
-    "environment": _table_of(_text),
-    "settings": {"tolerance": _or_null(lambda tolerance: _size(tolerance) and tolerance > 0)},
-    "source": {
-        "path?": _text,
-        "layer?": _text,
-        "python?": _text,
-        "scope?": _text,
-        "error?": _or_null(_size),
-        "check_status?": lambda status: status in list(Status),
-        "errors_by_layer?": _grid,
-        "step?": _or_null(_count),
-        "notes?": lambda notes: isinstance(notes, list) and all(map(_text, notes)),
-    },
-    "model": _or_null(lambda model: isinstance(model, dict)),
-}
-
-
-def require_valid(saved: dict[str, Any]) -> None:
-    """Raise `ValueError`, naming the field, unless result.json is one that we could have made."""
-    _require(_RECORD, saved, "")
-    if saved["model"] is not None and saved["format_version"] < 3:
-        _require(_MODEL, saved["model"], "model")
-    if saved["model"] and saved["model"].get("kind") in _EXTENDED:
-        _require(_SETTINGS, saved["model"], "model")
-        _require({"checked_length": _count}, saved, "")
-    if ("path" in saved["source"]) != ("layer" in saved["source"]):
-        raise ValueError("source lacks its path or its layer")
-    recovered = saved["status"] == Status.RECOVERED
-    if saved.get("ok") is not recovered:
+    Raises:
+        ValueError: A field has the wrong type or range, or the verdict contradicts the figures.
+        KeyError: A field is missing.
+    """
+    msgspec.convert(saved, _Record)
+    saved = migration.with_later_fields(saved) if saved["format_version"] < 3 else saved
+    fields = {name: saved[name] for name in (*PLAIN_FIELDS, "model")}
+    fields |= {name: _figure(saved[name]) for name in _FIGURES}
+    fields["diagnostics"] = {name: _figure(value) for name, value in saved["diagnostics"].items()}
+    result = msgspec.convert(fields, Outcome)
+    if saved["ok"] != result.ok:
         raise ValueError("ok does not agree with status")
-    if recovered and saved["model"] is None:
+    if result.ok and result.model is None:
         raise ValueError("it is called recovered, and model is null")
-    by_the_weights = "check_status" in saved["source"]
-    estimate = saved["source"].get("error") if by_the_weights else saved["error_estimate"]
-    estimate = math.inf if estimate is None else estimate
-    if recovered and estimate > (saved["settings"]["tolerance"] or limits.DEFAULT_TOLERANCE):
+    if result.ok and result.known_error > result.tolerance:
         raise ValueError("it is called recovered, and error_estimate is not within the tolerance")
+    return result
 
 
-def _require(rule: Rule, value: Any, name: str) -> None:
-    if not (rule(value) if callable(rule) else isinstance(value, dict)):
-        shown = f"this {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
-        raise ValueError(f"{name} cannot be {shown[:40]}")
-    for key, inner in () if callable(rule) else rule.items():
-        field = key.removesuffix("?")
-        if field in value:
-            _require(inner, value[field], f"{name}.{field}".lstrip("."))
-        elif field == key:
-            raise ValueError(f"{name}.{field} is missing".lstrip("."))
+def _figure(value: Any) -> Any:
+    return math.inf if value is None else value

@@ -1,8 +1,7 @@
 """Results with a chosen model and error, and exports run with Flax and Orbax alone."""
 
-import dataclasses
+import functools
 import json
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,16 +10,7 @@ from flax import linen
 
 import jax_extract as jx
 from benchmarks.targets import arrays_of
-
-_TEMPLATE = Path(__file__).parents[1] / "fixtures" / "format1_float"
-
-
-def result_with(model, error=1e-12, **changes):
-    """A recovered result that holds this model. Recovery has its own tests."""
-    template = jx.load(_TEMPLATE)
-    fields = {"model": model, "error_estimate": error, "source": {}, "arrays": {}}
-    fields["settings"] = template.settings | {"tolerance": None}
-    return dataclasses.replace(template, **fields | changes)
+from results.stored import result_with  # noqa: F401
 
 
 def with_noise(model, error, seed=0):
@@ -30,12 +20,17 @@ def with_noise(model, error, seed=0):
     return jx.Attention(**{n: a * (1 + error * rng.normal(size=a.shape)) for n, a in arrays})
 
 
+@functools.partial(jax.jit, static_argnames="layer")
+def applied(layer, variables, X):
+    return layer.apply(variables, X)
+
+
 def run_exported(folder, X, module=linen.MultiHeadDotProductAttention):
     """The outputs at every position, with the residual term if one was written."""
     with jax.enable_x64(True):
         variables = ocp.StandardCheckpointer().restore(folder)
         layer = module(**json.loads((folder / "module.json").read_text()))
-        outputs = np.asarray(jax.jit(layer.apply)(variables, X))
+        outputs = np.asarray(applied(layer, variables, X))
     skip = folder / "skip.npy"
     return outputs + X @ np.load(skip) if skip.exists() else outputs
 

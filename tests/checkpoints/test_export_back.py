@@ -12,15 +12,18 @@ from flax import linen, serialization
 
 import jax_extract as jx
 from benchmarks.targets import flax_weights
+from checkpoints.exported import applied, result_with
 from checkpoints.writers import written
 from jax_extract.checkpoints.running.target import open_target
-from support import cli, cli_json, contents
+from jax_extract.model.canonical import read_out
+from results.stored import blank_report  # noqa: F401
+from support import cli, contents
 
 
 def result_of(path, **options):
     """The layer's own truth, as a result. Recovery has its own tests."""
-    truth = open_target(path, readout="all", **options).truth()
-    return jx.check(truth, jx.Oracle.from_batched(truth, width=truth.width, outputs=truth.outputs))
+    target = open_target(path, readout="all", **options)
+    return result_with(target.truth(), source={"layer": target.name, "path": str(path)})
 
 
 def save_msgpack(path, tree):
@@ -34,11 +37,12 @@ def save_orbax(path, tree):
     return lambda folder: ocp.StandardCheckpointer().restore(folder, tree)
 
 
+@pytest.mark.usefixtures("blank_report")
 @pytest.mark.parametrize("save", [save_msgpack, save_orbax])
 def test_stock_flax_restores_and_runs_the_copy(save, checkpoint, weights, tmp_path):
     tree = {"params": {"attn": flax_weights(6, 2, 3, seed=1), "head": {"kernel": np.eye(6)}}}
     restore = save(tmp_path / "mine", tree)
-    cli("extract", checkpoint, "--readout", "all", "--out", tmp_path / "R")
+    result_of(checkpoint).save(tmp_path / "R")
     before = contents(tmp_path)
     outcome = cli("export", tmp_path / "R", "--into", tmp_path / "mine", "--out", tmp_path / "C")
     assert outcome.exit_code == 0, outcome.output
@@ -48,7 +52,7 @@ def test_stock_flax_restores_and_runs_the_copy(save, checkpoint, weights, tmp_pa
     np.testing.assert_array_equal(copy["head"]["kernel"], np.eye(6))
     with jax.enable_x64(True):
         module = linen.MultiHeadDotProductAttention(2)
-        found, wanted = (module.apply({"params": each}, X) for each in (copy["attn"], weights))
+        found, wanted = (applied(module, {"params": each}, X) for each in (copy["attn"], weights))
     assert {array.dtype.name for array in jax.tree.leaves(copy["attn"])} == {"float32"}
     np.testing.assert_allclose(found, wanted, atol=np.finfo("float32").eps, rtol=0)
 
@@ -73,24 +77,34 @@ def test_a_result_takes_the_place_of_another_models_layer(name, tmp_path):
     assert all((arrays[key] == array).all() for key, array in mine.arrays.items() if key not in own)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_neox", "t5"])
-def test_every_layer_behind_its_norm_goes_back_in_float32(name, tmp_path):
+def behind_norms(name, seed):
     rng = np.random.default_rng(2)
     model = written(name, rng, (2, 24, 2, 1 if name == "llama" else 2, 12))
+    rng = np.random.default_rng(seed)
+    model.arrays = {k: a * rng.uniform(0.2, 2, a.shape) for k, a in model.arrays.items()}
     for prefix in model.prefixes:
         norm = prefix.rsplit(".", 2)[0] + (".layer_norm" if name == "t5" else ".input_layernorm")
         model.arrays[f"{norm}.weight"] = rng.uniform(0.5, 2, 24)
         model.arrays |= {f"{norm}.bias": rng.normal(size=24)} if name == "gpt_neox" else {}
     model.arrays = {key: array.astype("float32") for key, array in model.arrays.items()}
-    mine, results, copy = model.save(tmp_path / "M"), tmp_path / "R", tmp_path / "C"
-    assert cli_json("extract", mine, "--layer", "all", "--scope", "normed", "--out", results)["ok"]
-    outcome = cli("export", results, "--into", mine, "--out", copy)
-    assert outcome.exit_code == 0, outcome.output
-    for index in range(2):
-        both = (open_target(each, layer=index, scope="normed").truth() for each in (copy, mine))
-        assert jx.compare(*both) < 1e-5
-    assert outcome.stdout.count("Replaced") == 2
-    assert json.loads((copy / "config.json").read_text()) == model.config
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"), [("llama", 0), ("llama", 1), ("gpt_neox", 0), ("gpt_neox", 1), ("t5", 0)]
+)
+def test_every_layer_behind_its_norm_goes_back_in_float32(name, seed, tmp_path):
+    """With seed 1 the results are another model's, and need new factors."""
+    model = behind_norms(name, 0)
+    mine = model.save(tmp_path / "M")
+    source = behind_norms(name, seed).save(tmp_path / "S")
+    results = [result_of(source, layer=index, scope="normed") for index in range(2)]
+    copy = jx.export(results, tmp_path / "C", into=mine)
+    for index, result in enumerate(results):
+        layer = open_target(copy.folder, layer=index, scope="normed").truth()
+        assert jx.compare(layer, result.model) < 1e-5
+    assert list(copy.errors) == [result.source["layer"] for result in results]
+    assert json.loads((copy.folder / "config.json").read_text()) == model.config
 
 
 def test_the_values_bias_holds_the_offset_where_the_output_has_none(tmp_path):
@@ -113,6 +127,8 @@ def test_what_a_layer_cannot_hold_is_refused_and_nothing_is_left(checkpoint, wei
     for name, words in {"unbiased": "cannot hold", "narrow": "cannot hold", "other": "5"}.items():
         with pytest.raises(ValueError, match=words):
             jx.export(result, tmp_path / "C", into=tmp_path / name)
+    with pytest.raises(ValueError, match="--readout all"):
+        jx.export(result_with(read_out(result.model, np.ones(6))), tmp_path / "C", into=checkpoint)
     with pytest.raises(ValueError, match="overlaps"):
         jx.export(result, tmp_path, into=checkpoint, force=True)
     assert contents(tmp_path) == before

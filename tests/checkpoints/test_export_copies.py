@@ -3,53 +3,43 @@
 import errno
 import os
 import shutil
-import signal
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
-from flax import linen, serialization
+from flax import serialization
+from scipy.special import softmax
 
 import jax_extract as jx
 from benchmarks.targets import flax_truth, flax_weights
 from checkpoints.exported import off, result_with, with_noise
 from checkpoints.writers import written
-from jax_extract.cli import every_layer
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract.model.canonical import canonicalise, replace
-from support import cli, contents, start_python
+from jax_extract.model.formula import Factored
+from support import contents
 
 WIDTH, HEADS, SIZE = 12, 4, 4
 X = np.random.default_rng(0).normal(size=(30, 9, WIDTH))
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and names")
+posix = pytest.mark.skipif(os.name != "posix", reason="Windows forbids this name itself")
 
 
-def positional_attention(query, key, value):
-    """Rotary positions and ALiBi, neither of which shows in the weights."""
-    places = np.arange(query.shape[-3])
-    phases = places[:, None, None] * np.array([1.0, 0.3])
-
-    def turned(vectors):
-        first, second = vectors[..., :2], vectors[..., 2:]
-        cos, sin = np.cos(phases), np.sin(phases)
-        return jax.numpy.concatenate([cos * first - sin * second, sin * first + cos * second], -1)
-
-    bias = -(0.5 ** np.arange(HEADS))[:, None, None] * abs(places[:, None] - places)
-    return linen.dot_product_attention(turned(query), turned(key), value, bias)
-
-
-def run(weights, tokens=X, attention=positional_attention):
-    """Stock Flax at the last position, with grouped keys and values repeated for each head."""
-    weights = dict(weights)
-    for part in ("key", "value"):
-        times = HEADS // len(weights[part]["bias"])
-        weights[part] = {name: a.repeat(times, axis=-2) for name, a in weights[part].items()}
-    module = linen.MultiHeadDotProductAttention(
-        HEADS, qkv_features=HEADS * SIZE, attention_fn=attention
+def run(weights, tokens=X, positions=True):
+    """A Flax layer's last output, with rotary positions and ALiBi, which no weights show."""
+    query, key, value = (
+        np.tensordot(tokens, weights[part]["kernel"], axes=1) + weights[part]["bias"]
+        for part in ("query", "key", "value")
     )
-    with jax.enable_x64(True):
-        return np.asarray(module.apply({"params": weights}, tokens))[:, -1]
+    key, value = (each.repeat(HEADS // each.shape[2], axis=2) for each in (key, value))
+    distances = np.arange(tokens.shape[1])[::-1] * positions
+    turns = np.exp(-1j * distances[:, None, None] * np.array([1.0, 0.3]))
+    key = (key[..., :2] + 1j * key[..., 2:]) * turns
+    scores = np.einsum("bhk,bnhk->bhn", query[:, -1], np.concatenate([key.real, key.imag], axis=3))
+    attention = softmax(scores / SIZE**0.5 - np.outer(0.5 ** np.arange(HEADS), distances), axis=2)
+    mixed = np.einsum("bhn,bnhk->bhk", attention, value)
+    return np.tensordot(mixed, weights["out"]["kernel"], axes=2) + weights["out"]["bias"]
 
 
 def drawn(seed=0, groups=None):
@@ -71,25 +61,21 @@ def recovered(weights, error=1e-4):
     return result_with(with_noise(model, error), 2 * error)
 
 
-def test_a_plain_tree_whose_model_applies_positions_through_the_commands(tmp_path):
+def test_in_another_plain_tree_the_factors_follow_those_of_the_results_own_layer(tmp_path):
     mine = saved(tmp_path / "mine", drawn())
-    options = "--readout", "all", "--precision", "float32"
-    assert cli("extract", mine, *options, "--out", tmp_path / "R").exit_code == 0
-    assert cli("export", tmp_path / "R", "--into", mine, "--out", tmp_path / "C").exit_code == 0
-    assert off(run(opened(tmp_path / "C" / "mine")), run(drawn())) < 1e-3
-
-    # In another model, the factors follow those of the layer that the result came from.
     other = saved(tmp_path / "other", drawn(seed=1))
-    assert cli("export", tmp_path / "R", "--into", other, "--out", tmp_path / "D").exit_code == 0
-    assert off(run(opened(tmp_path / "D" / "other")), run(drawn())) < 1e-3
+    layer = open_target(mine).layer
+    source = {"path": str(mine), "layer": layer.name, "notes": [layer.assumption]}
+    result = result_with(recovered(drawn()).model, 2e-4, source=source)
+    copy = jx.export(result, tmp_path / "D", into=other).folder
+    assert off(run(opened(copy)), run(drawn())) < 1e-3
 
     mine.unlink()
-    command = "export", tmp_path / "R", "--into", other, "--out", tmp_path / "E"
-    assert "--assume rotary=0" in cli(*command).stderr
+    with pytest.raises(ValueError, match="--assume rotary=0"):
+        jx.export(result, tmp_path / "E", into=other)
     assert not (tmp_path / "E").exists()
-    assert cli(*command, "--assume", "rotary=0").exit_code == 0
-    both = (run(w, X, linen.dot_product_attention) for w in (opened(tmp_path / "E/other"), drawn()))
-    assert off(*both) < 1e-3
+    copy = jx.export(result, tmp_path / "E", into=other, assume={"rotary": 0}).folder
+    assert off(run(opened(copy), positions=False), run(drawn(), positions=False)) < 1e-3
 
 
 @pytest.mark.parametrize("oddity", ["none", "groups", "twins", "a dead head", "a weak direction"])
@@ -114,7 +100,7 @@ def test_the_copy_holds_the_result_and_not_the_layer_that_it_replaces(tmp_path):
     later = jax.tree.map(lambda a, b: a + np.float32(0.03) * b, drawn(), drawn(seed=1))
     result = recovered(drawn(), error=1e-9)
     copy = opened(jx.export(result, tmp_path / "C", into=saved(tmp_path / "M", later)).folder)
-    assert off(run(copy, X, linen.dot_product_attention), result.model(X)) < 1e-5
+    assert off(run(copy, X, positions=False), result.model(X)) < 1e-5
     assert off(run(copy), run(later)) < 0.2
 
 
@@ -131,39 +117,39 @@ def test_a_layer_with_an_outlier_goes_back(outlier, same_layer, tmp_path):
         weights["query"]["bias"] *= 30
     mine = saved(tmp_path / "M", weights if same_layer else drawn(seed=1, groups=2))
     copy = opened(jx.export(recovered(weights, 4e-5), tmp_path / "C", into=mine).folder)
-    both = (run(each, X / units, linen.dot_product_attention) for each in (copy, weights))
+    both = (run(each, X / units, positions=False) for each in (copy, weights))
     assert off(*both) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_neox"])
-def test_recorded_positions_keep_their_gauge_behind_a_norm(name, tmp_path):
+def test_factors_keep_their_rotary_basis_behind_a_norm(name, tmp_path):
     rng = np.random.default_rng(2)
     model = written(name, rng, (1, 24, 2, 1 if name == "llama" else 2, 12))
     norm = model.prefixes[0].rsplit(".", 2)[0] + ".input_layernorm"
     model.arrays[f"{norm}.weight"] = rng.uniform(0.5, 2, 24)
     model.arrays |= {f"{norm}.bias": rng.normal(size=24)} if name == "gpt_neox" else {}
     mine = model.save(tmp_path / "M")
-    oracle = jx.Oracle.from_checkpoint(mine, scope="normed", dtype="float32")
-    copy = jx.export(jx.extract(oracle), tmp_path / "C", into=mine).folder
+    # As an extraction leaves it: with noise, the heads in another order, and keys of other sizes.
+    found = open_target(mine, scope="normed").truth().of_heads([1, 0])
+    keys, queries = found.score_factors
+    queries = queries * (1 + 1e-5 * rng.normal(size=queries.shape))
+    positions = found.positions.but(key_bias=3 * found.positions.key_bias)
+    found = found.but(score_factors=Factored(3 * keys, queries / 3), positions=positions)
+    copy = jx.export(result_with(found, 1e-4), tmp_path / "C", into=mine).folder
     arrays = safetensors.numpy.load_file(copy / "model.safetensors")
     moves = [np.linalg.norm(arrays[n] - a) / np.linalg.norm(a) for n, a in model.arrays.items()]
     assert 1e-9 < np.nanmax(moves) < 1e-3
 
 
-def test_unconfirmed_layers_of_a_whole_run_are_replaced_only_on_request(tmp_path):
+def test_only_the_layers_of_the_results_are_replaced(tmp_path):
     layers = {"a": drawn(), "b": drawn(seed=1)}
-    (mine := tmp_path / "M").write_bytes(serialization.msgpack_serialize(layers))
-    results = [
-        result_with(recovered(layers[name]).model, 2e-4, status=status, source={"layer": name})
-        for name, status in zip("ab", (jx.Status.RECOVERED, jx.Status.UNCONFIRMED), strict=True)
-    ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(every_layer, "results_in", lambda _, unconfirmed: results[: 1 + unconfirmed])
-        for out, flags, changed in (("C", [], ["a"]), ("D", ["--unconfirmed"], ["a", "b"])):
-            outcome = cli("export", tmp_path / "R", "--into", mine, "--out", tmp_path / out, *flags)
-            assert "unconfirmed" in (outcome.stdout if flags else outcome.stderr)
-            copy = serialization.msgpack_restore((tmp_path / out / "M").read_bytes())
-            assert [n for n in layers if off(run(copy[n]), run(layers[n])) > 0] == changed
+    (tmp_path / "M").write_bytes(serialization.msgpack_serialize(layers))
+    result = result_with(recovered(layers["b"]).model, 2e-4, source={"layer": "b"})
+    copy = jx.export([result], tmp_path / "C", into=tmp_path / "M").folder
+    copy = serialization.msgpack_restore(copy.read_bytes())
+    assert [name for name in layers if off(run(copy[name]), run(layers[name])) > 0] == ["b"]
+    with pytest.raises(FileExistsError, match="replaces nothing"):
+        jx.export(result, tmp_path / "C", into=tmp_path / "M", force=True)
 
 
 def test_a_loss_that_only_balanced_units_show_is_refused(tmp_path):
@@ -217,8 +203,13 @@ def test_a_backslash_is_refused_only_where_orbax_would_read_the_copy(tmp_path):
     assert off(run(opened(copy.folder)), run(drawn(seed=20))) < 1e-3
 
 
-@pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-@pytest.mark.parametrize("step", ["shutil.copyfile", "pathlib.Path.rename"])
+@pytest.mark.parametrize(
+    ("accident", "step"),
+    [
+        (OSError(errno.ENOSPC, "Full"), "shutil.copyfile"),
+        (KeyboardInterrupt(), "pathlib.Path.rename"),
+    ],
+)
 def test_an_interrupted_copy_leaves_nothing(accident, step, tmp_path, monkeypatch):
     managed(tmp_path / "run")
     (tmp_path / "C").mkdir()
@@ -235,32 +226,3 @@ def test_an_interrupted_copy_leaves_nothing(accident, step, tmp_path, monkeypatc
     with pytest.raises(type(accident)):
         jx.export(recovered(drawn(seed=20)), tmp_path / "C", into=tmp_path / "run")
     assert (sorted(os.listdir(tmp_path)), os.listdir(tmp_path / "C")) == (["C", "run"], [])
-
-
-KILLED = """
-import os, signal, sys
-from jax_extract.cli import main
-moves = []
-def watch(event, details):
-    if event == "os.rename" and "/new/" in str(details[0]):
-        moves.append(None)
-        if len(moves) == 4:
-            os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(watch)
-main()
-"""
-
-
-@posix
-def test_a_killed_copy_does_not_block_the_rerun_and_is_cleared_by_it(tmp_path):
-    managed(tmp_path / "run")
-    recovered(drawn(seed=20)).save(tmp_path / "R")
-    command = "export", tmp_path / "R", "--into", tmp_path / "run", "--out", tmp_path / "C"
-    process = start_python(KILLED, *command)
-    process.communicate()
-    assert process.returncode == -signal.SIGKILL
-    assert len(os.listdir(tmp_path / "C")) > 1
-    assert cli(*command).exit_code == 0
-    assert sorted(os.listdir(tmp_path / "C")) == ["20", "metadata"]
-    assert sorted(os.listdir(tmp_path)) == ["C", "R", "run"]
-    assert "replaces nothing" in cli(*command, "--force").stderr

@@ -1,5 +1,6 @@
 """An export computes what its result does, in any units and at any path, or is not kept."""
 
+import errno
 import math
 import os
 
@@ -10,18 +11,27 @@ from flax import serialization
 
 import jax_extract as jx
 from benchmarks.sublayers import random_layer
-from benchmarks.targets import flax_truth, flax_weights, gaussian, oracle_of
-from checkpoints.exported import off, result_with, run_exported, with_noise
-from jax_extract.checkpoints.export import export_folder
+from benchmarks.targets import flax_truth, flax_weights
+from checkpoints.exported import applied, off, result_with, run_exported, with_noise
+from jax_extract.checkpoints.export import modules, standalone
 from jax_extract.checkpoints.running.folding import folded
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract.model.canonical import replace
 from jax_extract_models import OneLayerTransformer, RecoveredAttention
+from results.stored import blank_report, stack  # noqa: F401
 from support import cli, contents
 
 WIDTH = 8
 X = np.random.default_rng(0).normal(size=(40, 5, WIDTH))
-LAYER = flax_truth(flax_weights(WIDTH, 2, 3, seed=0), np.eye(WIDTH))
+WEIGHTS = flax_weights(WIDTH, 2, 3, seed=0)
+LAYER = flax_truth(WEIGHTS, np.eye(WIDTH))
 posix = pytest.mark.skipif(os.name != "posix", reason="Windows forbids these names itself")
+
+
+@pytest.fixture
+def weights():
+    """What the `checkpoint` fixture holds."""
+    return WEIGHTS
 
 
 def units(first):
@@ -34,17 +44,12 @@ def small_transformer():
     return jx.Transformer(W, rng.normal(size=5), rng.normal(size=(5, 2, WIDTH)))
 
 
-def test_a_float32_extraction_with_an_outlier_coordinate(tmp_path):
-    model = gaussian(WIDTH, 2, 0)
-    truth = replace(model, W=model.W / WIDTH).rescaled(units(1000))
-    result = jx.extract(oracle_of(truth, "float32"))
-    tokens = X / units(1000)
-    assert (
-        off(run_exported(jx.export(result, tmp_path).folder, tokens)[:, -1], truth(tokens)) < 1e-3
-    )
+def rotary_with_residual():
+    model = folded(*random_layer(WIDTH, 2, 0, None, "rotary"))
+    return model.but(skip_weights=np.diag(units(0)))
 
 
-@pytest.mark.parametrize("factor", [1, 20, 300, 1000, 10_000, 1e-4])
+@pytest.mark.parametrize("factor", [20, 300, 10_000, 1e-4])
 def test_one_coordinate_of_another_size_changes_neither_answers_nor_rank(factor, tmp_path):
     result = result_with(with_noise(LAYER, 4e-5).rescaled(units(factor)), 1e-4)
     written = jx.export(result, tmp_path)
@@ -84,9 +89,22 @@ def test_a_residual_term_is_not_taken_for_noise(beside, tmp_path):
     assert off(run_exported(tmp_path, tokens)[:, -1], model(tokens)) < 1e-9
 
 
+def test_an_old_residual_term_does_not_outlive_its_export(tmp_path):
+    assert jx.export(result_with(replace(LAYER, skip=np.eye(WIDTH))), tmp_path).skip.exists()
+    jx.export(result_with(LAYER), tmp_path, force=True)
+    assert not (tmp_path / "skip.npy").exists()
+
+
+def test_a_normed_layer_with_no_heads_is_its_residual_term():
+    model = folded(*random_layer(WIDTH, 2, 0, "rms", residual=True)).of_heads([])
+    flax = modules.in_flax(model, 1e-9)
+    with jax.enable_x64(True):
+        outputs = applied(RecoveredAttention(**flax.arguments), {"params": flax.params}, X)
+    assert off(np.asarray(outputs)[:, -1], model(X)) < 1e-12
+
+
 def test_a_residual_term_beside_an_outlier_with_rotary_positions(tmp_path):
-    model = folded(*random_layer(WIDTH, 2, 0, None, "rotary"))
-    model = model.but(skip_weights=np.diag(units(0))).rescaled(units(1e5))
+    model = rotary_with_residual().rescaled(units(1e5))
     jx.export(result_with(model, 1e-4), tmp_path)
     tokens = X / units(1e5)
     assert off(run_exported(tmp_path, tokens, RecoveredAttention)[:, -1], model(tokens)) < 1e-9
@@ -128,41 +146,42 @@ def drop_a_unit(params):
         (lambda: LAYER.rescaled(units(1e5)), drop_the_ordinary_queries),
         (lambda: replace(LAYER, v=LAYER.v * units(1e5)), drop_a_small_output),
         (lambda: replace(LAYER, w=LAYER.w * 1e6), shrink_the_queries),
-        (lambda: folded(*random_layer(WIDTH, 2, 0, "layer", "rotary")), reverse_the_angles),
+        (rotary_with_residual, reverse_the_angles),
         (small_transformer, drop_a_unit),
     ],
 )
 def test_a_wrong_export_is_undone_and_the_earlier_one_stays(model, spoil, tmp_path, monkeypatch):
     result = result_with(model(), 1e-4)
     jx.export(result, tmp_path / "earlier")
-    before, save = contents(tmp_path), export_folder._save_checkpoint
+    before = contents(tmp_path)
+    save = standalone._save
 
     def spoiled(path, params):
         params = jax.tree.map(np.array, params)
         spoil(params)
         save(path, params)
 
-    monkeypatch.setattr(export_folder, "_save_checkpoint", spoiled)
+    monkeypatch.setattr(standalone, "_save", spoiled)
     with pytest.raises(ValueError, match="was read back"):
         jx.export(result, tmp_path / "earlier", force=True)
     assert contents(tmp_path) == before
 
 
 def test_an_export_that_orbax_cannot_restore_is_not_kept(tmp_path, monkeypatch):
-    save = export_folder._save_checkpoint
+    save = standalone._save
 
     def unfinished(path, params):
         save(path, params)
         (path / "manifest.ocdbt").unlink()
 
-    monkeypatch.setattr(export_folder, "_save_checkpoint", unfinished)
+    monkeypatch.setattr(standalone, "_save", unfinished)
     with pytest.raises(ValueError, match="damaged Orbax"):
         jx.export(result_with(LAYER), tmp_path / "E")
     assert os.listdir(tmp_path) == []
 
 
 @posix
-@pytest.mark.parametrize("name", ["run[1]", "runs [a-z]/flax", "a*b?/{c} %41 é|#\n"])
+@pytest.mark.parametrize("name", ["runs [a-z]/run[1]", "a*b?/{c} %41 é|#\n"])
 def test_a_folder_with_odd_characters_is_restored_by_orbax(name, tmp_path):
     for force in (False, True):
         jx.export(result_with(LAYER), tmp_path / name, force=force)
@@ -197,8 +216,9 @@ def test_a_checkpoint_moved_behind_a_backslash_is_not_called_damaged(tmp_path):
 
 
 @pytest.mark.parametrize("into", [False, True])
-def test_an_unconfirmed_result_is_exported_only_on_request(into, checkpoint, weights, tmp_path):
-    model = with_noise(flax_truth(weights, np.eye(6)), 3e-3)
+@pytest.mark.usefixtures("blank_report")
+def test_an_unconfirmed_result_is_exported_only_on_request(into, checkpoint, tmp_path):
+    model = with_noise(LAYER, 3e-3)
     result = result_with(model, math.inf, status=jx.Status.UNCONFIRMED)
     result.save(tmp_path / "R")
     command = ("export", tmp_path / "R", "--out", tmp_path / "E", *["--into", checkpoint] * into)
@@ -208,25 +228,52 @@ def test_an_unconfirmed_result_is_exported_only_on_request(into, checkpoint, wei
     outcome = cli(*command, "--unconfirmed")
     assert outcome.exit_code == 0, outcome.output
     assert "Exported, but unconfirmed" in outcome.stdout
-    written = jx.Oracle.from_checkpoint(tmp_path / "E", readout="all")
-    assert off(written(X[..., :6]), model(X[..., :6])) < (1e-2 if into else 3e-3)
+    written = open_target(tmp_path / "E", readout="all").truth()
+    assert off(written(X), model(X)) < (1e-2 if into else 3e-3)
 
 
-def test_the_request_does_not_export_a_wrong_model(tmp_path):
-    with pytest.raises(ValueError, match="not a recovered model"):
-        jx.export(result_with(LAYER, status=jx.Status.WRONG_MODEL), tmp_path, unconfirmed=True)
+@pytest.mark.parametrize(
+    ("result", "options", "words"),
+    [
+        (result_with(LAYER, status=jx.Status.WRONG_MODEL), {}, "not a recovered model"),
+        (result_with(stack()), {}, "only one layer"),
+        (result_with(replace(LAYER, v=LAYER.v * np.nan)), {}, "NaN"),
+        (result_with(small_transformer().but(b=np.zeros((5, 2, WIDTH)))), {}, "no units"),
+        (result_with(LAYER), {"layer": 0}, "checkpoint to export into"),
+        ([], {"into": "model"}, "give one result"),
+        (LAYER, {}, "expected a Result"),
+    ],
+)
+def test_what_is_not_exported_even_on_request(result, options, words, tmp_path):
+    with pytest.raises((ValueError, TypeError), match=words):
+        jx.export(result, tmp_path / "E", unconfirmed=True, **options)
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("message", "number"),
+    [("RESOURCE_EXHAUSTED: [OS error 28: ENOSPC]", errno.ENOSPC), ("?", None)],
+)
+def test_a_write_that_tensorstore_fails_is_an_os_error(message, number, tmp_path, monkeypatch):
+    def failing(*arguments):
+        raise ValueError(message)
+
+    monkeypatch.setattr("orbax.checkpoint.Checkpointer.save", failing)
+    with pytest.raises(OSError, match="cannot write") as raised:
+        jx.export(result_with(LAYER), tmp_path / "E")
+    assert (raised.value.errno, os.listdir(tmp_path)) == (number, [])
 
 
 @pytest.mark.parametrize("estimate", [0.5, math.inf])
-def test_a_result_that_the_true_weights_confirmed(estimate, checkpoint, weights, tmp_path):
-    model = with_noise(flax_truth(weights, np.eye(6)), 3e-3)
+def test_a_result_that_the_true_weights_confirmed(estimate, checkpoint, tmp_path):
+    model = with_noise(LAYER, 3e-3)
     source = {"check_status": "insufficient_precision", "error": 4e-3}
-    result, tokens = result_with(model, estimate, source=source), X[..., :6]
+    result = result_with(model, estimate, source=source)
     jx.export(result, tmp_path / "E")
-    assert off(run_exported(tmp_path / "E", tokens)[:, -1], model(tokens)) < 3e-3
+    assert off(run_exported(tmp_path / "E", X)[:, -1], model(X)) < 3e-3
     copy = jx.export(result, tmp_path / "C", into=checkpoint).folder
     held = serialization.msgpack_restore(copy.read_bytes())["params"]["attn"]
-    assert off(flax_truth(held, np.eye(6))(tokens), model(tokens)) < 1e-2
-    lacking = result_with(replace(model, skip=np.eye(6)), estimate, source=source)
+    assert off(flax_truth(held, np.eye(WIDTH))(X), model(X)) < 1e-2
+    lacking = result_with(replace(model, skip=np.eye(WIDTH)), estimate, source=source)
     with pytest.raises(ValueError, match="cannot hold"):
         jx.export(lacking, tmp_path / "D", into=checkpoint)

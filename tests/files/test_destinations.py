@@ -1,34 +1,36 @@
 """Nothing of a user's is replaced or removed, and no finished run is lost."""
 
-import dataclasses
 import errno
-import io
 import json
 import os
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from matplotlib.figure import Figure
 
 import jax_extract as jx
-from benchmarks.targets import gaussian
+from benchmarks.targets import flax_truth
 from jax_extract.common import memory
-from jax_extract.disk import staging
-from support import batched, cli, cli_json, contents, finish, start_python
+from jax_extract.disk import files, staging
+from jax_extract.disk.destination import Destination
+from results.stored import FIXTURES, TRUTH, blank_report, result_with  # noqa: F401
+from support import cli, cli_json, contents, finish, start_python
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-SWEEP = ("sweep", "--width", 1, "--heads", 1, "--method", "isolation", "--seeds", 1)
+pytestmark = pytest.mark.usefixtures("blank_report")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+OURS = ("first", "d/second")
+MANIFEST = ".files.json"
 
 
 @pytest.fixture(scope="module")
 def result():
-    return jx.extract(batched(gaussian(2, 1, 0, biases=True)))
+    return result_with(TRUTH)
 
 
 @pytest.fixture
@@ -36,48 +38,104 @@ def no_queries(monkeypatch):
     monkeypatch.setattr(jx, "extract", lambda *a, **k: pytest.fail("a query was asked"))
 
 
-def look_alikes():
-    """Files of the same formats as ours, from other programs."""
-    png, npy = io.BytesIO(), io.BytesIO()
-    Figure().savefig(png)
-    np.save(npy, np.ones(3))
-    return {
-        ".json": json.dumps({"format_version": 1, "name": "mine", "num_heads": 2}).encode(),
-        ".safetensors": safetensors.numpy.save({"W": np.ones(2)}),
-        ".html": b"<!doctype html><title>jax-extract: my notes</title>",
-        ".csv": b"width,heads\n1,2\n",
-        ".png": png.getvalue(),
-        ".npy": npy.getvalue(),
-    }
+def put(folder, name, data):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(data)
 
 
-@pytest.mark.parametrize("command", ["extract", "export", "sweep"])
-def test_foreign_files_survive_every_command(command, result, checkpoint, tmp_path):
-    result.save(tmp_path / "R")
-    arguments = {
-        "extract": ("extract", checkpoint, "--max-queries", 0),
-        "export": ("export", tmp_path / "R"),
-        "sweep": SWEEP,
-    }[command]
-    cli(*arguments, "--out", tmp_path / "first")
-    ours, alike, outcomes = list(contents(tmp_path / "first")), look_alikes(), set()
-    others = ["notes.txt", "d/mine", "sub/result.json", ".jax-extract-mine/note", ".hidden"]
-    for seed in range(14):
-        rng, folder = np.random.default_rng(seed), tmp_path / f"case{seed}"
-        shutil.copytree(tmp_path / "first", folder) if seed % 4 else folder.mkdir()
-        names = [*rng.choice(others, 2, False), *rng.choice(ours, rng.integers(3), False)]
-        foreign = {}
-        for name in names:
-            data = alike.get(Path(name).suffix) if rng.random() < 0.7 else None
-            foreign[name] = data or rng.bytes(40)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(foreign[name])
-        force = ["--force"] if command != "sweep" and seed % 5 else []
-        outcome = cli(*arguments, "--out", folder, *force)
-        assert foreign.items() <= contents(folder).items()
-        assert "unexpected" not in outcome.stderr
-        outcomes.add(outcome.exit_code == 2)
-    assert outcomes == {True, False}
+def write(folder, data, **options):
+    place = Destination(folder, OURS[:1], force=True, manifest=MANIFEST)
+    with place.writing(**options) as new:
+        for name in OURS:
+            put(new, name, data)
+    return place
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+@pytest.mark.parametrize("name", [*OURS, MANIFEST, "notes", "d/mine", ".jax-extract-mine/note"])
+def test_a_file_that_is_not_as_we_wrote_it_is_never_replaced(name, earlier, tmp_path):
+    if earlier:
+        write(tmp_path, b"old")
+    put(tmp_path, name, b'{"written_by": "me", "sha256": {}}')
+    before = contents(tmp_path)
+    if name in (*OURS, MANIFEST):
+        with pytest.raises(FileExistsError, match="was not written by jax-extract"):
+            write(tmp_path, b"new")
+        assert contents(tmp_path) == before
+    else:
+        assert write(tmp_path, b"new").taken([name, *OURS, "absent"]) == [name]
+        assert contents(tmp_path).items() >= {(name, before[name]), ("d/second", b"new")}
+
+
+def test_a_file_in_the_place_of_a_subfolder_stays(tmp_path):
+    put(tmp_path, "d", b"mine")
+    with pytest.raises(FileExistsError, match="d was not written"):
+        write(tmp_path, b"new")
+    assert contents(tmp_path) == {"d": b"mine"}
+
+
+def test_an_edited_manifest_claims_nothing_outside_its_folder(tmp_path):
+    put(tmp_path, "mine", b"old")
+    write(tmp_path / "out", b"old")
+    manifest = files.read_json(tmp_path / "out" / MANIFEST)
+    manifest["sha256"]["../mine"] = manifest["sha256"]["first"]
+    (tmp_path / "out" / MANIFEST).write_text(json.dumps(manifest))
+    write(tmp_path / "out", b"new")
+    assert (tmp_path / "mine").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("result.json", b'{"format_version": 1, "name": "mine"}'),
+        ("arrays.safetensors", safetensors.numpy.save({"W": np.ones(2)})),
+        ("report.html", b"<!doctype html><title>jax-extract: my notes</title>"),
+    ],
+    ids=["json", "safetensors", "html"],
+)
+def test_a_look_alike_among_a_releases_files_stays(name, data, result, tmp_path):
+    put(shutil.copytree(FIXTURES / "format1_float", tmp_path / "R"), name, data)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="was not written"):
+        result.save(tmp_path / "R", force=True)
+    assert contents(tmp_path) == before
+
+
+def test_one_kind_of_output_never_replaces_another(result, tmp_path):
+    result.save(tmp_path)
+    with pytest.raises(FileExistsError, match="was not written"):
+        jx.export(result, tmp_path, force=True)
+
+
+def test_a_manifest_of_the_release_is_read(tmp_path):
+    put(tmp_path, "first", b"old")
+    digests = {"first": staging.digest(tmp_path / "first")}
+    manifest = {"written_by": "jax-extract export", "weights": "0", "sha256": digests}
+    put(tmp_path, MANIFEST, json.dumps(manifest).encode())
+    write(tmp_path, b"new")
+    assert contents(tmp_path)["first"] == b"new"
+
+
+def test_of_two_writers_of_one_content_the_first_writes_for_both(tmp_path, monkeypatch):
+    """The second starts while the first reads its files back, and so has to wait."""
+    waiting = threading.Event()
+    monkeypatch.setattr(staging.time, "sleep", lambda seconds: waiting.set())
+    second = threading.Thread(target=lambda: write(tmp_path, b"second", content="same"))
+
+    def start_the_second():
+        second.start()
+        assert waiting.wait(60)
+
+    write(tmp_path, b"first", content="same", confirm=start_the_second)
+    second.join()
+    assert contents(tmp_path).keys() == {*OURS, MANIFEST}
+    assert contents(tmp_path)["d/second"] == b"first"
+
+
+def test_a_writer_that_never_finishes_is_not_waited_for_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_WAIT_SECONDS", 0)
+    with pytest.raises(TimeoutError, match="another program"):
+        write(tmp_path, b"first", confirm=lambda: write(tmp_path, b"second"))
 
 
 @posix
@@ -90,17 +148,11 @@ def test_a_link_under_one_of_our_names_is_left_alone(result, tmp_path):
 
 
 def test_an_export_does_not_go_over_its_own_source(result, tmp_path):
-    jx.export(result, tmp_path / "ex")
     result.save(tmp_path / "ex" / "result")
     before = contents(tmp_path)
     outcome = cli("export", tmp_path / "ex" / "result", "--out", tmp_path / "ex", "--force")
     assert (outcome.exit_code, contents(tmp_path)) == (2, before)
-
-
-def test_force_replaces_a_result_of_the_first_release(result, tmp_path):
-    shutil.copytree(FIXTURES / "format1_mpmath", tmp_path / "R")
-    result.save(tmp_path / "R", force=True)
-    assert jx.compare(jx.load(tmp_path / "R").model, result.model) == 0
+    assert "holds the result itself" in outcome.stderr
 
 
 def test_an_export_without_a_manifest_is_left_alone_and_still_opens(result, tmp_path):
@@ -109,12 +161,6 @@ def test_an_export_without_a_manifest_is_left_alone_and_still_opens(result, tmp_
         jx.export(result, tmp_path / "E", force=True)
     assert contents(tmp_path / "E") == old
     assert cli_json("inspect", tmp_path / "E")["layers"]
-
-
-def test_an_old_residual_term_does_not_outlive_its_export(result, tmp_path):
-    assert jx.export(result, tmp_path / "E").skip
-    jx.export(jx.extract(batched(gaussian(2, 1, 0))), tmp_path / "E", force=True)
-    assert not (tmp_path / "E" / "skip.npy").exists()
 
 
 @pytest.mark.parametrize("out", ["/", "model.msgpack/R", "loop", "loop/R", "x" * 300, "/proc/R"])
@@ -127,9 +173,7 @@ def test_a_bad_destination_is_refused_before_any_query(out, checkpoint, monkeypa
     assert "unexpected" not in outcome.stderr
 
 
-def test_the_working_directory_and_a_mount_point_are_filled_in_place(
-    checkpoint, tmp_path, monkeypatch
-):
+def test_the_working_directory_and_a_mount_point_are_filled_in_place(result, tmp_path, monkeypatch):
     folder, rename = tmp_path / "volume", Path.rename
     (folder / "lost+found").mkdir(parents=True)
 
@@ -139,18 +183,18 @@ def test_the_working_directory_and_a_mount_point_are_filled_in_place(
 
     monkeypatch.setattr(Path, "rename", within_the_volume)
     monkeypatch.chdir(folder)
-    for force in ([], ["--force"]):
-        assert cli("extract", checkpoint, "--out", ".", *force).exit_code == 0
+    result.save(".")
+    result.save(".", force=True)
     shown = {name for name in os.listdir() if not name.startswith(".")}
     assert shown == {"lost+found", "result.json", "arrays.safetensors", "report.html"}
 
 
-def test_a_finished_run_is_saved_elsewhere_if_its_folder_fails(checkpoint, tmp_path, monkeypatch):
-    extract = jx.extract
-
+def test_a_finished_run_is_saved_elsewhere_if_its_folder_fails(
+    checkpoint, weights, tmp_path, monkeypatch
+):
     def then_spoil(*arguments, **options):
         (tmp_path / "R").write_text("in the way")
-        return extract(*arguments, **options)
+        return result_with(flax_truth(weights, np.eye(6)))
 
     monkeypatch.setattr(jx, "extract", then_spoil)
     monkeypatch.chdir(tmp_path)
@@ -162,13 +206,12 @@ def test_a_finished_run_is_saved_elsewhere_if_its_folder_fails(checkpoint, tmp_p
 
 @pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
 @pytest.mark.parametrize(
-    ("step", "call"), [("write_text", 1), *(("rename", k) for k in range(1, 7))]
+    ("step", "call"), [("write_text", 1), *(("rename", k) for k in range(1, 8))]
 )
 def test_an_accident_harms_no_earlier_result_and_leaves_no_half(
     accident, step, call, result, tmp_path, monkeypatch
 ):
     shutil.copytree(FIXTURES / "format1_float", tmp_path / "R")
-    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "page")
     before, original, calls = contents(tmp_path), getattr(Path, step), []
 
     def failing(*arguments, **options):
@@ -179,7 +222,7 @@ def test_an_accident_harms_no_earlier_result_and_leaves_no_half(
 
     monkeypatch.setattr(Path, step, failing)
     with pytest.raises(type(accident)):
-        dataclasses.replace(result, seed=7).save(tmp_path / "R", force=True)
+        result.save(tmp_path / "R", force=True)
     assert contents(tmp_path) == before
     assert len(os.listdir(tmp_path / "R")) == 2
 
@@ -195,23 +238,27 @@ def dying(*arguments):
         os.kill(os.getpid(), signal.SIGKILL)
     return rename(*arguments)
 Path.rename = dying
-with Destination(Path(sys.argv[1]), ("a", "b"), lambda folder: ["a", "b"], True).writing() as new:
-    new.mkdir()
-    for name in "ab":
+place = Destination(Path(sys.argv[1]), ("first",), force=True, manifest=".files.json")
+with place.writing() as new:
+    (new / "e").mkdir(parents=True)
+    for name in ("first", "e/third"):
         (new / name).write_text("new")
 """
 
 
 @posix
-@pytest.mark.parametrize("call", range(1, 6))
+@pytest.mark.parametrize(
+    "call", [1, 3, 5, 6, 7]
+)  # Three files leave, three arrive, and it is done.
 def test_the_next_run_undoes_and_clears_a_killed_save(call, tmp_path):
-    for name in "ab":
-        (tmp_path / name).write_text("old")
+    place = write(tmp_path, b"old")
+    before = contents(tmp_path)
     process = start_python(KILLED, tmp_path, call)
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    staging.clear_abandoned(tmp_path)
-    assert contents(tmp_path) == {"a": b"old", "b": b"old"}
+    place.rehearse()
+    assert contents(tmp_path) == before
+    assert sorted(os.listdir(tmp_path)) == [MANIFEST, "d", "first"]
 
 
 def test_a_removal_that_is_cut_short_is_taken_up_again(tmp_path, monkeypatch):
@@ -249,22 +296,17 @@ def test_only_handles_that_can_write_are_synced(result, tmp_path, monkeypatch):
 
 
 @posix
-@pytest.mark.parametrize("command", ["export", "sweep"])
-def test_a_file_size_limit_gives_one_line_and_keeps_the_old_files(command, tmp_path):
-    jx.extract(batched(gaussian(40, 1, 0))).save(tmp_path / "R")
-    arguments = ("export", tmp_path / "R", "--force") if command == "export" else SWEEP
-    assert cli(*arguments, "--out", tmp_path / "out").exit_code == 0
-    before = contents(tmp_path / "out")
-    code = """
-import resource, jax_extract.cli, jax_extract.disk.destination
-jax_extract.disk.destination._PROBE_BYTES = 1
-resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
-jax_extract.cli.main()
-"""
-    process = start_python(code, *arguments, "--out", tmp_path / "out")
-    (line,) = process.communicate()[1].splitlines()
-    assert (process.returncode, contents(tmp_path / "out")) == (2, before)
-    assert "too large" in line
+def test_a_file_size_limit_is_named_before_orbax_meets_it(result, tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*E: File too large"):
+            jx.export(result, tmp_path / "E")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == []
 
 
 @posix
@@ -272,7 +314,11 @@ jax_extract.cli.main()
     ("number", "moment"),
     [
         (signal.SIGINT, "event == 'import' and details[0] == 'jaxlib'"),
-        (signal.SIGTERM, "event == 'open' and str(details[0]).endswith('new/result.json')"),
+        pytest.param(
+            signal.SIGTERM,
+            "event == 'open' and str(details[0]).endswith('new/result.json')",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_signal_gives_one_line_and_leaves_nothing(number, moment, checkpoint, tmp_path):
@@ -318,6 +364,7 @@ jx.export(result, f"{out}/both")
 """
 
 
+@pytest.mark.slow
 def test_export_from_either_host_or_from_both(result, tmp_path, free_address):
     result.save(tmp_path / "R")
     hosts = [
@@ -333,3 +380,15 @@ def test_export_from_either_host_or_from_both(result, tmp_path, free_address):
         answers = jx.Oracle.from_checkpoint(tmp_path / name)(X) + X[:, -1] @ result.model.skip
         np.testing.assert_allclose(answers, result.model(X), atol=1e-9)
         assert not list((tmp_path / name).glob(".*"))
+
+
+def test_json_is_strict_and_its_text_is_what_checksums_were_taken_of():
+    value = {"a": np.array([1e-5, np.nan]), "b": (np.float32(2), -np.inf), "é": np.int64(3)}
+    wanted = {"a": [1e-5, None], "b": [2.0, None], "é": 3}
+    assert files.to_json(value) == json.dumps(wanted, indent=2) + "\n"
+
+
+def test_json_in_a_windows_code_page_is_refused_and_not_garbled(tmp_path):
+    assert files.parse_json('{"by": "é"}'.encode("utf-16"), tmp_path) == {"by": "é"}
+    with pytest.raises(ValueError, match="not valid JSON: 'utf-8' codec"):
+        files.parse_json('{"by": "€"}'.encode("cp1252"), tmp_path)

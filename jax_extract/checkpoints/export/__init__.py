@@ -1,1 +1,1 @@
-"""Writing a recovered model: for stock Flax, or into a copy of a checkpoint."""
+"""Writes recovered models as checkpoints: standalone for Flax, or into a copy of the user's own."""

@@ -1,138 +1,117 @@
-"""A recovered model as factors in the gauge of the layer that it was recovered from.
+"""A recovered model as factors near those of the layer that it was recovered from.
 
 Answers determine only each head's products K·Qᵀ and V·O, and not the order of the heads. Code that
 a checkpoint does not record may depend on more: rotary positions on the basis of K and Q, and ALiBi
-on a head's slot. So the layer's own factors are moved as little as will give the recovered
+on a head's index. So the layer's own factors are moved as little as will give the recovered
 products. Whatever the code then does with them, it gets what it got from the original.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
-from jax_extract.checkpoints.export import balancing
 from jax_extract.checkpoints.export.factors import Factors
 from jax_extract.model.attention import Attention
 from jax_extract.numerics.arithmetic import norm
+from jax_extract.results.balancing import reciprocal, shrinking_scales
 
 _NEAR = 0.3  # Unrelated heads are 1 or more apart, and a rough result within 0.1 of its own.
-_SAME = 1e-12  # Slots whose scores agree to rounding answer as one head.
+_SAME = 1e-12  # Heads whose scores agree to rounding answer as one.
+
+# Directions of a factor that are weaker than this share of its mean are left as they are, since
+# noise would move the other factor far. Each later value is tried only if the fit needs it.
 _DAMPINGS = (3e-2, 1e-3, 1e-5, 1e-7, 1e-9)
-"""Directions of a factor that are weaker than this share of its mean are left as they are, since
-noise would move the other factor far. Each later value is tried only if the fit needs it."""
 
 
-class _Products(NamedTuple):
-    """Each head's [W | w] and v."""
+def aligned(model: Attention, own: Factors, aim: float) -> Factors | None:
+    """Returns factors near `own` that have the model's heads, or None if it has other heads.
 
-    scoring: np.ndarray
-    values: np.ndarray
-
-
-def aligned(model: Attention, own: Factors, error: float) -> Factors | None:
-    """Return factors near `own` that have the model's heads, or None if it has other heads.
-
-    The products are fitted to within the relative `error`, if the factors' sizes allow that.
+    The products are fitted to within the relative error `aim`, if the factors' sizes allow that.
     """
-    centred = _centred(own) if model.norm == "layer" else own
-    members = len(own.queries) // len(own.keys)
-    keys, values = (each[:, :-1] for each in (centred.keys, centred.values))
-    held = _Products(
-        scoring=keys.repeat(members, axis=0) @ centred.queries.mT,
-        values=values.repeat(members, axis=0) @ own.out,
-    )
-    if (wanted := _in_slots(model, held)) is None:
+    centring = np.eye(model.width + 1)
+    if model.norm == "layer":  # Its output has no mean, so a kernel's mean does not show.
+        centring[:-1, :-1] -= 1 / model.width
+    queries = (centring @ own.queries).mT
+    keys, values = centring[:-1] @ own.keys, centring[:-1] @ own.values
+    members = len(queries) // len(keys)
+    own_v = values.repeat(members, axis=0) @ own.out
+    wanted = _in_layer_order(model, keys.repeat(members, axis=0) @ queries, own_v)
+    if wanted is None:
         return None
-    # A slot that the model leaves empty must add nothing. Its values may serve other heads too.
-    emptied = held.values.any(axis=(1, 2)) & ~wanted.values.any(axis=(1, 2))
-    out = own.out.copy()
-    out[emptied] = 0
-    moved = Factors(own.queries.copy(), own.keys.copy(), own.values.copy(), out)
-    for group in range(len(own.keys)):
-        heads = slice(group * members, (group + 1) * members)
-        steps = _steps(keys[group], centred.queries[heads].mT, wanted.scoring[heads], error)
-        moved.keys[group, :-1] += steps[0]
-        moved.queries[heads] += steps[1].mT
-        steps = _steps(values[group], out[heads], wanted.values[heads], error)
-        moved.values[group, :-1] += steps[0]
-        moved.out[heads] += steps[1]
+    scoring, v = wanted
+    moved = Factors(*map(np.copy, own))
+    # A head that the model lacks must add nothing. Its values may serve other heads, so O goes.
+    moved.out[own_v.any(axis=(1, 2)) & ~v.any(axis=(1, 2))] = 0
+    for group, heads in enumerate(np.arange(len(queries)).reshape(-1, members)):
+        key_step, query_steps = _steps(keys[group], queries[heads], scoring[heads], aim)
+        moved.keys[group, :-1] += key_step
+        moved.queries[heads] += query_steps.mT
+        value_step, out_steps = _steps(values[group], moved.out[heads], v[heads], aim)
+        moved.values[group, :-1] += value_step
+        moved.out[heads] += out_steps
     return moved
 
 
-def _centred(factors: Factors) -> Factors:
-    """Remove each kernel's part along (1, …, 1), which LayerNorm's output never has."""
+def _in_layer_order(
+    model: Attention, own_scoring: np.ndarray, own_v: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the model's [W | w] and v in the layer's order of heads, or None if any is not near.
 
-    def centred(factor: np.ndarray) -> np.ndarray:
-        kernel = factor[:, :-1]
-        return np.append(kernel - kernel.mean(axis=1, keepdims=True), factor[:, -1:], axis=1)
-
-    queries, keys, values = map(centred, factors[:3])
-    return Factors(queries, keys, values, factors.out)
-
-
-def _in_slots(model: Attention, held: _Products) -> _Products | None:
-    """Return the model's products in the layer's order of heads, or None if any is not near.
-
-    Slots with the same scores share one recovered head. Other slots without one get no values.
+    Heads of the layer with the same scores share one recovered head. Any others get no values.
     """
-    found = _Products(model.scoring, model.value_factors.dense())
-    scoring_gaps = _gaps(found.scoring, held.scoring)
-    heads, slots = linear_sum_assignment(scoring_gaps + _gaps(found.values, held.values))
-    spare = set(range(len(held.scoring))) - set(slots)
-    wanted = _Products(held.scoring.copy(), np.zeros_like(held.values))
-    for head, slot in zip(heads, slots, strict=True):
-        rounding = _SAME * norm(held.scoring[slot])
-        twins = {s for s in spare if norm(held.scoring[s] - held.scoring[slot]) <= rounding}
-        spare -= twins
-        sharing = [slot, *twins]
-        together = held.values[sharing].sum(axis=0)
-        missing = found.values[head] - together
-        if scoring_gaps[head, slot] > _NEAR or norm(missing) > _NEAR * norm(together):
+    found_scoring, found_v = model.scoring, model.value_factors.dense()
+    gaps = _gaps(found_scoring, own_scoring)
+    heads, matches = linear_sum_assignment(gaps + _gaps(found_v, own_v))
+    unmatched = set(range(len(own_scoring))) - set(matches)
+    scoring, v = own_scoring.copy(), np.zeros_like(own_v)
+    for head, match in zip(heads, matches, strict=True):
+        rounding = _SAME * norm(own_scoring[match])
+        twins = {h for h in unmatched if norm(own_scoring[h] - own_scoring[match]) <= rounding}
+        unmatched -= twins
+        sharing = [match, *twins]
+        together = own_v[sharing].sum(axis=0)
+        missing = found_v[head] - together
+        if gaps[head, match] > _NEAR or norm(missing) > _NEAR * norm(together):
             return None
-        wanted.scoring[sharing] = found.scoring[head]
-        wanted.values[sharing] = held.values[sharing] + missing / len(sharing)
-    return wanted
+        scoring[sharing] = found_scoring[head]
+        v[sharing] = own_v[sharing] + missing / len(sharing)
+    return scoring, v
 
 
-def _gaps(found: np.ndarray, held: np.ndarray) -> np.ndarray:
-    """Return the distances [found, held] between matrices, relative to the held ones.
+def _gaps(found: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Returns the distances [found, own] between matrices, relative to the layer's own.
 
-    A held matrix of zeros is measured against the largest. Outlying rows and columns are shrunk.
+    A matrix of zeros is measured against the largest. Outlying rows and columns are shrunk.
     """
-    rows, columns = balancing.strong_scales(np.sqrt(np.sum(held**2, axis=0)))
-    found, held = (each / rows[:, None] / columns for each in (found, held))
-    sizes = np.linalg.norm(held, axis=(1, 2))
-    sizes = np.where(sizes > 0, sizes, sizes.max() or 1.0)
-    gaps = [[norm(ours - theirs) for theirs in held] for ours in found]
-    return np.reshape(gaps, (len(found), len(held))) / sizes
+    scale = np.outer(*shrinking_scales(np.linalg.norm(own, axis=0)))
+    found, own = ((each / scale).reshape(len(each), scale.size) for each in (found, own))
+    sizes = np.linalg.norm(own, axis=1)
+    return cdist(found, own) / np.where(sizes > 0, sizes, sizes.max() or 1.0)
 
 
 def _steps(
-    shared: np.ndarray, own: np.ndarray, wanted: np.ndarray, error: float
+    shared: np.ndarray, own: np.ndarray, wanted: np.ndarray, aim: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return small changes to `shared` and to `own` [heads, …], so that their product is `wanted`.
+    """Returns small changes to `shared` and to `own` [heads, …], whose product is to be `wanted`.
 
     The two factors are fitted in turn by ridge regression, with outlying rows and columns shrunk.
     """
-    heads = len(own)
-    rows, columns = balancing.strong_scales(np.hstack(list(wanted)))
-    goal = np.hstack(list(wanted)) / rows[:, None] / columns
+    rows, columns = shrinking_scales(np.concatenate(wanted, axis=1))
+    goal = np.concatenate(wanted, axis=1) / np.outer(rows, columns)
     left = first_left = shared / rows[:, None]
-    right = first_right = np.hstack(list(own)) / columns
+    right = first_right = np.concatenate(own, axis=1) / columns
     for damping in _DAMPINGS:
         right = right + _ridge(left, goal - left @ right, damping)
         left = left + _ridge(right.T, (goal - left @ right).T, damping).T
-        misfits = np.hsplit(goal - left @ right, heads)
-        goals = np.hsplit(goal, heads)
-        if all(norm(m) <= error * norm(g) for m, g in zip(misfits, goals, strict=True)):
+        by_head = np.hsplit(goal, len(own)), np.hsplit(left @ right, len(own))
+        if all(norm(want - got) <= aim * norm(want) for want, got in zip(*by_head, strict=True)):
             break
     right_step = (right - first_right) * columns
-    return (left - first_left) * rows[:, None], np.stack(np.hsplit(right_step, heads))
+    return (left - first_left) * rows[:, None], np.stack(np.hsplit(right_step, len(own)))
 
 
 def _ridge(matrix: np.ndarray, goal: np.ndarray, damping: float) -> np.ndarray:
-    """Solve matrix @ x = goal, damped at this share of the matrix's RMS singular value."""
+    """Solves matrix @ x = goal, damped at this share of the matrix's RMS singular value."""
     left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
-    gains = strengths * balancing.reciprocal(strengths**2 + damping**2 * np.mean(strengths**2))
+    gains = strengths * reciprocal(strengths**2 + damping**2 * np.mean(strengths**2))
     return right.T @ (gains[:, None] * (left.T @ goal))

@@ -1,15 +1,23 @@
-"""A layer's Q, K, V and O with its norm's gain and shift folded in, and the way back."""
+"""A layer's Q, K, V and O in one form, between a recovered model and the arrays of a checkpoint.
+
+A head's [W | w] is K·Qᵀ and its v is V·O. A norm's gain and shift are folded into the factors,
+so that they act on the same normalised tokens as a recovered model does.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.export.balancing import reciprocal
 from jax_extract.checkpoints.layouts.storage import Weights
 from jax_extract.checkpoints.running.target import Target
+from jax_extract.model.attention import Attention
+from jax_extract.model.formula import in_pairs
+from jax_extract.results.balancing import reciprocal
 
+_INPUTS = ("query", "key", "value")  # The projections that read tokens.
+
+# Under this, rounding the enlarged kernel to bfloat16 would cost more than the bias is worth.
 _SMALLEST_CONSTANT = 1e-2
-"""Under this, rounding the enlarged kernel to bfloat16 would cost more than the bias is worth."""
 
 
 class Factors(NamedTuple):
@@ -27,65 +35,87 @@ class Factors(NamedTuple):
     values: np.ndarray
     out: np.ndarray
 
+    def balanced(self) -> "Factors":
+        """Returns the same products from factors of like size, which a narrow float can hold."""
+        keys, queries = _of_like_size(self.keys, self.queries)
+        return Factors(queries, keys, *_of_like_size(self.values, self.out))
 
-def factors_of(target: Target) -> Factors:
-    """Return the factors that the target's checkpoint holds."""
+    def in_flax(self, offset: np.ndarray) -> Weights:
+        """Returns the weights of a Flax attention layer, which divides its scores by √size."""
+        inputs = (self.queries * self.keys.shape[2] ** 0.5, self.keys, self.values)
+        weights = {
+            name: {"kernel": factor[:, :-1].swapaxes(0, 1), "bias": factor[:, -1]}
+            for name, factor in zip(_INPUTS, inputs, strict=True)
+        }
+        return weights | {"out": {"kernel": self.out, "bias": offset}}
+
+
+def padded(array: np.ndarray, *lengths: int) -> np.ndarray:
+    """Returns the array with its leading axes extended by zeros to these lengths."""
+    extra = np.subtract((*lengths, *array.shape[len(lengths) :]), array.shape)
+    return np.pad(array, [(0, each) for each in extra])
+
+
+def factors_of_model(model: Attention) -> Factors:
+    """Returns the model's own factors, in whose basis rotary pairs are neighbours."""
+    keys, queries = in_pairs(model.score_factors)
+    values, out = in_pairs(model.value_factors)
+    keys = np.append(keys, model.filled_positions.key_bias[:, None], axis=1)
+    return Factors(queries.mT, keys, padded(values, model.heads, model.width + 1), out)
+
+
+def factors_of_layer(target: Target) -> Factors:
+    """Returns the factors that the target's checkpoint holds."""
     weights = target.layer.storage.read()
     gain, shift = _gain_and_shift(target)
 
-    def folded(part: str) -> np.ndarray:
-        kernel = weights[part]["kernel"].swapaxes(0, 1)
-        bias = weights[part].get("bias", 0.0) + shift @ kernel
+    def folded(name: str) -> np.ndarray:
+        kernel = weights[name]["kernel"].swapaxes(0, 1)
+        bias = weights[name].get("bias", 0.0) + shift @ kernel
         return np.append(kernel * gain[:, None], bias[:, None], axis=1)
 
-    queries = folded("query") / target.layer.storage.shape.key_size**0.5
-    return Factors(queries, folded("key"), folded("value"), weights["out"]["kernel"])
+    queries, keys, values = map(folded, _INPUTS)
+    return Factors(queries / keys.shape[2] ** 0.5, keys, values, weights["out"]["kernel"])
 
 
-def weights_of(factors: Factors, offset: np.ndarray, target: Target) -> Weights:
-    """Return weights for the target's layer that have these factors, and this constant output."""
-    storage = target.layer.storage
+def weights_for_layer(factors: Factors, offset: np.ndarray, target: Target) -> Weights:
+    """Returns weights for the target's layer that have these factors, and this constant output."""
+    has_bias = target.layer.storage.has_bias
     gain, shift = _gain_and_shift(target)
-
-    def unfolded(factor: np.ndarray) -> dict[str, np.ndarray]:
-        kernel = factor[:, :-1] * reciprocal(gain)[:, None]
-        return {"kernel": kernel.swapaxes(0, 1), "bias": factor[:, -1] - shift @ kernel}
-
-    value = unfolded(factors.values)
+    # The values' bias reaches the output through the O of every head that shares those values.
     groups, _, size = factors.values.shape
-    outputs = storage.shape.outputs
-    through = factors.out.reshape(groups, -1, size, outputs).sum(axis=1).reshape(-1, outputs)
-    rest = np.ravel(offset) - factors.values[:, -1].ravel() @ through
+    through = (
+        factors.out.reshape(groups, -1, size, len(offset)).sum(axis=1).reshape(-1, len(offset))
+    )
+    weights = factors.in_flax(offset - factors.values[:, -1].ravel() @ through)
+    inverse_gain = reciprocal(gain)[:, None, None]
+    for name in _INPUTS:
+        kernel = weights[name]["kernel"] * inverse_gain
+        bias = weights[name]["bias"] - np.tensordot(shift, kernel, axes=1)
+        weights[name] = {"kernel": kernel, "bias": bias}
+
     # Either of the output's bias and the values' can hold the offset. A layout may have only one.
-    if not storage.has_bias("out"):
-        value["bias"] += np.linalg.lstsq(through.T, rest)[0].reshape(groups, size)
-    elif not storage.has_bias("value"):
-        rest += value["bias"].ravel() @ through
+    value, out = weights["value"], weights["out"]
+    if not has_bias("out"):
+        value["bias"] += np.linalg.lstsq(through.T, out["bias"])[0].reshape(groups, size)
+    elif not has_bias("value"):
+        out["bias"] += value["bias"].ravel() @ through
         value["bias"] = np.zeros_like(value["bias"])
-    weights = {
-        "query": unfolded(factors.queries * storage.shape.key_size**0.5),
-        "key": unfolded(factors.keys),
-        "value": value,
-    }
-    for part, arrays in weights.items():
-        if not storage.has_bias(part):
-            arrays["kernel"] = _with_bias_from_shift(arrays, gain, shift)
-    return weights | {"out": {"kernel": factors.out, "bias": rest}}
+
+    # A LayerNorm centres tokens, so its output y always has Σ y/gain = Σ shift/gain. The direction
+    # 1/gain therefore reads a constant, which can stand in for a bias that the layout lacks.
+    constant = shift @ reciprocal(gain)
+    for name in _INPUTS:
+        if not has_bias(name) and abs(constant) >= _SMALLEST_CONSTANT:
+            weights[name]["kernel"] += inverse_gain * weights[name]["bias"] / constant
+    return weights
 
 
-def _with_bias_from_shift(
-    projection: dict[str, np.ndarray], gain: np.ndarray, shift: np.ndarray
-) -> np.ndarray:
-    """Return a kernel that gives the projection's bias too, if a LayerNorm's shift allows that.
-
-    The norm's output y has Σ y/gain = Σ shift/gain for every token, since tokens are centred. So
-    the direction 1/gain reads a constant, which can stand in for a bias that the layout lacks.
-    """
-    direction = reciprocal(gain)
-    constant = shift @ direction
-    if abs(constant) < _SMALLEST_CONSTANT:
-        return projection["kernel"]
-    return projection["kernel"] + direction[:, None, None] * projection["bias"] / constant
+def _of_like_size(shared: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Scales each group's shared factor and its heads' own factors to the same norm."""
+    ours, theirs = (np.linalg.norm(each.reshape(len(shared), -1), axis=1) for each in (shared, own))
+    ratios = np.where(ours * theirs > 0, np.sqrt(theirs * reciprocal(ours)), 1)[:, None, None]
+    return shared * ratios, own / ratios.repeat(len(own) // len(shared), axis=0)
 
 
 def _gain_and_shift(target: Target) -> tuple[np.ndarray, np.ndarray]:
