@@ -1,138 +1,109 @@
-"""Between a layout's arrays and Flax's kernels [d, H, k] and [H, k, o]."""
+"""Whether a layout's axes fit a layer's arrays, and what sizes follow from that alone."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import Key, Tree
-from jax_extract.checkpoints.layouts.families import PARTS
-from jax_extract.checkpoints.layouts.known import Array, Layout
+from jax_extract.checkpoints.files.tree import Leaf, Tree
+from jax_extract.checkpoints.layouts.code_bases import Layout
 
 
 class Stacking(NamedTuple):
-    """The axes that scan or pmap added to every array: where they start, and their lengths."""
+    """The axes that scan or pmap added to every array of a layer.
+
+    Attributes:
+        start: The first of them. Both put their axis first, and some scans second.
+        at: One layer's place on each of them, or None where all places hold copies.
+    """
 
     start: int = 0
     lengths: tuple[int, ...] = ()
+    at: tuple[int | None, ...] = ()
 
     def inner(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-        """A shape without them, or None if it lacks them."""
+        """Returns a shape without these axes, or None if it lacks them."""
         end = self.start + len(self.lengths)
-        if shape[self.start : end] != self.lengths:
-            return None
-        return shape[: self.start] + shape[end:]
+        has_them = shape[self.start : end] == self.lengths
+        return shape[: self.start] + shape[end:] if has_them else None
 
     def in_front(self, array: np.ndarray) -> np.ndarray:
+        """Returns a view of an array with these axes first."""
         count = len(self.lengths)
         return np.moveaxis(array, range(self.start, self.start + count), range(count))
 
+    def sliced(self, leaf: Leaf) -> Leaf:
+        """Returns one layer's part of an array, or all of one that is not stacked."""
+        shape = self.inner(leaf.shape)
+        if shape is None:
+            return leaf
+        index = tuple(place or 0 for place in self.at)
+        return Leaf(shape, leaf.dtype, lambda: self.in_front(leaf.read())[index])
 
-class Outline(NamedTuple):
-    """What shapes alone say. `inner` is heads × size for each part.
 
-    `sizes` are those of the keys and of the values, if they have axes of their own.
+class Match(NamedTuple):
+    """One way in which a layout fits a layer's arrays.
+
+    Attributes:
+        inner: Heads × head size, for the query, the key, the value and the output.
+        head_size: That of the queries, if the heads have an axis of their own.
     """
 
+    layout: Layout
     stacking: Stacking
     width: int
     outputs: int
     inner: tuple[int, ...]
-    sizes: tuple[int, int] | None
+    head_size: int | None
 
 
-class Shape(NamedTuple):
-    width: int
-    heads: int
-    key_heads: int
-    key_size: int
-    value_size: int
-    outputs: int
-
-    def of(self, part: str) -> tuple[int, int]:
-        """Its heads and their size."""
-        heads = self.key_heads if part in ("key", "value") else self.heads
-        return heads, self.key_size if part in ("query", "key") else self.value_size
-
-
-def holders(layout: Layout) -> Iterator[tuple[str, Array, int]]:
-    """Each part, the array that holds it, and its place among the parts there."""
-    places = ((array, place) for array in layout.arrays for place in range(array.parts))
-    return ((part, *each) for part, each in zip(PARTS, places, strict=True))
-
-
-def outlines(layout: Layout, own: Tree) -> list[Outline]:
-    """Every way in which the arrays fit. pmap and scan put their axis first; some scans second."""
-    if not all(array.kernel in own for array in layout.arrays):
+def matches(layout: Layout, own: Tree) -> list[Match]:
+    """Returns every way in which the layout fits a layer's `own` arrays."""
+    if not all(each.kernel in own for each in layout.projections):
         return []
-    first = layout.arrays[0]
+    first = layout.projections[0]
     shape = own[first.kernel].shape
-    if (extra := len(shape) - len(first.axes)) < 0 or 0 in shape:
+    extra = len(shape) - len(first.axes)
+    if extra < 0 or 0 in shape:
         return []
-    stackings = (Stacking(start, shape[start : start + extra]) for start in range(1 + bool(extra)))
-    return [found for stacking in stackings if (found := _outline(layout, own, stacking))]
+    stackings = [Stacking(start, shape[start : start + extra]) for start in range(1 + bool(extra))]
+    return list(filter(None, (_match(layout, own, stacking) for stacking in stackings)))
 
 
-def _outline(layout: Layout, own: Tree, stacking: Stacking) -> Outline | None:
-    lengths: dict[Array, dict[str, int]] = {}
-    for array in layout.arrays:
-        shape = stacking.inner(own[array.kernel].shape)
-        if shape is None or len(shape) != len(array.axes) or 0 in shape:
+def _match(layout: Layout, own: Tree, stacking: Stacking) -> Match | None:
+    lengths = []  # For each part, the length of each axis of the kernel that holds it.
+    inner = []
+    for projection, _ in layout.holders.values():
+        shape = stacking.inner(own[projection.kernel].shape)
+        if shape is None or len(shape) != len(projection.axes) or 0 in shape:
             return None
-        lengths[array] = named = dict(zip(array.axes, shape, strict=True))
-        wanted = tuple(named[word] for word in array.bias_axes)
-        if array.bias in own and stacking.inner(own[array.bias].shape) != wanted:
+        axes = dict(zip(projection.axes, shape, strict=True))
+        bias = own.get(projection.bias)
+        if bias and stacking.inner(bias.shape) != tuple(map(axes.get, projection.bias_axes)):
             return None
-        if any(named.get(digit, int(digit)) != int(digit) for digit in "23"):
+        if axes.get("2", 2) != 2 or axes.get("3", 3) != 3:
             return None
-    parts = [(array, lengths[array]) for _, array, _ in holders(layout)]
-    totals = [math.prod(n for w, n in named.items() if w not in "do") for _, named in parts]
-    inner = [total / array.parts for total, (array, _) in zip(totals, parts, strict=True)]
-    if {"F", "G"} & set("".join(layout.arrays[0].axes)):
-        inner[:3] = inner[3], *[(totals[0] - inner[3]) / 2] * 2
+        lengths.append(axes)
+        total = math.prod(length for word, length in axes.items() if word not in ("d", "o"))
+        inner.append(total / projection.parts)
     query, key, value, out = inner
-    widths, sizes = {named["d"] for _, named in parts[:3]}, [named.get("k") for _, named in parts]
-    whole = all(each > 0 and each.is_integer() for each in inner)
-    if not whole or len(widths) > 1 or query % key or query * value != key * out:
+    if {"F", "G"} & set("".join(layout.projections[0].axes)):
+        # The queries are as many as the output takes in. Keys and values share the rest.
+        key = value = (math.prod(lengths[0].values()) / lengths[0]["d"] - out) / 2
+        query = out
+    if not all(each > 0 and each.is_integer() for each in (query, key, value, out)):
         return None
-    # A fused flat matrix would also fit the other way round, were it not for this.
-    (width,), outputs = widths, parts[3][1]["o"]
-    if layout.arrays[0].module == ("c_attn",) and width != outputs:
+    width = lengths[0]["d"]
+    outputs = lengths[3]["o"]
+    if any(axes["d"] != width for axes in lengths[:3]) or query % key or query * value != key * out:
         return None
-    known = (sizes[0], sizes[3]) if sizes[0] and sizes[3] else None
-    if known and (sizes[1:3] != list(known) or query * known[1] != out * known[0]):
+    # GPT-2's fused matrix could fit the other way round too, were it not for this.
+    if layout.modules[0] == ("c_attn",) and width != outputs:
         return None
-    return Outline(stacking, width, outputs, tuple(map(int, inner)), known)
-
-
-def shape_of(outline: Outline, key_size: int) -> Shape | None:
-    """None if heads of this size do not fit."""
-    query, key, _, out = outline.inner
-    if key % key_size or out % (heads := query // key_size):
+    query_size, key_size, value_size, out_size = (axes.get("k") for axes in lengths)
+    if not (query_size and out_size):
+        query_size = None
+    elif (key_size, value_size) != (query_size, out_size) or query * out_size != out * query_size:
         return None
-    return Shape(outline.width, heads, key // key_size, key_size, out // heads, outline.outputs)
-
-
-def places(layout: Layout) -> Iterator[tuple[str, str, Key]]:
-    """Each part with "kernel" and with "bias", and the array that would hold that."""
-    for part, array, _ in holders(layout):
-        yield from ((part, "kernel", array.kernel), (part, "bias", array.bias))
-
-
-def picked(layout: Layout, shape: Shape, part: str, kind: str, array: np.ndarray) -> np.ndarray:
-    """One kernel or bias, from the unstacked array that holds it."""
-    _, holder, place = next(each for each in holders(layout) if each[0] == part)
-    letters = "".join(holder.axes if kind == "kernel" else holder.bias_axes)
-    (heads, size), fused = shape.of(part), shape.heads + 2 * shape.key_heads
-    lengths = {"d": shape.width, "o": shape.outputs, "H": heads, "k": size}
-    lengths |= dict.fromkeys("FG", fused)
-    split = array.reshape([lengths.get(letter) or int(letter) for letter in letters])
-    order = "23FHko" if part == "out" else "23dFGHk"
-    split = split.transpose([letters.index(letter) for letter in order if letter in letters])
-    if "F" in letters:
-        return np.split(split, [shape.heads, shape.heads + shape.key_heads], axis=-2)[place]
-    if "G" in letters:
-        groups = split.reshape(*split.shape[:-2], shape.key_heads, -1, size)
-        return np.split(groups, [-2, -1], axis=-2)[place].reshape(*split.shape[:-2], heads, size)
-    return split[place] if holder.parts > 1 else split
+    whole = tuple(map(int, (query, key, value, out)))
+    return Match(layout, stacking, width, outputs, whole, query_size)

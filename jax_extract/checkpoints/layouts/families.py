@@ -1,37 +1,39 @@
-"""The records that say what a family of models does and its arrays do not show.
+"""What a family of models does that its arrays do not show: norms, positions, scale and wiring.
 
-The rows for Hugging Face's model types are in `model_types.py`, and timm's in `timm_models.py`.
-Those here are for code bases that are known by the names of their arrays alone.
+A family is a class, whose attributes state those facts. A subclass states only what differs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from jax_extract.checkpoints.layouts import options
+from jax_extract.checkpoints.layouts.config_file import Config, objects_in
 
 PARTS = ("query", "key", "value", "out")
 INPUTS = PARTS[:3]
 
 
 class PreNorm(NamedTuple):
-    """The norm in front of the attention. The other norms of the family are of the same form.
+    """The norm in front of the attention. The family's other norms are of the same form.
 
     Attributes:
         name: Its module, beside the layer.
         kind: "layer" or "rms".
-        default, option: Its ε, and the config's option for that.
+        epsilon: Its ε, unless the config gives another as `option`.
         offset: What is added to the stored gain.
         learned: Whether it has a gain at all.
     """
 
     name: str
-    kind: str
-    default: float
+    kind: str = "layer"
+    epsilon: float = 1e-5
     option: str = ""
     offset: float = 0.0
     learned: bool = True
 
 
 class Biases(NamedTuple):
-    """Which projections have a bias: the `parts` if the `option` is on, and perhaps the others."""
+    """Which projections have a bias: the `parts` if `option` is on, and the rest if `others`."""
 
     option: str = ""
     default: bool = True
@@ -42,37 +44,27 @@ class Biases(NamedTuple):
 NO_BIASES = Biases(parts=(), others=False)
 
 
-class Block(NamedTuple):
-    """What stands beside the attention. Names are below a block, or beside the blocks.
+class MLP(NamedTuple):
+    """The modules of a block's MLP, with | between names that have changed over time.
 
     Attributes:
-        norm: The MLP's norm. It may be the attention's own.
-        up, down, gate: The MLP's projections, with | between names that have changed over time.
-            If `gate` is `up`, one matrix holds the gate and then the other half.
-        activation: The config's option, and its default. With none, the user is asked.
-        parallel: Whether the MLP reads the block's input, and not the attention's output.
-        gains: Vectors by which the outputs of the attention and of the MLP are multiplied.
-        final_norm: None if the whole model is not read.
-        positions: The learned position embeddings.
-        biases: Whether the MLP's projections have them.
-        renamed: Activations that the library replaces, each with what it runs instead.
+        norm: The norm in front of it, which may be the attention's own.
+        gate: If this is `up`, one matrix holds the gate and then the other half.
     """
 
     norm: str
     up: str
     down: str
-    activation: tuple[str, str | None]
     gate: str | None = None
-    parallel: bool = False
-    gains: tuple[str, ...] = ()
-    final_norm: str | None = None
-    positions: str | None = None
-    biases: Biases = Biases()
-    renamed: Mapping[str, str] = {}
 
 
 class Table(NamedTuple):
-    """A bias for each bucket of distances. It is the nearest array of this name."""
+    """The array that holds a bias for each bucket of distances, as in T5.
+
+    Attributes:
+        heads_first: Whether it is [heads, buckets], and not the other way round.
+        buckets: Their number, if the family fixes it.
+    """
 
     name: str
     heads_first: bool = False
@@ -83,10 +75,11 @@ class Rope(NamedTuple):
     """Rotary positions.
 
     Attributes:
-        base, base_option: The default base of the angles, and its option at the config's top.
-        share, share_option: The same for the share of a head that turns. None if all must turn.
-        scalings: The values of `rope_type` that are read. With none, the base is fixed too.
-        dimensions: An option that counts the turning dimensions, with its default.
+        base: The base of the angles, unless the config gives another as `base_option`.
+        share: The same for the share of a head that turns. None if all of it must.
+        scalings: The values of `rope_type` that are read.
+        dimensions: An option that counts the turning dimensions, with its default. A family that
+            has one reads no other option.
         neighbours: Whether neighbouring dimensions turn together, and not the two halves.
         skips_layers: Whether `no_rope_layers` leaves some layers without.
     """
@@ -105,113 +98,74 @@ class Window(NamedTuple):
     """A sliding window, whose length is the option `sliding_window`.
 
     Attributes:
-        layers: Which have it. Unless that is "all", it needs `use_sliding_window`, and
-            `layer_types` may list them. Otherwise they are the "later" ones, from
-            `max_window_layers` on, or the "unturned" ones, which have no rotary positions.
+        layers: Which have it: "all", the "later" ones from `max_window_layers` on, or those with
+            "no rotary" positions. The last two need `use_sliding_window`, and give way to a list
+            in `layer_types`.
     """
 
     default: int | None = None
     layers: str = "all"
 
 
-class Sizes(NamedTuple):
-    """The options that give a stack's sizes. Of several spellings, the first that is given wins."""
+class Family:
+    """Plain attention, of which nothing more is known. An instance belongs to one config."""
 
-    heads: tuple[str, ...] = ("num_attention_heads",)
-    width: tuple[str, ...] = ("hidden_size",)
-    layers: tuple[str, ...] = ("num_hidden_layers",)
-    key_heads: tuple[str, ...] = ()
-    head_size: tuple[str, ...] = ()
+    is_declared = False  # Whether the config names this family, so that nothing is assumed.
+    layouts: Sequence[Any] = ()  # If it does, the only layouts in which the model may be saved.
+    note = ""  # What is taken for granted, for the user to check.
 
-
-class Variant(NamedTuple):
-    """The fields of a family that `change` when its switches have the values in `when`."""
-
-    when: Mapping[str, Any]
-    change: Mapping[str, Any]
-
-
-class Family(NamedTuple):
-    """One kind of model.
-
-    Attributes:
-        norm: None if no one norm is known to stand in front.
-        block: None if the wiring of a block is not known.
-        post_norm: Whether the norms are known to come after their layers.
-        alibi: Whether scores fall in proportion to distance, as in Falcon.
-        unscaled: Whether scores go without 1/√k.
-        scaled_by_depth: Whether the scores of layer i are divided by i + 1 too.
-        note: What is taken for granted of a code base, for the user to check.
-        projections: The keys in `known.DECLARED_LAYOUTS` of the ways in which it is saved. Only a
-            family that a config declares has any, and only such a one uses the fields that follow.
-        decoder_sizes: The sizes of the decoder, if the model has an encoder too.
-        one_key_head: Whether all the queries share one key and one value.
-        switches: The options that choose among the `variants`, with their defaults.
-        variants: Each one that applies is applied, in order.
-        chosen_by: The options that made the last of them apply, for messages.
-        no_effect: Options of its own that change nothing in any scope, with spaces between.
-        refusals: Why a scope is not read, by the narrowest such scope.
-    """
-
-    norm: PreNorm | None = None
-    block: Block | None = None
-    post_norm: bool = False
+    # The attention.
+    biases = Biases()
     rotary: Rope | None = None
     table: Table | None = None
-    alibi: bool = False
     window: Window | None = None
-    unscaled: bool = False
-    scaled_by_depth: bool = False
-    note: str = ""
-    projections: tuple[str, ...] = ()
-    biases: Biases = Biases()
-    sizes: Sizes = Sizes()
-    decoder_sizes: Sizes | None = None
-    one_key_head: bool = False
-    switches: Mapping[str, Any] = {}
-    variants: tuple[Variant, ...] = ()
-    chosen_by: str = ""
-    no_effect: str = ""
-    refusals: Mapping[str, str] = {}
+    alibi = False  # Whether scores fall in proportion to distance, as in Falcon.
+    unscaled = False  # Whether scores go without 1/√k.
+    scaled_by_depth = False  # Whether the scores of layer i are divided by i + 1 too.
+    one_key_head = False  # Whether all the queries share one key and one value.
 
-    @property
-    def is_declared(self) -> bool:
-        """Whether a config names this family, so that nothing about it has to be assumed."""
-        return bool(self.projections)
+    # The rest of a block.
+    norm: PreNorm | None = None  # None if no one norm is known to stand in front.
+    post_norm = False  # Whether the norms are known to come after their layers.
+    mlp: MLP | None = None  # None if the wiring of a block is not known.
+    mlp_biases = Biases()
+    activation: str | None = "gelu"  # The default. With None, the user is asked.
+    gelu_means = "gelu"  # What the library runs if the config says "gelu".
+    parallel = False  # Whether the MLP reads the block's input, and not the attention's output.
+    gains = ""  # The vectors that multiply the outputs of the attention and of the MLP.
 
+    # The modules beside the blocks.
+    final_norm = ""  # Without it, the whole model is not read.
+    position_embeddings = ""
 
-def layer_norm(name: str, default: float = 1e-5, option: str = "layer_norm_eps") -> PreNorm:
-    return PreNorm(name, "layer", default, option)
+    # The config's names for these, with spaces between. In a declared model the first one wins.
+    heads_options = options.HEAD_COUNTS
+    key_heads_options = ""
+    head_size_options = "head_dim"
+    width_options = ""
+    layers_options = ""
+    activation_options = options.ACTIVATIONS
 
+    # Why a scope is not read: any scope, or else `normed`, `block` or `model` and those beyond.
+    refusal: str | None = None
+    norm_refusal = ""
+    block_refusal = ""
+    model_refusal = ""
+    chosen_by = ""  # For messages: the option that moved or changed the norm.
 
-PLAIN = Family()
-"""For arrays that no model type and no code base accounts for."""
+    def __init__(self, config: Config, option: str = "", name: str = "") -> None:
+        """Makes the family of a config, whose `option` declares the model `name` if any does."""
+        self.config = config
+        self.option = option
+        self.name = name
+        self.known: set[str] = set()  # The options of a declared model that are understood.
 
-_TANH = ("", "gelu_tanh")
+    def stated(self, names: str) -> list[tuple[str, Config]]:
+        """Returns each of these options that the config has, with the part that holds it.
 
-NANODO = Family(
-    layer_norm("LayerNorm_0", 1e-6), Block("LayerNorm_1", "Mlp_0.Dense_0", "Mlp_0.Dense_1", _TANH)
-)
-BIG_VISION = NANODO._replace(
-    block=Block("LayerNorm_1", "MlpBlock_0.Dense_0", "MlpBlock_0.Dense_1", _TANH)
-)
-LIKE_BIG_VISION = Family(
-    refusals={
-        "block": "its blocks look like big_vision's, whose wiring has not been run against that "
-        "code; to read them so anyway, give --assume layout=big_vision"
-    }
-)
-# nanoGPT has the exact GELU and build-nanogpt the tanh form, under the same names.
-NANOGPT = Family(layer_norm("ln_1"), Block("ln_2", "mlp.c_fc", "mlp.c_proj", ("", None)))
-TIMM = Family(layer_norm("norm1", 1e-6, ""), Block("norm2", "mlp.fc1", "mlp.fc2", ("", "gelu")))
-UVA = Family(post_norm=True)
-MAXTEXT = Family(
-    PreNorm("pre_self_attention_layer_norm", "rms", 1e-5),
-    Block("post_self_attention_layer_norm", "mlp.wi_1", "mlp.wo", ("", "silu"), "mlp.wi_0"),
-    rotary=Rope(),
-    unscaled=True,
-    note="It is read as MaxText's llama2 block: scale 1, plain rotary positions, and SiLU. Its "
-    "other blocks have the same names.",
-)
-T5X = Family(table=Table("relpos_bias", heads_first=True), unscaled=True)
-GEMMA = Family(PreNorm("pre_attention_norm", "rms", 1e-6, offset=1), rotary=Rope())
+        A declared model has its options at the top. Any other config is searched at every depth.
+        """
+        top = self.config.options
+        objects = [top] if self.is_declared else objects_in(top)
+        parts = [self.config._replace(options=each) for each in objects]
+        return [(name, part) for part in parts for name in names.split() if name in part.options]

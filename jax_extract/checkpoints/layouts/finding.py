@@ -1,86 +1,117 @@
-"""Where a tree holds attention layers, and in which layout."""
+"""Finds things in a tree by their names: attention layers, and their tables of position biases."""
 
+import itertools
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from typing import NamedTuple, TypeAlias
 
-from jax_extract.checkpoints.files.tree import Key, Tree
-from jax_extract.checkpoints.layouts.axes import Outline, outlines
-from jax_extract.checkpoints.layouts.known import Layout
-from jax_extract.checkpoints.layouts.modules import Modules
+from jax_extract.checkpoints.files.tree import Key, Leaf, Tree
+from jax_extract.checkpoints.layouts.axes import Match, Stacking, matches
+from jax_extract.checkpoints.layouts.code_bases import Layout
+from jax_extract.checkpoints.layouts.families import Table
 
-_QUERY = re.compile(
-    r"_?(w_?|to_)?q(uery|ueries)?(_?(proj|dense|lin|linear|net|layer)\w*|_w)?", re.I
-)
-_KEY = re.compile(r"_?(w_?|to_)?k(ey|eys|v)?(_?(proj|dense|lin|linear|net|layer)\w*|_w)?", re.I)
-_FUSED = re.compile(r"\w*qkv\w*|query_key_value|c_attn|in_proj_weight", re.I)
+Modules: TypeAlias = dict[Key, Tree]
+"""The arrays below each prefix of a key, with that taken off. No layer has to search the tree."""
+
+_ENDING = r"(_?(proj|dense|lin|linear|net|layer)\w*|_w)?"
+_QUERY = re.compile(rf"_?(w_?|to_)?q(uery|ueries)?{_ENDING}", re.IGNORECASE)
+_KEY = re.compile(rf"_?(w_?|to_)?k(ey|eys|v)?{_ENDING}", re.IGNORECASE)
+_FUSED = re.compile(r"\w*qkv\w*|query_key_value|c_attn|in_proj_weight", re.IGNORECASE)
 
 
-class Site(NamedTuple):
-    """Attributes:
-    layouts: Those whose names are all here. There are none if only a query was recognised.
-    readings: Those that the shapes fit too, in each way that they do.
+class Candidate(NamedTuple):
+    """A module that looks like an attention layer.
+
+    Attributes:
+        own: Its arrays, by their keys below `prefix`.
+        layouts: Those whose names are all here. There are none if only a query was recognised.
+        matches: Each way in which the shapes fit one of those too.
     """
 
     prefix: Key
     own: Tree
     layouts: list[Layout]
-    readings: list[tuple[Layout, Outline]]
+    matches: list[Match]
+
+    @property
+    def name(self) -> str:
+        """The prefix, with the separator of the framework that saved it."""
+        is_hub = any(layout.name == "transformers" for layout in self.layouts)
+        is_torch = any(key[-1] in ("weight", "W_Q") for key in self.own)
+        return ("." if is_hub or is_torch else "/").join(self.prefix) or "attention"
 
 
-def sites(modules: Modules, layouts: list[Layout]) -> list[Site]:
-    """Return every module that has the names of a layout, or else those of queries and keys."""
-    tree = modules.tree
-    ending_in: dict[Key, list[Key]] = {}
-    for module in sorted(modules.prefixes):
-        ending_in.setdefault(module[-1:], []).append(module)
-    names, named = "\n".join("/".join(key) for key in tree), dict[Key, list[Layout]]()
-    for layout in layouts:
-        if layout.marks is None or re.search(layout.marks, names, re.MULTILINE):
-            first = layout.arrays[0].module
-            for module in ending_in.get(first[-1:], ()):
-                prefix = module[: -len(first)]
-                if all(prefix + array.module in modules.prefixes for array in layout.arrays):
-                    named.setdefault(prefix, []).append(layout)
-    found = []
-    for prefix, candidates in named.items():
-        own = modules.arrays(prefix)
-        fitting = [(layout, each) for layout in candidates for each in outlines(layout, own)]
-        # A code base that has left its marks takes precedence over later ones with the same names.
-        first_with = {layout.arrays: layout for layout, _ in reversed(fitting)}
-        readings = [each for each in fitting if first_with[each[0].arrays] is each[0]]
-        if readings or _holds_matrices(own, candidates):
-            found.append(Site(prefix, own, candidates, readings))
-    taken = {
-        site.prefix + array.module
-        for site in found
-        for layout in site.layouts
-        for array in layout.arrays
-    }
-    return found + [Site(at, modules.arrays(at), [], []) for at in _unknown(tree, taken)]
-
-
-def _holds_matrices(own: Tree, layouts: list[Layout]) -> bool:
-    """The adapters of a layer, in a collection of their own, have its names and are no layer."""
-    matrices = [key for key, leaf in own.items() if len(leaf.shape) > 1]
-    first = {layout.arrays[0].module for layout in layouts}
-    return any(
-        key[: len(module)] == module and not re.search(r"lora|/[ab]$", "/".join(key), re.I)
-        for key in matrices
-        for module in first
-    )
-
-
-def _unknown(tree: Tree, taken: set[Key]) -> Iterator[Key]:
-    """Modules with matrices that are named as queries and keys are, outside any known layer."""
-    holding: dict[Key, set[str]] = {}
+def modules_of(tree: Tree) -> Modules:
+    """Indexes a tree by its modules."""
+    modules: Modules = {(): {}}
     for key, leaf in tree.items():
-        known = any(key[:end] in taken for end in range(len(key) + 1))
-        if len(leaf.shape) > 1 and not known and not re.search(r"lora|/[ab]$", "/".join(key), re.I):
-            for end in range(max(len(key) - 2 - ("vars" in key), 0), len(key)):
-                holding.setdefault(key[:end], set()).add(key[end])
-    layers = {module[:end] for module in taken for end in range(len(module))}
-    for prefix, names in holding.items():
-        apart = any(map(_QUERY.fullmatch, names)) and any(map(_KEY.fullmatch, names))
-        if (apart or any(map(_FUSED.fullmatch, names))) and prefix not in layers:
-            yield prefix
+        for end in range(len(key) + 1):
+            modules.setdefault(key[:end], {})[key[end:]] = leaf
+    return modules
+
+
+def prefixes(key: Key) -> list[Key]:
+    """Returns the modules that hold a key, from the root to the key itself."""
+    return [key[:end] for end in range(len(key) + 1)]
+
+
+def candidates(modules: Modules, layouts: list[Layout]) -> list[Candidate]:
+    """Returns every module that has the names of a layout, or else those of queries and keys."""
+    keys = "\n".join(map("/".join, modules[()]))
+    layouts = [each for each in layouts if re.search(each.signature, keys, re.MULTILINE)]
+    starts = {layout.modules[0][:1] for layout in layouts}
+    found = []
+    taken = set()  # The projections of the layers that were found.
+    for prefix in sorted({module[:-1] for module in modules if module[-1:] in starts}):
+        own = modules[prefix]
+        named = [each for each in layouts if all(prefix + m in modules for m in each.modules)]
+        fitting: dict[object, list[Match]] = {}
+        for layout in named:  # Of several with the same projections, the first one counts.
+            fitting.setdefault(layout.projections, matches(layout, own))
+        firsts = [modules[prefix + layout.modules[0]] for layout in named]
+        if any(fitting.values()) or any(map(_matrices, firsts)):
+            found.append(Candidate(prefix, own, named, list(itertools.chain(*fitting.values()))))
+            taken |= {prefix + module for layout in named for module in layout.modules}
+    return found + [Candidate(at, modules[at], [], []) for at in _unknown(modules[()], taken)]
+
+
+def table_key(tree: Tree, prefix: Key, table: Table | None) -> Key | None:
+    """Returns the key of a layer's table: the nearest one, where T5's blocks share the first's."""
+    at = prefix.index("block") + 1 if "block" in prefix[:-1] else None
+    first = (*prefix[:at], "0", *prefix[at + 1 :]) if at else prefix
+    modules = [(*each, table.name) for each in (first, *prefixes(prefix)[-2::-1]) if table]
+    keys = ((*each, name) for each in modules for name in ("weight", "embedding", "rel_embedding"))
+    return next((key for key in keys if key in tree), None)
+
+
+def table_of(tree: Tree, prefix: Key, table: Table | None, stacking: Stacking) -> Leaf | None:
+    """Returns a layer's table as [buckets, heads], if it has one."""
+    key = table_key(tree, prefix, table)
+    if not (table and key):
+        return None
+    leaf = stacking.sliced(tree[key]) if len(tree[key].shape) > 2 else tree[key]
+    if len(leaf.shape) != 2:
+        return None
+    return Leaf(leaf.shape[::-1], leaf.dtype, lambda: leaf.read().T) if table.heads_first else leaf
+
+
+def _matrices(tree: Tree) -> list[Key]:
+    """Returns the matrices but for adapters, which have a layer's names and are no layer."""
+    keys = (key for key, leaf in tree.items() if len(leaf.shape) > 1)
+    return [key for key in keys if not re.search(r"lora|/[ab]$", "/".join(("", *key)), re.I)]
+
+
+def _unknown(tree: Tree, taken: set[Key]) -> list[Key]:
+    """Returns the modules, apart from known layers, with matrices named as queries and keys are."""
+    children = defaultdict(set)
+    for key in filter(lambda key: taken.isdisjoint(prefixes(key)), _matrices(tree)):
+        # A projection is named by the array or its module, or in Keras by the module above that.
+        for end in range(max(len(key) - 2 - ("vars" in key), 0), len(key)):
+            children[key[:end]].add(key[end])
+    above_layers = {prefix for module in taken for prefix in prefixes(module[:-1])}
+    found = []
+    for prefix, names in children.items():
+        are_apart = any(map(_QUERY.fullmatch, names)) and any(map(_KEY.fullmatch, names))
+        if (are_apart or any(map(_FUSED.fullmatch, names))) and prefix not in above_layers:
+            found.append(prefix)
+    return found

@@ -1,19 +1,17 @@
-"""One attention layer of a checkpoint, in the shape that Flax gives it."""
+"""One attention layer of a checkpoint, and its weights in the shape that Flax gives them."""
 
-import dataclasses
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree, finite
-from jax_extract.checkpoints.layouts.biases import is_applied
-from jax_extract.checkpoints.layouts.config_values import Config
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree, finite, key_of
 from jax_extract.checkpoints.layouts.families import Biases, Family
-from jax_extract.checkpoints.layouts.modules import Modules
-from jax_extract.checkpoints.layouts.storage import Storage, Weights
-from jax_extract.checkpoints.layouts.tables import RelativeBias
+from jax_extract.checkpoints.layouts.finding import Modules, table_of
+from jax_extract.checkpoints.layouts.storage import Storage, Weights, is_quantised
 from jax_extract.common import limits, memory
+from jax_extract_models import Buckets
 
 
 class Unread(NamedTuple):
@@ -24,126 +22,149 @@ class Unread(NamedTuple):
     obstacle: str
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Layer:
-    """Attributes:
-    modules: The whole checkpoint, with its adapters merged.
-    adapted: The arrays of the checkpoint that an adapter has changed or added.
-    angles, neighbours, alibi: Its positions, as in `Scoring`.
-    refusal: Why it cannot be extracted, or None if it can.
-    assumption: What the checkpoint does not record, and we take for granted.
+class Layer(NamedTuple):
+    """A layer whose shape is known. Its arrays are read only when `weights` is called.
+
+    Attributes:
+        modules: The whole checkpoint, with its adapters merged.
+        adapted: The keys there that an adapter has changed or added.
+        refusal: Why it cannot be read exactly, or None if it can.
+        angles: The turn of each rotary pair for one token of distance.
+        neighbours: Whether neighbouring dimensions make a pair, and not the two halves.
+        alibi: What ALiBi's usual slopes are multiplied by, or 0 for none.
+        buckets: How distances map to the rows of its `table` of biases.
+        notes: What the checkpoint does not record, and is taken for granted.
     """
 
     name: str
     prefix: Key
     storage: Storage
-    modules: Modules = dataclasses.field(repr=False)
-    adapted: frozenset[Key] = dataclasses.field(repr=False)
     family: Family
-    config: Config
     assume: Assumptions
+    modules: Modules
+    adapted: frozenset[Key]
+    refusal: str | None = None
     angles: tuple[float, ...] = ()
     neighbours: bool = False
     alibi: float = 0.0
     window: int | None = None
-    relative_bias: RelativeBias | None = None
-    refusal: str | None = None
-    assumption: str | None = None
+    buckets: Buckets | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
+        """The length of a token."""
         return self.storage.shape.width
 
     @property
     def heads(self) -> int:
+        """The number of heads of queries."""
         return self.storage.shape.heads
 
     @property
-    def key_heads(self) -> int:
-        """How many heads of keys and values the queries share."""
-        return self.storage.shape.key_heads
-
-    @property
     def head_size(self) -> int:
-        """The larger of the keys' and the values'."""
+        """The larger of the keys' size and the values'."""
         return max(self.storage.shape.key_size, self.storage.shape.value_size)
 
     @property
     def outputs(self) -> int:
+        """The length of the layer's output."""
         return self.storage.shape.outputs
 
     @property
     def dtype(self) -> str:
-        """That of its first kernel, or of any array that is not in floating point."""
-        kinds = [self.storage.arrays[array.kernel].dtype for array in self.storage.layout.arrays]
-        kinds += [leaf.dtype for leaf in self.storage.arrays.values()]
-        odd = (kind for kind in kinds if "float" not in kind or "float8" in kind)
-        return next(odd, kinds[0])
+        """That of its first kernel, or of any array that is quantised."""
+        dtypes = [leaf.dtype for leaf in self.storage.arrays.values()]
+        return next(filter(is_quantised, dtypes), dtypes[0])
 
     @property
     def layout(self) -> str:
+        """The name of its layout."""
         return self.storage.layout.name
 
     @property
     def biases(self) -> bool:
-        return len(self.storage.arrays) > len(self.storage.layout.arrays)
+        """Whether it has any biases."""
+        return len(self.storage.arrays) > len(self.storage.layout.projections)
 
     @property
     def positions(self) -> str | None:
-        kinds: dict[str, object] = {"rotary": self.angles, "relative bias": self.relative_bias}
-        kinds["ALiBi"] = self.alibi
-        kinds[f"a window of {self.window}"] = self.window
-        return ", ".join(kind for kind, used in kinds.items() if used) or None
+        """Its kinds of positions, in words."""
+        names = ("rotary", "relative bias", "ALiBi", f"a window of {self.window}")
+        used = (self.angles, self.buckets, self.alibi, self.window)
+        return ", ".join(itertools.compress(names, used)) or None
 
     @property
-    def declared_layers(self) -> int | None:
-        """How many layers its stack runs, if the config of a declared model says."""
-        names = self.family.sizes.layers if self.family.is_declared else ()
-        return self.config.whole(self.config.spelling(*names), 0) or None
+    def table(self) -> Leaf | None:
+        """Its biases by distance, [buckets, heads]."""
+        return table_of(self.modules[()], self.prefix, self.family.table, self.storage.stacking)
 
-    def applies_bias(self, key: Key, part: str, biases: Biases) -> bool:
-        """Return whether its model applies a bias. An adapter may bring one that it lacks."""
-        name = ".".join(key)
-        return key in self.adapted or is_applied(name, part, biases, self.config, self.assume)
-
-    def beside(self, name: Key) -> Tree:
-        """The arrays of a module in the same block."""
-        found = self.modules.arrays(self.prefix[:-1] + name)
-        return {key: self.storage.sliced(leaf) for key, leaf in found.items()}
+    @property
+    def assumption(self) -> str | None:
+        """Its notes, as one paragraph."""
+        return " ".join(self.notes) or None
 
     @property
     def obstacle(self) -> str | None:
-        """The refusal, or a limit that the layer is over."""
+        """Why it cannot be extracted: the refusal, or a limit that it is over."""
         if self.refusal:
             return self.refusal
-        if "float" not in self.dtype or "float8" in self.dtype:
+        if is_quantised(self.dtype):
             return f"its weights are {self.dtype}; dequantise them first"
         if self.width > limits.MAX_WIDTH:
             return f"its width is over the limit of {limits.MAX_WIDTH:,}"
         if self.heads > limits.MAX_HEADS:
             return f"it has more heads than the limit of {limits.MAX_HEADS}"
-        if self.relative_bias and self.relative_bias.max_distance > limits.LONGEST_AXIS:
+        if self.buckets and self.buckets.max_distance > limits.LONGEST_AXIS:
             return f"its bias reaches beyond the limit of {limits.LONGEST_AXIS:,} tokens"
         if max(self.head_size, self.outputs) > limits.LONGEST_AXIS:
             return f"its head size or outputs are over the limit of {limits.LONGEST_AXIS:,}"
         return None
 
+    def beside(self, name: str = "") -> Tree:
+        """Returns the arrays of a module in the same block, or with no name all the block's."""
+        found = self.modules.get(self.prefix[:-1] + key_of(name), {})
+        return {key: self.storage.stacking.sliced(leaf) for key, leaf in found.items()}
+
+    def has_sibling(self, *names: str) -> bool:
+        """Whether its block holds a module with one of these names."""
+        return any((*self.prefix[:-1], name) in self.modules for name in names)
+
+    def applies_bias(self, key: Key, part: str, biases: Biases) -> bool:
+        """Whether its model applies the bias that the file holds at `key`.
+
+        The library leaves out a bias that the config switches off, unless an adapter brings it. If
+        the config is silent, as one written by hand may be, the user is asked which is wrong.
+        """
+        config = self.family.config
+        is_switched = part in biases.parts
+        if key in self.adapted:
+            return True
+        if config.switch(biases.option, biases.default) if is_switched else biases.others:
+            return True
+        if (is_switched and biases.option in config.options) or self.assume.ignores("bias"):
+            return False
+        remedy = f"set {biases.option} in its config, or " if is_switched else ""
+        raise CheckpointError(
+            f"it holds {'.'.join(key)}, which its own library would not load; {remedy}give "
+            "--assume ignore=bias to leave out such biases"
+        )
+
     def weights(self) -> Weights:
-        """float64 weights, with every bias present and a key and value for every head."""
-        if self.obstacle:
-            raise CheckpointError(f"layer {self.name} cannot be extracted: {self.obstacle}")
+        """Returns float64 weights, with every bias present and a key and value for every head."""
+        usable(self)
         # Four kernels, and the truth: a matrix of scores and one of values for each head.
         numbers = self.heads * (self.width + self.outputs) * (4 * self.head_size + self.width)
         if shortage := memory.shortage(8 * numbers):
             raise CheckpointError(f"layer {self.name} {shortage}")
-        weights: Weights = {}
         # Zeros bring keys and values to one size, by whose root the scores are then divided.
         factor = (self.head_size / self.storage.shape.key_size) ** 0.5
+        weights: Weights = {}
         for part, arrays in self.storage.read().items():
             kernel = finite(arrays["kernel"], f"{self.name}/{part}")
             zeros = np.zeros(kernel.shape[2 if part == "out" else 1 :])
             bias = finite(arrays.get("bias", zeros), f"{self.name}/{part}")
-            gap = (0, self.head_size - self.storage.shape.of(part)[1])
+            gap = (0, self.head_size - kernel.shape[1 if part == "out" else 2])
             if part == "out":
                 weights[part] = {"kernel": np.pad(kernel, ((0, 0), gap, (0, 0))), "bias": bias}
                 continue
@@ -151,3 +172,19 @@ class Layer:
             both = both.repeat(self.heads // len(bias), axis=1) * (factor if part == "query" else 1)
             weights[part] = {"kernel": both[:-1], "bias": both[-1]}
         return weights
+
+
+def usable(layer: Layer | Unread) -> Layer:
+    """Returns the layer, unless there is a reason why it cannot be extracted."""
+    if isinstance(layer, Unread) or layer.obstacle:
+        raise CheckpointError(f"layer {layer.name} cannot be extracted: {layer.obstacle}")
+    return layer
+
+
+def number_in(prefix: Key) -> int | None:
+    """Returns a layer's place in its stack, if its name gives that."""
+    numbered = [pair for pair in itertools.pairwise(("", *prefix)) if pair[1].isdecimal()]
+    last = dict(numbered)
+    # T5 has a `layer` within each `block`, so the order matters.
+    usual = [last[name] for name in ("block", "layers", "layer", "h", "blocks") if name in last]
+    return int(usual[0] if usual else numbered[-1][1]) if numbered else None

@@ -1,32 +1,37 @@
-"""The norm in front of a checkpoint's layer."""
+"""The norm in front of a checkpoint's layer.
+
+Arrays record neither a norm's kind, nor its ε, nor its place. Those come from the family, the
+config or the user, or else from the usual names, with a note that says so.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, finite, key_of
-from jax_extract.checkpoints.layouts import harmless
-from jax_extract.checkpoints.layouts.config_values import sections
+from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, finite
 from jax_extract.checkpoints.layouts.families import PreNorm
 from jax_extract.checkpoints.layouts.layer import Layer
-from jax_extract.checkpoints.layouts.options import beyond_attention, option_refusal
+from jax_extract.checkpoints.layouts.options import EPSILONS, beyond_attention, option_refusal
 from jax_extract.model.norm import NORM_NAMES
 
+# What blocks call the norm that comes first. One that is alone may have any name.
 _FIRST_NORMS = (
-    *("LayerNorm_0", "RMSNorm_0", "ln_1", "ln1", "norm1", "norm_1", "input_layernorm"),
-    *("attention_norm", "attn_norm", "pre_attention_norm", "pre_attention_layer_norm"),
-    "pre_self_attention_layer_norm",
+    "LayerNorm_0 RMSNorm_0 ln_1 ln1 norm1 norm_1 input_layernorm attention_norm attn_norm "
+    "pre_attention_norm pre_attention_layer_norm pre_self_attention_layer_norm"
 )
-"""What blocks call the norm that comes first. One that is alone may have any name."""
-
 _GAINS = (("scale",), ("weight",), ("w",), ("gamma",), ("vars", "0"))
-_SHIFTS = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
-_EPSILONS = {"keras": 1e-3} | dict.fromkeys(("haiku", "equinox", "torch", "transformer_lens"), 1e-5)
-"""The defaults of each layout's library. Flax's is 1e-6."""
+_BIASES = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
+_FLAX_EPSILON = 1e-6  # The default of Flax, and below that of each other layout's library.
+_DEFAULTS = {"keras": 1e-3} | dict.fromkeys(("haiku", "equinox", "torch", "transformer_lens"), 1e-5)
 
 
 class NormWeights(NamedTuple):
-    """`params` are the `scale`, and LayerNorm's `bias`. `assumption` is what no file records."""
+    """A norm as it was read.
+
+    Attributes:
+        params: Its `scale`, and a LayerNorm's `bias`.
+        assumption: What no file records of it.
+    """
 
     kind: str
     epsilon: float
@@ -34,91 +39,74 @@ class NormWeights(NamedTuple):
     assumption: str | None = None
 
 
-def read_norm(layer: Layer, own: Tree, norm: PreNorm) -> NormWeights:
-    """Read a norm of the layer's model from `own`, the arrays of its module."""
+def norm_in_front(layer: Layer) -> NormWeights:
+    """Reads the norm that the layer's input passes through."""
+    norm = form_of_norm(layer)
+    params = norm_params(layer, layer.beside(norm.name), norm)
+    family = layer.family
+    is_recorded = family.is_declared and family.norm and family.norm.name == norm.name
+    epsilon = f"{norm.epsilon:g}".replace("e-0", "e-")
+    form = f"{NORM_NAMES[norm.kind]} in front of the layer, with ε = {epsilon}"
+    note = None if is_recorded else f"{norm.name} is assumed to be {form}."
+    return NormWeights(norm.kind, norm.epsilon, params, note)
+
+
+def norm_params(layer: Layer, own: Tree, norm: PreNorm) -> dict[str, np.ndarray]:
+    """Reads the gain and bias of any norm in the layer's model, from its module's `own` arrays."""
     width = layer.width
-    if not norm.learned:
-        if own and not layer.assume.ignores(norm.name):
-            raise CheckpointError(
-                f"it holds arrays at {norm.name}, where its model's norm has none"
-                f"{layer.family.chosen_by}; give --assume ignore={norm.name} to leave them out"
-            )
-        own = {("scale",): Leaf.of(np.ones(width))}
-    gain, shift = (next((own[k] for k in keys if k in own), None) for keys in (_GAINS, _SHIFTS))
-    odd = len(own) > 1 + bool(shift) or (shift and norm.kind == "rms")
-    if gain is None or odd or any(leaf and leaf.shape != (width,) for leaf in (gain, shift)):
+    if own and not norm.learned and not layer.assume.ignores(norm.name):
+        raise CheckpointError(
+            f"it holds arrays at {norm.name}, where its model's norm has none"
+            f"{layer.family.chosen_by}; give --assume ignore={norm.name} to leave them out"
+        )
+    own = own if norm.learned else {("scale",): Leaf.of(np.ones(width))}
+    gain = next((own[key] for key in _GAINS if key in own), None)
+    bias = next((own[key] for key in _BIASES if key in own and norm.kind == "layer"), None)
+    if not gain or [leaf.shape for leaf in own.values()] != [(width,)] * (2 if bias else 1):
         raise CheckpointError(f"expected a norm of width {width} at {norm.name}; leave --scope out")
     params = {"scale": finite(gain.read(), norm.name) + norm.offset}
     if norm.kind == "layer":
-        params["bias"] = finite(shift.read(), norm.name) if shift else np.zeros(width)
-    return NormWeights(norm.kind, norm.default, params)
-
-
-def norm_in_front(layer: Layer) -> NormWeights:
-    """Read the norm that the layer's input passes through, and say what is assumed of it."""
-    norm = form_of_norm(layer)
-    found = read_norm(layer, layer.beside(key_of(norm.name)), norm)
-    if layer.family.is_declared and layer.family.norm and layer.family.norm.name == norm.name:
-        return found
-    shown = f"{norm.default:g}".replace("e-0", "e-")
-    kind = NORM_NAMES[norm.kind]
-    note = f"{norm.name} is assumed to be {kind} in front of the layer, with ε = {shown}."
-    return found._replace(assumption=note)
+        params["bias"] = finite(bias.read(), norm.name) if bias else np.zeros(width)
+    return params
 
 
 def form_of_norm(layer: Layer) -> PreNorm:
-    """Return the name and kind of the norm in front, with its ε as the `default`."""
+    """Returns the name, kind and ε of the norm in front, without reading its arrays."""
     family = layer.family
     assume = layer.assume
     if family.post_norm and not assume.norm:
-        raise CheckpointError(
-            f"this model's norms come after their layers{family.chosen_by}, so there is none in "
-            "front; leave --scope out"
-        )
-    if reason := family.refusals.get("normed"):
-        raise CheckpointError(f"{reason}{family.chosen_by}; leave --scope out")
-    if not family.is_declared and (
-        reason := option_refusal(beyond_attention(layer.config.options))
-    ):
-        raise CheckpointError(reason)
-    is_known = family.norm and assume.norm in (None, family.norm.name)
-    norm = family.norm if family.norm and is_known else _guessed(layer)
-    epsilon = _epsilon(layer, norm) if assume.epsilon is None else assume.epsilon
-    return norm._replace(kind=assume.norm_kind or norm.kind, default=epsilon)
-
-
-def _epsilon(layer: Layer, norm: PreNorm) -> float:
-    """Return the config's ε. One with no model type may give it under any of its usual names."""
-    config = layer.config
-    if layer.family.is_declared:
-        return config.number(norm.option, norm.default)
-    stated = {
-        config._replace(options=section).number(name)
-        for section in sections(config.options)
-        for name in harmless.EPSILONS
-        if name in section
-    }
-    if len(stated) > 1:
+        after = f"this model's norms come after their layers{family.chosen_by}"
+        raise CheckpointError(f"{after}, so there is none in front; leave --scope out")
+    if family.norm_refusal:
+        raise CheckpointError(f"{family.norm_refusal}; leave --scope out")
+    unread = [] if family.is_declared else beyond_attention(family.config.options)
+    if unread:
+        raise CheckpointError(option_refusal(unread))
+    is_usual = family.norm and assume.norm in (None, family.norm.name)
+    norm = family.norm if family.norm and is_usual else _guessed(layer)
+    epsilons = {assume.epsilon}
+    if assume.epsilon is None:
+        stated = family.stated(norm.option if family.is_declared else EPSILONS)
+        epsilons = {part.number(name) for name, part in stated} or {norm.epsilon}
+    if len(epsilons) > 1:
         raise CheckpointError("its config gives its norms several ε; give --assume epsilon=…")
-    return stated.pop() if stated else norm.default
+    return norm._replace(kind=assume.norm_kind or norm.kind, epsilon=epsilons.pop())
 
 
 def _guessed(layer: Layer) -> PreNorm:
-    """Arrays record neither a norm's kind, nor its ε, nor its place."""
-    siblings, layout = layer.beside(()), layer.layout
-    names = [k[0] for k, leaf in siblings.items() if k[1:] in _GAINS and len(leaf.shape) == 1]
-    first = names if len(names) == 1 else [name for name in names if name in _FIRST_NORMS]
-    if layout == "torch" and not layer.assume.norm:
-        raise CheckpointError(
-            "PyTorch's layers put their norms after the attention, unless norm_first is set; if it "
-            "is, give --assume norm=norm1"
-        )
-    if not layer.assume.norm and len(first) != 1:
+    """Returns the norm that the user names, or the only one, or the one with a first's name."""
+    block = layer.beside()
+    names = [key[0] for key, leaf in block.items() if key[1:] in _GAINS and len(leaf.shape) == 1]
+    first = names if len(names) == 1 else [name for name in names if name in _FIRST_NORMS.split()]
+    if layer.layout == "torch" and not layer.assume.norm:
+        after = "PyTorch's layers put their norms after the attention, unless norm_first is set"
+        raise CheckpointError(f"{after}; if it is, give --assume norm=norm1")
+    if len(first) != 1 and not layer.assume.norm:
         raise CheckpointError(
             f"cannot tell which norm stands in front of {layer.name}: beside it there "
             f"{'are ' + ', '.join(names) if names else 'is none'}. Give --assume norm=NAME, or "
             "wrap the norm and the layer in a module and use Oracle.from_flax"
         )
     name = layer.assume.norm or first[0]
-    centred = any((name, *key) in siblings for key in _SHIFTS) or name.startswith("LayerNorm")
-    return PreNorm(name, "layer" if centred else "rms", _EPSILONS.get(layout, 1e-6))
+    centres = any((name, *key) in block for key in _BIASES) or name.startswith("LayerNorm")
+    return PreNorm(name, "layer" if centres else "rms", _DEFAULTS.get(layer.layout, _FLAX_EPSILON))

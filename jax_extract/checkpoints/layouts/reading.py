@@ -1,214 +1,163 @@
-"""From a site in a tree to its layers: each read exactly, or refused with the cause."""
+"""The steps by which each layer of a checkpoint is read exactly, or refused with the cause.
 
-import dataclasses
+1. The config names a family, or none, and every option in it must be understood.
+2. Adapters are merged, and modules with the names of attention are found.
+3. One layout must fit a module's arrays. With the config, it gives the layer's shape.
+4. The scale, the positions and the window follow from the family and the user's assumptions.
+5. No array may be left over.
+
+A layer that fails after the third step is still listed with its shape.
+"""
+
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from jax_extract.checkpoints.files.adapters import Adapted
-from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree
-from jax_extract.checkpoints.layouts import biases, strays
-from jax_extract.checkpoints.layouts.axes import Outline, places
-from jax_extract.checkpoints.layouts.choosing import layout_at, require_known_order
-from jax_extract.checkpoints.layouts.config import STACKS, Declaration
-from jax_extract.checkpoints.layouts.finding import Site
-from jax_extract.checkpoints.layouts.known import Layout
-from jax_extract.checkpoints.layouts.layer import Layer
-from jax_extract.checkpoints.layouts.modules import Modules
-from jax_extract.checkpoints.layouts.scoring import assumed_scoring, declared_scoring, number_in
-from jax_extract.checkpoints.layouts.shapes import likeliest_shape, shape_from
+from jax_extract.checkpoints.files.adapters import merge_adapters
+from jax_extract.checkpoints.files.locate import Checkpoint
+from jax_extract.checkpoints.files.tree import CheckpointError, Key
+from jax_extract.checkpoints.layouts import choosing, leftovers, options, shapes
+from jax_extract.checkpoints.layouts.code_bases import layouts_to_try
+from jax_extract.checkpoints.layouts.config import declaration, family_of, without_ignored
+from jax_extract.checkpoints.layouts.config_file import read_config
+from jax_extract.checkpoints.layouts.families import Family
+from jax_extract.checkpoints.layouts.finding import Candidate, candidates, modules_of, table_of
+from jax_extract.checkpoints.layouts.layer import Layer, Unread, number_in
+from jax_extract.checkpoints.layouts.scoring import with_scoring
 from jax_extract.checkpoints.layouts.storage import Storage
-from jax_extract.checkpoints.layouts.tables import TWO_SIDED, find_table, relative_bias
 from jax_extract.common import limits
 
 CROSS_ATTENTION = "it is cross-attention, whose keys come from another sequence"
 
-_CROSS = re.compile(
-    r"cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn|^MAPHead", re.IGNORECASE
-)
+# The modules that may have options of their own. The first that a layer lies in counts.
+_STACKS = ("text_model", "vision_model", "decoder", "encoder")
+_OPTIMISER = r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache"
+_CROSS = r"(?i)cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn|^MAPHead"
 _MERGED = "Its adapters were merged into its weights."
 _UNBIASED = "The file holds biases that its model does not apply. They are left out."
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What all the layers of a checkpoint share.
+class Reader:
+    """Works out once what all the layers of a checkpoint share, and then reads each.
 
     Attributes:
-        declarations: What the config says of each of the `STACKS`, and under None of the rest.
-        ignored_type: The unknown model type that the user has set aside, if any.
+        families: What the config says of each stack, and under None of the other layers.
+        unknown_type: The model type that the config declares, if that is not known.
     """
 
-    adapted: Adapted
-    modules: Modules
-    loose: strays.Loose
-    declarations: Mapping[str | None, Declaration]
-    assume: Assumptions
-    ignored_type: str | None
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.assume = assume = checkpoint.assume
+        whole = read_config(checkpoint.location, checkpoint.folder, assume)
+        config = whole._replace(options=without_ignored(whole.options, assume))
+        self.families = {stack: family_of(config, stack, assume) for stack in (None, *_STACKS)}
+        declared = declaration(whole.options)
+        self.unknown_type = "" if declared.family else declared.name
+        tree = {key: leaf for key, leaf in checkpoint.tree.items() if not lies_in(key, _OPTIMISER)}
+        model_type = declaration(config.options).name or None
+        self.adapted = merge_adapters(tree, checkpoint.folder, assume, model_type)
+        self.modules = modules_of(self.adapted.tree)
+        layouts = layouts_to_try(assume, self.families[None].layouts)
+        self.candidates = candidates(self.modules, layouts)
+        self.outside = leftovers.Outside(self.modules[()], {x.prefix for x in self.candidates})
 
-    def declaration(self, prefix: Key) -> Declaration:
-        return self.declarations[next((name for name in STACKS if name in prefix), None)]
-
-
-def name_of(site: Site) -> str:
-    """With the separator of the framework that saved it."""
-    dotted = any(layout.name == "transformers" for layout in site.layouts) or any(
-        key[-1] in ("weight", "W_Q") for key in site.own
-    )
-    return ("." if dotted else "/").join(site.prefix) or "attention"
-
-
-def layers_at(site: Site, context: Context) -> Iterator[Layer]:
-    """Yield one layer, or one for each slice if it was scanned. Raise if no shape is clear."""
-    declared = context.declaration(site.prefix)
-    refusal = (
-        context.adapted.refusal
-        or _cross_refusal(site.prefix, context)
-        or strays.recoding_in(key for key in site.own if not context.assume.ignores(*key))
-        or declared.refusal
-    )
-    try:
-        layout, outline = layout_at(site, declared, context.assume)
-    except CheckpointError as error:
-        raise CheckpointError(refusal or str(error)) from None
-    if math.prod(outline.stacking.lengths) > limits.MAX_LAYERS:
-        raise CheckpointError(f"it stacks more layers than the limit of {limits.MAX_LAYERS:,}")
-    layer = _outlined(site, layout, outline, context, refusal)
-    if not refusal:
+    def layers_at(self, candidate: Candidate) -> list[Layer] | list[Unread]:
+        """Returns one layer, or one for each slice if the module was scanned."""
+        prefix = candidate.prefix
+        family = self.families[next((stack for stack in _STACKS if stack in prefix), None)]
+        keys = [key for key in candidate.own if not self.assume.ignores(*key)]
+        refusal = (
+            self.adapted.refusal
+            or self._cross_refusal(prefix)
+            or leftovers.known_cause(keys, leftovers.RECODINGS)
+            or family.refusal
+            or leftovers.known_cause(keys, leftovers.QK_NORMS)
+        )
         try:
-            layer = _completed(layer, site, context)
+            layer = self._with_shape(candidate, family, refusal)
+            try:
+                layer = layer if refusal else self._completed(layer)
+            except CheckpointError as error:
+                layer = layer._replace(refusal=str(error))
+            return _slices(layer)
         except CheckpointError as error:
-            layer = dataclasses.replace(layer, refusal=str(error))
-    yield from _slices(layer)
+            return [Unread(candidate.name, prefix, refusal or str(error))]
+
+    def _cross_refusal(self, prefix: Key) -> str | None:
+        names = [part for part in prefix[-2:] if re.search(_CROSS, part)]
+        # PyTorch's decoder layer calls its cross-attention `multihead_attn`.
+        if prefix[-1:] == ("multihead_attn",) and (*prefix[:-1], "self_attn") in self.modules:
+            names.append("multihead_attn")
+        return CROSS_ATTENTION if names and not self.assume.ignores(*names) else None
+
+    def _with_shape(self, candidate: Candidate, family: Family, refusal: str | None) -> Layer:
+        """Returns the layer with its shape and its arrays, and no positions yet."""
+        prefix = candidate.prefix
+        match = choosing.only_match(candidate, family, self.assume)
+        if math.prod(match.stacking.lengths) > limits.MAX_LAYERS:
+            raise CheckpointError(f"it stacks more layers than the limit of {limits.MAX_LAYERS:,}")
+        family = family if family.is_declared else match.layout.family(family.config)
+        table = table_of(self.modules[()], prefix, family.table, match.stacking)
+        try:
+            shape = shapes.shape_of(match, family, self.assume.heads, table and table.shape[1])
+        except CheckpointError:
+            if not (refusal and (likeliest := shapes.likeliest_shape(match, family))):
+                raise
+            shape = likeliest
+        keys = (key for each in match.layout.projections for key in (each.kernel, each.bias))
+        arrays = {key: candidate.own[key] for key in keys if key in candidate.own}
+        is_merged = any(prefix + key in self.adapted.merged for key in arrays)
+        storage = Storage(match.layout, shape, match.stacking, arrays, is_merged)
+        shared = (self.assume, self.modules, self.adapted.merged)
+        return Layer(candidate.name, prefix, storage, family, *shared, refusal)
+
+    def _completed(self, layer: Layer) -> Layer:
+        """Returns the layer with its scale and positions, once nothing in it is unexplained."""
+        if self.unknown_type:
+            choosing.require_known_order(layer.storage.layout, self.unknown_type, self.assume)
+        option = layer.family.config.given(layer.family.layers_options)
+        count = layer.family.config.whole(option)
+        if count and (number_in(layer.prefix) or 0) >= count:
+            raise CheckpointError(
+                f"its config sets {option} to {count}, so its model never runs this layer; give "
+                f"--assume ignore={option} to read it anyway"
+            )
+        layer = with_scoring(layer)
+        leftovers.require_no_leftovers(layer, self.outside)
+        layer = layer._replace(notes=(*layer.notes, _MERGED)) if layer.storage.merged else layer
+        return _without_unapplied_biases(layer)
 
 
-def _outlined(
-    site: Site, layout: Layout, outline: Outline, context: Context, refusal: str | None
-) -> Layer:
-    """Return the layer with its shape and its arrays, and no positions yet."""
-    declared = context.declaration(site.prefix)
-    family = declared.family or layout.family
-    _, table = find_table(context.modules.tree, site.prefix, family, outline.stacking)
-    try:
-        in_table = table.shape[1] if table else None
-        shape = shape_from(outline, family, declared.config, context.assume, in_table)
-    except CheckpointError as error:
-        if not (refusal and (likeliest := likeliest_shape(outline, declared.config))):
-            raise CheckpointError(refusal or str(error)) from None
-        shape = likeliest
-    arrays = {key: site.own[key] for _, _, key in places(layout) if key in site.own}
-    merged = any(site.prefix + key in context.adapted.merged for key in arrays)
-    return Layer(
-        name=name_of(site),
-        prefix=site.prefix,
-        storage=Storage(layout, shape, outline.stacking, arrays, merged=merged),
-        modules=context.modules,
-        adapted=context.adapted.merged,
-        family=family,
-        config=declared.config,
-        assume=context.assume,
-        refusal=refusal,
-    )
+def lies_in(key: Key, pattern: str) -> bool:
+    """Whether some part of a key matches the pattern."""
+    return any(re.fullmatch(pattern, part) for part in key)
 
 
-def _completed(layer: Layer, site: Site, context: Context) -> Layer:
-    """Return the layer with its scale and positions, once nothing about it is left unexplained."""
-    prefix, family, config, assume = layer.prefix, layer.family, layer.config, layer.assume
-    storage = layer.storage
-    if context.ignored_type:
-        require_known_order(storage.layout, context.ignored_type, assume)
-    if family.is_declared:
-        _require_run(layer)
-        scoring = declared_scoring(prefix, storage.layout, family, config, assume, storage.shape)
-    else:
-        strays.require_plain_queries(site.own, assume)  # Before asking for what would not help.
-        siblings = context.modules.names(prefix[:-1])
-        scoring = assumed_scoring(prefix, storage.layout, siblings, assume, storage.shape)
-    table_key, table = find_table(context.modules.tree, prefix, family, storage.stacking)
-    bias = family.table and relative_bias(prefix, family, config, assume, storage.shape, table)
-    _require_no_strays(layer, site, context, table_key, bool(scoring.angles))
-    arrays = _applied_arrays(layer)
-
-    notes = [*context.declaration(prefix).notes, *scoring.notes]
-    notes += [TWO_SIDED] if bias and bias.two_sided else []
-    notes += [_MERGED] if storage.merged else []
-    notes += [_UNBIASED] if len(arrays) < len(storage.arrays) else []
-    return dataclasses.replace(
-        layer,
-        storage=dataclasses.replace(storage, arrays=arrays, factor=scoring.factor),
-        angles=scoring.angles,
-        neighbours=scoring.neighbours,
-        window=scoring.window,
-        alibi=scoring.alibi,
-        relative_bias=bias,
-        assumption=" ".join(notes) or None,
-    )
-
-
-def _slices(layer: Layer) -> Iterator[Layer]:
-    """Yield each layer of a scanned stack. Copies from pmap are one layer."""
-    storage = layer.storage
-    counts = [1 if storage.is_replicated(a) else n for a, n in enumerate(storage.stacking.lengths)]
-    for index in np.ndindex(*counts):
-        at = tuple(i if count > 1 else None for i, count in zip(index, counts, strict=True))
-        own = dataclasses.replace(storage, index=at)
-        bias = layer.relative_bias
-        yield dataclasses.replace(
-            layer,
-            name=layer.name + "".join(f"[{i}]" for i in at if i is not None),
-            storage=own,
-            relative_bias=bias and bias._replace(table=own.sliced_table(bias.table)),
-        )
-
-
-def _require_run(layer: Layer) -> None:
-    """Refuse a layer beyond the number that the config declares."""
-    count = layer.declared_layers
-    if count and (number_in(layer.prefix) or 0) >= count:
-        name = layer.config.spelling(*layer.family.sizes.layers)
-        raise CheckpointError(
-            f"its config sets {name} to {count}, so its model never runs this layer; give "
-            f"--assume ignore={name} to read it anyway"
-        )
-
-
-def _require_no_strays(
-    layer: Layer, site: Site, context: Context, table_key: Key | None, rotary: bool
-) -> None:
-    prefix = layer.prefix
-    layout = layer.storage.layout
-    rest = {key: leaf for key, leaf in site.own.items() if key not in layer.storage.arrays}
-    within = [prefix + key for key in strays.strays_within(rest, layout, layer.family)]
-    # All the layers of a stack have tables of one name, and each takes the nearest.
-    table_name = layer.family.table and layer.family.table.name
-    near = [key for key in context.loose.bearing_on(prefix, layout) if table_name not in key]
-    found = [key for key in within + near if key != table_key]
-    if refusal := strays.stray_refusal(found, prefix, layout, rotary, layer.assume):
-        raise CheckpointError(refusal)
-
-
-def _applied_arrays(layer: Layer) -> Tree:
-    """Return the layer's arrays without the biases that its model does not apply."""
+def _without_unapplied_biases(layer: Layer) -> Layer:
+    """Leaves out the biases that a declared model does not apply. Any other config must agree."""
+    family = layer.family
+    if not family.is_declared and layer.storage.has_bias("query"):
+        for name in options.BIAS_SWITCHES.split():
+            values = [part.options[name] for _, part in family.stated(name)]
+            if values and not any(values):
+                advice = f"give --assume ignore={name} if they are applied"
+                raise CheckpointError(f"it holds biases, and its config turns {name} off; {advice}")
     arrays = dict(layer.storage.arrays)
-    for part, kind, key in places(layer.storage.layout):
-        if kind != "bias" or key not in arrays:
-            continue
-        if not layer.family.is_declared:
-            if part == "query":
-                biases.require_switched_on(layer.config)
-        elif not layer.applies_bias(layer.prefix + key, part, layer.family.biases):
+    for part, (projection, _) in layer.storage.layout.holders.items():
+        key = projection.bias
+        if key in arrays and not layer.applies_bias(layer.prefix + key, part, family.biases):
             del arrays[key]
-    return arrays
+    notes = (*layer.notes, _UNBIASED) if len(arrays) < len(layer.storage.arrays) else layer.notes
+    return layer._replace(storage=layer.storage._replace(arrays=arrays), notes=notes)
 
 
-def _cross_refusal(prefix: Key, context: Context) -> str | None:
-    names = [part for part in prefix[-2:] if _CROSS.search(part)]
-    # PyTorch's decoder layer calls its cross-attention `multihead_attn`.
-    if prefix[-1:] == ("multihead_attn",) and "self_attn" in context.modules.names(prefix[:-1]):
-        names.append("multihead_attn")
-    if names and not context.assume.ignores(*names):
-        return CROSS_ATTENTION
-    return None
+def _slices(layer: Layer) -> list[Layer]:
+    """Returns each layer of a scanned stack. Copies from pmap are one layer."""
+    storage = layer.storage
+    lengths = enumerate(storage.stacking.lengths)
+    places = [[None] if storage.is_replicated(axis) else range(n) for axis, n in lengths]
+    layers = []
+    for at in itertools.product(*places):
+        name = layer.name + "".join(f"[{place}]" for place in at if place is not None)
+        sliced = storage._replace(stacking=storage.stacking._replace(at=at))
+        layers.append(layer._replace(name=name, storage=sliced))
+    return layers

@@ -1,23 +1,18 @@
-"""How a layer makes scores of its queries and keys: their scale, its positions and its window."""
+"""How a layer makes scores of its queries and keys: their scale, its positions and its window.
 
-import itertools
-from collections.abc import Set
-from typing import NamedTuple
+A declared model's config records all three. For any other, they are what its code base does, as
+amended by what the user assumes.
+"""
 
 import numpy as np
 
-from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.tree import CheckpointError, Key
-from jax_extract.checkpoints.layouts import families, rotary
-from jax_extract.checkpoints.layouts.axes import Shape
-from jax_extract.checkpoints.layouts.config import declared_name, declaring_option
-from jax_extract.checkpoints.layouts.config_values import Config
-from jax_extract.checkpoints.layouts.families import Family
-from jax_extract.checkpoints.layouts.known import Layout
-from jax_extract.checkpoints.layouts.model_types import CAPPED
-from jax_extract.checkpoints.layouts.windows import window_of
-from jax_extract_models import Rotary
-from jax_extract_models.positions import alibi_slopes
+from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.layouts import rotary
+from jax_extract.checkpoints.layouts.config_file import Config
+from jax_extract.checkpoints.layouts.families import Window
+from jax_extract.checkpoints.layouts.layer import Layer, number_in
+from jax_extract.checkpoints.layouts.options import CAPPED
+from jax_extract_models.positions import Buckets, Rotary, alibi_slopes
 
 UNRECORDED = (
     "These arrays do not record rotary positions, a mask or a custom scale. What --assume does not "
@@ -28,119 +23,146 @@ _EXACT_ALIBI = (
     "ALiBi is computed exactly. transformers rounds it to bfloat16, which changes it beyond 256 "
     "tokens, and at any length for slopes that are not powers of two."
 )
+_TWO_SIDED = (
+    "An encoder layer also attends to later tokens. The last token has none, so the bias is "
+    "recovered for earlier ones alone."
+)
 _AGREEMENT = 1e-6  # A user who types a recorded number rounds it by about this much.
+_FIRST_WINDOWED_LAYER = 28  # Qwen2's default.
+_MAX_DISTANCE = 128  # Where T5's last bucket starts, by default.
 
 
-class Scoring(NamedTuple):
-    """Attributes:
-    factor: What scores are multiplied by, beside 1/√k; for each dimension, if they differ.
-    angles, neighbours: The rotary pairs' turn for one step, and whether they lie side by side.
-    alibi: What ALiBi's usual slopes are multiplied by, or 0 for none.
-    """
-
-    factor: float | np.ndarray = 1.0
-    angles: tuple[float, ...] = ()
-    neighbours: bool = False
-    window: int | None = None
-    alibi: float = 0.0
-    notes: tuple[str, ...] = ()
-
-
-def number_in(prefix: Key) -> int | None:
-    """Return a layer's place in its stack, if its name gives that."""
-    stacks = ("block", "layers", "layer", "h", "blocks")
-    for stack in stacks:  # T5 has a `layer` within each `block`, so the order matters.
-        for name, number in reversed(list(itertools.pairwise(prefix))):
-            if name == stack and number.isdecimal():
-                return int(number)
-    return next((int(part) for part in reversed(prefix) if part.isdecimal()), None)
-
-
-def declared_scoring(
-    prefix: Key, layout: Layout, family: Family, config: Config, assume: Assumptions, shape: Shape
-) -> Scoring:
-    """Return what the config records. An assumption that differs from that is refused."""
-    index = number_in(prefix) or 0
-    size = shape.key_size
-    factor = size**0.5 if family.unscaled else 1.0
-    if family.scaled_by_depth:
-        factor /= 1 + index
-    if family.projections == ("gpt2",) and layout.arrays[0].kernel[-1] == "kernel":
-        factor = 1.0  # Flax's GPT-2 has these options too, and never uses them.
-    found = Scoring(factor)
-    if family.alibi:
-        _require_unrounded_alibi(shape.heads, assume)
-        found = found._replace(alibi=size**-0.5, notes=(_EXACT_ALIBI,))
-    elif family.rotary and rotary.turns(config, family.rotary, index):
-        angles, gain = rotary.turning(config, family.rotary, size)
-        found = found._replace(angles=tuple(angles.tolist()), neighbours=family.rotary.neighbours)
-        if gain != 1:
-            gains = np.where(np.arange(size) < 2 * len(angles), gain, 1.0)
-            found = found._replace(factor=factor * gains)
-    if family.window:
-        found = found._replace(window=window_of(config, family.window, index, bool(found.angles)))
-    assumed = _assumed(found, assume, size)
-    if not _agree(found, assumed):
-        option = declaring_option(config.options)
+def with_scoring(layer: Layer) -> Layer:
+    """Returns the layer with its scale, positions and window, and with notes on what is assumed."""
+    family = layer.family
+    layer = _with_factor(layer, layer.storage.shape.key_size**0.5 if family.unscaled else 1.0)
+    if not family.is_declared:
+        return _with_buckets(_as_assumed(_as_saved(layer)))
+    recorded = _as_declared(layer)
+    assumed = _as_assumed(recorded)
+    if not (
+        assumed.window == recorded.window
+        and len(assumed.angles) == len(recorded.angles)
+        and np.allclose(assumed.angles, recorded.angles, rtol=_AGREEMENT, atol=0)
+        and np.allclose(assumed.storage.factor, recorded.storage.factor, rtol=_AGREEMENT, atol=0)
+    ):
         raise CheckpointError(
-            f"the {option} {declared_name(config.options)!r} fixes its scale, rotary positions and "
-            f"window, and what is assumed differs; leave that out, or add --assume ignore={option}"
+            f"the {family.option} {family.name!r} fixes its scale, rotary positions and window, "
+            f"and what is assumed differs; leave that out, or add --assume ignore={family.option}"
         )
-    return found._replace(neighbours=assumed.neighbours)
+    # No config records the pairing, which a conversion may have changed.
+    return _with_buckets(recorded._replace(neighbours=assumed.neighbours))
 
 
-def assumed_scoring(
-    prefix: Key, layout: Layout, siblings: Set[str], assume: Assumptions, shape: Shape
-) -> Scoring:
-    """Return what the code base does and the user states, where no config declares the model."""
-    family = layout.family
-    if family is families.GEMMA and siblings & {"post_attention_norm", "post_attn_norm"}:
+def _with_factor(layer: Layer, factor: float | np.ndarray) -> Layer:
+    return layer._replace(storage=layer.storage._replace(factor=factor))
+
+
+def _as_declared(layer: Layer) -> Layer:
+    """Returns the layer with what its config records."""
+    family = layer.family
+    index = number_in(layer.prefix) or 0
+    size = layer.storage.shape.key_size
+    factor = layer.storage.factor / (1 + index if family.scaled_by_depth else 1)
+    if family.name == "gpt2" and layer.storage.layout.projections[0].kernel[-1] == "kernel":
+        factor = 1.0  # Flax's GPT-2 has these options too, and never uses them.
+    layer = layer._replace(notes=(family.note,) if family.note else ())
+    if family.alibi:
+        # bfloat16 holds a slope's product with a position only if the slope is a power of two.
+        mantissas, _ = np.frexp(alibi_slopes(layer.heads))
+        if (mantissas != 0.5).any() and not layer.assume.ignores("alibi_rounding"):
+            raise CheckpointError(
+                f"with {layer.heads} heads its library rounds alibi to bfloat16 at each position, "
+                "so its scores do not depend on distance alone; give --assume "
+                "ignore=alibi_rounding to read it with exact slopes"
+            )
+        layer = layer._replace(alibi=size**-0.5, notes=(*layer.notes, _EXACT_ALIBI))
+    elif family.rotary and rotary.is_rotary(family.config, family.rotary, index):
+        angles, gain = rotary.angles_and_gain(family.config, family.rotary, size)
+        layer = layer._replace(angles=tuple(angles.tolist()), neighbours=family.rotary.neighbours)
+        factor = factor * np.where(np.arange(size) < 2 * len(angles), gain, 1.0)
+    window = family.window and _window(family.config, family.window, index, bool(layer.angles))
+    return _with_factor(layer._replace(window=window), factor)
+
+
+def _window(config: Config, window: Window, index: int, is_rotary: bool) -> int | None:
+    """Returns how many tokens layer `index` sees, or None for all."""
+    is_on = config.options.get("sliding_window", window.default) is not None
+    if window.layers != "all":
+        is_on = config.switch("use_sliding_window", False) and is_on
+    if window.layers != "all" and config.given("layer_types"):
+        kind = config.entry("layer_types", index, ("full_attention", "sliding_attention"))
+        if kind == "sliding_attention" and not is_on:
+            raise CheckpointError(
+                "its layer_types give it a window, which use_sliding_window or sliding_window "
+                "turns off; give --assume ignore=layer_types if it has none"
+            )
+        is_on = kind == "sliding_attention"
+    elif window.layers == "later":
+        is_on = is_on and index >= config.whole("max_window_layers", _FIRST_WINDOWED_LAYER, least=0)
+    elif window.layers == "no rotary":
+        is_on = is_on and not is_rotary
+    if is_on and not config.switch("is_causal", True):
+        raise CheckpointError("is_causal is off, and a sliding_window to both sides is not read")
+    return config.whole("sliding_window", window.default or 0) if is_on else None
+
+
+def _as_saved(layer: Layer) -> Layer:
+    """Returns the layer with notes on its code base, unless its names show that more is needed."""
+    family = layer.family
+    if layer.layout == "gemma" and layer.has_sibling("post_attention_norm", "post_attn_norm"):
         raise CheckpointError(f"like Gemma 2's, {CAPPED}")
-    if assume.rotary is None and (family.rotary or "input_layernorm" in siblings):
+    if layer.assume.rotary is None and (family.rotary or layer.has_sibling("input_layernorm")):
         raise CheckpointError(
             "such layers have rotary positions, whose base is not recorded; give --assume "
             "rotary=BASE (often 10000), or rotary=0 for none"
         )
-    if prefix[-1:] == ("SelfAttention",) and layout.name == "transformers":
+    if layer.prefix[-1:] == ("SelfAttention",) and layer.layout == "transformers":
         raise CheckpointError("its names are T5's; its relative position bias needs T5's config")
-    notes: tuple[str, ...] = (UNRECORDED, _SCALED) if assume.scale is None else (UNRECORDED,)
     if family.unscaled or family.rotary:
-        notes = (family.note or f"It is read as {layout.name} saves it.",)
-    usual = Scoring(shape.key_size**0.5 if family.unscaled else 1.0, notes=notes)
-    return _assumed(usual, assume, shape.key_size)
+        return layer._replace(notes=(family.note or f"It is read as {layer.layout} saves it.",))
+    return layer._replace(notes=(UNRECORDED,) if layer.assume.scale else (UNRECORDED, _SCALED))
 
 
-def _assumed(found: Scoring, assume: Assumptions, size: int) -> Scoring:
-    if assume.scale is not None:
-        found = found._replace(factor=assume.scale * size**0.5)
+def _as_assumed(layer: Layer) -> Layer:
+    """Returns the layer with whatever the user states in place of what it had."""
+    assume = layer.assume
+    size = layer.storage.shape.key_size
+    if assume.scale:
+        layer = _with_factor(layer, assume.scale * size**0.5)
     if assume.rotary and size % 2:
-        raise CheckpointError(
-            f"rotary positions need an even head size, and it has {size}; give --assume rotary=0"
-        )
+        odd = f"rotary positions need an even head size, and it has {size}"
+        raise CheckpointError(f"{odd}; give --assume rotary=0")
     if assume.rotary is not None:
         angles = Rotary.geometric(size, assume.rotary).angles if assume.rotary else ()
-        found = found._replace(angles=angles)
-    if assume.pairs is not None and found.angles:
-        found = found._replace(neighbours=assume.pairs == "neighbours")
-    return found if assume.window is None else found._replace(window=assume.window or None)
+        layer = layer._replace(angles=angles)
+    if assume.pairs and layer.angles:
+        layer = layer._replace(neighbours=assume.pairs == "neighbours")
+    return layer if assume.window is None else layer._replace(window=assume.window or None)
 
 
-def _agree(recorded: Scoring, assumed: Scoring) -> bool:
-    """Compare all but the pairing, which no config records and a conversion may have changed."""
-    return (
-        recorded.window == assumed.window
-        and len(recorded.angles) == len(assumed.angles)
-        and np.allclose(assumed.factor, recorded.factor, rtol=_AGREEMENT, atol=0)
-        and np.allclose(assumed.angles, recorded.angles, rtol=_AGREEMENT, atol=0)
-    )
-
-
-def _require_unrounded_alibi(heads: int, assume: Assumptions) -> None:
-    """Refuse slopes whose products with a token's position bfloat16 cannot hold."""
-    mantissas, _ = np.frexp(alibi_slopes(heads))
-    if (mantissas != 0.5).any() and not assume.ignores("alibi_rounding"):
+def _with_buckets(layer: Layer) -> Layer:
+    """Returns the layer with the buckets of its table of biases, if its family has one."""
+    family = layer.family
+    config = family.config
+    if family.table is None:
+        return layer
+    stacks = [part for part in layer.prefix if part in ("encoder", "decoder")]
+    is_two_sided = stacks[-1] == "encoder" if stacks else not config.switch("is_decoder", False)
+    farthest = layer.assume.max_distance or _MAX_DISTANCE
+    if not family.table.buckets:
+        farthest = config.whole("relative_attention_max_distance", farthest)
+    count, heads = layer.table.shape if layer.table else (0, 0)
+    stated = config.whole("relative_attention_num_buckets", count) if family.is_declared else count
+    if layer.table and stated != count:
+        raise config.error("relative_attention_num_buckets", f"{count}, the length of its table")
+    # A table needs a bucket for one distance and a bucket for many, on each side that it serves.
+    fits = 2 * (1 + is_two_sided) <= count < 2 * farthest and family.table.buckets in (None, count)
+    if not fits or heads != layer.heads:
+        advice = "; if it has none, give --assume layout=flax" if layer.layout == "t5x" else ""
         raise CheckpointError(
-            f"with {heads} heads its library rounds alibi to bfloat16 at each position, so its "
-            "scores do not depend on distance alone; give --assume ignore=alibi_rounding to read "
-            "it with exact slopes"
+            "no table of its relative position bias was found that fits its heads, "
+            f"relative_attention_num_buckets and relative_attention_max_distance{advice}"
         )
+    notes = (*layer.notes, _TWO_SIDED) if is_two_sided else layer.notes
+    return layer._replace(buckets=Buckets(count, farthest, is_two_sided), notes=notes)

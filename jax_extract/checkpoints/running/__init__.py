@@ -1,1 +1,4 @@
-"""Running the layers of a checkpoint as a black box, and folding their true weights."""
+"""Runs a part of a checkpoint as a black box, and gives its true weights for comparison.
+
+`target.py` does so for one attention layer, and `stacks.py` for a block or a whole model.
+"""

@@ -1,4 +1,8 @@
-"""The canonical form of a `SubLayer`: its norm's gain and shift folded into its weights."""
+"""The canonical form of a Flax `SubLayer`, which is the truth that a recovered model is held to.
+
+A norm gives gain·n + bias, where n is the normalised token. A projection of that is a projection
+of n, so the gain and the bias fold into the kernels and biases that follow them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,19 +20,20 @@ from jax_extract_models import Stack, SubLayer
 
 
 def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
-    """The float64 model of the answer at the last position."""
-    (Q, query_bias), (K, key_bias), (V, value_bias) = (
-        _projection(layer, params, name) for name in ("query", "key", "value")
-    )
-    out = to_float(params["out"]["kernel"])
-    offset = to_float(params["out"].get("bias", 0.0)) + np.tensordot(value_bias, out, axes=2)
+    """Returns the float64 model of the layer's answer at the last position."""
+    params = jax.tree.map(to_float, params)
+    Q, query_bias = _projection(layer, params, "query")
+    K, key_bias = _projection(layer, params, "key")
+    V, value_bias = _projection(layer, params, "value")
+    out = params["out"]["kernel"]
+    offset = params["out"].get("bias", 0.0) + np.tensordot(value_bias, out, axes=2)
     queries = np.append(Q, query_bias[:, None], axis=1).swapaxes(1, 2) / layer.head_size**0.5
 
     # Each rotary pair goes side by side, ahead of the other coordinates and one of padding.
     paired = layer.rotary.pairs.T.ravel() if layer.rotary else np.zeros(0, dtype=int)
     size = layer.head_size + layer.head_size % 2
     order = np.eye(size)[: layer.head_size, np.append(paired, np.setdiff1d(range(size), paired))]
-    positions = Positions().filled(layer.heads, size).but(window=layer.window)
+    positions = Positions(window=layer.window).filled(layer.heads, size)
     if layer.rotary:
         positions.angles[:, : len(layer.rotary.angles)] = layer.rotary.angles
         positions = positions.but(key_bias=key_bias @ order)
@@ -36,9 +41,8 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
         positions = positions.but(slope=-layer.slopes)
     if layer.buckets:
         distances = np.arange(layer.buckets.max_distance + 1)
-        table = to_float(params["relative_bias"])[layer.buckets.of(distances)].T
-        table = table - table[:, :1] + positions.slope[:, None] * distances
-        positions = positions.but(table=table)
+        table = params["relative_bias"][layer.buckets.of(distances)].T
+        positions = positions.but(table=table - table[:, :1] + positions.slope[:, None] * distances)
 
     skip = np.eye(V.shape[1], out.shape[2]) * layer.residual
     norm = Norm(layer.norm, layer.epsilon) if layer.norm else None
@@ -46,24 +50,21 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
     return Attention.of(scoring, Factored(V, out), skip, offset, norm, positions)
 
 
-def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[np.ndarray, ...]:
-    """The kernel [heads, width, size] and the bias, for tokens that leave the norm untouched."""
-    kernel = to_float(params[name]["kernel"]).swapaxes(0, 1)
-    norm = {name: to_float(array) for name, array in params.get("norm", {}).items()}
-    bias = (
-        to_float(params[name].get("bias", 0.0))
-        + norm.get("bias", np.zeros(kernel.shape[1])) @ kernel
-    )
-    kernel = kernel * norm.get("scale", np.ones(1))[:, None]
-    if layer.norm == "layer":
-        kernel = kernel - kernel.mean(axis=1, keepdims=True)
-    return tuple(each.repeat(layer.heads // len(kernel), axis=0) for each in (kernel, bias))
-
-
 def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
-    """The heads of all its layers, in order."""
+    """Returns the heads of all the layers of a stack, in order."""
     layers = [folded(stack.attention_at(k), params[f"attention_{k}"]) for k in range(stack.layers)]
     per_head = [(each.score_factors, each.value_factors, each.filled_positions) for each in layers]
     scoring, values, positions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *per_head)
     wide = layers[0].but(score_factors=scoring, value_factors=values, positions=positions.pruned())
     return Heads.from_layer(wide, stack.final_norm)
+
+
+def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[np.ndarray, ...]:
+    """Returns the kernel [heads, width, size] and the bias that act on normalised tokens."""
+    kernel = params[name]["kernel"].swapaxes(0, 1)
+    norm = params.get("norm", {})
+    bias = params[name].get("bias", 0.0) + norm.get("bias", np.zeros(kernel.shape[1])) @ kernel
+    kernel = kernel * norm.get("scale", np.ones(1))[:, None]
+    if layer.norm == "layer":  # Tokens have mean 0, so no answer depends on a column's mean.
+        kernel = kernel - kernel.mean(axis=1, keepdims=True)
+    return tuple(each.repeat(layer.heads // len(kernel), axis=0) for each in (kernel, bias))

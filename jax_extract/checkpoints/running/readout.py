@@ -7,7 +7,12 @@ import numpy as np
 
 
 def choose_readout(readout: Any, outputs: int, seed: int) -> np.ndarray | None:
-    """Turn a user's choice into a vector, or into None for "all"."""
+    """Returns the vector that a user's choice stands for.
+
+    Args:
+        readout: A vector, the index of one output, None for a random unit vector, or "all", for
+            which None is returned.
+    """
     if isinstance(readout, str):
         if readout != "all":
             raise ValueError(f"readout must be a vector, an index or 'all', not {readout!r}")
@@ -22,8 +27,7 @@ def choose_readout(readout: Any, outputs: int, seed: int) -> np.ndarray | None:
     vector = np.asarray(readout)
     if vector.shape not in ((outputs,), (outputs, 1), (1, outputs)):
         raise ValueError(f"the readout has shape {vector.shape}; the layer needs length {outputs}")
-    if (vector.dtype.kind in "cSUmM" or vector.dtype.names) or not np.isfinite(
-        vector := vector.astype(np.float64)
-    ).all():
+    is_real = vector.dtype.kind not in "cSUmM" and not vector.dtype.names
+    if not (is_real and np.isfinite(vector.astype(np.float64)).all()):
         raise ValueError("the readout must hold finite real numbers")
-    return vector.ravel()
+    return vector.astype(np.float64).ravel()

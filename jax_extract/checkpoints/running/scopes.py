@@ -9,16 +9,9 @@ from jax_extract.checkpoints.running.target import Target, target_of
 
 
 def scope_of(
-    checkpoint: Checkpoint,
-    scope: str,
-    layer: int | str | None,
-    readout: Any,
-    seed: int,
-    transformer: bool = False,
+    checkpoint: Checkpoint, scope: str, layer: int | str | None, readout: Any, seed: int
 ) -> Target | StackTarget:
-    if scope not in WHOLE_SCOPES:
-        chosen = catalogue(checkpoint).choose(layer)
-        return target_of(checkpoint, chosen, readout, seed, transformer, scope)
-    if transformer:
-        raise ValueError(f"--transformer does not go with --scope {scope}")
-    return stack_of(checkpoint, layer, scope, readout)
+    """Returns the target that the arguments of `Oracle.from_checkpoint` describe."""
+    if scope in WHOLE_SCOPES:
+        return stack_of(checkpoint, layer, scope, readout)
+    return target_of(checkpoint, catalogue(checkpoint).choose(layer), readout, seed, False, scope)

@@ -1,16 +1,19 @@
-"""A chosen layer as a black box, and as the truth to compare with afterwards."""
+"""One layer of a checkpoint as a black box, and as the truth to compare with afterwards.
+
+The black box runs in Flax, and the truth is worked out from the weights, so each checks the other.
+"""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from flax import linen as nn
 
 from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
-from jax_extract.checkpoints.files.tree import CheckpointError, children, finite
+from jax_extract.checkpoints.files.tree import CheckpointError, finite
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.norms import NormWeights, norm_in_front
@@ -23,18 +26,18 @@ from jax_extract.engine.blackbox import BlackBox, float_type, from_jax, from_mpm
 from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import canonicalise, read_out
 from jax_extract.model.transformer import Transformer
-from jax_extract.numerics import arithmetic
-from jax_extract.numerics.arithmetic import matmul
-from jax_extract_models import Buckets, FlaxAttention, OneLayerTransformer, Rotary, SubLayer
-
-SCOPES = ("attention", "normed")
+from jax_extract.numerics.arithmetic import matmul, precision, to_exact, to_float
+from jax_extract_models import FlaxAttention, OneLayerTransformer, Rotary, SubLayer
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Attributes:
-    network: The two kernels of the ReLU network, if the target is a Transformer.
-    norm: The norm in front, if the scope includes it.
+    """A layer with its weights read, and with what stands before and after it.
+
+    Attributes:
+        readout: The vector that makes its outputs one number, or None for all of them.
+        network: The two kernels of the ReLU network, if the target is a one-layer Transformer.
+        norm: The norm in front, if the scope includes it.
     """
 
     checkpoint: Checkpoint
@@ -46,40 +49,31 @@ class Target:
 
     @property
     def name(self) -> str:
+        """The layer's name."""
         return self.layer.name
 
-    @property
-    def is_bare(self) -> bool:
-        return self.norm is None and self.layer.positions is None
-
-    @property
-    def has_biases(self) -> bool:
-        """The key bias does not count: it cancels in the softmax."""
-        return any(self.weights[part]["bias"].any() for part in ("query", "value", "out"))
-
     def black_box(self, dtype: Any = "float64", digits: int | None = None) -> BlackBox:
-        """The layer in Flax and in `dtype`, or its mpmath twin at `digits`."""
-        module, params = self._module() if self.is_bare else self.sublayer(last_only=True)
-        after = () if self.is_bare or self.readout is None else (self.readout,)
+        """Returns the layer in Flax and in `dtype`, or else in mpmath at so many `digits`."""
+        is_bare = not (self.norm or self.layer.positions)
+        module, params = self._bare_module() if is_bare else self.sublayer(last_only=True)
+        readout = [] if is_bare or self.readout is None else [self.readout]
         outputs = self.layer.outputs if self.readout is None and self.network is None else None
         if digits is not None:
             limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
-            twin = module.twin({"params": params}, *after)
+            twin = module.twin({"params": params}, *readout)
             return from_mpmath(twin, self.layer.width, digits, outputs)
-        state = jax.tree.map(lambda array: array.astype(float_type(dtype)), (params, *after))
+        state = jax.tree.map(lambda array: array.astype(float_type(dtype)), (params, *readout))
         return from_jax(forward_of(module), state, self.layer.width, dtype, outputs)
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
-        """The checkpoint's own canonical form. Recovery never sees it."""
-        if not self.is_bare:
+        """Returns the checkpoint's own canonical form. Recovery never sees it."""
+        if self.norm or self.layer.positions:
             whole = folded(*self.sublayer())
             return whole if self.readout is None else read_out(whole, self.readout)
-        convert = arithmetic.to_float if digits is None else arithmetic.to_exact
-        Q, K, V, out = (
-            jax.tree.map(convert, self.weights[n]) for n in ("query", "key", "value", "out")
-        )
+        convert = to_float if digits is None else to_exact
+        Q, K, V, out = (jax.tree.map(convert, arrays) for arrays in self.weights.values())
         heads = range(self.layer.heads)
-        with arithmetic.precision(digits):
+        with precision(digits):
             keys = K["kernel"] / convert(self.layer.head_size) ** 0.5
             W = np.stack([matmul(keys[:, h], Q["kernel"][:, h].T) for h in heads])
             w = np.stack([matmul(keys[:, h], Q["bias"][h]) for h in heads])
@@ -93,36 +87,37 @@ class Target:
             return canonicalise(Attention(W, v, w=w, offset=offset, digits=digits))
 
     def sublayer(self, last_only: bool = False) -> tuple[SubLayer, dict[str, Any]]:
-        """The layer with its norm and positions, and its parameters."""
-        layer, norm, params = self.layer, self.norm, dict[str, Any](self.weights)
+        """Returns the Flax module of the layer with its norm and positions, and its parameters."""
+        layer = self.layer
+        key_heads = layer.storage.shape.key_heads
+        params: dict[str, Any] = dict(self.weights)
+        one_per_group = np.s_[..., :: layer.heads // key_heads, :]
         for part in ("key", "value"):
-            each = np.s_[..., :: layer.heads // layer.key_heads, :]
-            params[part] = {name: array[each] for name, array in params[part].items()}
-        options: dict[str, Any] = {"window": layer.window}
+            params[part] = {name: array[one_per_group] for name, array in params[part].items()}
+        options: dict[str, Any] = {"window": layer.window, "buckets": layer.buckets}
         if layer.angles:
             options["rotary"] = Rotary(layer.angles, layer.neighbours)
         if layer.alibi:
             options |= {"alibi": True, "alibi_scale": layer.alibi}
-        if norm:
-            params["norm"] = norm.params
-            options |= {"norm": norm.kind, "epsilon": norm.epsilon}
-        if bias := layer.relative_bias:
-            params["relative_bias"] = finite(bias.table.read(), f"{layer.name}'s position bias")
-            options["buckets"] = Buckets(bias.table.shape[0], bias.max_distance, bias.two_sided)
-        shape = layer.heads, layer.head_size, layer.outputs, layer.key_heads
+        if self.norm:
+            params["norm"] = self.norm.params
+            options |= {"norm": self.norm.kind, "epsilon": self.norm.epsilon}
+        if layer.table:
+            params["relative_bias"] = finite(layer.table.read(), f"{layer.name}'s position bias")
+        shape = (layer.heads, layer.head_size, layer.outputs, key_heads)
         return SubLayer(*shape, last_only=last_only, **options), params
 
-    def _module(self) -> tuple[Any, dict[str, Any]]:
-        heads, size, outputs = self.layer.heads, self.layer.head_size, self.layer.outputs
+    def _bare_module(self) -> tuple[Any, dict[str, Any]]:
+        """Returns stock Flax attention with the readout or the network, and its parameters."""
+        layer = self.layer
         if self.network is None:
-            module = FlaxAttention(heads, size, outputs, scalar=self.readout is not None)
-            return module, {"attention": self.weights} | (
-                {"readout": self.readout} if module.scalar else {}
-            )
+            scalar = self.readout is not None
+            params = {"attention": self.weights} | ({"readout": self.readout} if scalar else {})
+            return FlaxAttention(layer.heads, layer.head_size, layer.outputs, scalar=scalar), params
         hidden, output = self.network
         kernels = {part: {"kernel": arrays["kernel"]} for part, arrays in self.weights.items()}
         params = {"attention": kernels, "hidden": {"kernel": hidden}, "output": {"kernel": output}}
-        return OneLayerTransformer(heads, size, len(output), outputs), params
+        return OneLayerTransformer(layer.heads, layer.head_size, len(output), layer.outputs), params
 
 
 def open_target(
@@ -136,6 +131,7 @@ def open_target(
     scope: str = "attention",
     assume: Mapping[str, Any] | None = None,
 ) -> Target:
+    """Opens a checkpoint and returns one of its layers, as `Oracle.from_checkpoint` chooses it."""
     checkpoint = open_checkpoint(path, step, assume)
     chosen = catalogue(checkpoint).choose(layer)
     return target_of(checkpoint, chosen, readout, seed, transformer, scope)
@@ -144,56 +140,59 @@ def open_target(
 def target_of(
     checkpoint: Checkpoint, chosen: Layer, readout: Any, seed: int, transformer: bool, scope: str
 ) -> Target:
-    if scope not in SCOPES:
+    """Reads the weights of a layer.
+
+    Args:
+        readout: As for `choose_readout`. With a norm or positions, None means all the outputs.
+        transformer: Whether to take in the ReLU network that follows the layer.
+        scope: "attention", or "normed" to take in the norm in front.
+    """
+    if scope not in ("attention", "normed"):
         raise ValueError(f"scope must be attention, normed, block or model, not {scope!r}")
-    weights, norm = chosen.weights(), norm_in_front(chosen) if scope == "normed" else None
-    extended = bool(norm or chosen.positions)
+    weights = chosen.weights()
+    norm = norm_in_front(chosen) if scope == "normed" else None
+    is_bare = not (norm or chosen.positions)
     if not transformer:
-        readout = "all" if readout is None and extended else readout
+        readout = "all" if readout is None and not is_bare else readout
         vector = choose_readout(readout, chosen.outputs, seed)
         return Target(checkpoint, chosen, weights, vector, norm=norm)
-    if extended:
+    if not is_bare:
         raise CheckpointError("the one-layer Transformer has no norm and no positions")
     if readout is not None:
         raise ValueError("a Transformer has one output, and takes no readout")
-    target = Target(checkpoint, chosen, weights, None, _find_network(checkpoint, chosen))
-    if target.has_biases:
+    network = _network_after(chosen)
+    # The key's bias does not count, since it cancels in the softmax.
+    if any(weights[part]["bias"].any() for part in ("query", "value", "out")):
         raise CheckpointError(f"layer {chosen.name} has biases; the one-layer Transformer has none")
-    return target
+    return Target(checkpoint, chosen, weights, None, network)
 
 
-def _find_network(checkpoint: Checkpoint, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """The two dense layers beside the attention layer that lead from its outputs to one number."""
-    siblings = children(checkpoint.tree, layer.prefix[:-1])
-    dense = {
-        k[0]: leaf for k, leaf in siblings.items() if k[1:] == ("kernel",) and len(leaf.shape) == 2
-    }
-    chains = [
-        (first, second)
-        for first in dense
-        for second in dense.keys() - {first}
-        if dense[first].shape[0] == layer.outputs
-        and dense[second].shape == (dense[first].shape[1], 1)
-    ]
+@functools.cache
+def forward_of(module: Any) -> Callable[[Any, jax.Array], Any]:
+    """Returns one function for equal Flax modules, so that layers share their compilations."""
+
+    def forward(state: tuple[Any, ...], X: jax.Array) -> Any:
+        params, *readout = state
+        answer = module.apply({"params": params}, X)
+        return answer @ readout[0] if readout else answer
+
+    return forward
+
+
+def _network_after(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the two dense kernels beside the layer that lead from its outputs to one number."""
+    block = layer.modules[layer.prefix[:-1]]
+    dense = {key[0]: x for key, x in block.items() if key[1:] == ("kernel",) and len(x.shape) == 2}
+    units = {name: x.shape[1] for name, x in dense.items() if x.shape[0] == layer.outputs}
+    pairs = itertools.product(units, dense)
+    chains = [(a, b) for a, b in pairs if a != b and dense[b].shape == (units[a], 1)]
     if len(chains) != 1:
         raise CheckpointError(
             f"expected one pair of dense kernels [{layer.outputs}, units] and [units, 1] beside "
             f"{layer.name}, and found {len(chains)}"
         )
     for name in chains[0]:
-        if (name, "bias") in siblings and siblings[name, "bias"].read().any():
+        if (name, "bias") in block and block[name, "bias"].read().any():
             raise CheckpointError(f"{name} has a bias; the one-layer Transformer has none")
     hidden, output = (finite(dense[name].read(), name) for name in chains[0])
     return hidden, output
-
-
-@functools.cache
-def forward_of(module: nn.Module) -> Callable[[Any, jax.Array], Any]:
-    """One function for each shape of layer, so that a model's layers share their compilations."""
-
-    def forward(state: tuple[Any, ...], X: jax.Array) -> Any:
-        params, *readout = state
-        answer: Any = module.apply({"params": params}, X)
-        return answer @ readout[0] if readout else answer
-
-    return forward
