@@ -1,3 +1,5 @@
+"""One layer in every form of file and folder that holds a Flax tree."""
+
 import json
 import pickle
 import shutil
@@ -15,7 +17,7 @@ from flax.training.train_state import TrainState
 import jax_extract as jx
 from benchmarks.targets import flax_truth, flax_weights
 from jax_extract.checkpoints.running.target import open_target
-from support import cli, cli_json
+from support import cli
 
 
 def msgpack(path, tree):
@@ -80,7 +82,8 @@ def shards(path, w):
 
 
 def nnx_state(path, w):
-    module = nnx.MultiHeadAttention(2, 6, 6, dropout_rate=0.1, rngs=nnx.Rngs(0))
+    zeros = {"kernel_init": nnx.initializers.zeros}  # Random ones would cost a compilation.
+    module = nnx.MultiHeadAttention(2, 6, 6, dropout_rate=0.1, **zeros, rngs=nnx.Rngs(0))
     state = nnx.state(module)
     nnx.replace_by_pure_dict(state, w)
     return orbax(path, {"layers": {0: state}})
@@ -115,11 +118,10 @@ def error(path, weights, **options):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_heads_and_is_left_untouched(form, tmp_path, weights):
+def test_every_form_gives_the_same_one_layer_and_is_left_untouched(form, tmp_path, weights):
     path = FORMS[form](tmp_path / "modèle 1", weights)
     before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     assert error(path, weights) < 1e-14
-    assert len(cli_json("inspect", path)["layers"]) == 1
     assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")} == before
 
 
@@ -129,19 +131,13 @@ def test_dtypes_are_kept(form, dtype, tmp_path, weights):
     weights = jax.tree.map(lambda a: (np.float64(a) + 1e-10).astype(dtype), weights)
     path = FORMS[form](tmp_path / "model", weights)
     assert error(path, weights) < 1e-14
-    assert cli_json("inspect", path)["layers"][0]["dtype"] == np.dtype(dtype).name
+    assert open_target(path).layer.dtype == np.dtype(dtype).name
 
 
 def test_steps_and_moving_averages_on_request(tmp_path, weights):
     assert error(run_folder(tmp_path / "run", weights), scaled(weights, 3), step=9) < 1e-14
-    assert (
-        error(
-            msgpack(tmp_path / "state", train_state(weights)),
-            scaled(weights, 2),
-            layer="ema_params/attn",
-        )
-        < 1e-14
-    )
+    state = msgpack(tmp_path / "state", train_state(weights))
+    assert error(state, scaled(weights, 2), layer="ema_params/attn") < 1e-14
     with pytest.raises(ValueError, match="its steps are 9, 10"):
         open_target(tmp_path / "run", step=11)
 
@@ -150,9 +146,8 @@ def test_steps_and_moving_averages_on_request(tmp_path, weights):
 def test_scanned_layers_are_listed_one_by_one(axis, tmp_path):
     layers = [flax_weights(6, 2, 3, seed) for seed in range(11)]
     path = msgpack(tmp_path / "scan", jax.tree.map(lambda *arrays: np.stack(arrays, axis), *layers))
-    assert (
-        error(path, layers[10], layer=10) == error(path, layers[10], layer="attention[10]") < 1e-14
-    )
+    assert error(path, layers[10], layer=10) < 1e-14
+    assert error(path, layers[10], layer="attention[10]") < 1e-14
     with pytest.raises(ValueError, match=r"11 layers.*2 = attention\[2\]"):
         open_target(path)
 

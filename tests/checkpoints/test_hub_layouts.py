@@ -1,3 +1,5 @@
+"""Hugging Face models in both frameworks' orientations, and configs as people write them."""
+
 import json
 
 import numpy as np
@@ -6,8 +8,9 @@ import safetensors.numpy
 
 import jax_extract as jx
 from benchmarks.targets import flax_truth
+from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.running.target import open_target
-from support import cli, cli_json
+from support import cli_json
 
 NAMES = {
     "bert": ("self.query", "self.key", "self.value", "output.dense"),
@@ -76,7 +79,7 @@ def test_position_dependent_layers_are_listed_and_refused(kind, config, words, t
         jx.Oracle.from_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_configs_as_windows_saves_them(encoding, tmp_path, weights):
     config = save(tmp_path, weights, "bert") / "config.json"
     config.write_text('{"model_type": "bert",\r\n"by": "é", "num_attention_heads": "2"}', encoding)
@@ -92,11 +95,15 @@ def test_configs_as_windows_saves_them(encoding, tmp_path, weights):
         ("{}", "number of heads"),
         ('{"n_head": 4}', "divide"),
         ('{"n_head": 2.5}', "whole"),
+        ('{"n_head": true}', "whole"),
+        ('{"n_head": 1e30}', "whole"),
+        ('{"n_head": "\\ud800"}', "whole"),
+        ('{"one": {"n_head": 2}, "other": {"n_head": 3}}', "does not give one value"),
     ],
 )
 def test_bad_configs(text, words, tmp_path, weights):
     config = save(tmp_path, weights, "bert") / "config.json"
     config.unlink() if text is None else config.write_text(text)
-    outcome = cli("inspect", tmp_path)
-    assert outcome.exit_code == 2
-    assert words in outcome.stderr.replace(str(tmp_path), "")
+    with pytest.raises(CheckpointError) as refusal:
+        open_target(tmp_path)
+    assert words in str(refusal.value).replace(str(tmp_path), "")

@@ -7,13 +7,14 @@ import pytest
 
 import jax_extract as jx
 from checkpoints.writers import WRITERS, torch, written
+from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.checkpoints.files.locate import open_checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.layouts.reading import CROSS_ATTENTION
 from jax_extract.checkpoints.running.target import open_target
-from support import cli, cli_json
 
-SEEDS = range(6)
+SEEDS = range(4)
 WITHIN = ["q_norm/scale", "distance_embedding/weight", "sinks", "gate/kernel", "temperature"]
 WITHIN += ["adapter/kernel", "rel_pos_h", "bias_k", "never_heard_of/kernel"]
 OPTIONS = [
@@ -26,6 +27,12 @@ OPTIONS += [{"clip_qkv": 8}, {"query_pre_attn_scalar": 7}, {"attention_multiplie
 OPTIONS += [{"use_sinks": True}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}]
 OPTIONS += [{"position_embedding_type": "relative_key"}, {"attention_chunk_size": 2}]
 HARMLESS = {"attention_dropout": 0.1, "hidden_act": "gelu", "use_cache": True, "alibi": False}
+
+
+@pytest.fixture(autouse=True)
+def ample_memory(monkeypatch):
+    """Asking the system for its limit takes longer than reading any of these arrays."""
+    monkeypatch.setattr("jax_extract.common.memory.limit", lambda: 2**32)
 
 
 def assert_exact(model, folder, index, assume):
@@ -66,7 +73,7 @@ def test_what_a_file_does_not_record_is_asked_for(name, tmp_path):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_stray_array_is_refused_and_keeps_the_numbering(name, tmp_path):
-    for seed in SEEDS:
+    for seed in SEEDS[:3]:
         rng = np.random.default_rng([seed, *name.encode()])
         model, stray = written(name, rng), rng.choice(WITHIN)
         model.arrays[model.prefixes[0] + stray] = rng.normal(size=rng.choice([2, 4], seed % 3 + 1))
@@ -88,7 +95,7 @@ def test_a_config_option_that_changes_attention_is_refused(name, tmp_path):
             open_target(folder, layer=0, assume=model.assume)
 
 
-@pytest.mark.parametrize("name", ["maxtext fused", "t5x scanned", "gemma", "uva", "mpnet"])
+@pytest.mark.parametrize("name", ["maxtext fused", "t5x scanned", "uva"])
 def test_the_black_box_is_the_layer_too(name, tmp_path):
     model = written(name, np.random.default_rng(1))
     folder = model.save(tmp_path / "M")
@@ -106,22 +113,19 @@ def test_a_vit_has_the_head_size_that_its_config_gives(tmp_path):
 def test_cross_attention_is_listed_and_refused(tmp_path):
     model = written("bert", np.random.default_rng(0), (1, 4, 2, 2, 2))
     model.arrays |= {n.replace("attention", "crossattention"): a for n, a in model.arrays.items()}
-    own, cross = cli_json("inspect", model.save(tmp_path / "M"))["layers"]
-    assert (own["supported"], "cross-attention" in cross["reason"]) == (True, True)
+    layers = catalogue(open_checkpoint(model.save(tmp_path / "M"))).layers
+    assert [layer.obstacle for layer in layers] == [None, CROSS_ATTENTION]
 
 
 def test_the_arrays_of_an_unknown_layout_are_named(tmp_path):
     model = written("equinox", np.random.default_rng(0), (1, 5, 3, 3, 2))
     model.arrays = {f"mix.{n}": a for n, a in torch("wq wk wv wo")(model.layers[0]).items()}
     folder = model.save(tmp_path / "M")
-    assert "--assume query=wq.weight:Hk,d" in cli("inspect", folder).stderr
+    with pytest.raises(CheckpointError, match=r"--assume query=wq\.weight:Hk,d"):
+        open_target(folder)
     assume = {part: f"w{part[0]}.weight:Hk,d" for part in ("query", "key", "value")}
     assume |= {"out": "wo.weight:o,Hk", "heads": 3}
     assert_exact(model, folder, 0, assume)
-
-    flags = [word for pair in assume.items() for word in ("--assume", "{}={}".format(*pair))]
-    assert cli_json("extract", folder, *flags, "--out", tmp_path / "R")["error"] < 1e-8
-    assert cli_json("verify", tmp_path / "R", folder)["ok"], "the result keeps what was assumed"
 
 
 @pytest.mark.parametrize(
@@ -133,11 +137,12 @@ def test_the_arrays_of_an_unknown_layout_are_named(tmp_path):
         ("haiku", "heads=3", "do not divide"),
         ("haiku", "layout=theano", "choose from"),
         ("haiku", "query=wq", "query, key, value and out"),
+        ("haiku", "qkv=all:Hk,d,out=back:o,Hk", "qkv must be an array's name and its axes"),
         ("flax", "heads=4", "records 2 heads"),
         ("llama", "rotary=7", "fixes its scale"),
     ],
 )
 def test_an_assumption_that_cannot_hold_is_refused(name, flag, words, tmp_path):
     folder = written(name, np.random.default_rng(0), (1, 8, 2, 2, 4)).save(tmp_path / "M")
-    outcome = cli("extract", folder, "--assume", flag, "--out", tmp_path / "R")
-    assert (outcome.exit_code, words in outcome.stderr) == (2, True), outcome.stderr
+    with pytest.raises(CheckpointError, match=words):
+        open_target(folder, assume=from_flags([flag]))

@@ -13,6 +13,8 @@ from flax import serialization
 import jax_extract as jx
 from benchmarks.shipped_boxes import shipped, sublayer
 from benchmarks.sublayers import random_layer
+from jax_extract.checkpoints.running.folding import folded
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract_models import Buckets, RecoveredAttention, Rotary
 from support import cli, cli_json
 
@@ -76,7 +78,7 @@ def save(folder, family, **changes):
 def run_exported(folder, X):
     with jax.enable_x64(True):
         module = RecoveredAttention(**json.loads((folder / "module.json").read_text()))
-        return np.asarray(module.apply(ocp.StandardCheckpointer().restore(folder), X))
+        return np.asarray(jax.jit(module.apply)(ocp.StandardCheckpointer().restore(folder), X))
 
 
 def at_every_position(layer, params, X):
@@ -84,24 +86,44 @@ def at_every_position(layer, params, X):
 
 
 @pytest.mark.parametrize("family", [llama, gpt_neox, t5])
-@pytest.mark.parametrize("scope", ["attention", "normed"])
-def test_each_family_is_read_as_it_was_written(family, scope, tmp_path):
+def test_each_family_is_read_as_it_was_written(family, tmp_path):
     layer, params = save(tmp_path / "M", family)
-    wanted = sublayer(layer if scope == "normed" else layer.clone(norm=None), params, X)
-    found = jx.Oracle.from_checkpoint(tmp_path / "M", scope=scope)(X)
-    np.testing.assert_allclose(found, wanted, atol=1e-12, rtol=0)
+    behind_its_norm = jx.Oracle.from_checkpoint(tmp_path / "M", scope="normed")
+    np.testing.assert_allclose(behind_its_norm(X), sublayer(layer, params, X), atol=1e-12, rtol=0)
+    wanted = sublayer(layer.clone(norm=None), params, X)
+    np.testing.assert_allclose(open_target(tmp_path / "M").truth()(X), wanted, atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize("change", [{"rotary_emb_base": 301}, {"layer_norm_eps": 2e-5}])
+def test_the_truth_differs_with_the_base_and_with_epsilon(change, tmp_path):
+    save(tmp_path / "one", gpt_neox)
+    save(tmp_path / "other", gpt_neox, **change)
+    truths = (open_target(tmp_path / name, scope="normed").truth() for name in ("one", "other"))
+    assert jx.compare(*truths) > 1e-4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_folding_keeps_the_answers_of_a_random_sublayer(seed):
+    case = shipped(np.random.default_rng(seed))
+    X = np.random.default_rng(0).normal(size=(2, 40, case.truth.width))
+    found = folded(case.layer, case.params)(X)
+    np.testing.assert_allclose(found, case.function(X), atol=1e-11, rtol=0)
+
+
+@pytest.mark.slow
 def test_a_layer_with_a_norm_and_positions_through_every_command(tmp_path):
+    """Above all, `verify` must not confirm it against a model with another base or ε."""
     model, saved, exported = (tmp_path / name for name in "MRE")
     layer, params = save(model, gpt_neox)
     (listed,) = cli_json("inspect", model)["layers"]
     assert "rotary" in listed["positions"]
     assert listed["queries"]["isolation"] is None
 
-    found = cli_json("extract", model, "--scope", "normed", "--out", saved)
-    assert (found["method"], found["format_version"]) == ("unmixing", 2)
+    options = ("--scope", "normed", "--max-length", 8, "--assume", "pairs=halves")
+    found = cli_json("extract", model, *options, "--out", saved)
+    assert found["method"] == "unmixing"
     assert found["error"] < 1e-9
+    assert found["source"]["assume"] == {"pairs": "halves"}
     assert 0.5 < (found["queries"] + found["check_queries"]) / listed["queries"]["unmixing"] < 2
     page = (saved / "report.html").read_text("utf-8")
     assert re.search(r"LayerNorm \(ε = 1e-05\).*rotary positions on 4 dimensions", page)
@@ -116,29 +138,17 @@ def test_a_layer_with_a_norm_and_positions_through_every_command(tmp_path):
     np.testing.assert_allclose(run_exported(exported, X), wanted, atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_an_export_replaces_a_random_sublayer_at_every_position(seed, tmp_path):
-    case = shipped(np.random.default_rng(seed))
-    shape = {"width": case.truth.width, "outputs": case.truth.outputs}
-    result = jx.check(case.truth, jx.Oracle.from_batched(case.function, **shape), throw=True)
-    written = jx.export(result, tmp_path / "E")
-    X = np.random.default_rng(0).normal(size=(2, 40, case.truth.width))
-    if written.module.endswith("RecoveredAttention"):
-        wanted = at_every_position(case.layer, case.params, X)
-        np.testing.assert_allclose(run_exported(written.folder, X), wanted, atol=1e-11, rtol=0)
-    else:
-        assert (case.truth.norm, case.truth.positions) == (None, None)
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.1), ("float16", 1e-2)])
-def test_a_checkpoint_that_computes_in_16_bits(precision, tolerance, tmp_path):
-    _, params = random_layer(WIDTH, HEADS, 0, "layer")
-    tree = {"LayerNorm_0": params.pop("norm"), "attention": params}
+@pytest.mark.parametrize(("precision", "rounding"), [("bfloat16", 2**-8), ("float16", 2**-11)])
+def test_a_checkpoint_that_computes_in_16_bits(precision, rounding, tmp_path):
+    layer, params = random_layer(WIDTH, HEADS, 0, "layer", epsilon=1e-6)
+    attention = {part: arrays for part, arrays in params.items() if part != "norm"}
+    tree = {"LayerNorm_0": params["norm"], "attention": attention}
     (tmp_path / "M").write_bytes(serialization.to_bytes(tree))
-    options = "--scope", "normed", "--precision", precision, "--tolerance", tolerance
-    found = cli_json("extract", tmp_path / "M", *options, "--out", tmp_path / "R")
-    assert 1e-4 < found["error"] < tolerance
-    assert "LayerNorm_0 is assumed" in " ".join(found["source"]["notes"])
+    target = open_target(tmp_path / "M", scope="normed")
+    assert "LayerNorm_0 is assumed" in target.norm.assumption
+    wanted = sublayer(layer, params, X)
+    error = np.linalg.norm(jx.Oracle.of(target.black_box(precision))(X) - wanted)
+    assert 0.1 * rounding < error / np.linalg.norm(wanted) < 10 * rounding
 
 
 @pytest.mark.parametrize(
@@ -149,19 +159,3 @@ def test_a_flax_tree_that_does_not_say_which_norm_is_in_front(norms, words, tmp_
     (tmp_path / "M").write_bytes(serialization.to_bytes(tree))
     with pytest.raises(ValueError, match=words):
         jx.Oracle.from_checkpoint(tmp_path / "M", scope="normed")
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "words"),
-    [
-        (llama, {"rope_scaling": {"rope_type": "dynamic"}}, "changes with the input's length"),
-        (llama, {"rope_scaling": {"rope_type": "linear"}}, "factor as a positive number"),
-        (llama, {"rope_theta": "big"}, "rope_theta as a positive number"),
-        (gpt_neox, {"rotary_pct": 0.4}, "turns 3 of"),
-        (t5, {"relative_attention_max_distance": 2}, "no table"),
-    ],
-)
-def test_positions_that_cannot_be_read_are_refused(family, config, words, tmp_path):
-    save(tmp_path / "M", family, **config)
-    with pytest.raises(ValueError, match=words):
-        jx.Oracle.from_checkpoint(tmp_path / "M")

@@ -137,7 +137,7 @@ def test_every_scope_of_one_layer(kind, options, parts, tmp_path):
     if norm:
         for size in (1, 3e-3):  # The second feels ε.
             assert_close(ours(scope="normed")(size * X), theirs(norm, end, size * X))
-    if layer.family.block:
+    if layer.family.mlp:
         block = attention.rpartition(".")[0]
         if (kind, block[:7]) == ("whisper", "decoder"):
             with pytest.raises(ValueError, match="also holds encoder_attn"):

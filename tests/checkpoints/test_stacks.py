@@ -2,12 +2,15 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jax_extract as jx
 from benchmarks.stacks import in_numpy, random_stack
+from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.running.stacks import stack_of
 from support import cli, cli_json
 
 WIDTH = 16
@@ -50,16 +53,22 @@ def test_the_scope_model_is_the_model(tmp_path):
     assert oracle.max_length == 3
 
 
-@pytest.mark.parametrize(
-    ("options", "layers"), [(["model"], 2), (["block", "--layer", 1, "--max-length", 3], 1)]
-)
-def test_heads_through_every_command(options, layers, tmp_path):
+def test_the_scope_block_is_one_block(tmp_path):
+    target = stack_of(open_checkpoint(save(tmp_path / "M")), 1, "block")
+    own = {name.replace("_1", "_0"): PARAMS[name] for name in PARAMS if name.endswith("_1")}
+    jax.tree.map(np.testing.assert_array_equal, target.params, own)
+    assert (target.name, target.truth().heads) == ("h.1.attn", 2)
+    with pytest.raises(ValueError, match="takes no digits"):
+        target.black_box(digits=30)
+
+
+def test_heads_through_every_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "")
     model, saved = save(tmp_path / "M"), tmp_path / "R"
-    found = cli_json("extract", model, "--scope", *options, "--out", saved)
-    assert np.shape(found["source"]["errors_by_layer"]) == (layers, 2)
+    found = cli_json("extract", model, "--scope", "model", "--out", saved)
+    assert np.shape(found["source"]["errors_by_layer"]) == (2, 2)
     assert np.max(found["source"]["errors_by_layer"]) == pytest.approx(found["error"])
     assert found["error"] < 1e-4
-    assert 'alt="Error by layer and head"' in (saved / "report.html").read_text("utf-8")
     assert cli_json("verify", saved, model)["ok"]
     other = save(tmp_path / "O", **{"h.1.ln_1.weight": np.ones(WIDTH)})
     assert not cli_json("verify", saved, other, status=1)["ok"]
@@ -79,6 +88,8 @@ def test_heads_through_every_command(options, layers, tmp_path):
         ({}, {"h.1.mlp.c_fc.weight": None}, [], "expected a plain"),
         ({}, {"h.1.mlp.c_fc.weight": np.ones((WIDTH, 3))}, [], "do not fit together"),
         ({}, {"wpe.weight": np.ones((3, 5))}, [], "do not fit together"),
+        ({}, {"wpe.weight": None}, [], "expected one array at wpe"),
+        ({}, {"h.1.mlp.c_fc.weight": np.ones((WIDTH, 32), "int8")}, [], "dequantise"),
         ({}, {"ln_f.weight": None}, [], "expected a norm"),
         ({}, {}, ["--layer", 0], "all the layers"),
         ({}, {}, ["--readout", 0], "no readout"),

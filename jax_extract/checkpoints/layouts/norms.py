@@ -84,13 +84,14 @@ def form_of_norm(layer: Layer) -> PreNorm:
         raise CheckpointError(option_refusal(unread))
     is_usual = family.norm and assume.norm in (None, family.norm.name)
     norm = family.norm if family.norm and is_usual else _guessed(layer)
-    epsilons = {assume.epsilon}
-    if assume.epsilon is None:
-        stated = family.stated(norm.option if family.is_declared else EPSILONS)
-        epsilons = {part.number(name) for name, part in stated} or {norm.epsilon}
+    norm = norm._replace(kind=assume.norm_kind or norm.kind)
+    if assume.epsilon is not None:
+        return norm._replace(epsilon=assume.epsilon)
+    stated = family.stated(norm.option if family.is_declared else EPSILONS)
+    epsilons = {part.number(name) for name, part in stated} or {norm.epsilon}
     if len(epsilons) > 1:
         raise CheckpointError("its config gives its norms several ε; give --assume epsilon=…")
-    return norm._replace(kind=assume.norm_kind or norm.kind, epsilon=epsilons.pop())
+    return norm._replace(epsilon=epsilons.pop())
 
 
 def _guessed(layer: Layer) -> PreNorm:

@@ -98,7 +98,7 @@ class Reader:
         family = family if family.is_declared else match.layout.family(family.config)
         table = table_of(self.modules[()], prefix, family.table, match.stacking)
         try:
-            shape = shapes.shape_of(match, family, self.assume.heads, table and table.shape[1])
+            shape = shapes.shape_of(match, family, self.assume.heads, table)
         except CheckpointError:
             if not (refusal and (likeliest := shapes.likeliest_shape(match, family))):
                 raise

@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.files.tree import CheckpointError, Leaf
 from jax_extract.checkpoints.layouts.axes import Match
 from jax_extract.checkpoints.layouts.families import Family
 
@@ -19,18 +19,18 @@ class Shape(NamedTuple):
     outputs: int
 
 
-def shape_of(match: Match, family: Family, assumed: int | None, in_table: int | None) -> Shape:
+def shape_of(match: Match, family: Family, assumed: int | None, table: Leaf | None) -> Shape:
     """Returns the layer's shape.
 
     Args:
         assumed: The number of heads, if the user states it.
-        in_table: The number of heads in the layer's table of position biases, if it has one.
+        table: The layer's position biases, [buckets, heads], if it has any.
     """
     config = family.config
     if match.head_size:
         heads = match.inner[0] // match.head_size
     else:
-        heads = _stated_heads(family) or in_table or assumed or 0
+        heads = _stated_heads(family) or (table.shape[1] if table else 0) or assumed or 0
     if not heads:
         exists = config.options or config.path.is_file()
         lack = "does not give one value for" if exists else "is missing, so nothing gives"

@@ -155,5 +155,5 @@ def _as_whole_model(stack: Stack, layers: list[Layer], positions: int) -> Stack:
         raise _not_read("its config turns is_causal off, and ALiBi to both sides is not read")
     attention = stack.attention.copy(causal=causal)
     unturned = tuple(k for k, each in enumerate(layers) if attention.rotary and not each.angles)
-    whole = {"positions": positions, "final_norm": attention.norm, "unturned": unturned}
-    return stack.copy(attention=attention, **whole)
+    norm = attention.norm
+    return stack.copy(attention=attention, positions=positions, final_norm=norm, unturned=unturned)

@@ -112,8 +112,9 @@ class Target:
         layer = self.layer
         if self.network is None:
             scalar = self.readout is not None
-            params = {"attention": self.weights} | ({"readout": self.readout} if scalar else {})
-            return FlaxAttention(layer.heads, layer.head_size, layer.outputs, scalar=scalar), params
+            module = FlaxAttention(layer.heads, layer.head_size, layer.outputs, scalar=scalar)
+            readout: dict[str, Any] = {"readout": self.readout} if scalar else {}
+            return module, {"attention": self.weights} | readout
         hidden, output = self.network
         kernels = {part: {"kernel": arrays["kernel"]} for part, arrays in self.weights.items()}
         params = {"attention": kernels, "hidden": {"kernel": hidden}, "output": {"kernel": output}}
