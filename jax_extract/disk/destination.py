@@ -70,9 +70,8 @@ class Destination:
         """Returns the earlier output's files. Raises if it must stay, or others are in the way."""
         if os.path.lexists(self.folder) and not self.folder.is_dir():
             raise self._foreign("")
-        with self._naming_the_folder():
-            staging.clear_abandoned(self.folder)
-            own = self._own_files()
+        staging.clear_abandoned(self.folder)
+        own = self._own_files()
         self._require_room(self.names, own)
         if own and not self.force:
             raise FileExistsError(
@@ -147,26 +146,20 @@ class Destination:
         folder = Path(os.path.realpath(self.folder))
         missing = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
         try:
-            with self._naming_the_folder():
-                folder.mkdir(parents=True, exist_ok=True)
-                with staging.scratch_in(folder) as scratch:
-                    yield scratch
+            folder.mkdir(parents=True, exist_ok=True)
+            with staging.scratch_in(folder) as scratch:
+                yield scratch
+        except OSError as error:
+            if error.errno is None:
+                raise
+            # The system's own message would name a scratch file that the user never saw.
+            reworded = type(error)(f"cannot write {self.folder}: {error.strerror}")
+            reworded.errno = error.errno
+            raise reworded from error
         finally:
             for made in missing:
                 with contextlib.suppress(OSError):
                     made.rmdir()
-
-    @contextlib.contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
-        """Rewords the system's errors, which would name a scratch file that the user never saw."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno is None:
-                raise
-            reworded = type(error)(f"cannot write {self.folder}: {error.strerror}")
-            reworded.errno = error.errno
-            raise reworded from error
 
     def _foreign(self, name: str) -> FileExistsError:
         return FileExistsError(

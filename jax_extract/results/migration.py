@@ -41,14 +41,14 @@ def old_model(saved: dict[str, Any], take: Callable[[str], np.ndarray]) -> Any:
         arrays = {name: take(name) for name in names}
         parts.require_digits(saved["digits"], arrays)
         return _validated(kind(**arrays, digits=saved["digits"]))
-    positions = map(take, ("angles", "key_bias", "table", "slope"))
+    positions = {name: take(name) for name in ("angles", "key_bias", "table", "slope")}
     layer = Attention.from_fields(
         score_factors=Factored(take("keys"), take("queries")),
         value_factors=Factored(take("values"), take("out")),
         skip_weights=take("skip"),
         output_bias=take("offset"),
         normalisation=saved["norm"] and Norm(saved["norm"], saved["epsilon"]),
-        positions=Positions(*positions, window=saved["window"]),  # type: ignore[misc]
+        positions=Positions(**positions, window=saved["window"]),
         scalar=saved["scalar"],
         digits=saved["digits"],
     )

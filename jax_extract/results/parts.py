@@ -59,7 +59,7 @@ def decode(saved: Any, take: Callable[[str], np.ndarray]) -> Any:
         saved: The model's JSON form.
         take: Gives the array of a name.
     """
-    record = msgspec.defstruct("Record", [("model", _schema(_ANY_MODEL))])
+    record: Any = msgspec.defstruct("Record", [("model", _schema(_ANY_MODEL))])
     return _built(msgspec.convert({"model": saved}, record).model, take, "model")
 
 
@@ -69,9 +69,9 @@ def _built(saved: Any, take: Callable[[str], np.ndarray], path: str) -> Any:
         return take(saved.array)
     if isinstance(saved, tuple):
         return tuple(_built(item, take, f"{path}[{k}]") for k, item in enumerate(saved))
-    if not isinstance(saved, msgspec.Struct):
+    if not hasattr(saved, "part_class"):
         return saved
-    kind = typing.cast(Any, saved).part_class
+    kind = saved.part_class
     fields = {name: _built(getattr(saved, name), take, f"{path}.{name}") for name in _fields(kind)}
     if kind is Factored:
         return Factored(**fields)
@@ -86,7 +86,7 @@ def _built(saved: Any, take: Callable[[str], np.ndarray], path: str) -> Any:
 
 
 def require_digits(digits: int | None, arrays: Any) -> None:
-    """Raises `ValueError` unless a pytree's arrays hold mpmath numbers just if `digits` is set."""
+    """Checks that a pytree's arrays hold mpmath numbers if `digits` is set, and floats if not."""
     if digits is not None:
         limits.whole_number("digits", digits, most=limits.MAX_DIGITS)
     if any(is_exact(np.asarray(leaf)) != bool(digits) for leaf in jax.tree.leaves(arrays)):
@@ -95,7 +95,10 @@ def require_digits(digits: int | None, arrays: Any) -> None:
 
 @functools.cache
 def _schema(annotation: Any) -> Any:
-    """Returns the msgspec type of the JSON form of a field with this annotation."""
+    """Returns the msgspec type of the JSON form of a field with this annotation.
+
+    That of a part is a struct of its fields, which remembers the part's class as `part_class`.
+    """
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is tuple:
         return tuple[_schema(arguments[0]), ...]  # type: ignore[misc]
