@@ -29,13 +29,10 @@ _NOTE = "jax-extract was writing here, and removes this folder when it next does
 _WAIT_SECONDS = 300.0  # For another writer's renames and read-back, which take seconds.
 
 
-def files_in(folder: Path, name: str = "") -> list[str]:
-    """Lists all but folders at `name` or below it, relative to `folder`. No link is followed."""
-    path = folder / name
-    if path.is_symlink() or not path.is_dir():
-        return [name] if os.path.lexists(path) else []
-    entries = (entry.relative_to(folder).as_posix() for entry in sorted(path.iterdir()))
-    return [found for entry in entries for found in files_in(folder, entry)]
+def files_in(folder: Path) -> list[str]:
+    """Lists the files at any depth in a folder, by their relative names."""
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
 def is_plain(path: Path) -> bool:
@@ -72,7 +69,11 @@ def clear_abandoned(folder: Path) -> None:
 
 @contextlib.contextmanager
 def turn(scratch: Path) -> Iterator[None]:
-    """Waits until no other writer is moving files in the folder. An error inside undoes `swap`."""
+    """Waits until no other writer is moving files in the folder. An error inside undoes `swap`.
+
+    A writer claims its turn by making its `old` folder. If it then sees another claim, it steps
+    back for a random time. No lock file is therefore left in the user's folder.
+    """
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         (scratch / "old").mkdir()

@@ -42,7 +42,7 @@ def record(result: Outcome) -> dict[str, Any]:
 def destination(folder: files.PathLike, force: bool) -> Destination:
     """Returns the place for a result. `force` allows an earlier result to be replaced."""
     names = (RECORD, ARRAYS, REPORT)
-    return Destination(files.absolute(folder), names, _without_manifest, force, _MANIFEST)
+    return Destination(files.absolute(folder), names, _files_of_result, force, _MANIFEST)
 
 
 def save(result: Outcome, place: Destination, truth: Any) -> None:
@@ -141,10 +141,8 @@ def _take(arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
     return array if exact is None else unpack(exact.tobytes()).reshape(array.shape)
 
 
-def _without_manifest(folder: Path) -> list[str]:
-    """Lists the files of a result with no manifest, as the releases wrote them, if it opens."""
-    if (folder / _MANIFEST).exists():
-        return []
+def _files_of_result(folder: Path) -> list[str]:
+    """Lists the files of a result that opens. Those that the releases wrote have no manifest."""
     own = []
     with contextlib.suppress(ValueError, OSError):
         load(folder)
