@@ -107,6 +107,15 @@ def test_every_layer_behind_its_norm_goes_back_in_float32(name, seed, tmp_path):
     assert json.loads((copy.folder / "config.json").read_text()) == model.config
 
 
+def test_a_layernorms_shift_stands_in_for_biases_that_the_layer_lacks(tmp_path):
+    source = behind_norms("gpt_neox", 0)
+    result = result_of(source.save(tmp_path / "S"), layer=0, scope="normed")
+    for prefix in source.prefixes:
+        del source.arrays[f"{prefix}query_key_value.bias"]
+    copy = jx.export(result, tmp_path / "C", into=source.save(tmp_path / "M")).folder
+    assert jx.compare(open_target(copy, layer=0, scope="normed").truth(), result.model) < 1e-5
+
+
 def test_the_values_bias_holds_the_offset_where_the_output_has_none(tmp_path):
     rngs = map(np.random.default_rng, itertools.count())
     models = (written("llama", rng, (1, 16, 4, 2, 4)) for rng in rngs)
@@ -123,8 +132,11 @@ def test_what_a_layer_cannot_hold_is_refused_and_nothing_is_left(checkpoint, wei
     save_msgpack(tmp_path / "unbiased", {n: {"kernel": a["kernel"]} for n, a in weights.items()})
     save_msgpack(tmp_path / "narrow", flax_weights(6, 2, 1, seed=0))
     save_msgpack(tmp_path / "other", flax_weights(5, 2, 3, seed=0))
+    save_msgpack(tmp_path / "single", flax_weights(6, 1, 3, seed=0))
     before = contents(tmp_path)
-    for name, words in {"unbiased": "cannot hold", "narrow": "cannot hold", "other": "5"}.items():
+    causes = {"unbiased": "cannot hold", "narrow": "cannot hold"}
+    causes |= {"other": "has 5 outputs", "single": "has 2 heads"}
+    for name, words in causes.items():
         with pytest.raises(ValueError, match=words):
             jx.export(result, tmp_path / "C", into=tmp_path / name)
     with pytest.raises(ValueError, match="--readout all"):

@@ -392,3 +392,18 @@ def test_json_in_a_windows_code_page_is_refused_and_not_garbled(tmp_path):
     assert files.parse_json('{"by": "é"}'.encode("utf-16"), tmp_path) == {"by": "é"}
     with pytest.raises(ValueError, match="not valid JSON: 'utf-8' codec"):
         files.parse_json('{"by": "€"}'.encode("cp1252"), tmp_path)
+
+
+def test_what_is_no_text_file_is_not_read_or_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LARGEST_TEXT", 4)
+    put(tmp_path, "large", b"12345")
+    put(tmp_path, "list", b"[]")
+    for name, words in {"large": "too large", "list": "JSON object", ".": "regular file"}.items():
+        with pytest.raises(ValueError, match=words):
+            files.read_json(tmp_path / name)
+    with pytest.raises(ValueError, match="empty"):
+        files.absolute("")
+    with files.lock_beside(tmp_path / "large"):
+        put(tmp_path, ".list.lock", b"mine")
+    with pytest.raises(FileExistsError, match="not written"):
+        files.lock_beside(tmp_path / "list")
