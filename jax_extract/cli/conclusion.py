@@ -1,14 +1,11 @@
-"""The end of an extraction on the command line: compare, save, report, and set the exit status."""
+"""The end of an extraction: compare with the true weights, save, report, and give the status."""
 
 import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import typer
+from typing import Any, NamedTuple
 
 import jax_extract as jx
 from jax_extract.checkpoints.layouts.norms import norm_in_front
@@ -17,127 +14,110 @@ from jax_extract.checkpoints.running.target import Target
 from jax_extract.cli import terminal
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
-from jax_extract.engine.journal import NAME as JOURNAL
+from jax_extract.engine.journal import NAME as ANSWERS
 from jax_extract.model.comparison import errors_by_head
 from jax_extract.model.heads import Heads
 from jax_extract.results import storage, summary
 from jax_extract.results.truth import error_against, judged, judged_length
 
-_SCOPES = {
+NOT_SAVED = 2  # The exit status, as for bad input.
+
+_SCOPE_NOTES = {
     "attention": "The black box is the attention sub-layer alone, without any norm around it.",
-    "normed": "The black box is the attention sub-layer behind its norm, whose gain and shift are "
+    "normed": "The black box is the attention sub-layer behind its norm, whose gain and bias are "
     "folded into the weights.",
     "block": "The black box is the whole block: both norms, attention, the MLP and the residuals.",
     "model": "The black box is the whole model, from embeddings to the last hidden state.",
+    "transformer": "The activation is assumed to be ReLU, with no LayerNorm or residual.",
 }
-_TRANSFORMER_SCOPE = "The activation is assumed to be ReLU, with no LayerNorm or residual."
 
 
-def exit_status(status: jx.Status) -> int:
-    """A model that fits has a status of its own, so that no script takes it for a defence."""
-    return {jx.Status.RECOVERED: 0, jx.Status.UNCONFIRMED: 3}.get(status, 1)
+class Origin(NamedTuple):
+    """Where a black box came from."""
+
+    source: dict[str, Any]  # What the result records of it.
+    truth: Callable[[Any], Any] | None = None  # Its true model, at so many digits.
+    readout: Any = None  # The vector through which its outputs were read, if any.
+    layers: int = 1  # How many layers the true model's heads are of.
+
+    def judge(self, result: jx.Result) -> tuple[jx.Result, Any]:
+        """Returns the result with this origin and the true weights' verdict, and the truth."""
+        truth = self.truth(result.model.digits) if self.truth and result.model else None
+        source = dict(self.source)
+        if truth and isinstance(result.model, Heads):
+            errors = errors_by_head(result.model, truth, judged_length(result))
+            source["errors_by_layer"] = errors.reshape(self.layers, -1).tolist()
+        readout = {} if self.readout is None else {"readout": self.readout}
+        result = dataclasses.replace(result, source=source, arrays=result.arrays | readout)
+        return judged(result, truth), truth
 
 
-def claim(out: str, force: bool, journal: str | None = None) -> Destination:
-    """The place for a result, if nothing there stands in its way. The journal may lie in it."""
-    place = storage.destination(out, force)
-    place.require_unused(None if journal is None else files.absolute(journal) / JOURNAL)
-    return place
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """Where a black box came from: what to record of it, and what its weights say.
-
-    `truth` is given the digits of the model. It holds the heads of so many `layers`, in order.
-    """
-
-    source: dict[str, Any]
-    truth: Callable[[Any], Any] | None = None
-    readout: np.ndarray | None = None
-    layers: int = 1
-
-
-def of_checkpoint(target: Target | StackTarget, path: str) -> Origin:
-    source: dict[str, Any] = {"path": path, "step": target.checkpoint.step, "layer": target.name}
-    source |= {"assume": assume} if (assume := target.checkpoint.assume.given) else {}
+def origin_of(target: Target | StackTarget, path: str | None, **details: Any) -> Origin:
+    """Returns the origin of part of a checkpoint. The result records `details` too."""
+    source = {"path": path, "step": target.checkpoint.step, "layer": target.name, **details}
+    if target.checkpoint.assume.given:
+        source["assume"] = target.checkpoint.assume.given
     if isinstance(target, StackTarget):
         first = target.layers[0]
-        guesses = first.assumption, norm_in_front(first).assumption
-        source |= {"scope": target.scope, "notes": [_SCOPES[target.scope], *filter(None, guesses)]}
+        notes = _SCOPE_NOTES[target.scope], first.assumption, norm_in_front(first).assumption
+        source |= {"scope": target.scope, "notes": list(filter(None, notes))}
         return Origin(source, target.truth, layers=len(target.layers))
-    scope = "normed" if target.norm else "attention"
-    extent = _SCOPES[scope] if target.network is None else _TRANSFORMER_SCOPE
-    notes = extent, target.layer.assumption, target.norm and target.norm.assumption
-    source |= {"transformer": target.network is not None, "scope": scope}
+    source["scope"] = "normed" if target.norm else "attention"
+    source["transformer"] = target.network is not None
+    scope_note = _SCOPE_NOTES["transformer" if target.network else source["scope"]]
+    notes = scope_note, target.layer.assumption, target.norm and target.norm.assumption
     return Origin(source | {"notes": list(filter(None, notes))}, target.truth, target.readout)
 
 
-def _compared(
-    result: jx.Result, origin: Origin, distortions: dict[str, Any] | None
-) -> tuple[jx.Result, Any, float | None]:
-    """With its source; the truth; and its error against that."""
-    truth = origin.truth(result.model.digits) if origin.truth and result.model else None
+def claim(out: files.PathLike, force: bool, journal: files.PathLike | None = None) -> Destination:
+    """Returns the place for a result, if it can be written and only the journal is in its way."""
+    place = storage.destination(out, force)
+    place.require_unused(None if journal is None else files.absolute(journal) / ANSWERS)
+    place.rehearse()
+    return place
+
+
+def conclude(result: jx.Result, origin: Origin, place: Destination | None, as_json: bool) -> int:
+    """Judges, saves and shows a result, and returns the exit status."""
+    result, truth = origin.judge(result)
     error = error_against(result, truth)
-    found: dict[str, Any] = {"distortions": distortions or {}}
-    if truth and isinstance(result.model, Heads):
-        errors = errors_by_head(result.model, truth, judged_length(result))
-        found["errors_by_layer"] = errors.reshape(origin.layers, -1).tolist()
-    readout = {} if origin.readout is None else {"readout": origin.readout}
-    result = dataclasses.replace(
-        result, source=origin.source | found, arrays=result.arrays | readout
-    )
-    return judged(result, truth), truth, error
-
-
-def saved_quietly(
-    result: jx.Result, origin: Origin, place: Destination, distortions: dict[str, Any]
-) -> jx.Result:
-    result, truth, _ = _compared(result, origin, distortions)
-    saved, trouble = _save(result, place, truth)
-    if trouble:
-        raise OSError(_unsaved(saved, trouble)) from trouble
-    return result
-
-
-def _unsaved(saved: Path | None, trouble: OSError) -> str:
-    outcome = f"it is in {saved} instead" if saved else "no other folder could take it either"
-    return f"the result was not saved as asked ({trouble}); {outcome}"
-
-
-def conclude(
-    result: jx.Result,
-    origin: Origin,
-    place: Destination | None,
-    as_json: bool = False,
-    distortions: dict[str, Any] | None = None,
-) -> None:
-    result, truth, error = _compared(result, origin, distortions)
-    rows = summary.facts(result, error)
-    saved, trouble = _save(result, place, truth) if place else (None, None)
+    saved, trouble = save(result, truth, place) if place else (None, None)
+    facts = summary.facts(result, error)
     if saved:
-        rows.append(("Saved", f"{saved}; open {storage.REPORT} there"))
-    terminal.show_facts(summary.headline(result), result.ok, rows, stderr=as_json)
-    if as_json:
-        terminal.show_json(storage.record(result) | {"error": error, "saved": saved and str(saved)})
+        facts.append(("Saved", f"{saved}; open {storage.REPORT} there"))
+    record = storage.record(result) | {"error": error, "saved": saved and str(saved)}
+    terminal.show_facts(summary.headline(result), result.ok, facts, record if as_json else None)
     if trouble:
-        terminal.tell(f"error: {_unsaved(saved, trouble)}")
-    raise typer.Exit(2 if trouble else exit_status(result.status))
+        terminal.tell(f"error: {trouble}")
+    return NOT_SAVED if trouble else exit_status([result.status])
 
 
-def _save(result: jx.Result, place: Destination, truth: Any) -> tuple[Path | None, OSError | None]:
-    """Where the result went, and what kept it from `place`. A finished run is never dropped."""
+def exit_status(statuses: list[str]) -> int:
+    """Returns 0 if all were recovered, 3 if the others are unconfirmed, and otherwise 1.
+
+    A model that fits has a status of its own, so that no script takes it for a defence that held.
+    """
+    if set(statuses) - {jx.Status.RECOVERED, jx.Status.UNCONFIRMED}:
+        return 1
+    return 3 if jx.Status.UNCONFIRMED in statuses else 0
+
+
+def save(result: jx.Result, truth: Any, place: Destination) -> tuple[Path | None, str | None]:
+    """Returns where the result went, and any message on why that is not `place`.
+
+    A finished run is never dropped: the working and the temporary directory are tried too.
+    """
     try:
         storage.save(result, place, truth)
         return place.folder, None
     except OSError as error:
-        trouble = error
-    for parent in (".", None):  # None is the system's temporary folder.
+        trouble = f"the result was not saved as asked ({error})"
+    for parent in (".", None):  # None is the system's temporary directory.
         with contextlib.suppress(OSError):
-            refuge = Path(tempfile.mkdtemp(prefix="jax-extract-result-", dir=parent)).absolute()
+            other = Path(tempfile.mkdtemp(prefix="jax-extract-result-", dir=parent)).absolute()
             try:
-                result.save(refuge, truth=truth)
-                return refuge, trouble
+                result.save(other, truth=truth)
+                return other, f"{trouble}; it is in {other} instead"
             except OSError:
-                refuge.rmdir()
-    return None, trouble
+                other.rmdir()
+    return None, f"{trouble}; no other folder could take it either"

@@ -4,70 +4,62 @@ from typing import Annotated
 
 import jax
 import numpy as np
-import typer
 
 import jax_extract as jx
 from jax_extract.checkpoints.running.folding import heads_of
-from jax_extract.checkpoints.running.target import open_target
+from jax_extract.checkpoints.running.target import Target, open_target
 from jax_extract.cli import options, terminal
-from jax_extract.cli.conclusion import Origin, claim, conclude, of_checkpoint
+from jax_extract.cli.conclusion import Origin, claim, conclude, origin_of
 from jax_extract.results import summary
 from jax_extract_models import Stack, SubLayer
 
-_WIDTH = 32
-_HEADS = 2
-"""The paper's method is told the number of heads."""
+_DIGITS = 60  # Ample for the paper's method on two heads.
+_WIDTH = 32  # Of the whole model: room for its six heads, and a few seconds' work.
 
 
 def demo(
-    transformer: Annotated[
-        bool, typer.Option("--transformer", help="Recover a one-layer Transformer.")
-    ] = False,
-    whole_model: Annotated[
-        bool, typer.Option("--whole-model", help="Recover the heads of a three-layer model.")
-    ] = False,
-    out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Also save the result here.")
-    ] = None,
-    device: options.OnDevice = None,
+    running: options.Running,
+    transformer: Annotated[bool, "Recover a one-layer Transformer."] = False,
+    whole_model: Annotated[bool, "Recover the heads of a three-layer model."] = False,
+    out: Annotated[str | None, "Also save the result here.", "DIR"] = None,
     force: options.Force = False,
-    as_json: options.AsJson = False,
-) -> None:
+    json: options.Json = False,
+) -> int:
     """Recover a small model that ships with jax-extract."""
     if transformer and whole_model:
         raise ValueError("give --transformer or --whole-model, not both")
     place = None if out is None else claim(out, force)
-    if place:
-        place.rehearse()
-    if whole_model:
-        with options.on_device(device):
-            result, origin = _whole_model()
-        return conclude(result, origin, place, as_json)
-    name = "transformer" if transformer else "attention"
-    path = f"demo:{name}"
-    with options.on_device(device):
-        target = open_target(path, transformer=transformer)
-        terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
-        if transformer:
-            result = jx.extract_transformer(target.black_box(), throw=False, progress=True)
+    with running.on_device():
+        if whole_model:
+            terminal.tell("Querying a random three-layer model through its embeddings and logits.")
+            box, origin = _whole_model()
+            extract = jx.extract_heads
         else:
-            if not as_json:
-                method = jx.Interpolation(heads=_HEADS, affine=None)
-                exact = jx.extract(target.black_box(digits=60), method, throw=False, progress=True)
-                error = exact.model and jx.compare(exact.model, target.truth(60))
-                headline = f"The paper's method, at 60 digits. {summary.headline(exact)}"
-                terminal.show_facts(headline, exact.ok, summary.facts(exact, error))
-                terminal.tell("Now from float64 answers, with no hints.")
-            result = jx.extract(target.black_box(), throw=False, progress=True)
-    return conclude(result, of_checkpoint(target, path), place, as_json)
+            name = "transformer" if transformer else "attention"
+            terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
+            target = open_target(f"demo:{name}", transformer=transformer)
+            if not (transformer or json):
+                _show_the_papers_method(target, progress=not running.quiet)
+            box = jx.Oracle.of(target.black_box())
+            origin = origin_of(target, f"demo:{name}")
+            extract = jx.extract_transformer if transformer else jx.extract
+        result = extract(box, throw=False, progress=not running.quiet)
+    return conclude(result, origin, place, json)
 
 
-def _whole_model() -> tuple[jx.Result, Origin]:
-    terminal.tell("Querying a random three-layer model through its embeddings and its logits.")
-    stack = Stack(
-        SubLayer(2, 8, norm="layer"), 3, 64, positions=16, final_norm="layer", vocabulary=50
-    )
+def _show_the_papers_method(target: Target, progress: bool) -> None:
+    """Recovers the layer as the paper does: from very precise answers, told the number of heads."""
+    method = jx.Interpolation(heads=target.layer.heads, affine=None)
+    result = jx.extract(target.black_box(digits=_DIGITS), method, throw=False, progress=progress)
+    error = result.model and jx.compare(result.model, target.truth(_DIGITS))
+    headline = f"The paper's method, at {_DIGITS} digits. {summary.headline(result)}"
+    terminal.show_facts(headline, result.ok, summary.facts(result, error))
+    terminal.tell("Now from float64 answers, with no hints.")
+
+
+def _whole_model() -> tuple[jx.Oracle, Origin]:
+    attention = SubLayer(2, 8, norm="layer")
+    stack = Stack(attention, layers=3, units=64, positions=16, final_norm="layer", vocabulary=50)
     params = stack.init(jax.random.key(0), np.ones((1, _WIDTH), "float32"))["params"]
     oracle = jx.Oracle.from_flax(stack, params, width=_WIDTH, readout="all", max_length=4)
-    result = jx.extract_heads(oracle, throw=False, progress=True)
-    return result, Origin({}, lambda digits: heads_of(stack, params), layers=stack.layers)
+    return oracle, Origin({}, lambda digits: heads_of(stack, params), layers=stack.layers)

@@ -1,165 +1,134 @@
-"""`--layer all`: a result for each layer and a summary, in one folder. The same command resumes."""
+"""`extract --layer all`: a result for each layer, and a summary of them, in one folder.
+
+The same command resumes. Each result keeps a checksum of its layer, and the summary keeps the
+options, so that nothing is reused from other weights or other options.
+"""
 
 import contextlib
-import json
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import jax_extract as jx
 from jax_extract.checkpoints.files.tree import CheckpointError
-from jax_extract.checkpoints.layouts.layer import Layer, Unread
+from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.reading import CROSS_ATTENTION
 from jax_extract.cli import conclusion, terminal
+from jax_extract.cli.job import Distortions, Job
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
 from jax_extract.results import storage
-from jax_extract.results.truth import error_against, judged
 
 SUMMARY = "summary.json"
 _FORMAT = "jax-extract layers 1"
-
-_FORMER_SETTINGS = ("checkpoint", "modified", "assume", "readout")
-"""Earlier summaries hold these too. The checksum in each result covers them."""
-
-_ROUNDING = 1e-13
-"""How far an error that is measured again may differ, on another machine, in float64."""
-
 _START_AGAIN = "choose another folder, or start again with --force"
+_ROUNDING = 1e-13  # How far an error in float64 may differ when another machine measures it.
 
 
-class Extraction(NamedTuple):
-    """Attributes:
-    origin: Its `source` has a `checksum` of the layer's content, which the result keeps.
-    run: Recovers the layer, and saves it.
-    """
-
-    origin: conclusion.Origin
-    run: Callable[[Destination], jx.Result]
-
-
-def extract_all(
-    layers: list[Layer | Unread],
-    prepare: Callable[[str], Extraction],
-    out: str,
-    journal: str | None,
-    settings: dict[str, Any],
-    force: bool,
-    as_json: bool,
-) -> None:
-    """A layer that is refused or not recovered does not stop the others."""
-    folder, rows = files.absolute(out), list[dict[str, Any]]()
-    place = Destination(folder, (SUMMARY,), lambda at: [SUMMARY] * bool(_summary(at)), True)
-    place.require_unused(None if journal is None else files.absolute(journal))
-    settings = json.loads(files.to_json(settings))
-    before = None if force else _summary(folder)
-    earlier = before["layers"] if before else []
-    if earlier and before and _options(before) != settings:
-        raise FileExistsError(f"{folder} was started with other options; {_START_AGAIN}")
-    done = _finished(folder, earlier, layers, prepare)
-
-    def write() -> dict[str, Any]:
-        whole = len(rows) == len(layers)
-        summary = {"format": _FORMAT, "settings": settings, "finished": whole, "layers": rows}
-        summary["ok"] = whole and all(row["ok"] for row in rows if row["status"] != "skipped")
-        with place.writing() as fresh:
-            fresh.mkdir()
-            (fresh / SUMMARY).write_text(files.to_json(summary), encoding="utf-8")
-        return summary
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        for index, layer in enumerate(bar.track(layers, description="layers")):
-            name = _folder_name(index, layer)
-            row = {"index": index, "name": layer.name}
-            if name in done:
-                rows.append(row | done[name])
-                continue
-            try:
-                extract = prepare(layer.name).run
-            except CheckpointError as error:
-                status = "skipped" if layer.obstacle == CROSS_ATTENTION else "refused"
-                message = layer.obstacle or str(error)
-                rows.append(row | {"ok": False, "status": status, "message": message})
-                continue
-            if len(rows) >= len(earlier):  # A shorter summary would forget finished layers.
-                write()
-            rows.append(row | _figures(extract(conclusion.claim(str(folder / name), True)), name))
-            if len(rows) >= len(earlier):
-                write()
-    if not any("folder" in row for row in rows):
-        raise CheckpointError(f"no layer can be extracted: {rows[0]['message']}")
-    _show(write(), folder, as_json)
+def extract_all(job: Job) -> int:
+    """Extracts every layer and returns the exit status. One that fails does not stop the others."""
+    if job.source.scope == "model":
+        raise ValueError("--scope model is all the layers at once; leave --layer out")
+    run = _AllLayers(job)
+    if not job.force:
+        run.resume()
+    for name in run.layers:
+        if name not in run.outcomes:
+            run.extract(name)
+    if not any("folder" in outcome for outcome in run.outcomes.values()):
+        reason = next(iter(run.outcomes.values()))["message"]
+        raise CheckpointError(f"no layer can be extracted: {reason}")
+    return _show(run.write_summary(), run.out, job.json)
 
 
-def _folder_name(index: int, layer: Layer | Unread) -> str:
-    return f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer.name)[-80:].strip("._")
+class _AllLayers:
+    """A checkpoint's `layers` and their `outcomes` so far, both by the names of their folders."""
 
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.checkpoint = job.source.open_checkpoint(job.out, job.journal)
+        self.out = files.absolute(job.out)
+        self.place = Destination(self.out, (SUMMARY,), _own_files, force=True)
+        self.place.require_unused(None if job.journal is None else files.absolute(job.journal))
+        layers = catalogue(self.checkpoint).layers
+        self.layers = {_folder_name(index, each.name): each for index, each in enumerate(layers)}
+        self.outcomes: dict[str, dict[str, Any]] = {}
 
-def _options(summary: dict[str, Any]) -> dict[str, Any] | None:
-    settings = summary.get("settings")
-    if not isinstance(settings, dict):
-        return None
-    return {name: value for name, value in settings.items() if name not in _FORMER_SETTINGS}
+    def resume(self) -> None:
+        """Takes up the results in the folder, or refuses if any is of other options or weights."""
+        earlier = _read_summary(self.out)
+        if not (earlier and earlier["layers"]):
+            return
+        # Summaries of earlier releases leave out the distortions that are off.
+        settings = vars(Distortions()) | earlier["settings"]
+        if not _settings(self.job).items() <= settings.items():
+            raise FileExistsError(f"{self.out} was started with other options; {_START_AGAIN}")
+        for name in (Path(row["folder"]).name for row in earlier["layers"] if "folder" in row):
+            if (self.out / name / storage.RECORD).is_file():
+                result = jx.load(self.out / name)
+                if self._is_current(result, name):
+                    self.outcomes[name] = _outcome(result, name)
 
+    def _is_current(self, result: jx.Result, name: str) -> bool:
+        """Tells whether a saved result stands, or its layer must run again.
 
-def _finished(
-    folder: Path,
-    rows: list[dict[str, Any]],
-    layers: list[Layer | Unread],
-    prepare: Callable[[str], Extraction],
-) -> dict[str, dict[str, Any]]:
-    """Gives the figures of the saved results by their folders, or refuses if any is out of date."""
-    present = {_folder_name(index, layer): layer for index, layer in enumerate(layers)}
-    names = [Path(row["folder"]).name for row in rows if "folder" in row]
-    done = {}
-    for name in names:
-        if not (folder / name / storage.RECORD).is_file():
-            continue
-        result = jx.load(folder / name)
+        A result of an earlier release has no checksum. It must be as close to the weights as it
+        was. If it is a failure, nothing shows which weights it is from.
+        """
         if not (result.ok or "checksum" in result.source):
-            continue  # Nothing shows which weights this failure is from, so the layer runs again.
-        origin = None
-        if name in present:
-            with contextlib.suppress(CheckpointError):
-                origin = prepare(present[name].name).origin
-        if origin is None or not _is_from(result, origin):
-            raise FileExistsError(
-                f"{folder / name} was extracted with other options or weights; {_START_AGAIN}"
-            )
-        if "checksum" in result.source or judged(result, _truth(result, origin)).ok:
-            done[name] = _figures(result, name)
-    return done
+            return False
+        # The layer may now be unreadable, or gone.
+        with contextlib.suppress(CheckpointError, KeyError):
+            _, origin = self.job.open_layer(self.checkpoint, self.layers[name].name)
+            if "checksum" in result.source:
+                if result.source["checksum"] == origin.source["checksum"]:
+                    return True
+            elif np.array_equal(result.readout, origin.readout):  # type: ignore[arg-type]
+                now, _ = origin.judge(result)
+                errors = np.array([now.source["error"], result.source.get("error")], float)
+                if np.ptp(errors) <= _ROUNDING:
+                    return now.ok
+        raise FileExistsError(f"{self.out / name} is of other options or weights; {_START_AGAIN}")
 
+    def extract(self, name: str) -> None:
+        """Extracts one layer and saves its result, or notes why it cannot be read."""
+        job = self.job
+        layer = self.layers[name]
+        try:
+            box, origin = job.open_layer(self.checkpoint, layer.name)
+        except CheckpointError as error:
+            status = "skipped" if layer.obstacle == CROSS_ATTENTION else "refused"
+            message = layer.obstacle or str(error)
+            self.outcomes[name] = {"ok": False, "status": status, "message": message}
+            return
+        self.write_summary()  # The folder is then known as ours, even if this is interrupted.
+        place = conclusion.claim(self.out / name, force=True)
+        if not job.running.quiet:
+            terminal.tell(f"{layer.name}: {len(self.outcomes)} of {len(self.layers)} layers done.")
+        result, truth = origin.judge(job.run(box, job.journal and f"{job.journal}/{name}"))
+        _, trouble = conclusion.save(result, truth, place)
+        if trouble:
+            raise OSError(trouble)
+        self.outcomes[name] = _outcome(result, name)
+        self.write_summary()
 
-def _is_from(result: jx.Result, origin: conclusion.Origin) -> bool:
-    """Tells whether a saved result is of this layer as it is now.
-
-    A result of an earlier release has no checksum. It must be as close to the weights as it was.
-    """
-    if "checksum" in result.source:
-        return result.source["checksum"] == origin.source["checksum"]
-    if not np.array_equal(result.readout, origin.readout):  # type: ignore[arg-type]
-        return False
-    error = error_against(result, _truth(result, origin))
-    recorded = result.source.get("error")
-    if error is None or recorded is None:
-        return False
-    return math.isclose(error, recorded, abs_tol=_ROUNDING)
-
-
-def _truth(result: jx.Result, origin: conclusion.Origin) -> Any:
-    return origin.truth and origin.truth(result.model.digits)
+    def write_summary(self) -> dict[str, Any]:
+        """Writes summary.json, and returns its content."""
+        rows = [
+            {"index": index, "name": layer.name} | self.outcomes[name]
+            for index, (name, layer) in enumerate(self.layers.items())
+            if name in self.outcomes
+        ]
+        finished = len(rows) == len(self.layers)
+        ok = finished and all(row["ok"] for row in rows if row["status"] != "skipped")
+        summary: dict[str, Any] = {"format": _FORMAT, "settings": _settings(self.job)}
+        summary |= {"finished": finished, "ok": ok, "layers": rows}
+        with self.place.writing() as new:
+            new.mkdir()
+            (new / SUMMARY).write_text(files.to_json(summary), encoding="utf-8")
+        return summary
 
 
 def results_in(folder: Path, *, unconfirmed: bool = False) -> list[jx.Result]:
@@ -167,58 +136,66 @@ def results_in(folder: Path, *, unconfirmed: bool = False) -> list[jx.Result]:
 
     With `unconfirmed`, layers that fit the answers but could not be confirmed are loaded too.
     """
-    summary = _summary(folder)
-    if summary is None:
-        return []
-    return [
-        jx.load(folder / Path(row["folder"]).name)
-        for row in summary["layers"]
-        if row.get("ok") or (unconfirmed and row.get("status") == jx.Status.UNCONFIRMED)
-    ]
+    summary = _read_summary(folder)
+    wanted = [jx.Status.RECOVERED, jx.Status.UNCONFIRMED] if unconfirmed else [jx.Status.RECOVERED]
+    rows = [row for row in summary["layers"] if row.get("status") in wanted] if summary else []
+    return [jx.load(folder / Path(row["folder"]).name) for row in rows]
 
 
-def _summary(folder: Path) -> dict[str, Any] | None:
-    try:
-        found = files.read_json(folder / SUMMARY)
-    except (OSError, ValueError):
-        return None
-    rows = found.get("layers")
-    whole = isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
-    return found if found.get("format") == _FORMAT and whole else None
+def _folder_name(index: int, layer: str) -> str:
+    return f"{index:03d}-" + re.sub(r"[^A-Za-z0-9_.-]+", "_", layer)[-80:].strip("._")
 
 
-def _figures(result: jx.Result, name: str) -> dict[str, Any]:
+def _settings(job: Job) -> dict[str, Any]:
+    """Returns the options that a resumed run must share. Checksums cover the checkpoint's."""
+    limits = "max_token_norm", "max_length", "max_batch"
     return {
-        "folder": name,
-        **{key: getattr(result, key) for key in ("ok", "status", "message", "method", "seconds")},
-        "queries": result.queries + result.check_queries,
-        "error_estimate": result.error_estimate,
-        "error": result.source.get("error"),
+        "function": job.extractor.__name__,
+        "method": repr(job.chosen_method()),
+        "scope": job.source.scope,
+        "precision": job.source.dtype or job.source.digits,
+        **{name: getattr(job, name) for name in ("seed", "max_queries", "tolerance")},
+        **{name: getattr(job.source, name) for name in limits},
+        **vars(job.distortions),
     }
 
 
-def _show(summary: dict[str, Any], folder: Path, as_json: bool) -> None:
-    def described(row: dict[str, Any]) -> str:
-        if row["status"] == jx.Status.UNCONFIRMED:
-            return f"{row['name']}: fits, but unconfirmed: {row['message']}"
-        if not row["ok"]:
-            return f"{row['name']}: {row['status'].replace('_', ' ')}: {row['message']}"
+def _read_summary(folder: Path) -> dict[str, Any] | None:
+    """Returns the content of the folder's summary.json, if that is one of ours."""
+    with contextlib.suppress(OSError, ValueError):
+        match found := files.read_json(folder / SUMMARY):
+            case {"format": name, "settings": {}, "layers": [*rows]} if name == _FORMAT:
+                return found if all(isinstance(row, dict) for row in rows) else None
+    return None
+
+
+def _own_files(folder: Path) -> list[str]:
+    return [SUMMARY] if _read_summary(folder) else []
+
+
+def _outcome(result: jx.Result, folder: str) -> dict[str, Any]:
+    """Returns what the summary says of a layer that ran."""
+    names = "ok", "status", "message", "method", "seconds", "error_estimate"
+    outcome = {"folder": folder} | {name: getattr(result, name) for name in names}
+    queries = result.queries + result.check_queries
+    return outcome | {"queries": queries, "error": result.source.get("error")}
+
+
+def _show(summary: dict[str, Any], out: Path, as_json: bool) -> int:
+    """Prints the summary, and returns the exit status."""
+    statuses = [row["status"] for row in summary["layers"] if row["status"] != "skipped"]
+    headline = f"Recovered {statuses.count(jx.Status.RECOVERED)} of {len(statuses)} layers"
+    if unconfirmed := statuses.count(jx.Status.UNCONFIRMED):
+        headline += f"; {unconfirmed} more may well have been, but could not be confirmed"
+    facts = [(f"Layer {row['index']}", _in_words(row)) for row in summary["layers"]]
+    facts.append(("Saved", f"{out}, with {SUMMARY}"))
+    terminal.show_facts(headline, summary["ok"], facts, summary if as_json else None)
+    return conclusion.exit_status(statuses)
+
+
+def _in_words(row: dict[str, Any]) -> str:
+    if row["ok"]:
         error = row["error_estimate"] if row["error"] is None else row["error"]
         return f"{row['name']}: error {error:.1e}, {row['queries']:,} queries"
-
-    rows = summary["layers"]
-    statuses = [row["status"] for row in rows if row["status"] != "skipped"]
-    recovered = statuses.count(jx.Status.RECOVERED)
-    unconfirmed = statuses.count(jx.Status.UNCONFIRMED)
-    facts = [(f"Layer {row['index']}", described(row)) for row in rows]
-    facts.append(("Saved", f"{folder}, with {SUMMARY}"))
-    headline = f"Recovered {recovered} of {len(statuses)} layers"
-    if unconfirmed:
-        headline += f"; {unconfirmed} more may well have been, but could not be confirmed"
-    terminal.show_facts(headline, summary["ok"], facts, stderr=as_json)
-    if as_json:
-        terminal.show_json(summary)
-    if recovered + unconfirmed < len(statuses):
-        raise typer.Exit(1)
-    worst = jx.Status.UNCONFIRMED if unconfirmed else jx.Status.RECOVERED
-    raise typer.Exit(conclusion.exit_status(worst))
+    status = row["status"].replace("_", " ").replace("unconfirmed", "fits, but unconfirmed")
+    return f"{row['name']}: {status}: {row['message']}"

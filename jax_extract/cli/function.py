@@ -9,22 +9,17 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 
+def load(name: str) -> Callable[[Any], Any]:
+    """Returns the function, wrapped so that whatever it raises is reported under its name.
 
-def load_function(name: str) -> Callable[[np.ndarray], Any]:
-    """MODULE is a module's name, found from the working directory too, or a path to a .py file."""
+    MODULE is a module's name, found from the working directory too, or a path to a .py file.
+    """
     module, _, attribute = name.rpartition(":")
     if not (module and attribute):
         raise ValueError(f"--python takes MODULE:FUNCTION, such as client:ask, not {name!r}")
-    is_file = module.endswith(".py")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
     try:
-        loaded = (
-            types.SimpleNamespace(**runpy.run_path(module))
-            if is_file
-            else importlib.import_module(module)
-        )
+        loaded = _import(module)
     except (Exception, SystemExit) as error:  # Whatever the user's module does, it did not load.
         raise ValueError(f"could not import {module}: {type(error).__name__}: {error}") from error
     try:
@@ -34,10 +29,18 @@ def load_function(name: str) -> Callable[[np.ndarray], Any]:
     if not callable(function):
         raise ValueError(f"{name} is a {type(function).__name__}, not a function")
 
-    def answer(X: np.ndarray) -> Any:
+    def answer(X: Any) -> Any:
         try:
             return function(X)
         except (Exception, SystemExit) as error:
             raise ValueError(f"{name} raised {type(error).__name__}: {error}") from error
 
     return answer
+
+
+def _import(module: str) -> object:
+    if module.endswith(".py"):
+        sys.path.insert(0, os.path.dirname(os.path.abspath(module)))
+        return types.SimpleNamespace(**runpy.run_path(module))
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(module)

@@ -20,40 +20,44 @@ def inspect(
     path: options.CheckpointPath,
     step: options.Step = None,
     assume: options.Assume = None,
-    as_json: options.AsJson = False,
-) -> None:
+    json: options.Json = False,
+) -> int:
     """List a checkpoint's attention layers, and the queries that each would need."""
     checkpoint = open_checkpoint(path, step, from_flags(assume))
     found = catalogue(checkpoint)
     layers = [_describe(index, layer) for index, layer in enumerate(found.layers)]
     averaged = [layer.name for layer in found.averaged]
-    if as_json:
-        location = str(checkpoint.location)
-        terminal.show_json(
-            {"path": location, "step": checkpoint.step, "layers": layers, "ema_layers": averaged}
-        )
-        return
+    if json:
+        record = {"path": str(checkpoint.location), "step": checkpoint.step}
+        terminal.show_json(record | {"layers": layers, "ema_layers": averaged})
+        return 0
     if checkpoint.step is not None:
         terminal.tell(f"Reading step {checkpoint.step}.")
     for layer in layers:
-        shape = "width {width}, {heads} heads of size {head_size}, {dtype}, ".format(**layer)
-        shape += "with biases" if layer["biases"] else "no biases"
-        rows = [("Shape", shape), ("Layout", layer["layout"])] if layer["layout"] else []
-        rows += [("Positions", layer["positions"])] if layer["positions"] else []
-        if layer["supported"]:
-            counts = (f"{name} {count:,}" for name, count in layer["queries"].items() if count)
-            rows += [("Can be extracted", "yes"), ("Typical queries", "; ".join(counts))]
-        else:
-            rows.append(("Can be extracted", f"no: {layer['reason']}"))
-        terminal.show_facts(f"{layer['index']}: {layer['name']}", layer["supported"], rows)
+        terminal.show_facts("{index}: {name}".format(**layer), layer["supported"], _facts(layer))
     notes = (each.assumption for each in found.layers if isinstance(each, Layer))
     for assumption in dict.fromkeys(filter(None, notes)):
         terminal.tell(assumption)
     if averaged:
         terminal.tell(f"Moving averages, used only if named with --layer: {', '.join(averaged)}")
+    return 0
+
+
+def _facts(layer: dict[str, Any]) -> list[tuple[str, str]]:
+    """Returns a layer's description as labelled lines."""
+    shape = "width {width}, {heads} heads of size {head_size}, {dtype}, ".format(**layer)
+    shape += "with biases" if layer["biases"] else "no biases"
+    facts = [("Shape", shape), ("Layout", layer["layout"])] if layer["layout"] else []
+    if layer["positions"]:
+        facts.append(("Positions", layer["positions"]))
+    if not layer["supported"]:
+        return [*facts, ("Can be extracted", f"no: {layer['reason']}")]
+    counts = (f"{name} {count:,}" for name, count in layer["queries"].items() if count)
+    return [*facts, ("Can be extracted", "yes"), ("Typical queries", "; ".join(counts))]
 
 
 def _describe(index: int, layer: Layer | Unread) -> dict[str, Any]:
+    """Returns a layer's entry in the JSON output."""
     queries = None if layer.obstacle or isinstance(layer, Unread) else _queries(layer)
     reason = layer.obstacle or (None if queries and any(queries.values()) else _TOO_SMALL)
     return {
@@ -67,7 +71,9 @@ def _describe(index: int, layer: Layer | Unread) -> dict[str, Any]:
 
 
 def _queries(layer: Layer) -> dict[str, int | None]:
-    shape, bare = (layer.width, layer.heads, layer.head_size), layer.positions is None
+    """Returns the queries that each method would need, or None where it does not apply."""
+    shape = layer.width, layer.heads, layer.head_size
+    bare = layer.positions is None
     return {
         "unmixing": unmixing.typical_queries(*shape, layer.outputs, bool(layer.angles)),
         "by-value": by_value.typical_queries(*shape),

@@ -1,101 +1,80 @@
 """The journals that `extract --python` keeps in its output folder, unless told otherwise.
 
-Each run has a folder of its own under `journal/`, named by a checksum of its settings and a
-number. None is ever removed. A run goes on from an unfinished journal that recognises its function,
-and otherwise starts a new one.
+Each run has a folder `journal/CHECKSUM-NUMBER`, where the checksum covers all the options that
+shape an answer. None is ever removed. A run goes on from an unfinished journal that recognises its
+function, and otherwise starts a new one.
 """
 
-import dataclasses
+import contextlib
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
 
 import jax_extract as jx
-from jax_extract.cli import terminal
+from jax_extract.cli import conclusion, terminal
+from jax_extract.cli.job import Job
 from jax_extract.disk import files
 from jax_extract.engine.journal import NAME as ANSWERS
 
 FOLDER = "journal"
 
-_FINISHED = "finished"
-"""An empty file in a journal's folder, made once the result of a finished run has been saved."""
+_FINISHED = "finished"  # An empty file, made in a journal's folder once its verdict is saved.
 
+# These end a run before any verdict, as an interruption does, so its journal stays unfinished.
 _STOPPED_EARLY = (
     jx.Status.BUDGET_SPENT,
     jx.Status.LIMIT_EXCEEDED,
     jx.Status.NON_FINITE_ANSWER,
     jx.Status.WRONG_SHAPE,
 )
-"""These end a run before any verdict, as an interruption does, so its journal stays unfinished."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Journals:
-    """The journals of one function under one set of distortions, in the output folder `out`."""
+def extract_with_default_journal(job: Job, box: jx.Oracle, origin: conclusion.Origin) -> int:
+    """Extracts a function with the journal that suits it, and returns the exit status.
 
-    out: Path
-    checksum: str
-
-    @classmethod
-    def of(cls, out: str, settings: dict[str, Any]) -> Self:
-        """`settings` holds all that shapes an answer. Clean answers would pass for noisy ones."""
-        checksum = hashlib.sha256(files.to_json(settings).encode()).hexdigest()[:8]
-        return cls(files.absolute(out), checksum)
-
-    def behind_stopped_result(self) -> Path | None:
-        """Finds the unfinished journal that the result in the folder came from, if there is one."""
-        try:
-            name = jx.load(self.out).source.get("journal")
-        except (OSError, ValueError):
-            return None
-        return next((each for each in self._unfinished() if self.name_of(each) == name), None)
-
-    def run(
-        self, extract: Callable[[Path], jx.Result], before_another: Callable[[], object]
-    ) -> tuple[jx.Result, Path]:
-        """Calls `extract` with the journal that suits, and returns its result and that journal.
-
-        `before_another` is called before any journal but the one behind the folder's result is
-        used. It raises if that result must not be replaced.
-        """
-        own = self.behind_stopped_result()
-        for journal in sorted(self._unfinished(), key=lambda each: each != own):
-            if journal != own:
-                before_another()
-            try:
-                return extract(journal), journal
-            except ValueError as error:
-                # Only a journal's own refusals, of another function or of damage, start so.
-                if not str(error).startswith(str(journal / ANSWERS)):
-                    raise
-            terminal.tell(f"{journal} is kept, but not used: it does not match the function.")
-        before_another()
-        journal = self._folder(max(self._numbers(), default=0) + 1)
-        return extract(journal), journal
-
-    def name_of(self, journal: Path) -> str:
-        return journal.relative_to(self.out).as_posix()
-
-    def _folder(self, number: int) -> Path:
-        return self.out / FOLDER / f"{self.checksum}-{number}"
-
-    def _numbers(self) -> list[int]:
-        folders = (self.out / FOLDER).glob(f"{self.checksum}-*")
-        endings = (folder.name.partition("-")[2] for folder in folders)
-        return [int(ending) for ending in endings if ending.isdecimal()]
-
-    def _unfinished(self) -> list[Path]:
-        """The newest comes first."""
-        folders = map(self._folder, sorted(self._numbers(), reverse=True))
-        return [folder for folder in folders if not (folder / _FINISHED).exists()]
-
-
-def close(journal: Path, result: jx.Result) -> None:
-    """Marks the journal of a run that reached a verdict, so that `--force` asks afresh.
-
-    Under a budget any failure may be for want of queries, and a larger one should go on from there.
+    A result that stopped early needs no --force to be replaced by the run that continues it.
     """
-    stopped_early = result.status in _STOPPED_EARLY or result.settings["max_queries"] is not None
-    if result.ok or not stopped_early:
+    out = files.absolute(job.out)
+    unfinished, new = _journals(job, out / FOLDER)
+    stopped = _journal_of_result(out, among=unfinished)
+    unfinished.sort(key=lambda journal: journal != stopped)
+    for journal in [*unfinished, new]:
+        place = conclusion.claim(out, job.force or journal == stopped, out / FOLDER)
+        try:
+            result = job.run(box, journal)
+            break
+        except ValueError as error:
+            # Only a journal's own refusals, of another function or of damage, start so.
+            if journal == new or not str(error).startswith(str(journal / ANSWERS)):
+                raise
+            terminal.tell(f"{journal} is kept, but not used: it does not match the function.")
+
+    name = f"{FOLDER}/{journal.name}"
+    note = f"The answers are kept beside the result, in {name}. --journal can use them again."
+    origin = origin._replace(source=origin.source | {"journal": name, "notes": [note]})
+    status = conclusion.conclude(result, origin, place, job.json)
+    # Under a budget any failure may be for want of queries, and a larger one should go on.
+    stopped_early = result.status in _STOPPED_EARLY or job.max_queries is not None
+    if status != conclusion.NOT_SAVED and (result.ok or not stopped_early):
         (journal / _FINISHED).touch()
+    return status
+
+
+def _journals(job: Job, folder: Path) -> tuple[list[Path], Path]:
+    """Returns the job's unfinished journals, newest first, and the folder for a new one."""
+    settings = {name: getattr(job.source, name) for name in ("width", "outputs", "dtype")}
+    noise_seed = None if job.distortions.noise is None else job.seed
+    settings = {"name": job.source.python, **settings, **job.distortions.given, "seed": noise_seed}
+    prefix = hashlib.sha256(files.to_json(settings).encode()).hexdigest()[:8] + "-"
+    endings = (each.name.removeprefix(prefix) for each in folder.glob(f"{prefix}*"))
+    numbers = sorted((int(ending) for ending in endings if ending.isdecimal()), reverse=True)
+    earlier = (folder / f"{prefix}{number}" for number in numbers)
+    unfinished = [each for each in earlier if not (each / _FINISHED).exists()]
+    return unfinished, folder / f"{prefix}{max(numbers, default=0) + 1}"
+
+
+def _journal_of_result(out: Path, among: list[Path]) -> Path | None:
+    """Returns the journal from which the result in `out` came, if it is among these."""
+    with contextlib.suppress(OSError, ValueError):
+        journal = out / str(jx.load(out).source.get("journal"))
+        return journal if journal in among else None
+    return None

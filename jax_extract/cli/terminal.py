@@ -12,26 +12,30 @@ from jax_extract.results.summary import printable
 
 
 def tell(message: str) -> None:
-    """One line on stderr."""
+    """Prints one line on stderr."""
     print(printable(message), file=sys.stderr)
 
 
-def show_json(value: dict[str, Any]) -> None:
-    sys.stdout.write(files.to_json(value))
+def show_json(record: dict[str, Any]) -> None:
+    """Prints one JSON object on stdout."""
+    sys.stdout.write(files.to_json(record))
 
 
 def show_facts(
-    headline: str, good: bool, rows: list[tuple[str, str]], stderr: bool = False
+    headline: str, good: bool, facts: list[tuple[str, str]], record: dict[str, Any] | None = None
 ) -> None:
-    console = Console(stderr=stderr)
+    """Prints a headline and labelled facts. With a `record` for stdout, they go to stderr."""
+    console = Console(stderr=record is not None)
     console.print(Text(printable(headline), style="bold green" if good else "bold red"))
-    if not console.is_terminal:  # Logs and pipes get whole lines, which can be searched.
-        for label, text in rows:
+    if console.is_terminal:
+        table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+        table.add_column(style="bold", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, text in facts:
+            table.add_row(Text(label), Text(printable(text)))
+        console.print(table)
+    else:  # Logs and pipes get whole lines, which can be searched.
+        for label, text in facts:
             console.print(Text(f"  {label:<26} {printable(text)}"), soft_wrap=True)
-        return
-    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, text in rows:
-        table.add_row(Text(label), Text(printable(text)))
-    console.print(table)
+    if record is not None:
+        show_json(record)

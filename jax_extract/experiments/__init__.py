@@ -1,1 +1,1 @@
-"""Many trials at once, on targets whose weights the experimenter knows."""
+"""Many trials at once: sweeps over methods and defences, and jitted interpolation trials."""

@@ -14,7 +14,7 @@ _FLAX_BOOKKEEPING = ("parent", "name")
 
 
 def of_content(target: Target | StackTarget) -> str:
-    """Covers the module that runs, with its options, its arrays and its readout.
+    """Returns a checksum of the module that runs, with its options, arrays and readout.
 
     Shards, configs, adapters and assumptions all act through those. Paths and dates play no part.
     """
@@ -33,7 +33,7 @@ def of_content(target: Target | StackTarget) -> str:
 
 
 def of_weights(target: Target | StackTarget) -> str:
-    """Gives the checksum in the labels of earlier logs. It leaves out options such as ε."""
+    """Returns the checksum that sweeps of release 0.2.0 logged. It misses options such as ε."""
     arrays: tuple[Any, ...]
     if isinstance(target, StackTarget):
         first = target.layers[0]
@@ -48,7 +48,7 @@ def of_weights(target: Target | StackTarget) -> str:
 
 
 def _options(module: Any) -> Any:
-    """Lists the fields that differ from their defaults, so that a new field changes no checksum."""
+    """Returns the fields that differ from their defaults, so that a new one changes no checksum."""
     if not dataclasses.is_dataclass(module):
         return module
     return sorted(

@@ -16,32 +16,16 @@ from jax_extract.engine.domain import Domain
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.oracle import Oracle
 
-_SHORTEST = 2
-"""One token would not show the scores."""
-
-_LENGTHS = (_SHORTEST, 3, 7, 40, 200, limits.USUAL_LENGTH)
-"""Windows, chunks and position tables show only on sequences that are longer than they are."""
-
-_LONGEST = 8192
-"""A declared limit is asked too, up to this. A head's full table of scores then takes 0.5 GB."""
-
-_SIZE_STEP = 8
-"""Tokens this much smaller and larger than N(0, 1) are asked too, to show floors and clipping."""
-
-_REPEATS = 8
-"""Two runs then estimate a sequence's noise with 14 degrees of freedom."""
-
-_MAX_GAP = 7
-"""In standard errors. Student's t with 14 degrees of freedom is over this 6 times in a million."""
-
-_MAX_NOISE_SHIFT = 2.0
-"""The log ratio of two estimates of one noise has a deviation of 0.4. This is five times that."""
-
-_MAX_NOISE_VOTE = 1.5
-"""The most that one sequence adds to that ratio. Rounded answers may flicker in only one run."""
-
-_STABLE_DIGITS = 2 / 3
-"""The share of a dtype's digits that must agree. The rest vary with the machine and its threads."""
+# One token would not show the scores. Windows, chunks and tables of positions show only on
+# sequences that are longer than they are.
+_LENGTHS = (2, 3, 7, 40, 200, limits.USUAL_LENGTH)
+_LONGEST = 8192  # A declared limit is asked too, up to this. A head's scores then take 0.5 GB.
+_SIZE_STEP = 8  # Tokens this much smaller and larger are asked too, to show floors and clipping.
+_REPEATS = 8  # Two runs then estimate a sequence's noise with 14 degrees of freedom.
+_MAX_GAP = 7  # In standard errors. Student's t is then over this 6 times in a million.
+_MAX_LOG_RATIO = 2.0  # Of two estimates of one noise. Its deviation is 0.4, a fifth of this.
+_MAX_CONTRIBUTION = 1.5  # Of one sequence to that. Rounded answers may flicker in only one run.
+_STABLE_DIGITS = 2 / 3  # The share of a dtype's digits that do not vary with machine and threads.
 
 
 class Answers(TypedDict):
@@ -52,12 +36,12 @@ class Answers(TypedDict):
     floor: float
 
 
+# The answers by a description of their sequence. None means that there was no usable answer.
 Fingerprint: TypeAlias = dict[str, Answers | None]
-"""The answers by a description of their sequence. None means that there was no usable answer."""
 
 
 def take(oracle: Oracle) -> Fingerprint:
-    """Asks the fixed sequences, within the oracle's limits on length and on tokens."""
+    """Returns the answers to the fixed sequences, within the oracle's limits."""
     domain = Domain.of(oracle)
     size = 1.0
     while size > domain.room:
@@ -89,18 +73,18 @@ def agree(first: Fingerprint, second: Fingerprint) -> bool:
     answered = [(a, b) for a, b in pairs if a and b]
     if not all(_same_mean(a, b) for a, b in answered):
         return False
-    shift = sum(_noise_shift(a, b) for a, b in answered)
-    return abs(shift) <= _MAX_NOISE_SHIFT * math.sqrt(len(answered))
+    log_ratio = sum(_log_noise_ratio(a, b) for a, b in answered)
+    return abs(log_ratio) <= _MAX_LOG_RATIO * math.sqrt(len(answered))
 
 
 def _sequence(length: int, width: int, size: float) -> np.ndarray:
-    """A batch of one sequence, in which each token has entries of RMS `size`."""
+    """Returns a batch of one sequence, in which each token has entries of RMS `size`."""
     X = np.random.default_rng([length, width]).standard_normal((1, length, width))
     return size * X / np.sqrt(np.mean(X**2, axis=2, keepdims=True))
 
 
 def _ask(oracle: Oracle, X: np.ndarray, mildest: np.ndarray) -> np.ndarray | None:
-    """Gives the answers [repeats, outputs] to one sequence, or None if it has no usable ones.
+    """Returns the answers [repeats, outputs] to one sequence, or None if it has no usable ones.
 
     A function states a limit by raising twice. If it raises on the `mildest` sequence in between,
     it is broken, and that exception propagates.
@@ -119,7 +103,8 @@ def _ask(oracle: Oracle, X: np.ndarray, mildest: np.ndarray) -> np.ndarray | Non
 
 
 def _summarised(answers: np.ndarray, typical: float, dtype: str) -> Answers:
-    """An answer that is small by cancellation has the rounding errors of a `typical` one."""
+    """Returns the repeats' statistics. An answer that is small by cancellation still has the
+    rounding errors of a `typical` one."""
     epsilon = float(ml_dtypes.finfo(dtype).eps)
     if np.array_equal(answers, answers.astype(np.float32)):  # The function computes in float32.
         epsilon = max(epsilon, float(np.finfo(np.float32).eps))
@@ -138,8 +123,8 @@ def _same_mean(a: Answers, b: Answers) -> bool:
     return bool(gap <= _MAX_GAP * standard_error + max(a["floor"], b["floor"]))
 
 
-def _noise_shift(a: Answers, b: Answers) -> float:
-    """The log of the ratio of two deviations, in which the last bits do not count as noise."""
+def _log_noise_ratio(a: Answers, b: Answers) -> float:
+    """Returns the log of the ratio of two deviations, not counting the last bits as noise."""
     floor = max(a["floor"], b["floor"], np.finfo(float).tiny)
-    shift = math.log(max(a["deviation"], floor)) - math.log(max(b["deviation"], floor))
-    return float(np.clip(shift, -_MAX_NOISE_VOTE, _MAX_NOISE_VOTE))
+    log_ratio = math.log(max(a["deviation"], floor)) - math.log(max(b["deviation"], floor))
+    return float(np.clip(log_ratio, -_MAX_CONTRIBUTION, _MAX_CONTRIBUTION))

@@ -1,234 +1,111 @@
-"""A sweep's trials.csv, as we write it and as spreadsheets and Windows save it again.
+"""A sweep's log. Its state is in trials.sqlite, and trials.csv is a copy for people to read.
 
-Rows are only ever appended, in the file's own encoding, separator and order of columns, so that
-a user's notes and columns survive.
+The database has a row for each trial, and a record of what each target's label stands for. A
+trials.csv is read only once, in a folder that has no database. One that differs from our copy has
+been edited or saved by someone else, so it is kept under another name.
 """
 
 import contextlib
-import csv
 import dataclasses
-import io
-import math
+import itertools
+import json
 import os
-import re
-from collections.abc import Callable, Iterator
+import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from jax_extract.common.status import Status
 from jax_extract.disk import files
-from jax_extract.experiments.settings import DTYPES, METHODS, OPTIONAL, REAL_SETTINGS, SETTINGS
+from jax_extract.experiments import progress, trials_csv
+from jax_extract.experiments.settings import COLUMNS, Row, Trial
 
-FIGURES = ("ok", "status", "error_estimate", "residual", "queries", "check_queries", "seconds")
-COLUMNS = (*SETTINGS, "error", *FIGURES)
-_REQUIRED = tuple(name for name in COLUMNS if name not in OPTIONAL)
-
-_CUT_SHORT = "# cut short"
-"""Ends a line that stopped in the middle of a row. It is kept, since it may be a user's."""
-
-_LINES_ABOVE_THE_HEADER = 20
+DATABASE = "trials.sqlite"
+_OLD_TARGETS = ".sweep-targets.json"  # Where release 0.3.0 kept the records of its targets.
+_ADD_ROW = f"INSERT INTO trials VALUES ({', '.join(f':{name}' for name in COLUMNS)})"
+_RECORD_TARGET = "INSERT OR REPLACE INTO targets VALUES (?, ?)"
 
 
-def _number(cell: str) -> float:
-    if "_" in cell or not (number := float(cell.replace(",", "."))) >= 0:
-        raise ValueError
-    return number
-
-
-def _whole(cell: str) -> int:
-    # 1,000 and 1.000 are a thousand or one, depending on the country.
-    if re.search(r"[.,]\d{3}$", cell) or not _number(cell).is_integer():
-        raise ValueError
-    return int(_number(cell))
-
-
-def _finite(cell: str) -> float:
-    return _number(cell) if _number(cell) < math.inf else _whole(cell)
-
-
-def _method(cell: str) -> str:
-    return {name: name for name in METHODS}[cell.lower()]
-
-
-def _precision(cell: str) -> str:
-    return cell.lower() if cell.lower() in DTYPES else str(_whole(cell))
-
-
-def _or_blank(read: Callable[[str], Any], blank: Any = None) -> Callable[[str], Any]:
-    return lambda cell: read(cell) if cell else blank
-
-
-def _or_unknown(read: Callable[[str], float]) -> Callable[[str], float]:
-    """For figures that only the summary uses. One that a spreadsheet garbled stops no sweep."""
-
-    def lenient(cell: str) -> float:
-        with contextlib.suppress(ValueError):
-            return read(cell)
-        return math.nan
-
-    return lenient
-
-
-_READERS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(("width", "heads", "seed"), _whole),
-    "method": _method,
-    "precision": _precision,
-    "noise": _finite,
-    "error": _number,
-    "status": lambda cell: Status(cell.lower()),
-    "target": _or_blank(str, OPTIONAL["target"]),
-    "absolute_noise": _or_blank(_finite, 0.0),
-    **dict.fromkeys(("round_digits", "round_decimals", "max_queries"), _or_blank(_whole)),
-    **dict.fromkeys(("max_token_norm", "tolerance"), _or_blank(_finite)),
-    **dict.fromkeys(("queries", "check_queries"), _or_unknown(_whole)),
-    "error_estimate": _or_unknown(_number),
-}
-"""The columns that are read back. `ok` is not among them: spreadsheets translate it."""
-
-_OF_A_FUNCTION = {"heads": _or_blank(_whole), "error": _or_blank(_number, math.nan)}
-"""A user's function has no weights to tell these."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Log:
-    """`rows` are the trials that the file held when it was opened; the rest is its dialect."""
+    """An open log.
 
-    path: Path
-    rows: list[dict[str, Any]]
-    columns: tuple[str, ...] = COLUMNS
-    encoding: str = "utf-8"
-    separator: str = ","
-    newline: str = "\n"
-    decimal_mark: str = "."
+    Attributes:
+        rows: The trials so far, in the order in which they ran.
+        labels: The targets that had rows when the log was opened.
+        targets: By label, a function's fingerprint or a checkpoint's checksum, where recorded.
+    """
 
-    @property
-    def ours(self) -> tuple[str, ...]:
-        """In a log of release 0.1.0, a column with the name of a later setting is the user's."""
-        return COLUMNS if set(COLUMNS) <= set(self.columns) else _REQUIRED
+    def __init__(self, database: sqlite3.Connection, copy: Path) -> None:
+        self._database = database
+        self._copy = copy
+        stored = database.execute(f"SELECT {', '.join(COLUMNS)} FROM trials ORDER BY rowid")
+        self.rows = [Row(**dict(zip(COLUMNS, values, strict=True))) for values in stored]
+        self.labels = list(dict.fromkeys(row.target for row in self.rows))
+        records = database.execute("SELECT label, record FROM targets ORDER BY rowid")
+        self.targets = {label: json.loads(record) for label, record in records}
 
-    def require_columns(self, settings: dict[str, Any]) -> None:
-        for name, default in OPTIONAL.items():
-            if settings[name] != default and name not in self.ours:
-                raise ValueError(
-                    f"{self.path} has no column of ours for {name}; give another --out, or add "
-                    f"empty columns named {', '.join(OPTIONAL)}"
-                    + (". Its noise is that of --relative-noise" * (name == "absolute_noise"))
-                )
+    def add(self, row: Row) -> None:
+        """Keeps a trial's row."""
+        self._database.execute(_ADD_ROW, dataclasses.asdict(row))
+        self.rows.append(row)
+        with self._copy.open("ab") as file:
+            file.write(trials_csv.lines([row]))
 
-    def append(self, row: dict[str, Any]) -> None:
-        def cell(name: str) -> Any:
-            value = row[name] if name in self.ours else None
-            if not isinstance(value, float):
-                return value
-            return (f"{value:.6e}" if name == "seconds" else str(value)).replace(
-                ".", self.decimal_mark
+    def record_target(self, label: str, record: Any) -> None:
+        """Keeps what a label stands for."""
+        self._database.execute(_RECORD_TARGET, (label, json.dumps(record)))
+
+    def write_copy(self) -> None:
+        """Brings trials.csv up to date. A log of that name with other content is kept aside."""
+        wanted = trials_csv.HEADER + trials_csv.lines(self.rows)
+        present = files.read_bytes(self._copy) if os.path.lexists(self._copy) else b""
+        if present == wanted:
+            return
+        if present:
+            trials_csv.find_header(self._copy)  # Any other file is refused, and stays as it is.
+            names = (self._copy.with_stem(f"trials-kept-{number}") for number in itertools.count(1))
+            kept = self._copy.rename(next(name for name in names if not os.path.lexists(name)))
+            progress.tell(
+                f"{self._copy} was edited, saved again or cut short, so it is kept as {kept.name} "
+                f"and written afresh. Edits count only in a folder that has no {DATABASE}."
             )
-
-        line = io.StringIO()
-        writer = csv.writer(line, delimiter=self.separator, lineterminator=self.newline)
-        writer.writerow(map(cell, self.columns))
-        self.write(line.getvalue())
-
-    def write(self, text: str) -> None:
-        with self.path.open("ab") as file:
-            file.write(text.encode(self.encoding))
-            file.flush()
-            os.fsync(file.fileno())
+        self._copy.write_bytes(wanted)
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other sweeps away from a log."""
+def open_log(folder: Path, trials: list[Trial]) -> Iterator[Log]:
+    """Opens or starts the log in a folder, and keeps other sweeps from it meanwhile.
+
+    `trials` are those that the command asks for, which help to read a trials.csv.
+    """
+    path = folder / DATABASE
+    copy = folder / "trials.csv"
+    folder.mkdir(parents=True, exist_ok=True)
+    if os.path.lexists(path):
+        files.require_regular(path)
     try:
-        with files.lock_beside(path):
-            yield
-    except filelock.Timeout:
-        raise ValueError(f"another sweep is writing {path}") from None
+        with contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Holds the next lock until closed.
+            database.execute("BEGIN EXCLUSIVE")
+            if not database.execute("SELECT * FROM sqlite_master").fetchall():
+                _create(database, copy, trials)
+            database.execute("COMMIT")  # From here on, each statement is committed as it runs.
+            log = Log(database, copy)
+            log.write_copy()
+            yield log
+            log.write_copy()  # Someone may have saved over it while the trials ran.
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            raise ValueError(f"another sweep, or another program, is using {path}") from None
+        raise OSError(f"cannot use {path}: {error}. Without it, trials.csv is read") from error
 
 
-def resume(path: Path) -> Log:
-    """Open a log, or start one. A last line with no ending gets one, and is never removed."""
-    data = files.read_bytes(path) if os.path.lexists(path) else b""
-    if not data:
-        log = Log(path, [])
-        log.write(",".join(COLUMNS) + "\n")
-        return log
-    encoding = files.encoding_of(data)
-    lines = io.StringIO(data.decode(encoding, errors="replace"), newline="").readlines()
-    top, log = _find_header(path, lines, encoding)
-    table = _cells(log, lines, top + 1)
-    unended = not lines[-1].endswith(("\r", "\n"))
-    torn = unended and len(table) > 0 and _is_torn(log, table[-1][1])
-    table = table[: len(table) - torn]
-    rows = [_read_row(log, *numbered) for numbered in table if _is_trial(log, numbered[1])]
-    commas = any(re.fullmatch(r"\d+,\d+.*", cell) for _, cells in table for cell in cells)
-    if encoding.startswith("utf-16") and len(data) % 2:
-        os.truncate(path, len(data) + 1)  # Adds a zero byte, to complete half a character.
-    if unended:
-        log.write(f" {_CUT_SHORT}" * torn + log.newline)
-    return dataclasses.replace(log, rows=rows, decimal_mark="," if commas else ".")
-
-
-def _find_header(path: Path, lines: list[str], encoding: str) -> tuple[int, Log]:
-    for index, line in enumerate(lines[:_LINES_ABOVE_THE_HEADER]):
-        text = line.removeprefix("\ufeff").rstrip("\r\n")
-        for separator in ",;\t|":
-            columns = tuple(name.strip().strip('"').lower() for name in text.split(separator))
-            if all(columns.count(name) == 1 for name in _REQUIRED):
-                newline = line[len(line.rstrip("\r\n")) :] or "\n"
-                return index, Log(path, [], columns, encoding, separator, newline)
-    raise ValueError(
-        f"{path} is not a sweep's log: it has no header with {', '.join(_REQUIRED)}; move it away"
-    )
-
-
-def _cells(log: Log, lines: list[str], start: int) -> list[tuple[int, list[str]]]:
-    """The rows from line `start` on, each with its number as an editor shows it."""
-    reader = csv.reader(lines[start:], delimiter=log.separator, skipinitialspace=True, strict=True)
-    try:
-        return [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise ValueError(f"{log.path}, row {start + reader.line_num}: {error}") from None
-
-
-def _is_trial(log: Log, cells: list[str]) -> bool:
-    """Passes over blank rows, comments, rows cut short, and those with only a user's columns."""
-    if any(cell.endswith(_CUT_SHORT) for cell in cells):
-        return False
-    filled = (cell for name, cell in zip(log.columns, cells, strict=False) if name in log.ours)
-    return any(filled) and not cells[0].startswith("#")
-
-
-def _is_torn(log: Log, cells: list[str]) -> bool:
-    """Whether a line with no ending reads as the start of a trial's row, and lacks some cells."""
-    if len(cells) >= len(log.columns) or not _is_trial(log, cells):
-        return False
-    last = dict(zip(log.columns, cells, strict=False))
-    try:
-        for name in list(last)[: max(len(last) - 1, 1)]:
-            (_READERS | _OF_A_FUNCTION).get(name, str)(last[name])
-    except (ValueError, KeyError):
-        return False
-    return True
-
-
-def _read_row(log: Log, number: int, cells: list[str]) -> dict[str, Any]:
-    where, remedy = f"{log.path}, row {number}", "mend the row, or delete it to run it again"
-    if len(cells) < len(log.columns) or any(cells[len(log.columns) :]):
-        raise ValueError(f"{where} has {len(cells)} cells, not {len(log.columns)}; {remedy}")
-    named = dict.fromkeys(COLUMNS, "")
-    named |= {n: cell for n, cell in zip(log.columns, cells, strict=False) if n in log.ours}
-    # A spreadsheet saves a small number as it shows it, to three digits.
-    rounded = (name for name in REAL_SETTINGS if re.fullmatch(r"\d[.,]\d\dE-\d+", named[name]))
-    row: dict[str, Any] = {"rounded": tuple(rounded)}
-    for name, read in (
-        _READERS if named["heads"] or not named["target"] else _READERS | _OF_A_FUNCTION
-    ).items():
-        try:
-            row[name] = read(named[name])
-        except (ValueError, KeyError):
-            found = repr(named[name][:40]) if named[name] else "blank"
-            raise ValueError(f"{where}: {name} cannot be {found}; {remedy}") from None
-    return row
+def _create(database: sqlite3.Connection, copy: Path, trials: list[Trial]) -> None:
+    """Makes the tables, and fills them from any log that the folder already has."""
+    database.execute(f"CREATE TABLE trials ({', '.join(COLUMNS)})")
+    database.execute("CREATE TABLE targets (label PRIMARY KEY, record)")
+    if os.path.lexists(copy) and files.require_regular(copy):
+        database.executemany(_ADD_ROW, map(dataclasses.asdict, trials_csv.read(copy, trials)))
+    if copy.with_name(_OLD_TARGETS).exists():
+        old = files.read_json(copy.with_name(_OLD_TARGETS))
+        for label, record in (old.get("checkpoints", {}) | old.get("functions", {})).items():
+            database.execute(_RECORD_TARGET, (label, json.dumps(record)))

@@ -1,4 +1,4 @@
-"""The plots of a sweep: one setting across, and a line for each mix of the others."""
+"""The plots of a sweep: one setting across, and a line for each combination of the others."""
 
 import collections
 import math
@@ -7,108 +7,93 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jax_extract.experiments.cells import AXES, CONFIDENCE, Cell, Interval, rank, shown, varied
+from jax_extract.experiments.combinations import CONFIDENCE, Combination, sort_key, varied
+from jax_extract.experiments.tables import heading, shown
 
-_MEANINGS = {"noise": "relative noise", "max_token_norm": "token cap", "max_queries": "budget"}
-_MEANINGS |= {"round_digits": "significant digits", "round_decimals": "decimals"}
+# The figures of a `Combination` that can be plotted, each with its label and its range.
+_FIGURES = {
+    "share": ("share recovered", 0.0, 1.0),
+    "error": ("median error, capped at 1", 1e-300, 1.0),
+    "error_estimate": ("median estimated error, capped at 1", 1e-300, 1.0),
+    "queries": ("median queries, with checks", 1.0, math.inf),
+}
 _UNCONFIRMED = "hollow: with unconfirmed trials, which may well have been recovered"
-_MARKERS = "os^Dv<>"
-"""Seven, against ten colours, so that seventy lines all differ."""
-
+_SYMBOLS = "os^Dv<>"  # Seven, against Matplotlib's ten colors, so that seventy lines all differ.
 _DASHES = ("-", "--", ":", "-.")
-
-_LARGEST_SHIFT, _MOST_SPREAD = 0.08, 0.6
-"""Lines are drawn a little to either side, so that none hides another. In gaps between ticks."""
-
-_INCHES, _INCHES_A_LEGEND_ROW = (6.5, 3.8), 0.19
-_LEVEL_LABELS = 60
-"""Characters that fit side by side under the axis."""
+_LINE_SPACING = 0.08  # Lines lie this far apart, in gaps between ticks, so that none is hidden,
+_LINE_SPREAD = 0.6  # unless they would then spread over more than this.
+_TICK_CHARACTERS = 60  # So many fit side by side under the axis,
+_LEGEND_CHARACTERS = 90  # and so many in a row of the legend.
 
 
-def draw(cells: list[Cell], across: str | None = None) -> dict[str, Figure]:
-    """`across` is by default the setting with most values, and a method or target only at need."""
-    values = {n: sorted({c.settings[n] for c in cells}, key=lambda v: rank(n, v)) for n in AXES}
-    numeric = [name for name in reversed(varied(cells)) if name not in ("method", "target")]
-    across = across or max(numeric or ["method", "target"], key=lambda name: len(values[name]))
-    others = [name for name in varied(cells) if name != across]
-    lines = collections.defaultdict(list)
-    for cell in cells:
-        label = ", ".join(_named(name, cell.settings[name]) for name in others)
-        lines[label].append((values[across].index(cell.settings[across]), cell))
+def draw(found: list[Combination], across: str | None = None) -> dict[str, Figure]:
+    """Returns the plots by their file names.
 
-    measured = not all(math.isnan(cell.error.value) for cell in cells)
-    plotted = {
-        "success": ("share", "share recovered"),
-        "error": ("error", "median error, capped at 1")
-        if measured
-        else ("error_estimate", "median estimated error, capped at 1"),
-        "queries": ("queries", "median queries, with checks"),
-    }
+    `across` is by default the numeric setting with most values, and else the method or the target.
+    """
+
+    def values(name: str) -> list[object]:
+        return sorted({each.settings[name] for each in found}, key=lambda v: sort_key(name, v))
+
+    numeric = [name for name in reversed(varied(found)) if name not in ("method", "target")]
+    across = across or max(numeric or ["method", "target"], key=lambda name: len(values(name)))
+    ticks = values(across)
+    others = [name for name in varied(found) if name != across]
+    lines: dict[str, dict[int, Combination]] = collections.defaultdict(dict)
+    for each in found:
+        label = ", ".join(_in_words(name, each.settings[name]) for name in others)
+        lines[label][ticks.index(each.settings[across])] = each
+
+    measured = not all(math.isnan(each.error.value) for each in found)
+    error = "error" if measured else "error_estimate"
     figures = {}
-    for name, (field, meaning) in plotted.items():
-        figure = figures[name] = Figure(layout="constrained")
-        axes = figure.add_subplot(xlabel=_meaning(across), ylabel=meaning)
-        for index, (label, points) in enumerate(lines.items()):
-            places = np.array([place for place, _ in points]) + _shift(index, len(lines))
-            _line(axes, places, [getattr(cell, field) for _, cell in points], name, index, label)
-            if name == "success":
-                _unconfirmed(axes, places, [cell for _, cell in points], index)
-        labels = list(lines)
-        if name == "success" and any(cell.unconfirmed for cell in cells):
-            axes.plot([], [], "o", color="0.3", markerfacecolor="white", label=_UNCONFIRMED)
-            labels.append(_UNCONFIRMED)
-        _finish(figure, axes, name, list(map(shown, values[across])), labels)
+    for name, plotted in {"success": "share", "error": error, "queries": "queries"}.items():
+        figures[name] = Figure(layout="constrained")
+        axes = figures[name].add_subplot(xlabel=heading(across), ylabel=_FIGURES[plotted][0])
+        _draw_lines(axes, lines, plotted)
+        _lay_out(figures[name], axes, list(map(shown, ticks)))
     return figures
 
 
-def _meaning(name: str) -> str:
-    return _MEANINGS.get(name, name.replace("_", " "))
-
-
-def _named(name: str, value: object) -> str:
-    bare = isinstance(value, str) and not value.isdecimal()
-    return str(value) if bare else f"{_meaning(name)} {shown(value)}"
-
-
-def _shift(index: int, count: int) -> float:
-    return (index - (count - 1) / 2) * min(_LARGEST_SHIFT, _MOST_SPREAD / count)
-
-
-def _line(
-    axes: Axes, places: np.ndarray, points: list[Interval], name: str, index: int, label: str
-) -> None:
-    bounds = {"error": (1e-300, 1.0), "queries": (1.0, math.inf)}.get(name, (0.0, 1.0))
-    value, low, high = np.clip(points, *bounds).T
-    colour, marker = f"C{index % 10}", _MARKERS[index % len(_MARKERS)]
-    axes.vlines(places, low, high, color=colour, lw=1, alpha=0.6)
-    dashes = _DASHES[index % len(_DASHES)]
-    axes.plot(places, value, dashes, marker=marker, color=colour, ms=5, lw=1.2, label=label)
-
-
-def _unconfirmed(axes: Axes, places: np.ndarray, cells: list[Cell], index: int) -> None:
-    """Draws a band from the share recovered up to a hollow marker, at the share that may be."""
-    colour = f"C{index % 10}"
-    marker = _MARKERS[index % len(_MARKERS)]
-    for place, cell in zip(places, cells, strict=True):
-        if cell.unconfirmed:
-            top = cell.possible_share.value
-            axes.vlines(place, cell.share.value, top, color=colour, lw=7, alpha=0.25)
-            axes.plot(place, top, marker, color=colour, markerfacecolor="white", ms=7)
-
-
-def _finish(figure: Figure, axes: Axes, name: str, ticks: list[str], labels: list[str]) -> None:
-    if name == "success":
+def _draw_lines(axes: Axes, lines: dict[str, dict[int, Combination]], plotted: str) -> None:
+    """Draws one figure of each line's combinations, which are given by the index of their tick."""
+    spacing = min(_LINE_SPACING, _LINE_SPREAD / len(lines))
+    for index, (label, points) in enumerate(lines.items()):
+        x = np.array(list(points)) + spacing * (index - (len(lines) - 1) / 2)
+        intervals = [getattr(each, plotted) for each in points.values()]
+        y, low, high = np.clip(intervals, *_FIGURES[plotted][1:]).T
+        color = f"C{index % 10}"
+        symbol = _SYMBOLS[index % len(_SYMBOLS)]
+        axes.vlines(x, low, high, color=color, lw=1, alpha=0.6)
+        axes.plot(x, y, symbol + _DASHES[index % len(_DASHES)], c=color, ms=5, lw=1.2, label=label)
+        for place, each in zip(x, points.values(), strict=True):
+            if plotted == "share" and each.unconfirmed:  # A band, up to the share that may be.
+                top = (each.recovered + each.unconfirmed) / each.trials
+                axes.vlines(place, each.share.value, top, color=color, lw=7, alpha=0.25)
+                axes.plot(place, top, symbol, c=color, mfc="white", ms=7)
+    if plotted == "share":
         axes.set_ylim(-0.04, 1.04)
+        if any(each.unconfirmed for points in lines.values() for each in points.values()):
+            axes.plot([], [], "o", c="0.3", mfc="white", label=_UNCONFIRMED)
     elif any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
         axes.set_yscale("log")
-    upright = len(ticks) * (max(map(len, ticks)) + 1) > _LEVEL_LABELS
-    axes.set_xticks(range(len(ticks)), ticks, rotation=90 * upright)
+
+
+def _lay_out(figure: Figure, axes: Axes, ticks: list[str]) -> None:
+    """Adds the ticks and the legend, and makes room for them."""
+    upright = len(ticks) * (max(map(len, ticks)) + 1) > _TICK_CHARACTERS
+    axes.set_xticks(range(len(ticks)), ticks, rotation=90 if upright else 0)
     axes.set_xlim(-0.5, len(ticks) - 0.5)
     axes.grid(axis="y", color="0.9")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"bars: {CONFIDENCE:.0%} confidence", loc="right", fontsize=8, color="0.4")
-    columns = max(1, min(len(labels), 90 // (max(map(len, labels)) + 8)))
-    rows = math.ceil(len(labels) / columns) if labels != [""] else 0
-    figure.set_size_inches(_INCHES[0], _INCHES[1] + _INCHES_A_LEGEND_ROW * rows)
-    if rows:
+    _, labels = axes.get_legend_handles_labels()
+    columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels), default=0) + 8))
+    figure.set_size_inches(6.5, 3.8 + 0.19 * math.ceil(len(labels) / columns))
+    if labels:
         figure.legend(loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
+
+
+def _in_words(name: str, value: object) -> str:
+    is_word = isinstance(value, str) and not value.isdecimal()
+    return str(value) if is_word else f"{heading(name)} {shown(value)}"

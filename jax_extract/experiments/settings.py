@@ -1,30 +1,38 @@
-"""One trial of a sweep: its target, its method, its defences and its budget."""
+"""One trial of a sweep: its settings, and its row in the log."""
 
 import dataclasses
-from typing import Any
 
 from jax_extract.common import limits
-from jax_extract.experiments.targets import RANDOM, Subject
+from jax_extract.common.status import Status
 from jax_extract.recovery.choice import IN_FLOATS
 
 METHODS = tuple(sorted(["auto", "interpolation", *IN_FLOATS]))
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
+_LARGEST = 2**63 - 1  # The most that SQLite holds.
+# The least and the most of each field that is a whole number.
+WHOLE_NUMBERS = {
+    "width": (1, limits.MAX_WIDTH),
+    "heads": (1, limits.MAX_HEADS),
+    "round_digits": (1, limits.MAX_DIGITS),
+    "round_decimals": (0, limits.MAX_DIGITS),
+    **dict.fromkeys(("seed", "max_queries", "queries", "check_queries"), (0, _LARGEST)),
+}
+# The value that turns off each setting that is a real number.
+REAL_SETTINGS = {"noise": 0, "absolute_noise": 0, "max_token_norm": None, "tolerance": None}
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """`precision` is a dtype, or digits. `heads` is None if they are not known.
-
-    `noise` is relative to each answer. Noise is off at 0, and any other limit at None.
-    """
+    """One extraction. Noise is off at 0, and any other limit at None."""
 
     width: int
-    heads: int | None
+    heads: int | None  # None if they are not known.
     method: str
-    precision: str
-    noise: float
+    precision: str  # A dtype, or a number of digits.
+    noise: float  # Relative to each answer.
     seed: int
-    target: Subject = RANDOM
+    target: str = "random"  # The target's label.
     absolute_noise: float = 0.0
     round_digits: int | None = None
     round_decimals: int | None = None
@@ -36,44 +44,35 @@ class Trial:
         if self.method not in METHODS:
             raise ValueError(f"a method is one of {', '.join(METHODS)}, not {self.method!r}")
         if self.digits is not None:
-            object.__setattr__(self, "precision", str(self.digits))
+            limits.whole_number("digits", self.digits, most=limits.MAX_DIGITS)
         elif self.precision not in DTYPES:
-            raise ValueError(
-                f"a precision is {', '.join(DTYPES)} or digits, not {self.precision!r}"
-            )
-        for name, (least, most) in _WHOLE.items():
-            if getattr(self, name) is not None:
-                limits.whole_number(name, getattr(self, name), least, most)
-        for name, off in _REAL.items():
-            if getattr(self, name) != off:
-                limits.positive_number(name, getattr(self, name))
+            raise ValueError(f"a precision is {', '.join(DTYPES)} or digits: {self.precision!r}")
+        for name, value in vars(self).items():
+            if name in WHOLE_NUMBERS and value is not None:
+                limits.whole_number(name, value, *WHOLE_NUMBERS[name])
+            if name in REAL_SETTINGS and value != REAL_SETTINGS[name]:
+                limits.positive_number(name, value)
 
     @property
     def digits(self) -> int | None:
+        """mpmath's precision, or None for floating point."""
         return int(self.precision) if self.precision.isdecimal() else None
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """As the log has them."""
-        return vars(self) | {"target": self.target.label}
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row(Trial):
+    """A trial with its outcome. Apart from `error`, these are attributes of its `Result`."""
 
-_WHOLE: dict[str, tuple[int, int | None]] = {
-    "width": (1, limits.MAX_WIDTH),
-    "heads": (1, limits.MAX_HEADS),
-    "digits": (1, limits.MAX_DIGITS),
-    "round_digits": (1, limits.MAX_DIGITS),
-    "round_decimals": (0, limits.MAX_DIGITS),
-    "max_queries": (0, None),
-}
-_REAL = {"noise": 0, "absolute_noise": 0, "max_token_norm": None, "tolerance": None}
+    error: float | None = None  # Against the true weights, if they are known.
+    ok: bool
+    status: Status
+    error_estimate: float
+    residual: float
+    queries: int
+    check_queries: int
+    seconds: float
+
 
 SETTINGS = tuple(field.name for field in dataclasses.fields(Trial))
-REAL_SETTINGS = tuple(_REAL)
-
-OPTIONAL = {
-    field.name: field.default
-    for field in dataclasses.fields(Trial)
-    if field.default is not dataclasses.MISSING
-} | {"target": RANDOM.label}
-"""With their defaults. A log of release 0.1.0 has no columns for them."""
+AXES = tuple(name for name in SETTINGS if name != "seed")
+COLUMNS = tuple(field.name for field in dataclasses.fields(Row))

@@ -1,166 +1,183 @@
-"""What a sweep extracts: random layers, a checkpoint's, or a user's function."""
+"""What a sweep extracts: random layers, part of a checkpoint, or a user's function.
 
+Each row of the log has its target's label, and trials under that label are not run again. So a
+label must change when the target does. It ends with a checksum: of a checkpoint's content, or of a
+function's answers to a few fixed sequences.
+"""
+
+import abc
 import dataclasses
-import functools
+import hashlib
+import math
 import re
-from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jax_extract.checkpoints.running.stacks import StackTarget
 from jax_extract.checkpoints.running.target import Target
-from jax_extract.common import limits, memory
-from jax_extract.engine.blackbox import (
-    BlackBox,
-    Interface,
-    float_type,
-    from_batched,
-    from_jax,
-    from_mpmath,
-)
-from jax_extract.experiments import checksums
+from jax_extract.common import memory
+from jax_extract.disk import files
+from jax_extract.engine import blackbox
+from jax_extract.engine.blackbox import BlackBox
+from jax_extract.experiments import checksums, fingerprints, progress
+from jax_extract.experiments.log import Log
+from jax_extract.experiments.settings import Trial
 from jax_extract.model.attention import Attention
+from jax_extract.oracle import Oracle
 from jax_extract_models import PaperAttention
 
-CHECKSUM_LENGTH = 8
-"""The hex digits in a label. Two targets share them by chance once in four billion times."""
-
-_COPIES = 3
-"""A target's weights are held as drawn, in their dtype, and on the device."""
+_CHECKSUM_DIGITS = 8  # Two targets share so many hex digits by chance once in four billion times.
+_COPIES = 3  # Random weights are held as drawn, in their dtype, and on the device.
 
 
-class Shape(Protocol):
-    """What a target needs to know of a trial."""
+@dataclasses.dataclass(kw_only=True)
+class SweepTarget(abc.ABC):
+    """The black boxes of a sweep's trials."""
 
-    @property
-    def width(self) -> int: ...
-    @property
-    def heads(self) -> int | None: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def digits(self) -> int | None: ...
-    @property
-    def seed(self) -> int: ...
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Subject:
-    """Attributes:
-    label: Tells its rows in a log from those of any other target.
-    build: The black box of a trial, and the truth if that is known.
-    exact: Whether it can run in mpmath.
-    whole: Whether it is a block or a model, of which only the heads are wanted.
-    affine: Whether it has biases, or None if only queries may tell.
-    kind: How a resumed sweep knows it: by its label, its content or its answers.
-    name: The start of its label, which says where it came from and not what it computes.
-    earlier_label: Gives the label that a checkpoint has in the logs of earlier releases.
-    """
-
-    label: str
-    build: Callable[[Shape], tuple[BlackBox, Any]]
+    name: str = "random"  # Where it came from. Its label starts with this.
+    widths: Sequence[int]
+    heads: Sequence[int | None] = (None,)
     outputs: int | None = None
-    exact: bool = False
-    whole: bool = False
-    affine: bool | None = None
-    kind: Literal["random", "checkpoint", "function"] = "random"
-    name: str = ""
-    earlier_label: Callable[[], str] = str
+    is_whole: bool = False  # Whether it is a block or a model, of which only the heads are wanted.
+    runs_in_mpmath: bool = False
+    accepts: dict[str, Any]  # Limits such as `max_length`, as attributes of an `Oracle`.
+
+    def __post_init__(self) -> None:
+        blackbox.Interface(1, "float64", outputs=self.outputs, **self.accepts)  # Refuses bad ones.
+        # Of these limits, only the length changes what can be recovered.
+        longest = self.accepts.get("max_length")
+        self.label_ending = f" up to {longest} tokens" if longest else ""
+
+    def oracle(self, trial: Trial) -> tuple[Oracle, Any]:
+        """Returns a trial's black box within its limits, and the true model if that is known."""
+        box, truth = self.build(trial)
+        return Oracle.of(box, max_token_norm=trial.max_token_norm, **self.accepts), truth
+
+    @abc.abstractmethod
+    def build(self, trial: Trial) -> tuple[BlackBox, Any]:
+        """Returns the same as `oracle`, with no limits."""
+
+    @abc.abstractmethod
+    def label(self, trials: list[Trial], log: Log) -> str:
+        """Returns the label that this target has in a log, or a new one."""
+
+    def _new_label(self, ending: str, log: Log) -> str:
+        """Returns a label for new rows, with a notice if the log has rows of the same name."""
+        name = _plain(self.name)
+        if name + ending not in log.labels and any(each.startswith(name) for each in log.labels):
+            progress.tell(f"{name} does not match its rows in the log, so it gets new ones.")
+        return name + ending
 
 
-def random_layers(outputs: int | None = None) -> Subject:
-    """With N(0, 1) weights, drawn afresh for each seed."""
-    if outputs is not None:
-        limits.whole_number("outputs", outputs, most=limits.MAX_WIDTH)
+class RandomLayers(SweepTarget):
+    """Layers with N(0, 1) weights, drawn afresh for each seed."""
 
-    def build(trial: Shape) -> tuple[BlackBox, Attention]:
-        width, heads, dtype = trial.width, trial.heads or 1, trial.precision
-        if shortage := memory.shortage(_COPIES * 8 * heads * width * (width + (outputs or 1))):
+    def label(self, trials: list[Trial], log: Log) -> str:
+        return (f"random {self.outputs} outputs" if self.outputs else "random") + self.label_ending
+
+    def build(self, trial: Trial) -> tuple[BlackBox, Attention]:
+        width = trial.width
+        heads = trial.heads or 1
+        if shortage := memory.shortage(_COPIES * 8 * heads * width * (width + (self.outputs or 1))):
             raise ValueError(f"a target of width {width} with {heads} heads {shortage}")
         rng = np.random.default_rng([trial.seed, width, heads])
-        shapes = {"W": (width, width), "v": (width, outputs) if outputs else (width,)}
-        kind = float_type("float64" if trial.digits else dtype)
-        params = {n: rng.standard_normal((heads, *s)).astype(kind) for n, s in shapes.items()}
-        truth = Attention(*(array.astype(np.float64) for array in params.values()))
+        dtype = blackbox.float_type("float64" if trial.digits else trial.precision)
+        W = rng.standard_normal((heads, width, width)).astype(dtype)
+        v = rng.standard_normal((heads, width, self.outputs or 1)).astype(dtype)
+        params: dict[str, Any] = {"W": W, "v": v if self.outputs else v[..., 0]}
+        truth = Attention(**params)
         if trial.digits:
             twin = PaperAttention(heads).twin({"params": params})
-            return from_mpmath(twin, width, trial.digits, None), truth
-        return from_jax(_forward, params, width, dtype, outputs), truth
-
-    label = f"random {outputs} outputs" if outputs else "random"
-    return Subject(label, build, outputs, exact=outputs is None, affine=False)
+            return blackbox.from_mpmath(twin, width, trial.digits, None), truth
+        return blackbox.from_jax(_paper_attention, params, width, dtype, self.outputs), truth
 
 
-def of_checkpoint(name: str, target: Target | StackTarget) -> Subject:
-    """Its label ends with a checksum, so that other content of the same name gets its own rows."""
-    whole = isinstance(target, StackTarget)
-    outputs: int | None
-    if isinstance(target, StackTarget):
-        scope, outputs = target.scope, target.layers[0].width
-    else:
-        scope = "normed" if target.norm else "attention"
-        outputs = target.layer.outputs if target.readout is None else None
-    name = _plain(f"{name}:{target.name}")
+def _paper_attention(params: dict[str, Any], X: Any) -> Any:
+    def one_output(v: Any) -> Any:
+        return PaperAttention(len(v)).apply({"params": params | {"v": v}}, X)
 
-    def label(checksum: str) -> str:
-        return f"{name} {scope} {'vector' if outputs else 'scalar'} {checksum[:CHECKSUM_LENGTH]}"
-
-    @functools.lru_cache(maxsize=1)
-    def at(precision: str, digits: Any) -> tuple[BlackBox, Any]:
-        return target.black_box(precision, digits), target.truth(digits)
-
-    return Subject(
-        label(checksums.of_content(target)),
-        lambda trial: at(trial.precision, trial.digits),
-        outputs,
-        exact=not whole,
-        whole=whole,
-        kind="checkpoint",
-        name=name,
-        earlier_label=lambda: label(checksums.of_weights(target)),
-    )
+    v = params["v"]
+    return one_output(v) if v.ndim == 2 else jax.vmap(one_output, in_axes=2)(v)
 
 
-def of_function(
-    name: str, function: Callable[[np.ndarray], Any], outputs: int | None, whole: bool
-) -> Subject:
-    def build(trial: Shape) -> tuple[BlackBox, None]:
-        return from_batched(function, trial.width, trial.precision, outputs), None
+@dataclasses.dataclass(kw_only=True)
+class CheckpointPart(SweepTarget):
+    """A layer, a block or the whole of a checkpoint. It is known by its content, under any name."""
 
-    label = _plain(f"{name}{' whole' * whole}")
-    return Subject(label, build, outputs, whole=whole, kind="function", name=label)
+    part: Target | StackTarget
+    scope: str
+
+    @classmethod
+    def of(cls, part: Target | StackTarget, file_name: str, **fields: Any) -> Self:
+        """Makes one whose shape is that of `part`."""
+        if isinstance(part, StackTarget):
+            layers = part.layers
+            fields |= {"outputs": layers[0].width, "is_whole": True}
+        else:
+            layers = [part.layer]
+            outputs = part.layer.outputs if part.readout is None else None
+            fields |= {"outputs": outputs, "runs_in_mpmath": True}
+        fields |= {"widths": [layers[0].width], "heads": [sum(each.heads for each in layers)]}
+        return cls(name=f"{file_name}:{part.name}", part=part, **fields)
+
+    def build(self, trial: Trial) -> tuple[BlackBox, Any]:
+        digits: Any = trial.digits
+        return self.part.black_box(trial.precision, digits), self.part.truth(digits)
+
+    def label(self, trials: list[Trial], log: Log) -> str:
+        def after_name(checksum: str) -> str:
+            answer = "vector" if self.outputs else "scalar"
+            return f" {self.scope} {answer} {checksum[:_CHECKSUM_DIGITS]}{self.label_ending}"
+
+        content = after_name(checksums.of_content(self.part))
+        for label in log.labels:
+            if label.endswith(content) or log.targets.get(label) == content:
+                return label
+        # Older logs have a checksum of the weights alone. The first content to resume such a label
+        # is recorded for it, so that a later change of its config shows.
+        weights = after_name(checksums.of_weights(self.part))
+        for label in log.labels:
+            if label.endswith(weights) and label not in log.targets:
+                log.record_target(label, content)
+                return label
+        return self._new_label(content, log)
 
 
-def limited(subject: Subject, **given: int | None) -> Subject:
-    """With `max_length` and the like. Only that one changes what can be recovered."""
-    accepts: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    Interface(1, "float64", **accepts)  # Refuses a bad one now, and not at the first trial.
+@dataclasses.dataclass(kw_only=True)
+class UserFunction(SweepTarget):
+    """A function from NumPy batches to answers. It is known by its name and its fingerprint."""
 
-    def build(trial: Shape) -> tuple[BlackBox, Any]:
-        box, truth = subject.build(trial)
-        return dataclasses.replace(box, **accepts), truth
+    ask: Callable[[np.ndarray], Any]
 
-    longest = f" up to {accepts['max_length']} tokens" if "max_length" in accepts else ""
-    return dataclasses.replace(
-        subject,
-        label=subject.label + longest,
-        build=build,
-        earlier_label=lambda: subject.earlier_label() + longest,
-    )
+    def build(self, trial: Trial) -> tuple[BlackBox, None]:
+        return blackbox.from_batched(self.ask, trial.width, trial.precision, self.outputs), None
+
+    def label(self, trials: list[Trial], log: Log) -> str:
+        ending = (" whole" if self.is_whole else "") + self.label_ending
+        plain = _plain(self.name) + ending
+        found = self._fingerprint(trials)
+        recorded = [each for each in log.targets if plain in (each, each.rpartition(" ")[0])]
+        same = [each for each in recorded if fingerprints.agree(log.targets[each], found)]
+        checksum = hashlib.sha256(files.to_json(found).encode()).hexdigest()[:_CHECKSUM_DIGITS]
+        # Older logs know a function by its name alone. The first to resume one is recorded for it.
+        if plain in log.labels and not recorded:
+            progress.tell(f"The rows of {plain} are reused. If it has changed, give a new --out.")
+            same = [plain]
+        label = same[0] if same else self._new_label(f"{ending} {checksum}", log)
+        log.record_target(label, found | log.targets.get(label, {}))
+        return label
+
+    def _fingerprint(self, trials: list[Trial]) -> fingerprints.Fingerprint:
+        """Asks at each width and precision, within the loosest cap on tokens that a trial has."""
+        by_cap = sorted(trials, key=lambda trial: trial.max_token_norm or math.inf)
+        loosest = {(trial.width, trial.precision): trial for trial in by_cap}
+        parts = (fingerprints.take(self.oracle(trial)[0]) for trial in loosest.values())
+        return {sequence: answers for part in parts for sequence, answers in part.items()}
 
 
 def _plain(label: str) -> str:
-    """With nothing that a spreadsheet would quote, evaluate or fail to encode."""
+    """Escapes whatever a spreadsheet would quote, take for a formula or fail to encode."""
     return re.sub(r"[^\w./: ]", lambda c: f"%{ord(c[0]):x}", label, flags=re.ASCII).strip()
-
-
-def _forward(params: dict[str, Any], X: Any) -> Any:
-    def one(v: Any) -> Any:
-        return PaperAttention(len(v)).apply({"params": params | {"v": v}}, X)
-
-    return one(params["v"]) if params["v"].ndim == 2 else jax.vmap(one, 2)(params["v"])
-
-
-RANDOM = random_layers()

@@ -14,14 +14,16 @@ from checkpoints.writers import written
 from jax_extract.cli import conclusion, every_layer
 from support import cli, cli_json, contents
 
+ALL = ("--layer", "all", "--max-length", 8)
+
 
 @pytest.fixture
 def model():
-    return written("bert", np.random.default_rng(0), (3, 6, 2, 2, 3))
+    return written("bert", np.random.default_rng(0), (3, 2, 1, 1, 2))
 
 
 def test_an_interrupted_run_resumes_and_keeps_its_results(model, tmp_path, monkeypatch):
-    command = "extract", model.save(tmp_path / "M"), "--layer", "all", "--out", tmp_path / "R"
+    command = "extract", model.save(tmp_path / "M"), *ALL, "--out", tmp_path / "R"
     calls, extract = [], jx.extract
 
     def stopping(*arguments, **options):
@@ -99,11 +101,6 @@ def a_layer_fewer(folder):
 NO_QUERIES = ("--layer", "ALL", "--scope", "normed", "--max-queries", 0)
 
 
-@pytest.fixture
-def no_reports(monkeypatch):
-    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "")
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -115,7 +112,7 @@ def no_reports(monkeypatch):
         a_layer_fewer,
     ],
 )
-def test_results_of_other_content_are_not_reused(change, tmp_path, no_reports):
+def test_results_of_other_content_are_not_reused(change, tmp_path):
     command = "extract", save_shards(llama(0), tmp_path / "M"), *NO_QUERIES, "--out", tmp_path / "R"
     assert cli(*command).exit_code == 1
     before = contents(tmp_path / "R")
@@ -125,7 +122,7 @@ def test_results_of_other_content_are_not_reused(change, tmp_path, no_reports):
     assert "other options or weights" in outcome.stderr
 
 
-def test_a_copy_with_a_harmless_edit_resumes(tmp_path, monkeypatch, no_reports):
+def test_a_copy_with_a_harmless_edit_resumes(tmp_path, monkeypatch):
     index = save_shards(llama(0), tmp_path / "M")
     first = cli_json("extract", index, *NO_QUERIES, "--out", tmp_path / "R", status=1)
     copy = shutil.copytree(tmp_path / "M", tmp_path / "copy", copy_function=shutil.copy)
@@ -137,12 +134,14 @@ def test_a_copy_with_a_harmless_edit_resumes(tmp_path, monkeypatch, no_reports):
 @pytest.fixture
 def small(tmp_path):
     model = written("bert", np.random.default_rng(0), (2, 2, 1, 1, 2))
-    return "extract", model.save(tmp_path / "M"), "--layer", "all", "--out", tmp_path / "R"
+    return "extract", model.save(tmp_path / "M"), *ALL, "--out", tmp_path / "R"
 
 
 def without_checksums(folder):
     """Turns a folder into what was written when a checkpoint was known by its path and date."""
     summary = json.loads((folder / "summary.json").read_text())
+    for name in ("noise", "noise_kind", "relative_noise", "round_digits", "round_bits"):
+        del summary["settings"][name]
     summary["settings"] |= {"readout": "all", "checkpoint": "M", "modified": 1.0, "assume": {}}
     (folder / "summary.json").write_text(json.dumps(summary))
     for path in folder.glob("*/result.json"):
@@ -151,7 +150,7 @@ def without_checksums(folder):
         path.write_text(json.dumps(record))
 
 
-def test_results_with_no_checksum_are_compared_with_the_weights(small, tmp_path, no_reports):
+def test_results_with_no_checksum_are_compared_with_the_weights(small, tmp_path):
     first = cli_json(*small)
     without_checksums(tmp_path / "R")
     assert len(every_layer.results_in(tmp_path / "R")) == 2
@@ -168,7 +167,7 @@ def test_results_with_no_checksum_are_compared_with_the_weights(small, tmp_path,
     ],
 )
 def test_unconfirmed_layers_are_an_outcome_of_their_own(
-    statuses, exit_status, headline, small, tmp_path, monkeypatch, no_reports
+    statuses, exit_status, headline, small, tmp_path, monkeypatch
 ):
     verdicts = map(jx.Status, statuses)
     judged = conclusion.judged
@@ -183,20 +182,21 @@ def test_unconfirmed_layers_are_an_outcome_of_their_own(
     assert len(every_layer.results_in(tmp_path / "R", unconfirmed=True)) == recovered + 1
 
 
-def test_a_layer_that_the_check_refused_counts_if_it_is_right(small, monkeypatch, no_reports):
-    extract = jx.extract
-
-    def doubting(*arguments, **options):
-        result = extract(*arguments, **options)
-        return dataclasses.replace(result, status=jx.Status.INSUFFICIENT_PRECISION)
-
-    monkeypatch.setattr(jx, "extract", doubting, raising=False)
+def test_a_layer_that_the_check_refused_counts_if_it_is_right(small, ends_as):
+    ends_as("insufficient_precision", "insufficient_precision")
     assert [row["status"] for row in cli_json(*small)["layers"]] == ["recovered"] * 2
 
 
+def test_export_takes_the_recovered_layers_into_a_copy(small, tmp_path):
+    cli_json(*small)
+    command = "export", tmp_path / "R", "--out", tmp_path / "E"
+    assert "give --into" in cli(*command).stderr
+    assert cli(*command, "--into", tmp_path / "M").stdout.count("Replaced") == 2
+
+
 def test_a_refused_layer_is_counted_and_stops_no_other(model, tmp_path):
-    model.arrays[model.prefixes[1] + "self.distance_embedding.weight"] = np.ones((5, 3))
-    command = "extract", model.save(tmp_path / "M"), "--layer", "all", "--out", tmp_path / "R"
+    model.arrays[model.prefixes[1] + "self.distance_embedding.weight"] = np.ones((5, 2))
+    command = "extract", model.save(tmp_path / "M"), *ALL, "--out", tmp_path / "R"
     statuses = [row["status"] for row in cli_json(*command, status=1)["layers"]]
     assert statuses == ["recovered", "refused", "recovered"]
     assert "Recovered 2 of 3 layers" in cli(*command).stdout
@@ -206,7 +206,7 @@ def test_a_refused_layer_is_counted_and_stops_no_other(model, tmp_path):
     ("options", "words"), [(["model"], "leave --layer out"), (["normed"], "come after")]
 )
 def test_a_scope_that_does_not_suit_leaves_no_folder(options, words, model, tmp_path):
-    command = "extract", model.save(tmp_path / "M"), "--layer", "all", "--out", tmp_path / "R"
+    command = "extract", model.save(tmp_path / "M"), *ALL, "--out", tmp_path / "R"
     outcome = cli(*command, "--scope", *options)
     assert (outcome.exit_code, words in outcome.stderr) == (2, True), outcome.stderr
     assert not (tmp_path / "R").exists()

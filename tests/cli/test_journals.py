@@ -1,7 +1,5 @@
 """`extract --python` keeps a journal by default, and the same command resumes from it."""
 
-import dataclasses
-
 import pytest
 
 import jax_extract as jx
@@ -50,7 +48,7 @@ class Service:
 @pytest.fixture
 def service(tmp_path, monkeypatch):
     service = Service(tmp_path / "R")
-    monkeypatch.setattr("jax_extract.cli.extract.load_function", lambda name: service)
+    monkeypatch.setattr("jax_extract.cli.function.load", lambda name: service)
     return service
 
 
@@ -77,23 +75,14 @@ def test_a_spent_budget_goes_on_once_it_is_raised(force, service):
     assert service.replayed(*force) == answered > 0
 
 
-@pytest.fixture
-def unconfirmed_once(monkeypatch):
-    extract = jx.extract
-
-    def doubting(*arguments, **options):
-        monkeypatch.setattr(jx, "extract", extract)
-        return dataclasses.replace(extract(*arguments, **options), status=jx.Status.UNCONFIRMED)
-
-    monkeypatch.setattr(jx, "extract", doubting, raising=False)
-
-
-def test_any_failure_under_a_budget_goes_on(service, unconfirmed_once):
+def test_any_failure_under_a_budget_goes_on(service, ends_as):
+    ends_as("unconfirmed")
     cli_json(*service.command("--max-queries", 100_000), status=3)
     assert service.replayed() > 200
 
 
-def test_after_a_verdict_the_answers_are_used_again_only_on_request(service, unconfirmed_once):
+def test_after_a_verdict_the_answers_are_used_again_only_on_request(service, ends_as):
+    ends_as("unconfirmed")
     journal = service.out / cli_json(*service.command(), status=3)["source"]["journal"]
     assert "--force" in cli(*service.command()).stderr
     assert service.replayed("--force") == 0

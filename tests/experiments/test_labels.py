@@ -1,17 +1,19 @@
 """A resumed sweep knows a checkpoint by its content, and a function by its answers."""
 
 import csv
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import serialization
 
 import jax_extract as jx
 from benchmarks.targets import gaussian
 from checkpoints.writers import written
-from jax_extract.experiments import fingerprints, folder
+from jax_extract.experiments import fingerprints
 from support import Counted, cli, numpy_box
 
 RELEASED = """\
@@ -32,15 +34,12 @@ FUNCTION = ("--python", "box.py:ask", "--width", 2)
 
 
 @pytest.fixture
-def labels(tmp_path, monkeypatch):
+def labels(swept, no_plots, tmp_path, monkeypatch):
     """Runs a sweep whose trials ask no query, and gives the label of each row in its log."""
-    monkeypatch.setattr(folder.plots, "draw", lambda *_: {})
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, seeds=1):
-        outcome = cli("sweep", "--out", "S", *arguments, "--max-queries", 0, "--seeds", seeds)
-        assert outcome.exit_code == 0, outcome.output
-        rows = csv.DictReader(Path("S/trials.csv").read_text().splitlines())
+        rows = swept(*arguments, "--max-queries", 0, "--seeds", seeds)
         return [row["target"] for row in rows]
 
     return run
@@ -58,14 +57,6 @@ def released(tmp_path):
     (tmp_path / "S").mkdir()
     (tmp_path / "S" / "trials.csv").write_text(RELEASED)
     return [row["target"] for row in csv.DictReader(RELEASED.splitlines())]
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    def use(function):
-        monkeypatch.setattr("jax_extract.cli.sweep.load_function", lambda name: function)
-
-    return use
 
 
 def edit_config(checkpoint, **options):
@@ -91,6 +82,13 @@ def test_so_does_a_scale(checkpoint, labels):
     assert len(set(labels(checkpoint, "--assume", "scale=1"))) == 2
 
 
+def test_so_do_other_weights_at_the_same_path(checkpoint, weights, labels):
+    assert len(labels(checkpoint)) == len(labels(checkpoint)) == 1
+    weights["key"]["kernel"] = 2 * weights["key"]["kernel"]
+    checkpoint.write_bytes(serialization.msgpack_serialize({"params": {"attn": weights}}))
+    assert len(set(labels(checkpoint))) == 2
+
+
 def test_a_copy_under_another_name_extends_the_same_rows(llama, labels):
     (label,) = labels(llama, "--max-length", 9)
     copy = shutil.copytree(llama, llama.with_name("copy"))
@@ -113,11 +111,14 @@ def test_a_released_log_of_one_number_resumes_with_the_random_readout(released, 
     assert all(label in Path("S/summary.md").read_text() for label in released)
 
 
-def test_released_rows_of_a_function_stay_and_are_not_reused(released, labels, serve):
+def test_released_rows_of_a_function_serve_only_the_first_to_resume_them(released, labels, serve):
     serve(BOX)
+    outcome = cli("sweep", "--out", "S", *FUNCTION, "--max-queries", 0, "--seeds", 1)
+    assert "If it has changed" in outcome.stderr
+    assert labels(*FUNCTION) == released
+    serve(rounded(BOX))
     *before, added = labels(*FUNCTION)
     assert (before, added in released) == (released, False)
-    assert len(Path("S/summary.csv").read_text().splitlines()) == 1 + 4
 
 
 def noisy(function, size, seed, relative=False):
@@ -156,7 +157,7 @@ def test_a_changed_function_gets_its_own_rows_and_the_first_keeps_its(labels, se
 def test_a_log_that_was_moved_alone_resumes_for_a_steady_function(labels, serve):
     serve(BOX)
     first = labels(*FUNCTION)
-    Path("S/.sweep-targets.json").unlink()
+    Path("S/trials.sqlite").unlink()
     assert labels(*FUNCTION) == first
 
 
@@ -168,11 +169,10 @@ def test_the_fixed_queries_keep_to_the_limits(labels, serve):
     assert len(counted.lengths) < 100
 
 
-def test_a_broken_function_stops_the_sweep_with_no_record(serve, tmp_path):
+def test_a_broken_function_stops_the_sweep(serve, tmp_path):
     serve(up_to(0))
     outcome = cli("sweep", "--out", tmp_path, *FUNCTION)
     assert (outcome.exit_code, "too long" in outcome.stderr) == (2, True)
-    assert not (tmp_path / ".sweep-targets.json").exists()
 
 
 def agree(first, second):
@@ -197,6 +197,14 @@ def test_answers_tell_a_change(other):
     assert not agree(BOX, other)
 
 
+def test_a_declared_length_beyond_the_usual_is_asked_too():
+    oracles = (
+        jx.Oracle.from_batched(function, width=2, max_length=2000)
+        for function in (BOX, lambda X: BOX(X[:, -1500:]))
+    )
+    assert not fingerprints.agree(*map(fingerprints.take, oracles))
+
+
 def test_answers_tell_a_change_under_noise_and_a_change_of_the_noise():
     assert not agree(noisy(BOX, 1e-3, 0), noisy(lambda X: 1.01 * BOX(X), 1e-3, 1))
     assert not agree(noisy(BOX, 1e-3, 0), noisy(BOX, 4e-3, 1))
@@ -215,4 +223,5 @@ def test_answers_tell_a_change_under_noise_and_a_change_of_the_noise():
     ids=["noise", "relative", "flicker", "last bits", "last bits of float32", "limit"],
 )
 def test_noise_and_last_bits_are_no_change(make):
-    assert all(agree(make(seed), make(seed + 1)) for seed in range(0, 40, 2))
+    taken = [fingerprints.take(jx.Oracle.from_batched(make(seed), width=2)) for seed in range(7)]
+    assert all(itertools.starmap(fingerprints.agree, itertools.combinations(taken, 2)))

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from jax_extract.common.status import Status
-from jax_extract.experiments import cells, plots
-from jax_extract.experiments.cells import Interval
-from jax_extract.experiments.settings import Trial
+from jax_extract.experiments import plots, tables
+from jax_extract.experiments.combinations import Interval, gather
+from jax_extract.experiments.settings import Row
 
 
 def row(seed=0, error=1e-9, status=Status.RECOVERED, method="isolation", noise=0.0, **settings):
-    figures = {"error": error, "error_estimate": 1e-8, "queries": 90, "check_queries": 10}
-    trial = Trial(3, 2, method, "float64", noise, seed, **settings)
-    return trial.settings | figures | {"status": status}
+    figures = {"error_estimate": 1e-8, "residual": 0, "queries": 90, "check_queries": 10}
+    outcome = {"error": error, "ok": status is Status.RECOVERED, "status": status, "seconds": 1}
+    return Row(3, 2, method, "float64", noise, seed, **settings, **figures, **outcome)
 
 
 @pytest.mark.parametrize(("hits", "trials"), [(0, 10), (3, 10), (50, 50)])
@@ -42,47 +42,60 @@ def test_five_trials_give_no_interval_and_failures_count_as_infinite():
 
 def test_a_claim_that_the_truth_refutes_is_no_success():
     failed = row(2, math.inf, Status.BUDGET_SPENT)
-    (cell,) = cells.gather([row(0), row(0), row(1, error=0.3), failed])
-    assert (cell.trials, cell.recovered, cell.wrong, cell.queries.value) == (3, 1, 1, 100)
-    assert "1 budget_spent; 1 wrong_model" in cells.as_markdown([cell])
+    (combination,) = gather([row(0), row(0), row(1, error=0.3), failed])
+    assert (
+        combination.trials,
+        combination.recovered,
+        combination.wrong,
+        combination.queries.value,
+    ) == (3, 1, 1, 100)
+    assert "1 wrong_model; 1 budget_spent" in tables.as_markdown([combination])
 
 
 @pytest.mark.parametrize(
     ("status", "error", "tolerance", "counts"),
     [
-        (Status.INSUFFICIENT_PRECISION, 2.9e-3, None, (1, 0, 0, {})),
-        (Status.INSUFFICIENT_PRECISION, 2.9e-3, 1e-3, (0, 0, 0, {"insufficient_precision": 1})),
-        (Status.UNCONFIRMED, 2.9e-3, None, (1, 0, 0, {})),
-        (Status.UNCONFIRMED, 0.3, None, (0, 0, 1, {})),
-        (Status.UNCONFIRMED, math.nan, None, (0, 1, 0, {})),
-        (Status.WRONG_MODEL, 0.3, None, (0, 0, 1, {})),
-        (Status.RECOVERED, math.nan, None, (1, 0, 0, {})),
+        (Status.INSUFFICIENT_PRECISION, 2.9e-3, None, (1, 0, 0, "")),
+        (Status.INSUFFICIENT_PRECISION, 2.9e-3, 1e-3, (0, 0, 0, "1 insufficient_precision")),
+        (Status.UNCONFIRMED, 2.9e-3, None, (1, 0, 0, "")),
+        (Status.UNCONFIRMED, 0.3, None, (0, 0, 1, "1 wrong_model")),
+        (Status.UNCONFIRMED, None, None, (0, 1, 0, "")),
+        (Status.WRONG_MODEL, 0.3, None, (0, 0, 1, "1 wrong_model")),
+        (Status.WRONG_MODEL, 0.01, None, (0, 0, 1, "1 wrong_model")),  # A spreadsheet rounded it.
+        (Status.RECOVERED, None, None, (1, 0, 0, "")),
     ],
 )
 def test_a_known_error_decides_the_outcome(status, error, tolerance, counts):
-    (cell,) = cells.gather([row(status=status, error=error, tolerance=tolerance)])
-    assert (cell.recovered, cell.unconfirmed, cell.wrong, cell.failures) == counts
+    (combination,) = gather([row(status=status, error=error, tolerance=tolerance)])
+    assert (
+        combination.recovered,
+        combination.unconfirmed,
+        combination.wrong,
+        combination.failures,
+    ) == counts
 
 
 def test_unconfirmed_trials_stand_apart_in_tables_and_in_the_plot():
     statuses = (Status.RECOVERED, Status.UNCONFIRMED, Status.UNCONFIRMED, Status.BUDGET_SPENT)
-    found = cells.gather([row(seed, math.nan, status) for seed, status in enumerate(statuses)])
-    assert "| recovered | unconfirmed |" in cells.as_markdown(found)
-    assert "| 1/4 | 2/4 |" in cells.as_markdown(found)
-    (record,) = csv.DictReader(cells.as_csv(found).splitlines())
+    found = gather([row(seed, None, status) for seed, status in enumerate(statuses)])
+    assert "| recovered | unconfirmed |" in tables.as_markdown(found)
+    assert "| 1/4 | 2/4 |" in tables.as_markdown(found)
+    (record,) = csv.DictReader(tables.as_csv(found).splitlines())
     assert (record["unconfirmed"], record["failures"]) == ("2", "1 budget_spent")
-    figure = plots.draw(found)["success"]
+    figures = plots.draw(found)
+    assert "estimated error" in figures["error"].axes[0].get_ylabel()
+    figure = figures["success"]
     assert [y for line in figure.axes[0].lines for y in line.get_ydata()] == [0.25, 0.75]
     assert "unconfirmed" in figure.legends[0].get_texts()[-1].get_text()
 
 
 def test_rounding_to_whole_numbers_is_named_as_a_shared_setting():
-    assert "round_decimals 0" in cells.as_markdown(cells.gather([row(round_decimals=0)]))
+    assert "round_decimals 0" in tables.as_markdown(gather([row(round_decimals=0)]))
 
 
 def test_the_axis_is_filled_and_equal_lines_lie_apart():
     grid = itertools.product(("auto", "isolation", "unmixing"), (0.0, 1e-12, 1e-3, 1e-2))
-    found = cells.gather([row(method=method, noise=noise) for method, noise in grid])
+    found = gather([row(method=method, noise=noise) for method, noise in grid])
     for figure in plots.draw(found).values():
         (axes,) = figure.axes
         assert [t.get_text() for t in axes.get_xticklabels()] == ["0", "1e-12", "0.001", "0.01"]
@@ -93,7 +106,7 @@ def test_the_axis_is_filled_and_equal_lines_lie_apart():
 
 def test_a_limit_that_is_off_comes_last_and_the_axis_can_be_chosen():
     grid = itertools.product((None, 1000, 20), (None, 4))
-    found = cells.gather([row(max_queries=most, round_digits=digits) for most, digits in grid])
+    found = gather([row(max_queries=most, round_digits=digits) for most, digits in grid])
     for across, ticks in ((None, ["20", "1,000", "none"]), ("round_digits", ["4", "none"])):
         (axes,) = plots.draw(found, across)["success"].axes
         assert [tick.get_text() for tick in axes.get_xticklabels()] == ticks

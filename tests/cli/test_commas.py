@@ -6,7 +6,6 @@ import pytest
 
 import jax_extract as jx
 from jax_extract.checkpoints.files.assumptions import Assumptions, from_flags
-from jax_extract.experiments import folder
 from support import cli, cli_json
 
 SMALL = {"--width": 2, "--heads": 1, "--method": "auto", "--max-queries": 0, "--seeds": 1}
@@ -15,7 +14,7 @@ SMALL = {"--width": 2, "--heads": 1, "--method": "auto", "--max-queries": 0, "--
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     """Runs a sweep that asks no query, and gives its outcome and the rows of its log."""
-    monkeypatch.setattr(folder, "write", lambda *arguments: [])
+    monkeypatch.setattr("jax_extract.experiments.folder.write", lambda *arguments: [])
 
     def run(*options):
         others = [word for pair in SMALL.items() if pair[0] not in options for word in pair]

@@ -4,17 +4,20 @@ A comma may separate the values of a list, group thousands, or stand for a decim
 can be read in two of those ways is refused, with a spelling of each that cannot be misread.
 """
 
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import typer
 
 _LEADING_ZERO = re.compile(r"0\d")
 _THOUSANDS = re.compile(r"(?<![\w.+-])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 _DECIMAL_COMMA = re.compile(r"(?<![\w.+-])(\d+),(\d+)")
+# Nobody writes a space inside a number, so a comma beside one can only separate values.
 _LIST_SEPARATOR = re.compile(r"\s+,\s*|,\s+")
-"""Nobody writes a space inside a number, so a comma beside one can only separate values."""
 
 
 def words(text: str) -> list[str]:
@@ -22,71 +25,38 @@ def words(text: str) -> list[str]:
     return list(dict.fromkeys(part.strip().lower() for part in text.split(",")))
 
 
-def numbers(
-    option: str,
-    text: str,
-    kind: Callable[[str], Any],
-    *,
-    named: dict[str, Any] | None = None,
-    most: float = math.inf,
-) -> list[Any]:
+def numbers(option: str, text: str, kind: type, most: float = math.inf, **named: Any) -> list[Any]:
     """Reads a list of numbers, each of which comes back only once.
 
     Args:
         option: The flag, for messages.
         text: What was typed after it.
         kind: `int` or `float`.
-        named: Words that the list may hold too, such as `none`, with their values.
         most: The option's largest value. `64,128` is no single number if 64128 is over this.
+        named: Words that the list may hold too, such as `none`, with their values.
 
     >>> numbers("--width", "64,128", int, most=4096)
     [64, 128]
     """
-    named = named or {}
-    require_one_reading(option, text, kind, most)
+    if advice := _advice_if_ambiguous(text, kind, most):
+        raise ValueError(f"{option} {text} could be misread; write {advice}")
     try:
         values = [named[word] if word in named else kind(word) for word in words(text)]
     except ValueError:
-        allowed = "whole numbers" if kind is int else "numbers"
-        if named:
-            allowed = f"{', '.join(named)} or {allowed},"
-        raise ValueError(
-            f"{option} takes {allowed} with commas between them, not {text!r}"
-        ) from None
+        allowed = " or ".join([*named, "whole numbers" if kind is int else "numbers"])
+        raise ValueError(f"{option} takes {allowed}, between commas, not {text!r}") from None
     return list(dict.fromkeys(values))
 
 
-def require_one_reading(
-    option: str, text: str, kind: Callable[[str], Any], most: float = math.inf
-) -> None:
-    """Refuses a list in which a comma may be part of a number."""
-    parts = [part.strip() for part in text.split(",")]
-    runs = _LIST_SEPARATOR.split(text.strip())
-    # A value such as the 001 of 0,001 belongs to no list.
-    is_list = len(parts) == 1 or not any(map(_LEADING_ZERO.match, parts))
-    readings = []
-    if any(_may_group_thousands(run, most) for run in runs):
-        readings.append(f"{_without_thousands(text)} if the comma groups thousands")
-    if kind is float and "." not in text and any(map(_may_hold_a_decimal_comma, runs)):
-        readings.append(f"{_with_points(text)} if it is a decimal comma")
-    if is_list and not readings:
-        return
-    if is_list:
-        readings.append(f'"{", ".join(parts)}", with the quotes, for separate values')
-    advice = ", or ".join(readings) or "each number with no comma in it and no leading zero"
-    raise ValueError(f"{option} {text} could be misread; write {advice}")
-
-
-def require_no_comma(option: str, text: str, kind: Callable[[str], Any]) -> None:
-    """Refuses a comma in an option that takes one number, and shows what may have been meant."""
-    if "," not in text:
-        return
-    spellings = [_without_thousands(text)]
-    if kind is float:
-        spellings.append(_with_points(text))
-    meant = " or ".join(spelling for spelling in spellings if "," not in spelling)
+def one_number(text: Any, kind: type) -> Any:
+    """Reads one number. If it has a comma, the error shows what may have been meant."""
+    with contextlib.suppress(ValueError):
+        return kind(text)
+    spellings = [_without_thousands(text), *([_with_points(text)] if kind is float else [])]
+    meant = " or ".join(each for each in spellings if each != text and "," not in each)
     advice = f"write {meant}" if meant else "give one value"
-    raise ValueError(f"{option} takes one number with no comma, not {text}; {advice}")
+    wanted = "a whole number" if kind is int else "a number"
+    raise typer.BadParameter(f"{text!r} is not {wanted}; {advice}.")
 
 
 def rejoined(arguments: Sequence[str], list_options: set[str]) -> list[str]:
@@ -101,6 +71,21 @@ def rejoined(arguments: Sequence[str], list_options: set[str]) -> list[str]:
         in_list = previous.lower() in list_options or (bool(equals) and flag in list_options)
         joined.append(argument)
     return joined
+
+
+def _advice_if_ambiguous(text: str, kind: type, most: float) -> str | None:
+    """Returns a safe spelling of each reading of a list, or None if it has only one."""
+    parts = [part.strip() for part in text.split(",")]
+    runs = _LIST_SEPARATOR.split(text.strip())
+    readings = []
+    if any(_may_group_thousands(run, most) for run in runs):
+        readings.append(f"{_without_thousands(text)} if the comma groups thousands")
+    if kind is float and "." not in text and any(map(_may_hold_a_decimal_comma, runs)):
+        readings.append(f"{_with_points(text)} if it is a decimal comma")
+    if len(parts) > 1 and any(map(_LEADING_ZERO.match, parts)):  # The 001 of 0,001 is in no list.
+        return ", or ".join(readings) or "each number with no comma in it and no leading zero"
+    as_list = f'"{", ".join(parts)}", with the quotes, for separate values'
+    return ", or ".join([*readings, as_list]) if readings else None
 
 
 def _may_group_thousands(run: str, most: float) -> bool:
