@@ -171,6 +171,8 @@ def test_an_adapter_whose_names_differ_from_the_files(name, prefix, module, tmp_
         ({"use_rslora": "false"}, "use_rslora"),
         ({"lora_alpha": "6"}, "lora_alpha"),
         ({"lora_alpha": None}, "lora_alpha"),
+        ({"lora_alpha": float("nan")}, "lora_alpha"),
+        ({"lora_alpha": 10**400}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
     ],
 )
@@ -185,6 +187,8 @@ def test_an_option_that_cannot_be_merged_is_named(options, words, tmp_path):
         (factors() | {f"{ROOT}{MODULE}.lora_B.bias": VECTOR}, "lora_bias off"),
         (factors() | {f"{ROOT}{MODULE}.lora_B.weight": B[:6]}, "does not fit"),
         ({f"{ROOT}{MODULE}.lora_A.weight": A}, "lacks lora_A or lora_B"),
+        (factors() | {f"{ROOT}{MODULE}.lora_B.weight": B.astype(int)}, "not stored in floating"),
+        (factors("self_attn.q_proj"), "fits several modules"),
         (factors("layers.5.self_attn.q_proj"), "which the model lacks"),
     ],
 )

@@ -1,17 +1,20 @@
 """All that a file holds or names is used, has no effect, or stops the reading by its name."""
 
 import json
+import zipfile
 
 import h5py
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
+import tensorstore
 from flax import serialization, traverse_util
 
 import jax_extract as jx
 from checkpoints.exported import result_with
 from checkpoints.writers import written
+from jax_extract.checkpoints.files.formats import keras_config
 from jax_extract.checkpoints.files.locate import open_checkpoint
 from jax_extract.checkpoints.running.target import open_target
 from jax_extract.verification import verify_result
@@ -130,6 +133,61 @@ def test_unknown_entries_of_orbax_hdf5_and_npz(weights, tmp_path):
         assert open_target(tmp_path / name, assume={"ignore": "metadata"}).layer.heads == 2
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int64", "bool", "float16"])
+def test_each_type_of_safetensors_is_read_as_it_was_saved(dtype, tmp_path):
+    mask = np.tri(4, dtype=dtype)
+    write(tmp_path / "M", {"mask": mask})
+    np.testing.assert_array_equal(
+        open_checkpoint(tmp_path / "M").tree["mask",].read(), mask, strict=True
+    )
+
+
+@pytest.mark.parametrize("name", ["M.npz", "M.msgpack"])
+def test_overwriting_one_array_keeps_all_else(name, tmp_path):
+    np.savez(tmp_path / "M.npz", **{"a/0": np.zeros(2), "a/1": np.ones(2)})
+    tree = {"a": [np.zeros(2), np.ones(2)], "note": "kept"}
+    (tmp_path / "M.msgpack").write_bytes(serialization.msgpack_serialize(tree))
+    open_checkpoint(tmp_path / name).tree["a", "1"].overwrite(np.full(2, 5.0))
+    found = {
+        key: leaf.read().tolist() for key, leaf in open_checkpoint(tmp_path / name).tree.items()
+    }
+    assert found == {("a", "0"): [0, 0], ("a", "1"): [5, 5]}
+    assert serialization.msgpack_restore((tmp_path / "M.msgpack").read_bytes())["note"] == "kept"
+
+
+def test_keras_files_give_their_arrays_and_their_config(tmp_path):
+    layer = {"class_name": "Dense", "config": {}}
+    with h5py.File(tmp_path / "M.h5", "w") as file:
+        file["dense/kernel:0"] = X
+        file.attrs["model_config"] = json.dumps({"layers": [layer]})
+    config = {"layers": [layer | {"module": "keras"}]}
+    with zipfile.ZipFile(tmp_path / "M.keras", "w") as archive:
+        archive.write(tmp_path / "M.h5", "model.weights.h5")
+        archive.writestr("config.json", json.dumps(config))
+    for path in (tmp_path / "M.h5", tmp_path / "M.keras"):
+        np.testing.assert_array_equal(open_checkpoint(path).tree["dense", "kernel"].read(), X)
+        assert keras_config(path) == config
+
+
+def test_hdf5_does_not_lead_to_other_files(tmp_path):
+    with h5py.File(tmp_path / "M.h5", "w") as file:
+        file.create_dataset("kernel", (2,), "float32", external=[(str(tmp_path / "other"), 0, 8)])
+    assert "in another file" in refusal(tmp_path / "M.h5")
+
+
+@pytest.mark.parametrize(
+    "pointer", ["PLACEHOLDER://store", {"kvstore": {"path": "old/store"}, "metadata": {"rank": 3}}]
+)
+def test_an_old_tree_that_points_to_its_arrays(pointer, tmp_path):
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(tmp_path / "store")}}
+    tensorstore.open(spec, create=True, dtype=X.dtype, shape=X.shape).result().write(X).result()
+    tree = {"dense": {"kernel": pointer, "bias": np.ones(2)}}
+    (tmp_path / "checkpoint").write_bytes(serialization.msgpack_serialize(tree))
+    found = open_checkpoint(tmp_path).tree
+    assert found.keys() == {("dense", "kernel"), ("dense", "bias")}
+    np.testing.assert_array_equal(found["dense", "kernel"].read(), X)
+
+
 @pytest.mark.parametrize("number", [np.float32(0.5), 0.5, 2])
 @pytest.mark.parametrize("form", ["msgpack", "orbax"])
 def test_a_lone_number_in_a_layer_is_not_dropped(form, number, weights, tmp_path):
@@ -240,6 +298,8 @@ def test_shards_must_be_whole_and_agree_with_their_index(tmp_path):
     assert "one shard of a model" in refusal(tmp_path / "model-00002-of-00002.safetensors")
     write(tmp_path / "model-00001-of-00002.safetensors", {"other.bias": np.ones(2)})
     assert "not from one save" in refusal(tmp_path)
+    (tmp_path / "model-00001-of-00002.safetensors").unlink()
+    assert "not beside it" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("inside", [None, "hparams.yaml"])

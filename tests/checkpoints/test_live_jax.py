@@ -1,10 +1,10 @@
-"""`from_jax` and `from_flax` against the user's own call."""
+"""`from_jax` against the user's own call."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from jax.sharding import AxisType, PartitionSpec
 
 import jax_extract as jx
@@ -14,11 +14,12 @@ W = np.random.default_rng(1).normal(size=(4, 4)).astype("float32")
 
 
 def attend(W, X):
-    return jax.nn.softmax(X @ W @ X[-1]) @ X[:, 0]
+    """Attention without its softmax, which takes far longer to compile than all the rest."""
+    return (X @ W @ X[-1]) @ X[:, 0]
 
 
 def drawing(X):
-    return attend(jax.random.normal(jax.random.key(0), (4, 4)), X)
+    return X[-1] @ jax.random.uniform(jax.random.key(0, impl="rbg"), 4)
 
 
 def scanning(X):
@@ -72,25 +73,18 @@ def test_a_function_that_needs_the_users_mesh(kind):
     np.testing.assert_array_equal(oracle(X), inside)
 
 
-def test_parameters_that_hold_functions_sizes_and_names():
-    def layer(params, X):
-        return params["activation"](attend(params["W"], X[-params["window"] :]))
+def test_parameters_that_hold_sizes_functions_and_names():
+    class Layer(eqx.Module):
+        W: jax.Array
+        window: int
+        activation: object
+        names: set  # It has no hash, so this module shares no compilations.
 
-    params = {"W": W, "window": 2, "activation": jnp.tanh, "name": "first"}
-    assert_same(jx.Oracle.from_jax(layer, params=params, width=4), lambda X: layer(params, X))
+        def __call__(self, X):
+            return self.activation(attend(self.W, X[-self.window :]))
 
-
-@pytest.mark.download
-def test_an_equinox_module_as_parameters():
-    import equinox as eqx
-
-    def layer(modules, X):
-        return modules[1](modules[0](X, X, X)[-1])
-
-    key = jax.random.key(0)
-    attention = eqx.nn.MultiheadAttention(2, 4, dropout_p=0.5, inference=True, key=key)
-    modules = attention, eqx.nn.MLP(4, "scalar", 3, 1, key=key)
-    assert_same(jx.Oracle.from_jax(layer, params=modules, width=4), lambda X: layer(modules, X))
+    layer = Layer(W, 2, jnp.tanh, {"first"})
+    assert_same(jx.Oracle.from_jax(Layer.__call__, params=layer, width=4), lambda X: layer(X))
 
 
 def test_a_function_is_compiled_again_only_if_what_it_closes_over_has_changed(compilations):
@@ -127,79 +121,9 @@ def test_rounding_that_a_model_magnifies_is_no_mismatch():
     assert_same(jx.Oracle.from_jax(cancelling, width=4), lambda X: attend(W, X))
 
 
-class Normed(nnx.Module):
-    def __init__(self):
-        self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
-        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+def test_a_function_that_needs_x64_gets_it():
+    def layer(X):
+        assert X.dtype == np.float64
+        return X[-1, 0]
 
-    def __call__(self, X, train=True):
-        return self.dropout(self.norm(X), deterministic=not train).cumsum(-2)
-
-
-def test_an_nnx_module_runs_in_evaluation_mode_and_stays_in_training_mode():
-    module = Normed()
-    answers = jx.Oracle.from_flax(module, width=4, readout="all")(X)
-    assert not module.norm.use_running_average
-    assert not module.norm.mean[...].any()
-    module.eval()
-    np.testing.assert_allclose(answers, module(X, train=False)[:, -1], atol=1e-5)
-
-
-def test_an_nnx_part_that_trains_whatever_its_mode_is_named():
-    with pytest.raises(ValueError, match=r"still in training mode.*random numbers"):
-        jx.Oracle.from_flax(nnx.Sequential(Normed()), width=4)
-
-
-class ByArgument(linen.Module):
-    @linen.compact
-    def __call__(self, X, train=True):
-        return linen.Dropout(0.5, deterministic=not train)(X).cumsum(-2)
-
-
-class ByField(linen.Module):
-    is_training: bool = True
-
-    @linen.compact
-    def __call__(self, X):
-        return ByArgument()(X, self.is_training)
-
-
-@pytest.mark.parametrize("module", [ByArgument(), ByField(), linen.Sequential([ByArgument()])])
-def test_a_linen_module_that_trains_by_default(module):
-    oracle = jx.Oracle.from_flax(module, {}, width=4, readout="all", batched=False)
-    np.testing.assert_allclose(oracle(X), X.sum(1), atol=1e-6)
-
-
-def test_dropout_that_is_built_in_is_named():
-    with pytest.raises(ValueError, match="still in training mode"):
-        jx.Oracle.from_flax(
-            linen.Sequential([linen.Dropout(0.5, deterministic=False)]), {}, width=4
-        )
-
-
-class Function(linen.Module):
-    fn: object
-
-    def __call__(self, X):
-        return self.fn(self, X)
-
-
-def test_a_module_that_draws_its_own_weights_is_held_to_its_own_call():
-    module = Function(lambda _, X: drawing(X))
-    variables = {"unused": W}
-    with pytest.raises(ValueError, match='Pass dtype="float32"'):
-        jx.Oracle.from_flax(module, variables, width=4, batched=False)
-    assert_same(jx.Oracle.from_flax(module, variables, width=4, dtype="float32"), drawing)
-
-
-def test_a_module_that_means_two_things_asks_for_its_axes():
-    module = Function(lambda _, X: (X * jax.nn.softmax(X, axis=1)).cumsum(-2))
-    with pytest.raises(ValueError, match="batched=False or batched=True"):
-        jx.Oracle.from_flax(module, {}, width=4)
-
-
-def test_constants_keep_their_digits_when_the_weights_lose_theirs():
-    module = Function(lambda self, X: jnp.cos(1000 * self.get_variable("tables", "angle")))
-    variables = {"params": {"W": W}, "tables": {"angle": np.float32([0.123])}}
-    oracle = jx.Oracle.from_flax(module, variables, width=4, dtype="bfloat16", batched=False)
-    np.testing.assert_allclose(oracle(X), np.cos(123), rtol=1e-3)
+    np.testing.assert_array_equal(jx.Oracle.from_jax(layer, width=4)(X), X[:, -1, 0])

@@ -190,7 +190,7 @@ def test_hooks_act_on_the_copy_and_leave_the_original_alone(torch):
 
 def test_a_module_whose_state_lies_outside_it_is_sent_to_from_batched(torch):
     calls = iter(range(1, 1000))
-    module = function(torch, lambda _, X: X.cumsum(1) * (1 if next(calls) < 14 else 2))
+    module = function(torch, lambda _, X: X.cumsum(1) * (1 if next(calls) < 13 else 2))
     with pytest.raises(ValueError, match=r"off the module's own.*from_batched"):
         jx.Oracle.from_torch(module, width=8)
 

@@ -11,7 +11,8 @@ from flax import serialization
 import jax_extract as jx
 from checkpoints.writers import written
 from jax_extract.checkpoints.files.addresses import Repository, address
-from jax_extract.checkpoints.files.locate import open_checkpoint
+from jax_extract.checkpoints.files.formats import open_npy
+from jax_extract.checkpoints.files.locate import checkpoint_of, open_checkpoint
 from jax_extract.checkpoints.running.target import open_target
 from support import cli
 
@@ -39,19 +40,32 @@ def test_names_on_the_hub(text, wanted):
     ("text", "words"),
     [
         ("org/name", "write hf:org/name"),
+        ("hf:org/../name", "not a model's name"),
         ("gs://bucket/run", "gcloud storage cp -r gs://bucket/run"),
-        ("https://example.org/model.npz", "copy it here"),
-        ("model.pt", "safetensors"),
-        ("model.eqx", "without names"),
+        ("other://run", "copy it here, and"),
     ],
 )
-def test_what_cannot_be_opened_says_what_to_type(text, words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_text_that_is_no_path_says_what_to_type(text, words):
+    with pytest.raises(ValueError, match=words):
+        address(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("model.pt", "save its weights as"),
+        ("model.eqx", "without names"),
+        ("", r"several checkpoints \(a.npz, b.npz\)"),
+    ],
+)
+def test_a_file_that_is_not_read_says_what_to_do(name, words, tmp_path):
     (tmp_path / "model.pt").write_bytes(b"\x80\x02}q\x00.")
     with (tmp_path / "model.eqx").open("wb") as file:
         np.save(file, np.ones((2, 2)))
-    outcome = cli("inspect", text)
-    assert (outcome.exit_code, words in outcome.stderr) == (2, True), outcome.stderr
+    for each in ("a.npz", "b.npz"):
+        np.savez(tmp_path / each, kernel=np.ones((2, 2)))
+    with pytest.raises(ValueError, match=words):
+        open_checkpoint(tmp_path / name)
 
 
 def test_other_ways_to_name_a_folder(tmp_path):
@@ -82,6 +96,21 @@ def test_unfinished_steps_are_passed_over(checkpoint, weights, tmp_path):
     assert open_checkpoint(first / "_METADATA").location == first
 
 
+def test_big_visions_stem_means_the_step_that_it_recorded_last(checkpoint):
+    for step in (10, 20):
+        shutil.copy(checkpoint, checkpoint.with_name(f"weights-{step}"))
+    checkpoint.with_name("weights-LAST").write_text("10\n")
+    assert open_checkpoint(checkpoint.with_name("weights")).step == 10
+
+
+def test_a_results_step_is_opened_again(checkpoint):
+    for step in (10, 20):
+        shutil.copy(checkpoint, checkpoint.with_name(f"checkpoint_{step}"))
+    checkpoint.with_name("samples_30").write_text("No weights.")
+    assert checkpoint_of({"step": 10}, checkpoint.parent, None, None).step == 10
+    assert checkpoint_of({"step": 10}, checkpoint.parent, 20, None).step == 20
+
+
 def test_two_runs_in_one_folder_are_not_chosen_between(checkpoint):
     shutil.copy(checkpoint, checkpoint.with_name("actor_100"))
     checkpoint.rename(checkpoint.with_name("critic_100"))
@@ -97,14 +126,10 @@ def test_a_unique_end_names_a_layer(weights, tmp_path):
         open_target(path, layer="attn")
 
 
-@pytest.mark.parametrize("name", ["readout.txt", "readout.npy"])
-def test_a_readout_as_text_or_in_bfloat16(name, checkpoint, tmp_path):
+def test_one_array_in_bfloat16(tmp_path):
     readout = np.arange(6) / 4
-    np.savetxt(tmp_path / "readout.txt", readout)
     np.save(tmp_path / "readout.npy", readout.astype(ml_dtypes.bfloat16))
-    cli("extract", checkpoint, "--readout", tmp_path / name, "--out", tmp_path / "R")
-    truth = open_target(checkpoint, readout=readout).truth()
-    assert jx.compare(jx.load(tmp_path / "R").model, truth) < 1e-8
+    np.testing.assert_array_equal(open_npy(tmp_path / "readout.npy").read(), readout)
 
 
 def test_the_demos_checkpoints_are_found_from_anywhere(tmp_path, monkeypatch):

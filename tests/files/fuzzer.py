@@ -3,12 +3,13 @@
     python tests/files/fuzzer.py FOLDER CASES [FIRST_SEED]
 
 Every case must end within its time and memory: in success, or in one line and exit status 2.
+`make fuzz` runs this. The default tests read fewer of the same cases, in their own process.
 """
 
+import contextlib
 import io
 import json
 import random
-import resource
 import shutil
 import signal
 import struct
@@ -26,7 +27,8 @@ from typer.testing import CliRunner
 from benchmarks.targets import flax_weights
 from jax_extract.cli.commands import app
 
-SECONDS, SPARE_BYTES = 20, 2**31
+SECONDS = 20  # For one command.
+SPARE_BYTES = 2**31  # Beyond what the process holds before the first case.
 SIZES = [0, 1, 2, 3, 4, 7, -1, 2**31, 10**10, 2**63, 10**30]
 VALUES = [*SIZES, None, True, "", "x", "2", 0.5, -1e308, 1e999, float("nan"), 10**400, [], {}]
 VALUES += [[None], [[1]], {"a": None}, "\ud800", "\x00\n", "9" * 5000, "transformer"]
@@ -142,15 +144,14 @@ def write_adapted(folder):
     (folder / "adapter_config.json").write_text(json.dumps(options))
 
 
-def write_samples(folder):
-    """Each file to damage, how to damage it, and the commands that read it."""
+def write_checkpoints(folder):
+    """Writes a checkpoint of each kind. Returns each of their files, with a way to damage it."""
     weights = flax_weights(2, 1, 2, 0)
     flat = traverse_util.flatten_dict(weights, sep="/")
     for name in ("hub", "plain"):
         (folder / name).mkdir(parents=True)
     (folder / "model.msgpack").write_bytes(serialization.to_bytes(weights))
     np.savez(folder / "model.npz", **flat)
-    np.save(folder / "readout.npy", np.ones(2))
     safetensors.numpy.save_file(flat, folder / "plain/part.safetensors")
     index = {"weight_map": dict.fromkeys(flat, "part.safetensors")}
     (folder / "plain/model.safetensors.index.json").write_text(json.dumps(index))
@@ -162,38 +163,54 @@ def write_samples(folder):
     write_adapted(shutil.copytree(folder / "hub", folder / "lora"))
     handler = orbax.checkpoint.PyTreeCheckpointHandler(use_ocdbt=False)
     orbax.checkpoint.Checkpointer(handler).save(folder / "orbax", weights)
-    model, out = folder / "model.msgpack", ("--out", folder / "out")
-    run("extract", model, "--out", folder / "R")
-    run("extract", model, "--out", folder / "exact", "--digits", 30)
+    return {
+        "model.msgpack": damaged_msgpack,
+        "model.npz": damaged_npz,
+        "plain/part.safetensors": damaged_safetensors,
+        "plain/model.safetensors.index.json": damaged_json,
+        "hub/model.safetensors": damaged_safetensors,
+        "hub/config.json": damaged_json,
+        "lora/model.safetensors": damaged_safetensors,
+        "lora/adapter_model.safetensors": damaged_safetensors,
+        "lora/adapter_config.json": damaged_json,
+        "orbax/_METADATA": damaged_json,
+        "orbax/query.kernel/.zarray": damaged_json,
+    }
+
+
+def write_samples(folder):
+    """Returns each file to damage, how to damage it, and the commands that read it."""
+    samples = []
+    for name, damage in write_checkpoints(folder).items():
+        path = folder / Path(name).parts[0]
+        verify = ("verify", folder / "R", path, "--layer", 0)
+        samples.append((name, damage, [("inspect", path), verify]))
+    model = folder / "model.msgpack"
+    out = ("--out", folder / "out")
+    for result, options in {"R": (), "exact": ("--digits", 30)}.items():
+        run("extract", model, "--out", folder / result, *options)
+        commands = [("verify", folder / result, model), ("export", folder / result, *out)]
+        samples += [(f"{result}/result.json", damaged_json, commands)] * 2
+        samples.append((f"{result}/arrays.safetensors", damaged_safetensors, commands))
     sweep = ("sweep", "--out", folder / "S", "--width", 1, "--heads", 1, "--seeds", 1)
     run(*sweep)
-
-    def reading(name, *options):
-        return [("inspect", folder / name), ("verify", folder / "R", folder / name, *options)]
-
-    def using(name):
-        return [("verify", folder / name, model), ("export", folder / name, *out)]
-
+    np.save(folder / "readout.npy", np.ones(2))
     readout = ("extract", model, "--readout", folder / "readout.npy", "--max-queries", 0, *out)
     return [
-        *[("R/result.json", damaged_json, using("R"))] * 3,
-        ("R/arrays.safetensors", damaged_safetensors, using("R")),
-        ("exact/result.json", damaged_json, using("exact")),
-        ("exact/arrays.safetensors", damaged_safetensors, using("exact")),
+        *samples,
         ("S/trials.csv", damaged_csv, [sweep]),
-        ("model.msgpack", damaged_msgpack, reading("model.msgpack")),
-        ("model.npz", damaged_npz, reading("model.npz")),
         ("readout.npy", damaged_npy, [readout]),
-        ("plain/part.safetensors", damaged_safetensors, reading("plain")),
-        ("plain/model.safetensors.index.json", damaged_json, reading("plain")),
-        ("hub/model.safetensors", damaged_safetensors, reading("hub")),
-        ("hub/config.json", damaged_json, reading("hub")),
-        ("lora/model.safetensors", damaged_safetensors, reading("lora", "--layer", 0)),
-        ("lora/adapter_model.safetensors", damaged_safetensors, reading("lora", "--layer", 0)),
-        ("lora/adapter_config.json", damaged_json, reading("lora", "--layer", 0)),
-        ("orbax/_METADATA", damaged_json, reading("orbax")),
-        ("orbax/query.kernel/.zarray", damaged_json, reading("orbax")),
     ]
+
+
+@contextlib.contextmanager
+def damaged(path, damage, seed):
+    """Damages a file for a while: mostly as `damage` does, and sometimes in its raw bytes."""
+    rng = random.Random(seed)
+    whole = path.read_bytes()
+    path.write_bytes((damage if rng.random() < 0.75 else damaged_bytes)(whole, rng))
+    yield
+    path.write_bytes(whole)
 
 
 def fault_of(command):
@@ -212,6 +229,8 @@ def fault_of(command):
 
 
 def main(folder, cases, first=0):
+    import resource  # Only Unix has it, and the default tests import this file everywhere.
+
     def overtime(*details):
         raise OvertimeError
 
@@ -220,12 +239,10 @@ def main(folder, cases, first=0):
     cap = psutil.Process().memory_info().data + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     for seed in range(first, first + cases):
-        rng = random.Random(seed)
         name, damage, commands = samples[seed % len(samples)]
-        whole = (folder / name).read_bytes()
-        (folder / name).write_bytes((damage if rng.random() < 0.75 else damaged_bytes)(whole, rng))
-        faults += [(seed, name, each[0], fault) for each in commands if (fault := fault_of(each))]
-        (folder / name).write_bytes(whole)
+        with damaged(folder / name, damage, seed):
+            found = {command[0]: fault_of(command) for command in commands}
+        faults += [(seed, name, command, fault) for command, fault in found.items() if fault]
         shutil.rmtree(folder / "out", ignore_errors=True)
     print(json.dumps({"cases": cases, "faults": faults}, indent=1))
     sys.exit(bool(faults))

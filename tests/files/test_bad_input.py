@@ -4,7 +4,6 @@ import io
 import json
 import os
 import shutil
-import sys
 import zipfile
 from pathlib import Path
 
@@ -13,8 +12,10 @@ import pytest
 from flax import serialization
 
 import jax_extract as jx
+from files import fuzzer
+from jax_extract.checkpoints.running.target import open_target
 from jax_extract.experiments import sweep
-from support import cli, finish, start_python
+from support import cli
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -27,19 +28,41 @@ def refusal(*arguments):
     return line
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
-def test_fuzzed_files(tmp_path):
-    code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    fuzzer = Path(__file__).with_name("fuzzer.py")
-    output = finish(start_python(code, fuzzer, tmp_path, 160, JAX_PLATFORMS="cpu"))
-    assert json.loads(output) == {"cases": 160, "faults": []}
+def assert_read_or_refused(read, path, damage):
+    """The whole file is read. Damaged, it is read or refused in one line, and nothing else."""
+    read()
+    refusals = []
+    for seed in range(15):
+        with fuzzer.damaged(path, damage, seed):
+            try:
+                read()
+            except (ValueError, OSError) as error:
+                refusals.append(str(error))
+    assert refusals
+    assert [each for each in refusals if "\n" in each] == []
+
+
+def test_damaged_checkpoints(tmp_path):
+    for name, damage in fuzzer.write_checkpoints(tmp_path).items():
+        path = tmp_path / Path(name).parts[0]
+        assert_read_or_refused(
+            lambda path=path: open_target(path, layer=0).truth(), tmp_path / name, damage
+        )
+
+
+@pytest.mark.parametrize("fixture", ["format1_float", "format1_mpmath"])
+def test_damaged_results(fixture, tmp_path):
+    folder = shutil.copytree(FIXTURES / fixture, tmp_path / "R")
+    files = {"result.json": fuzzer.damaged_json, "arrays.safetensors": fuzzer.damaged_safetensors}
+    for name, damage in files.items():
+        assert_read_or_refused(lambda: jx.load(folder), folder / name, damage)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"settings": {}}, "settings.tolerance is missing"),
-        ({"source": None}, "source cannot be None"),
+        ({"settings": {}}, "missing required field `tolerance`"),
+        ({"source": None}, "got `null` - at `$.source`"),
         ({"model": None}, "model is null"),
         ({"error_estimate": None}, "error_estimate"),
         ({"error_estimate": 0.5}, "error_estimate"),
@@ -85,6 +108,8 @@ def test_kernels_with_absurd_shapes(kernel, out, words, tmp_path):
     ("arguments", "words"),
     [
         (("extract", "model.msgpack", "--out", "R", "--readout", "huge.npy"), "claims the shape"),
+        (("extract", "model.msgpack", "--out", "R", "--readout", "short.txt"), "holds 5 numbers"),
+        (("extract", "model.msgpack", "--out", "R", "--readout", "model.msgpack"), "not a .npy"),
         (("extract", "model.msgpack", "--out", "R", "--heads", 128), "--digits"),
         (("extract", "model.msgpack", "--out", "R", "--seed", "x"), "--seed"),
         (("extract", "model.msgpack", "--output", "R"), "--output"),
@@ -98,6 +123,7 @@ def test_kernels_with_absurd_shapes(kernel, out, words, tmp_path):
 def test_mistakes_on_the_command_line(arguments, words, checkpoint, monkeypatch):
     monkeypatch.chdir(checkpoint.parent)
     Path("huge.npy").write_bytes(npy_header((10**12,)))
+    np.savetxt("short.txt", np.ones(5))
     assert words in refusal(*arguments)
 
 

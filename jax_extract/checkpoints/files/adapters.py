@@ -1,10 +1,9 @@
-"""LoRA adapters, merged into the matrices that they adapt.
+"""Merges LoRA adapters into the matrices that they adapt.
 
 An adapter replaces a matrix W by W + s·B·A, and may add s·b to its bias. DoRA then gives the
 weights of each output the length that it stores for them.
 """
 
-import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -12,76 +11,56 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files import adapter_names
-from jax_extract.checkpoints.files.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from jax_extract.checkpoints.files import adapter_names, formats, metadata, model_folder
+from jax_extract.checkpoints.files.adapter_config import MERGE_FIRST, AdapterConfig
 from jax_extract.checkpoints.files.assumptions import Assumptions
-from jax_extract.checkpoints.files.formats import open_file
-from jax_extract.checkpoints.files.metadata import resolved
+from jax_extract.checkpoints.files.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-PICKLED_ADAPTER = "adapter_model.bin"
+from jax_extract.disk.files import read_json
 
 _MATRICES = ("weight", "kernel", "in_proj_weight")
-_CONV1D = ("c_attn", "c_proj", "c_fc", "q_attn")
-"""GPT-2's projections, which keep their matrices as [inputs, outputs]."""
-
-_ROLES = {
-    "lora_a": "A",
-    "lora_b": "B",
-    "lora_embedding_a": "A",
-    "lora_embedding_b": "B",
-    "lora_magnitude_vector": "magnitude",
-}
+_CONV1D = ("c_attn", "c_proj", "c_fc", "q_attn")  # GPT-2 keeps their matrices as [inputs, outputs].
+_ROLES = {"lora_a": "A", "lora_b": "B", "lora_magnitude_vector": "magnitude"}
 _SAME_SCALE = 1e-5  # An assumed scale agrees with the recorded one if typed to six digits.
+
+_Parts = dict[str, Leaf]  # One module's adapter: A, B, and perhaps a bias and a magnitude.
 
 
 class Adapted(NamedTuple):
-    """`merged` are the arrays that changed. `refusal` holds for every layer."""
+    """A model with its adapters merged.
+
+    Attributes:
+        tree: All its arrays.
+        merged: Those that an adapter changed or added.
+        refusal: Why the adapters cannot be merged, if so. That rules out every layer.
+    """
 
     tree: Tree
     merged: frozenset[Key] = frozenset()
     refusal: str | None = None
 
 
-class _Update(NamedTuple):
-    """The adapter of one matrix, as PyTorch lays it out: A is [rank, in] and B is [out, rank].
-
-    `is_transposed` says that the matrix itself is [in, out].
-    """
-
-    A: Leaf
-    B: Leaf
-    magnitude: Leaf | None
-    scale: float
-    is_transposed: bool
-
-
 def merge_adapters(
     tree: Tree, folder: Path, assume: Assumptions, model_type: str | None
 ) -> Adapted:
-    """Merge the adapters that lie in the tree or in the folder into the tree's own arrays.
+    """Merges the adapters that lie in the tree or in the folder into the tree's own arrays.
 
     Factors whose scale is not known stay in the tree, where their layers are refused for them.
     """
-    is_ignored = assume.ignores(ADAPTER_CONFIG)
-    config = AdapterConfig({}) if is_ignored else AdapterConfig.read(folder, assume)
     try:
         tree = adapter_names.unwrapped(tree)
-        config.require_mergeable()
-        saved = {} if is_ignored else _saved_adapter(folder, tree, config, assume)
-        places = adapter_names.placed(saved, tree) if saved else {}
-        whole = tree | {place: saved[key] for key, place in places.items()}
-        # The options speak of modules by the adapter's own names for them.
-        original = {place: key for key, place in places.items()}
-        merged = set(places.values())
+        config, saved = _adapter_in(folder, tree, assume)
+        saved_as = adapter_names.placed(saved, tree)
+        whole = tree | {key: saved[own] for key, own in saved_as.items()}
+        merged = set(saved_as)
         for module, keys in _by_module(whole).items():
-            own_key = adapter_names.without_root(original.get(keys[0], keys[0]))
+            # The options speak of modules by the adapter's own names for them.
+            own_key = adapter_names.without_root(saved_as.get(keys[0], keys[0]))
             name = ".".join(adapter_names.adapted_module(own_key))
-            if keys[0] in original:
+            if config and keys[0] in saved_as:
                 config.require_targeted(name)
-            is_conv1d = _is_conv1d(module, config, model_type)
-            if changed := _merged(whole, module, keys, name, config, assume, is_conv1d):
+            adapter = _Adapter(module, name, keys, config, model_type)
+            if changed := adapter.merged(whole, assume.lora_scale):
                 for key in keys:
                     del whole[key]
                 whole |= changed
@@ -91,25 +70,31 @@ def merge_adapters(
     return Adapted(whole, frozenset(merged))
 
 
-def _saved_adapter(folder: Path, tree: Tree, config: AdapterConfig, assume: Assumptions) -> Tree:
-    """Return the arrays of the adapter's own file, which are none if the folder has no adapter."""
+def _adapter_in(folder: Path, tree: Tree, assume: Assumptions) -> tuple[AdapterConfig | None, Tree]:
+    """Returns the adapter's options and the arrays of its own file. It may have neither."""
+    if assume.ignores(ADAPTER_CONFIG):
+        return None, {}
+    options = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).is_file() else {}
+    options = {name: each for name, each in options.items() if not assume.ignores(name)}
+    config = AdapterConfig.of(options) if options else None
     if (folder / ADAPTER_WEIGHTS).is_file():
-        return adapter_names.unwrapped(resolved(open_file(folder / ADAPTER_WEIGHTS), assume))
-    if _by_module(tree):
-        return {}
+        contents = formats.open_file(folder / ADAPTER_WEIGHTS)
+        return config, adapter_names.unwrapped(metadata.resolved(contents, assume))
+    if _by_module(tree):  # The factors are among the model's own arrays.
+        return config, {}
     advice = f"for the model without it, give --assume ignore={ADAPTER_CONFIG}"
-    if (folder / PICKLED_ADAPTER).is_file():
+    if (folder / model_folder.PICKLED_ADAPTER).is_file():
         raise CheckpointError(
-            f"its adapter, {PICKLED_ADAPTER}, is a pickle, and pickles are not read; save it as "
-            f"{ADAPTER_WEIGHTS}, or {advice}"
+            f"its adapter, {model_folder.PICKLED_ADAPTER}, is a pickle, and pickles are not read; "
+            f"save it as {ADAPTER_WEIGHTS}, or {advice}"
         )
-    if config.options:
+    if config:
         raise CheckpointError(f"{ADAPTER_CONFIG} is beside it, but not {ADAPTER_WEIGHTS}; {advice}")
-    return {}
+    return None, {}
 
 
 def _by_module(tree: Tree) -> dict[Key, list[Key]]:
-    """Return the keys of the adapters' arrays, by the module that they adapt."""
+    """Returns the keys of the adapters' arrays, by the module that they adapt."""
     found: dict[Key, list[Key]] = {}
     for key in tree:
         if module := adapter_names.adapted_module(key):
@@ -117,131 +102,130 @@ def _by_module(tree: Tree) -> dict[Key, list[Key]]:
     return found
 
 
-def _is_conv1d(module: Key, config: AdapterConfig, model_type: str | None) -> bool:
-    """PEFT goes by the module's class and overrules its option, so that is the last resort."""
-    if model_type is None:
-        return config.switch("fan_in_fan_out")
-    return model_type == "gpt2" and module[-1] in _CONV1D
+class _Adapter(NamedTuple):
+    """The adapter of one module.
 
+    Attributes:
+        name: The module's name in the adapter's options, and in messages.
+        keys: Where the adapter's arrays are in the tree.
+        model_type: As the model's config gives it.
+    """
 
-def _merged(
-    tree: Tree,
-    module: Key,
-    keys: list[Key],
-    name: str,
-    config: AdapterConfig,
-    assume: Assumptions,
-    is_conv1d: bool,
-) -> Tree:
-    """Return a module's arrays with its adapter in them, or none if that is left to its layer."""
-    matrix = next((key for each in _MATRICES if (key := (*module, each)) in tree), None)
-    if matrix is None or "float" not in tree[matrix].dtype:
-        return {}
-    base = tree[matrix]
-    is_flax = matrix[-1] == "kernel"
-    if not is_flax and len(base.shape) != 2:  # A convolution, which no black box holds.
-        return {}
-    parts = _parts({key[len(module) :]: tree[key] for key in keys}, name, config)
-    if not parts:
-        return {}
-    A, B = (_transposed(parts[role]) if is_flax else parts[role] for role in "AB")
-    is_table = any("lora_embedding_A" in key for key in keys)
-    is_transposed = is_flax or is_table or is_conv1d
-    update = _Update(A, B, parts.get("magnitude"), 1.0, is_transposed)
-    _require_fit(base, update, parts.get("bias"), name)
-    scale = _scale(config.scale(name, rank=A.shape[0]), assume.lora_scale)
-    if scale is None:
-        return {}
-    read = functools.partial(_adapted_matrix, base, update._replace(scale=scale))
-    changed = {matrix: Leaf(base.shape, base.dtype, read)}
-    if "bias" in parts:
-        key = (*module, "bias")
-        changed[key] = _adapted_bias(tree.get(key), parts["bias"], scale, name)
-    return changed
+    module: Key
+    name: str
+    keys: list[Key]
+    config: AdapterConfig | None
+    model_type: str | None
 
-
-def _parts(own: Tree, name: str, config: AdapterConfig) -> dict[str, Leaf]:
-    """Return an adapter's arrays by their roles, or none if they are not those of LoRA."""
-    parts = {}
-    for key, leaf in own.items():
-        role = next((_ROLES[part] for part in map(str.lower, key) if part in _ROLES), None)
-        if role is None or (role == "A" and key[-1] == "bias"):
+    def merged(self, tree: Tree, assumed_scale: float | None) -> Tree:
+        """Returns the module's arrays with the adapter in them, or none to leave it in the tree."""
+        key = next((key for each in _MATRICES if (key := (*self.module, each)) in tree), None)
+        if key is None or "float" not in tree[key].dtype:
             return {}
-        role = "bias" if key[-1] == "bias" else role
-        if role in parts:
+        base = tree[key]
+        is_flax = key[-1] == "kernel"
+        is_convolution = not is_flax and len(base.shape) != 2  # No black box holds one.
+        if is_convolution or not (parts := self._parts(tree)):
+            return {}
+        if is_flax:  # PyTorch's order is used from here on: A is [rank, in] and B is [out, rank].
+            parts |= {"A": _transposed(parts["A"]), "B": _transposed(parts["B"])}
+        inputs_first = is_flax or self._is_table() or self._is_conv1d()
+        self._require_fit(base, parts, inputs_first)
+        scale = self._scale(parts["A"].shape[0], assumed_scale)
+        if scale is None:
+            return {}
+        load = functools.partial(_merged_matrix, base, parts, scale, inputs_first)
+        changed = {key: Leaf(base.shape, base.dtype, load)}
+        if added := parts.get("bias"):
+            changed[*self.module, "bias"] = self._merged_bias(tree, added, scale)
+        return changed
+
+    def _merged_bias(self, tree: Tree, added: Leaf, scale: float) -> Leaf:
+        """PEFT adds the adapter's bias even to a projection that has none of its own."""
+        own = tree.get((*self.module, "bias")) or Leaf.of(np.zeros(added.shape, added.dtype))
+        if own.shape != added.shape:
+            raise CheckpointError(f"the lora_bias of {self.name} does not fit its bias {own.shape}")
+        return Leaf(own.shape, own.dtype, lambda: _float64(own) + scale * _float64(added))
+
+    def _parts(self, tree: Tree) -> _Parts:
+        """Returns the arrays by what they are, or none if they are not those of LoRA."""
+        parts = {}
+        for key in self.keys:
+            names = (part.lower().replace("_embedding", "") for part in key[len(self.module) :])
+            role = next((_ROLES[name] for name in names if name in _ROLES), None)
+            if role is None or (role == "A" and key[-1] == "bias"):
+                return {}
+            role = "bias" if key[-1] == "bias" else role
+            if role in parts:
+                raise CheckpointError(
+                    f"{self.name} has several adapters, and which are active is not recorded; "
+                    "save one with PEFT's save_pretrained(), or merge them with merge_and_unload()"
+                )
+            parts[role] = tree[key]
+        if not {"A", "B"} <= parts.keys():
+            raise CheckpointError(f"the adapter of {self.name} lacks lora_A or lora_B")
+        if self._is_table() and "magnitude" in parts:
             raise CheckpointError(
-                f"{name} has several adapters, and which are active is not recorded; save one "
-                "with PEFT's save_pretrained(), or merge them with merge_and_unload()"
+                f"its adapter has use_dora on a table, {self.name}; {MERGE_FIRST}"
             )
-        parts[role] = leaf
-    if not {"A", "B"} <= parts.keys():
-        raise CheckpointError(f"the adapter of {name} lacks lora_A or lora_B")
-    is_table = any("lora_embedding_A" in key for key in own)
-    if is_table and "magnitude" in parts:
-        raise CheckpointError(
-            f"its adapter applies use_dora to the table {name}; merge it with PEFT's "
-            "merge_and_unload() first"
-        )
-    for role, option in (("magnitude", "use_dora"), ("bias", "lora_bias")):
-        if config.options and not is_table and config.switch(option) != (role in parts):
-            state, has = ("off", "a") if role in parts else ("on", "no")
+        for role, option in (("magnitude", "use_dora"), ("bias", "lora_bias")):
+            is_on = bool(getattr(self.config, option, None))
+            if self.config and not self._is_table() and is_on != (role in parts):
+                raise CheckpointError(
+                    f"{ADAPTER_CONFIG} has {option} {'on' if is_on else 'off'}, and the adapter of "
+                    f"{self.name} has {'no' if is_on else 'a'} {role}"
+                )
+        return parts
+
+    def _is_table(self) -> bool:
+        """Whether the module is a table of embeddings, which is [inputs, outputs]."""
+        return any("lora_embedding_A" in key for key in self.keys)
+
+    def _is_conv1d(self) -> bool:
+        """PEFT goes by the module's class and overrules its option, so that is the last resort."""
+        if self.model_type is None:
+            return bool(self.config and self.config.fan_in_fan_out)
+        return self.model_type == "gpt2" and self.module[-1] in _CONV1D
+
+    def _require_fit(self, base: Leaf, parts: _Parts, inputs_first: bool) -> None:
+        A, B = parts["A"].shape, parts["B"].shape
+        # Flax's kernels may have several axes of inputs or outputs, which the factors have flat.
+        shape = base.shape if inputs_first else base.shape[::-1]
+        flat = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape))]
+        fits = len(A) == len(B) == 2 and A[0] == B[1] > 0 and (A[1], B[0]) in flat
+        if not fits or any(parts[role].shape != B[:1] for role in parts.keys() - {"A", "B"}):
             raise CheckpointError(
-                f"{ADAPTER_CONFIG} has {option} {state}, and the adapter of {name} has {has} {role}"
+                f"the adapter of {self.name}, with factors {B} and {A}, does not fit its matrix "
+                f"{base.shape}"
             )
-    return parts
+        if not all("float" in leaf.dtype for leaf in parts.values()):
+            raise CheckpointError(f"the adapter of {self.name} is not stored in floating point")
 
-
-def _require_fit(base: Leaf, update: _Update, bias: Leaf | None, name: str) -> None:
-    """Flax's kernels may have several axes of inputs or outputs, which the factors have flat."""
-    A, B = update.A.shape, update.B.shape
-    fits = len(A) == len(B) == 2 and A[0] == B[1] > 0
-    if fits:
-        product = (A[1], B[0]) if update.is_transposed else (B[0], A[1])
-        cuts = range(1, len(base.shape))
-        fits = product in [(math.prod(base.shape[:c]), math.prod(base.shape[c:])) for c in cuts]
-    if not fits or any(leaf and leaf.shape != B[:1] for leaf in (update.magnitude, bias)):
-        raise CheckpointError(
-            f"the adapter of {name}, with factors {B} and {A}, does not fit its matrix {base.shape}"
-        )
-    if not all("float" in leaf.dtype for leaf in (update.A, update.B)):
-        raise CheckpointError(f"the adapter of {name} is not stored in floating point")
-
-
-def _scale(recorded: float | None, assumed: float | None) -> float | None:
-    if recorded is None:
-        return assumed
-    if assumed is not None and not math.isclose(recorded, assumed, rel_tol=_SAME_SCALE):
-        raise CheckpointError(
-            f"{ADAPTER_CONFIG} records the scale {recorded:g}, and not the lora_scale "
-            f"{assumed:g} assumed; leave that out, or add --assume ignore=lora_alpha"
-        )
-    return recorded
-
-
-def _transposed(leaf: Leaf) -> Leaf:
-    return dataclasses.replace(leaf, shape=leaf.shape[::-1], load=lambda: leaf.read().T)
-
-
-def _widened(leaf: Leaf) -> np.ndarray:
-    return leaf.read().astype(np.float64)
+    def _scale(self, rank: int, assumed: float | None) -> float | None:
+        recorded = self.config.scale(self.name, rank) if self.config else None
+        if recorded is None:
+            return assumed
+        if assumed is not None and not math.isclose(recorded, assumed, rel_tol=_SAME_SCALE):
+            raise CheckpointError(
+                f"{ADAPTER_CONFIG} records the scale {recorded:g}, and not the lora_scale "
+                f"{assumed:g} assumed; leave that out, or add --assume ignore=lora_alpha"
+            )
+        return recorded
 
 
 @np.errstate(all="ignore")  # Weights that come out infinite or NaN are refused when they are read.
-def _adapted_matrix(base: Leaf, update: _Update) -> np.ndarray:
-    product = update.scale * _widened(update.B) @ _widened(update.A)
-    if update.is_transposed:
-        matrix = _widened(base).reshape(product.shape[::-1]).T + product
-    else:
-        matrix = _widened(base) + product
-    if update.magnitude:
-        matrix *= (_widened(update.magnitude) / np.linalg.norm(matrix, axis=1))[:, None]
-    return (matrix.T if update.is_transposed else matrix).reshape(base.shape)
+def _merged_matrix(base: Leaf, parts: _Parts, scale: float, inputs_first: bool) -> np.ndarray:
+    product = scale * _float64(parts["B"]) @ _float64(parts["A"])
+    matrix = _float64(base).reshape(product.T.shape).T if inputs_first else _float64(base)
+    matrix += product
+    if "magnitude" in parts:
+        matrix *= (_float64(parts["magnitude"]) / np.linalg.norm(matrix, axis=1))[:, None]
+    return (matrix.T if inputs_first else matrix).reshape(base.shape)
 
 
-def _adapted_bias(base: Leaf | None, added: Leaf, scale: float, name: str) -> Leaf:
-    """PEFT adds the adapter's bias even to a projection that has none of its own."""
-    if base is None:
-        return Leaf(added.shape, added.dtype, lambda: scale * _widened(added))
-    if base.shape != added.shape:
-        raise CheckpointError(f"the lora_bias of {name} does not fit its bias {base.shape}")
-    return Leaf(base.shape, base.dtype, lambda: _widened(base) + scale * _widened(added))
+def _transposed(leaf: Leaf) -> Leaf:
+    return Leaf(leaf.shape[::-1], leaf.dtype, lambda: leaf.read().T)
+
+
+def _float64(leaf: Leaf) -> np.ndarray:
+    return leaf.read().astype(np.float64)

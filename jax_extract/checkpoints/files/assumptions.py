@@ -1,4 +1,4 @@
-"""What the user states about a checkpoint that does not record it."""
+"""What the user states, with `--assume` or `assume=`, where a checkpoint does not record it."""
 
 import dataclasses
 import math
@@ -8,19 +8,15 @@ from typing import Any, Self
 
 from jax_extract.checkpoints.files.tree import CheckpointError
 
-_WHOLE = ("heads", "scan_axis", "window", "max_distance")
-_REAL = ("scale", "rotary", "epsilon", "lora_scale")
 _MAY_BE_ZERO = ("scan_axis", "window", "rotary", "epsilon", "lora_scale")
 _CHOICES = {"pairs": ("halves", "neighbours"), "norm_kind": ("layer", "rms")}
+# Other text names the checkpoint's own arrays and options, in which case matters.
 _ANY_CASE = (*_CHOICES, "layout", "activation")
-"""Other values name the checkpoint's own arrays and options, in which case matters."""
-
-_NEXT_ASSUMPTION = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
 @dataclasses.dataclass(frozen=True)
 class Assumptions:
-    """Each is None unless it was given. docs/recipes/checkpoints.md says what they mean."""
+    """The stated facts. Each is None unless it was given; docs/recipes/checkpoints.md has them."""
 
     heads: int | None = None
     scale: float | None = None
@@ -44,29 +40,38 @@ class Assumptions:
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> Self:
+        """Checks the user's values, which may be text, and gives each the type of its field."""
         if not isinstance(given, Mapping | None):
             raise TypeError(f"assume must be a dict, such as {{'heads': 3}}, not {given!r}")
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in (given := given or {}):
-            if name not in known:
-                raise CheckpointError(f"{name!r} cannot be assumed; choose from {', '.join(known)}")
-        return cls(**{n: _parsed(n, value) for n, value in given.items() if value is not None})
+        types = {field.name: field.type for field in dataclasses.fields(cls)}
+        values: dict[str, Any] = {}
+        for name, value in (given or {}).items():
+            if name not in types:
+                raise CheckpointError(f"{name!r} cannot be assumed; choose from {', '.join(types)}")
+            if value is not None and types[name] == str | None:
+                values[name] = _text(name, value)
+            elif value is not None:
+                values[name] = _number(name, value, is_whole=types[name] == int | None)
+        return cls(**values)
 
     @property
     def given(self) -> dict[str, Any]:
+        """The assumptions that were given, as `of` takes them."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def ignores(self, *names: str) -> bool:
+        """Whether the user has said that any of these has no effect."""
         return not set(names).isdisjoint((self.ignore or "").split(","))
 
 
 def from_flags(flags: Iterable[str] | None) -> dict[str, str]:
     """Reads KEY=VALUE pairs, in separate flags or with commas between. Only `ignore` adds up."""
     found: dict[str, str] = {}
-    for flag in (pair for text in flags or () for pair in _NEXT_ASSUMPTION.split(text)):
-        name, equals, value = (part.strip() for part in flag.partition("="))
-        if not (equals and value):
-            raise CheckpointError(f"--assume takes KEY=VALUE, such as heads=3, not {flag!r}")
+    # A value may hold commas too, so only one before another KEY= ends it.
+    for pair in (pair for flag in flags or () for pair in re.split(r",(?=\s*[\w-]+\s*=)", flag)):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not value:
+            raise CheckpointError(f"--assume takes KEY=VALUE, such as heads=3, not {pair!r}")
         name = name.lower().replace("-", "_")
         if found.get(name, value) != value and name != "ignore":
             raise CheckpointError(f"--assume gives {name} twice")
@@ -74,25 +79,22 @@ def from_flags(flags: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def _parsed(name: str, value: Any) -> Any:
-    if name not in _WHOLE + _REAL:
-        text = ",".join(value) if isinstance(value, list | tuple) else str(value).strip()
-        if name in _ANY_CASE:
-            text = text.lower()
-        if name == "ignore":
-            text = ",".join(part.strip() for part in text.split(","))
-        if text not in _CHOICES.get(name, (text,)):
-            raise CheckpointError(f"{name} is {' or '.join(_CHOICES[name])}, not {text!r}")
-        return text
+def _text(name: str, value: Any) -> str:
+    text = (",".join(value) if isinstance(value, list | tuple) else str(value)).strip()
+    text = text.lower() if name in _ANY_CASE else text
+    if name in _CHOICES and text not in _CHOICES[name]:
+        raise CheckpointError(f"{name} is {' or '.join(_CHOICES[name])}, not {text!r}")
+    return re.sub(r"\s*,\s*", ",", text) if name == "ignore" else text
+
+
+def _number(name: str, value: Any, is_whole: bool) -> float:
     try:
         number = 0.0 if str(value).lower() in ("none", "false") else float(str(value))
     except ValueError:
         number = math.nan
-    positive = 0 < number < math.inf or (number == 0 and name in _MAY_BE_ZERO)
-    if not positive or (name in _WHOLE and not (number.is_integer() and number < 2**31)):
-        kind = "whole number" if name in _WHOLE else "number"
-        advice = "; write it with no comma, as in 10000 or 0.5" if "," in str(value) else ""
-        raise CheckpointError(
-            f"the assumed {name} must be a positive {kind}, not {value!r}{advice}"
-        )
-    return int(number) if name in _WHOLE else number
+    in_range = 0 < number < math.inf or (number == 0 and name in _MAY_BE_ZERO)
+    if in_range and (not is_whole or (number.is_integer() and number < 2**31)):
+        return int(number) if is_whole else number
+    kind = "whole number" if is_whole else "number"
+    advice = "; write it with no comma, as in 10000 or 0.5" if "," in str(value) else ""
+    raise CheckpointError(f"the assumed {name} must be a positive {kind}, not {value!r}{advice}")

@@ -1,4 +1,7 @@
-"""Paths that the file system allows, and at which Orbax or TensorStore cannot use a checkpoint."""
+"""Paths that the file system allows, and at which Orbax or TensorStore cannot use a checkpoint.
+
+Left to them, such a path fails with a message about something else, so it is refused here.
+"""
 
 import os
 import re
@@ -6,6 +9,7 @@ from pathlib import Path
 
 from jax_extract.checkpoints.files.tree import CheckpointError
 
+# Each pattern is sought in the whole path, written with / between its names and after the last.
 _TENSORSTORE_LIMITS = {
     r"\\": "TensorStore takes a backslash for a folder separator",
     r"[\ud800-\udfff]": "TensorStore takes only names that are valid UTF-8",
@@ -16,23 +20,18 @@ _ORBAX_LIMITS = {
     r"gs:/": "Orbax takes a name that ends in gs: for the start of a cloud address",
     r"\.orbax-checkpoint-tmp[^/]*/$": "Orbax takes .orbax-checkpoint-tmp for an unfinished save",
 }
-"""Each pattern is sought in the whole path, written with / between its names and after the last."""
 
 
-def require_readable(folder: Path) -> None:
-    """Refuse a folder in which TensorStore cannot open arrays, once links are followed."""
-    _refuse(Path(os.path.realpath(folder)), _TENSORSTORE_LIMITS)
-
-
-def require_restorable(folder: Path) -> None:
-    """Refuse a folder for which Orbax cannot write or restore, by that name or behind its links."""
-    for path in (folder, Path(os.path.realpath(folder))):
-        _refuse(path, _TENSORSTORE_LIMITS | _ORBAX_LIMITS)
-
-
-def _refuse(path: Path, limits: dict[str, str]) -> None:
+def require_readable(path: Path, limits: dict[str, str] = _TENSORSTORE_LIMITS) -> None:
+    """Refuses a path at which TensorStore cannot open arrays, or that breaks other `limits`."""
     for pattern, cause in limits.items():
         if re.search(pattern, f"{path.as_posix()}/"):
             raise CheckpointError(
                 f"an Orbax checkpoint cannot be used at {path}: {cause}; use another path"
             )
+
+
+def require_restorable(folder: Path) -> None:
+    """Refuses a folder that Orbax cannot write or restore, by that name or behind its links."""
+    for path in (folder, Path(os.path.realpath(folder))):
+        require_readable(path, _TENSORSTORE_LIMITS | _ORBAX_LIMITS)

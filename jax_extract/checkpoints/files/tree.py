@@ -1,9 +1,13 @@
-"""A checkpoint's arrays by path, whatever format held them."""
+"""A checkpoint's arrays by name, whatever format held them.
+
+A name is held as the tuple of its parts, so `a.b`, `a/b` and `{"a": {"b": ...}}` are one key. An
+array's shape and type come from its file's header, and its numbers are read only when needed.
+"""
 
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,9 +15,9 @@ import numpy as np
 from jax_extract.common import memory
 
 Key: TypeAlias = tuple[str, ...]
+Tree: TypeAlias = dict[Key, "Leaf"]
 
-BOXES = ("value", "raw_value")
-"""The names under which NNX variables and partitioned arrays keep their array."""
+BOXES = ("value", "raw_value")  # NNX variables and partitioned arrays keep their array under these.
 
 
 class CheckpointError(ValueError):
@@ -24,7 +28,10 @@ class CheckpointError(ValueError):
 class Leaf:
     """An array that is only read when it is needed.
 
-    `overwrite` replaces it in its file, if the format allows. It is only for our own copies.
+    Attributes:
+        load: Reads the array from its file.
+        overwrite: Replaces it there by another of its shape and type, if the format allows that.
+            It is only ever called on a copy that we have made.
     """
 
     shape: tuple[int, ...]
@@ -34,16 +41,14 @@ class Leaf:
 
     @classmethod
     def of(cls, array: np.ndarray, overwrite: Callable[[np.ndarray], None] | None = None) -> "Leaf":
+        """Returns the leaf of an array that is in memory already."""
         return cls(array.shape, array.dtype.name, lambda: array, overwrite)
 
     def read(self) -> np.ndarray:
-        """The array, unless its header claims more than can be held in float64."""
-        if shortage := memory.shortage(8 * math.prod(max(size, 1) for size in self.shape)):
-            raise CheckpointError(f"an array of shape {self.shape} {shortage}")
+        """Returns the array, unless its header claims more than can be held in float64."""
+        entries = math.prod(max(size, 1) for size in self.shape)
+        require_memory(f"an array of shape {self.shape}", 8 * entries)
         return self.load()
-
-
-Tree: TypeAlias = dict[Key, Leaf]
 
 
 class Contents(NamedTuple):
@@ -53,8 +58,14 @@ class Contents(NamedTuple):
     metadata: Mapping[str, Any] = {}
 
 
+def require_memory(subject: object, needed: int) -> None:
+    """Refuses to read something that needs more bytes than the machine has."""
+    if shortage := memory.shortage(needed):
+        raise CheckpointError(f"{subject} {shortage}")
+
+
 def tree_of(entries: Iterable[tuple[Key, Leaf]]) -> Tree:
-    """Return a tree of these arrays. Two with one key are refused, since either may be meant."""
+    """Returns a tree of these arrays. Two with one key are refused, since either may be meant."""
     tree: Tree = {}
     for key, leaf in entries:
         if key in tree:
@@ -67,6 +78,7 @@ def tree_of(entries: Iterable[tuple[Key, Leaf]]) -> Tree:
 
 
 def finite(array: np.ndarray, name: str) -> np.ndarray:
+    """Returns the weights of `name` in float64, unless any is NaN or infinite."""
     array = np.asarray(array, dtype=np.float64)
     if not np.isfinite(array).all():
         raise CheckpointError(f"the weights of {name} hold NaN or infinity; try an earlier step")
@@ -74,34 +86,28 @@ def finite(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def split(*names: object) -> Key:
-    """Return the parts of these names, which any of . / and ~ may separate."""
+    """Returns the parts of these names, which any of . / and ~ may separate."""
     return tuple(part for name in names for part in re.split(r"[./~]", str(name)) if part)
 
 
 def key_of(*names: object) -> Key:
-    """Return the key that a name stands for, with or without the box that its array was in."""
+    """Returns the key that a name stands for, with or without the box that its array was in."""
     key = split(*names)
     return key[:-1] if len(key) > 1 and key[-1] in BOXES else key
 
 
-def walk(nested: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Any]]:
-    """Every leaf of nested mappings and lists, with the keys that lead to it."""
-    if not isinstance(nested, Mapping | list | tuple):
-        yield path, nested
-        return
-    for name, child in nested.items() if isinstance(nested, Mapping) else enumerate(nested):
-        yield from walk(child, (*path, name))
+def prefixes(key: Key) -> list[Key]:
+    """Returns the keys of the modules that an array lies within, and then its own."""
+    return [key[: end + 1] for end in range(len(key))]
 
 
 def children(tree: Tree, prefix: Key) -> Tree:
-    """The leaves under `prefix`, with it taken off their keys."""
-    size = len(prefix)
-    return {key[size:]: leaf for key, leaf in tree.items() if key[:size] == prefix}
+    """Returns the leaves under `prefix`, with it taken off their keys."""
+    return {key[len(prefix) :]: leaf for key, leaf in tree.items() if key[: len(prefix)] == prefix}
 
 
 def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key under which layer 10 follows layer 9."""
-    return [
-        (len(digits := part.lstrip("0")), digits) if part.isdecimal() else (-1, part)
-        for part in re.split(r"(\d+)", name)
-    ]
+    """Returns a sort key under which layer 10 follows layer 9."""
+    parts = (part.lstrip("0") if part.isdecimal() else part for part in re.split(r"(\d+)", name))
+    # Numbers stand at the odd places. They are compared as text, since one may have any length.
+    return [(len(part) if place % 2 else -1, part) for place, part in enumerate(parts)]

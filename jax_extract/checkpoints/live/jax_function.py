@@ -1,4 +1,8 @@
-"""A black box from a user's JAX function, run under the settings that the user has chosen."""
+"""A black box from a user's JAX function, run under the settings that the user has chosen.
+
+Compilations are shared between oracles, but a Python function is no key for them: it does
+something else once a weight that it closes over has changed. So its trace is a part of the key.
+"""
 
 import contextlib
 import dataclasses
@@ -7,10 +11,10 @@ import hashlib
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_extract.checkpoints.live.comparison import LENGTH, Probes, spacing
@@ -19,73 +23,42 @@ from jax_extract.engine.blackbox import BlackBox, Interface, answer_shape
 from jax_extract.engine.jitted import jitted_backend
 from jax_extract.numerics.devices import Settings
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic)
-_SHORT_NAMES = {"bf16": "bfloat16", "f16": "float16"}
+Function: TypeAlias = Callable[[Any, jax.Array], Any]  # From parameters and one sequence.
 
-
-@dataclasses.dataclass(frozen=True)
-class OwnCall:
-    """The call `fn(params, X)` as the user makes it, on tokens of this `dtype`."""
-
-    fn: Callable[[Any, jax.Array], Any]
-    params: Any
-    dtype: np.dtype
-
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A function of the arrays in its parameters alone. Equal programs share their compilations.
-
-    Attributes:
-        fixed: Each leaf of the parameters that is not traced, and None for each that is.
-        identity: Stands for `fn` and `fixed` when programs are compared.
-        fingerprint: A digest of what `fn` does now. The same function object does something else
-            once a weight that it closes over has changed, and must then be compiled again.
-        dtypes: The 16-bit types in which it computes anything.
-        wide_trace: Its trace with x64 on. JAX converts a NumPy array that a function closes over
-            once, and reuses that for as long as any trace holds it. While this one lives, a trace
-            with x64 off cannot leave float32 weights behind for a float64 oracle.
-    """
-
-    fn: Callable[[Any, jax.Array], Any] = dataclasses.field(compare=False)
-    fixed: tuple[Any, ...] = dataclasses.field(compare=False)
-    structure: Any
-    identity: Any
-    fingerprint: str = ""
-    dtypes: tuple[str, ...] = ()
-    wide_trace: Any = dataclasses.field(default=None, compare=False)
-
-    def __call__(self, arrays: list[Any], X: jax.Array) -> Any:
-        pairs = zip(arrays, self.fixed, strict=True)
-        leaves = [fixed if array is None else array for array, fixed in pairs]
-        return self.fn(self.structure.unflatten(leaves), X)
+_SHORT_FLOATS = {":bf16[": "bfloat16", ":f16[": "float16"}  # As a printed trace shows them.
+# With x64 off, JAX warns of each float64 that it rounds.
+_quietly = functools.partial(warnings.catch_warnings, action="ignore")
 
 
 def function_black_box(fn: Callable[..., Any], params: Any, declared: Interface) -> BlackBox:
     """Wraps `fn(X)`, or `fn(params, X)` if there are parameters."""
     with_params = (lambda _, X: fn(X)) if params is None else fn
-    own_dtype = jax.dtypes.canonicalize_dtype(np.dtype(declared.dtype))
-    return jax_black_box(with_params, params, declared, OwnCall(with_params, params, own_dtype))
+    return jax_black_box(with_params, params, declared, params, declared.dtype)
 
 
 def jax_black_box(
-    fn: Callable[[Any, jax.Array], Any], params: Any, declared: Interface, own: OwnCall
+    fn: Function, params: Any, declared: Interface, own_params: Any, own_dtype: Any
 ) -> BlackBox:
-    """Wraps `fn(params, X)`, and refuses it if its answers are not those of the `own` call.
+    """Wraps `fn(params, X)`, and refuses it if its answers are not those of the user's own call.
 
     A function that fails by itself, or gives answers of the wrong shape, is wrapped all the same.
     The extraction then reports it.
+
+    Args:
+        own_params: The parameters as the user has them, before any cast.
+        own_dtype: The type of the user's own tokens. With x64 off, float64 means float32.
     """
     dtype = np.dtype(declared.dtype)
-    length = min(LENGTH, declared.max_length or LENGTH)
-    users = Settings.current()
-    settings = users.allowing(dtype)
-    program, arrays = _program(fn, params, settings, (length, declared.width), dtype)
+    own_dtype = jax.dtypes.canonicalize_dtype(np.dtype(own_dtype))
+    own_settings = Settings.current()
+    settings = own_settings.allowing(dtype)
+    example = np.zeros((min(LENGTH, declared.max_length or LENGTH), declared.width))
+    program, arrays = _program(fn, params, example.astype(dtype), settings)
     backend = jitted_backend(program, arrays, dtype, answer_shape(declared.outputs), settings)
     box = BlackBox(**vars(declared), _backend=backend)
 
     try:
-        probes, wanted = _own_answers(own, users, declared, length)
+        probes, wanted = _own_answers(fn, own_params, example.astype(own_dtype), declared)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             f"the function cannot be jitted: {_first_line(error)}. Call it on each sequence of a "
@@ -93,7 +66,7 @@ def jax_black_box(
         ) from error
     except Exception:  # It may need the x64 that it is about to get. If not, the first query fails.
         return box
-    advice = _advice(dtype, own.dtype, turned_x64_on=settings != users)
+    advice = _advice(dtype, own_dtype, turned_x64_on=settings != own_settings)
     try:
         found = backend.answer(probes.tokens)
     except Failure:
@@ -102,8 +75,7 @@ def jax_black_box(
         raise ValueError(
             f"your own call runs, but a batch in {dtype} fails with: {_first_line(error)}. {advice}"
         ) from error
-    mismatch = probes.mismatch(wanted, found, spacing(dtype) > spacing(own.dtype))
-    if mismatch:
+    if mismatch := probes.mismatch(wanted, found, spacing(dtype) > spacing(own_dtype)):
         raise ValueError(f"in {dtype} the answers are {mismatch:.1e} off your own call's. {advice}")
     return box
 
@@ -124,90 +96,86 @@ def _advice(dtype: np.dtype, own_dtype: np.dtype, turned_x64_on: bool) -> str:
 
 
 def _own_answers(
-    own: OwnCall, settings: Settings, declared: Interface, length: int
+    fn: Function, params: Any, example: np.ndarray, declared: Interface
 ) -> tuple[Probes, np.ndarray]:
-    """Calls the function on one sequence at a time, with nothing cast or moved."""
-    with warnings.catch_warnings(action="ignore"):  # JAX warns of each float64 that it rounds.
-        shape = length, declared.width
-        program, arrays = _program(own.fn, own.params, settings, shape, own.dtype)
-        dtypes = own.dtype, declared.dtype, *program.dtypes
-        probes = Probes.draw(declared.width, dtypes, declared.max_token_norm, length)
-        with settings.applied():
-            arrays = jax.tree.map(_as_argument, arrays)
-            answers = [_call(program, arrays, X) for X in probes.tokens.astype(own.dtype)]
-        return probes, np.array([np.asarray(answer) for answer in answers]).astype(np.float64)
+    """Calls the function as the user would, on one probe at a time of the example's type."""
+    settings = Settings.current()
+    program, arrays = _program(fn, params, example, settings)
+    inner_dtypes = [name for text, name in _SHORT_FLOATS.items() if text in program.text]
+    probes = Probes.draw(declared, [example.dtype, *inner_dtypes], len(example))
+    with settings.applied(), _quietly():
+        # NumPy's arrays move to the device once, and not for every call.
+        arrays = [jax.device_put(each) if isinstance(each, np.ndarray) else each for each in arrays]
+        answers = [_jitted_call(program, arrays, X) for X in probes.tokens.astype(example.dtype)]
+    return probes, np.array([np.asarray(answer) for answer in answers]).astype(np.float64)
 
 
-def _as_argument(array: Any) -> Any:
-    """Moves a NumPy array to the device once, and not for every call."""
-    return jax.device_put(array) if isinstance(array, np.ndarray) else array
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A function of the arrays in its parameters alone. Equal programs share their compilations.
+
+    Attributes:
+        identity: The user's function, and all of its parameters that is not traced.
+        text: Its trace, printed, and a digest of the arrays that it closes over.
+        x64_trace: Its trace with x64 on. JAX converts a NumPy array that a function closes over
+            once, and reuses that for as long as any trace holds it. While this one lives, a trace
+            with x64 off cannot leave float32 weights behind for a float64 oracle.
+    """
+
+    function: Function = dataclasses.field(compare=False)
+    identity: Any
+    text: str
+    x64_trace: Any = dataclasses.field(compare=False)
+
+    def __call__(self, arrays: list[Any], X: jax.Array) -> Any:
+        return self.function(arrays, X)
 
 
-@functools.partial(jax.jit, static_argnames="program")
-def _call(program: _Program, arrays: list[Any], X: jax.Array) -> Any:
-    return program(arrays, X)
+_jitted_call = jax.jit(_Program.__call__, static_argnums=0)
 
 
 def _program(
-    fn: Callable[..., Any], params: Any, settings: Settings, shape: tuple[int, int], dtype: np.dtype
+    fn: Function, params: Any, X: np.ndarray, settings: Settings, trace_numbers: bool = True
 ) -> tuple[_Program, list[Any]]:
-    """Splits the parameters into the arrays that are traced, and the rest.
+    """Splits the parameters into a program and the arrays that it takes.
 
     Python numbers are traced if the function allows it, so that new ones compile nothing. It does
     not where they are sizes or switches, as in an Equinox module.
     """
     leaves, structure = jax.tree.flatten(params)
-    X = np.zeros(shape, dtype)
-    for numbers in ((int, float, complex), ()):
-        arrays = [leaf if _is_traced(leaf, numbers) else None for leaf in leaves]
-        fixed = tuple(None if _is_traced(leaf, numbers) else leaf for leaf in leaves)
-        program = _Program(fn, fixed, structure, _identity(fn, fixed))
-        wide_trace = _trace(program, arrays, X, dataclasses.replace(settings, x64=True))
-        trace = wide_trace if settings.x64 else _trace(program, arrays, X, settings)
-        if trace is not None:
-            return dataclasses.replace(_described(program, trace), wide_trace=wide_trace), arrays
-    return program, arrays
+    numbers = (int, float, complex) if trace_numbers else ()
+    arrays, fixed = eqx.partition(leaves, lambda leaf: eqx.is_array(leaf) or type(leaf) in numbers)
 
+    def function(arrays: list[Any], X: jax.Array) -> Any:
+        return fn(jax.tree.unflatten(structure, eqx.combine(arrays, fixed)), X)
 
-def _is_traced(leaf: Any, numbers: tuple[type, ...]) -> bool:
-    return isinstance(leaf, _ARRAYS) or type(leaf) in numbers
+    def trace_under(settings: Settings) -> Any:
+        """Returns None if the function raises. Running it then raises the same error."""
+        with contextlib.suppress(Exception), _quietly(), settings.applied():
+            # JAX remembers the trace of a function that it has seen, so it gets a new one.
+            return jax.make_jaxpr(functools.partial(function))(arrays, X)
 
-
-def _trace(program: _Program, arrays: list[Any], X: np.ndarray, settings: Settings) -> Any:
-    """Returns the program's jaxpr, or None if it raises. Running it then raises the same error."""
-    with (
-        contextlib.suppress(Exception),
-        warnings.catch_warnings(action="ignore"),
-        settings.applied(),
-    ):
-        # JAX remembers the trace of a function that it has seen, so it gets a new one.
-        return jax.make_jaxpr(functools.partial(program))(arrays, X)
-    return None
-
-
-def _described(program: _Program, trace: Any) -> _Program:
-    """Adds what a trace shows of a program."""
-    text = re.sub(r" at 0x\w+", "", str(trace.jaxpr))
-    digest = hashlib.sha256(text.encode())
-    for constant in trace.consts:
-        if not isinstance(constant, jax.Array | np.ndarray) or isinstance(constant, jax.Ref):
-            continue
-        is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        if getattr(constant, "is_fully_addressable", True):
-            digest.update(
-                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
-            )
-    dtypes = tuple(name for short, name in _SHORT_NAMES.items() if f":{short}[" in text)
-    return dataclasses.replace(program, fingerprint=digest.hexdigest(), dtypes=dtypes)
-
-
-def _identity(*parts: Any) -> Any:
-    """Returns the parts if they can be a key in a cache, and else a key that is used only once."""
+    x64_trace = trace_under(dataclasses.replace(settings, x64=True))
+    trace = x64_trace if settings.x64 else trace_under(settings)
+    if trace is None and trace_numbers:
+        return _program(fn, params, X, settings, trace_numbers=False)
+    identity: Any = (fn, structure, *fixed)
     try:
-        hash(parts)
+        hash(identity)
     except TypeError:
-        return object()
-    return parts
+        identity = object()  # This program then equals no other.
+    return _Program(function, identity, _printed(trace) if trace else "", x64_trace), arrays
+
+
+def _printed(trace: Any) -> str:
+    """Returns a trace as text without addresses, and then a digest of its constants."""
+    digest = hashlib.sha256()
+    for each in trace.consts:
+        is_array = isinstance(each, jax.Array | np.ndarray) and not isinstance(each, jax.Ref)
+        if is_array and getattr(each, "is_fully_addressable", True):
+            is_key = jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(each) if is_key else each).tobytes())
+    return re.sub(r" at 0x\w+", "", str(trace.jaxpr)) + digest.hexdigest()
 
 
 def _first_line(error: Exception) -> str:

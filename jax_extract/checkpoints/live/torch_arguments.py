@@ -1,17 +1,58 @@
-"""Works out the arguments with which a PyTorch module takes a tensor of tokens."""
+"""Calls a PyTorch module on an array of tokens, with the arguments that its signature asks for."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from jax_extract.checkpoints.live import transformers_parts
+from jax_extract.checkpoints.live.axes import Call
 
-Call: TypeAlias = Callable[[Any], Any]
+# With these, `transformers` keeps no keys, and computes logits at the last position alone.
+_LAST_ONLY = {"use_cache": False, "logits_to_keep": 1, "num_logits_to_keep": 1}
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
-_SAVINGS = {"use_cache": False, "logits_to_keep": 1, "num_logits_to_keep": 1}
-"""With these, `transformers` keeps no keys, and computes logits at the last position alone."""
 
-_OPEN_KINDS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+def caller(module: Any, dtype: str, last_only: bool = False) -> Call:
+    """Returns the module's call, as a function from a NumPy array to its first output.
+
+    Args:
+        module: The model, with any wrappers.
+        dtype: The type in which it gets its tokens. That overrules an autocast round the caller.
+        last_only: Whether to spare `transformers` work that the last position does not need.
+    """
+    import torch
+
+    forward = _with_arguments(module, last_only)
+    device = device_of(module)
+
+    def call(X: np.ndarray) -> Any:
+        # This makes a new tensor, since a module may work on its input in place.
+        tokens = torch.from_numpy(X.astype(np.float64, order="C")).to(device, getattr(torch, dtype))
+        # Queries come in many shapes, and each would be compiled. Older versions have no switch.
+        compiles = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+        eager = torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
+        with eager, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            output = forward(tokens)
+        while isinstance(output, Mapping | tuple | list) and output:
+            output = next(iter(output.values() if isinstance(output, Mapping) else output))
+        if not isinstance(output, torch.Tensor) or output.is_complex():
+            found = getattr(output, "dtype", type(output).__name__)
+            raise TypeError(f"its first output is {found}, and not a tensor of real numbers")
+        return output
+
+    return call
+
+
+def device_of(module: Any) -> Any:
+    """Returns the device for tokens. An offloaded model has none, and moves its inputs itself."""
+    import torch
+
+    held = (each.device for each in module.parameters() if not each.is_meta)
+    return next(held, torch.device("cpu"))
 
 
 def unwrapped(module: Any) -> Any:
@@ -23,57 +64,39 @@ def unwrapped(module: Any) -> Any:
     if hasattr(type(module), "get_base_model"):
         return unwrapped(module.get_base_model())
     children = list(module.children())
-    if len(children) == 1 and not _named_arguments(module):
-        return unwrapped(children[0])
-    return module
+    return unwrapped(children[0]) if len(children) == 1 and not _arguments(module) else module
 
 
 def takes_embeddings(module: Any) -> bool:
     """Whether the module takes its tokens as `inputs_embeds`, which has the batch axis first."""
-    return "inputs_embeds" in _named_arguments(unwrapped(module))
+    return "inputs_embeds" in _arguments(unwrapped(module))
 
 
-def caller(module: Any, economical: bool = False) -> Call:
-    """Returns the module's call, as a function from one tensor to its first output.
-
-    Args:
-        module: The model, with any wrappers.
-        economical: Whether to spare `transformers` work that the last position does not need.
-    """
+def _with_arguments(module: Any, last_only: bool) -> Call:
     model = unwrapped(module)
-    named = _named_arguments(model)
+    named = _arguments(model)
     if takes_embeddings(module):
-        savings = {name: value for name, value in _SAVINGS.items() if economical and name in named}
-        return lambda X: _first_tensor(module(inputs_embeds=X, **savings))
+        options = {name: value for name, value in _LAST_ONLY.items() if last_only and name in named}
+        return lambda X: module(inputs_embeds=X, **options)
     if transformers_parts.is_layer(model, named):
-        surroundings = transformers_parts.layer_arguments(model, named)
-        return lambda X: _first_tensor(module(X, **surroundings(X)))
-    required = [name for name, each in named.items() if each.default is each.empty]
-    if [name[0].lower() for name in required] == ["q", "k", "v"]:
-        return lambda X: _first_tensor(module(X, X, X))
-    return lambda X: _first_tensor(module(X))
+        others = transformers_parts.layer_arguments(model, named)
+        return lambda X: module(X, **others(X))
+    initials = [name[0].lower() for name, is_required in named.items() if is_required]
+    return (lambda X: module(X, X, X)) if initials == ["q", "k", "v"] else module
 
 
-def _named_arguments(module: Any) -> dict[str, inspect.Parameter]:
-    """Returns the arguments of `forward`, looking through a patch that passes the rest on."""
+def _arguments(module: Any) -> dict[str, bool]:
+    """Returns the named arguments of `forward`, each with whether it is required.
+
+    If `forward` was replaced by a patch that passes arguments on, they are those of the class.
+    """
     try:
-        accepted = dict(inspect.signature(module.forward).parameters)
-        passes_on = any(each.kind in _OPEN_KINDS for each in accepted.values())
-        if passes_on and "forward" in vars(module):
-            of_class = list(inspect.signature(type(module).forward).parameters.items())[1:]
-            is_bare = all(each.kind in _OPEN_KINDS for each in accepted.values())
-            accepted = dict(of_class) if is_bare or "inputs_embeds" in dict(of_class) else accepted
+        accepted = list(inspect.signature(module.forward).parameters.values())
+        passes_on = [each.kind in _STARRED for each in accepted]
+        if any(passes_on) and "forward" in vars(module):
+            of_class = inspect.signature(type(module).forward).parameters
+            if all(passes_on) or "inputs_embeds" in of_class:
+                accepted = list(of_class.values())[1:]
     except (TypeError, ValueError):  # TorchScript shows no signature.
-        return {"input": inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)}
-    return {name: each for name, each in accepted.items() if each.kind not in _OPEN_KINDS}
-
-
-def _first_tensor(output: Any) -> Any:
-    import torch
-
-    while isinstance(output, Mapping | tuple | list) and output:
-        output = next(iter(output.values() if isinstance(output, Mapping) else output))
-    if not isinstance(output, torch.Tensor) or output.is_complex():
-        found = getattr(output, "dtype", type(output).__name__)
-        raise TypeError(f"its first output is {found}, and not a tensor of real numbers")
-    return output
+        return {"input": True}
+    return {each.name: each.default is each.empty for each in accepted if each.kind not in _STARRED}

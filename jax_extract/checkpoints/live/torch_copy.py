@@ -13,190 +13,160 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft")
-"""Their global variables hold no part of a user's model."""
-
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft")  # No user's model is in their globals.
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
-def copied(module: Any, dtype_of: Callable[[Any], Any]) -> Any:
-    """Returns a copy in evaluation mode, in which each tensor has the type `dtype_of(tensor)`."""
-    twin = _Copier(module, dtype_of).owned(module)
-    twin.eval()
-    return twin
-
-
 @contextlib.contextmanager
-def borrowed(module: Any) -> Iterator[None]:
+def borrowed(model: Any) -> Iterator[None]:
     """Puts a model in evaluation mode, and afterwards undoes what calls did to its attributes.
 
     The model's `eval` is not called, since some adapters merge their weights in it.
     """
-    import torch
-
-    saved = [(part, part.training, dict(vars(part))) for part in module.modules()]
+    saved = [(part, part.training, dict(vars(part))) for part in model.modules()]
     try:
         for part, _, attributes in saved:
             for name, value in attributes.items():
                 if type(value) in (list, *_DICTS):
                     vars(part)[name] = copy.copy(value)
-            if not isinstance(part, torch.jit.ScriptModule):
+            if type(attributes.get("_buffers")) in _DICTS:  # TorchScript keeps its own elsewhere.
                 for name, buffer in list(part.named_buffers(recurse=False, remove_duplicate=False)):
-                    vars(part)["_buffers"][name] = buffer.clone()
-        for part, _, _ in saved:
+                    part._buffers[name] = buffer.clone()
             part.training = False
         yield
     finally:
-        for part, _, attributes in saved:
+        for part, training, attributes in saved:
             vars(part).clear()
             vars(part).update(attributes)
-        for part, training, _ in saved:
             part.training = training
+
+
+def copied(model: Any, dtype_of: Callable[[Any], Any]) -> Any:
+    """Returns a copy in evaluation mode, in which each tensor has the type `dtype_of(tensor)`."""
+    import torch
+
+    copier = _Copier(torch, dtype_of)
+    # The parts and weights are made first, since an object that `deepcopy` handles may hold any.
+    parts = [part for part in model.modules() if not isinstance(part, torch.jit.ScriptModule)]
+    blanks = [copier.keep(part, object.__new__(type(part))) for part in parts]
+    copier.copy([*model.parameters(), *model.buffers()])
+    for part, blank in zip(parts, blanks, strict=True):
+        copier.fill(part, blank, owned=True)
+    copier.copy(model).eval()
+    return copier.copy(model)
 
 
 class _Copier:
     """Copies a model with everything that leads back to it, keeping shared things shared."""
 
-    def __init__(self, model: Any, dtype_of: Callable[[Any], Any]) -> None:
-        import torch
+    def __init__(self, torch: Any, dtype_of: Callable[[Any], Any]) -> None:
+        self.torch = torch
+        self.dtype_of = dtype_of
+        self.copies: dict[int, Any] = {}  # By the original's id, as `deepcopy` keeps them.
+        self.originals: list[Any] = []  # An id is unique only while its object lives.
 
-        self._torch = torch
-        self._dtype_of = dtype_of
-        self._copies: dict[int, Any] = {}
-        self._originals: list[Any] = []  # An id is unique only while its object lives.
-        self._unfilled: dict[int, Any] = {}
-        # Objects that `deepcopy` handles may refer to any of these, so they are made first.
-        for part in model.modules():
-            if not isinstance(part, torch.jit.ScriptModule):
-                self._unfilled[id(part)] = self._keep(part, object.__new__(type(part)))
-        for tensor in (*model.parameters(), *model.buffers()):
-            self.referred(tensor)
+    def copy(self, value: Any, owned: bool = False) -> Any:
+        """Returns the copy of any value.
 
-    def owned(self, value: Any) -> Any:
-        """Copies an attribute of a module. One that cannot be copied, such as a lock, is shared."""
-        return self._copy(value, self.owned, self._deep_copy)
-
-    def referred(self, value: Any) -> Any:
-        """Copies what a function refers to. Objects that hold no part of a model are shared."""
-        return self._copy(value, self.referred, self._holder)
-
-    def _copy(self, value: Any, item: Callable[[Any], Any], other: Callable[[Any], Any]) -> Any:
-        """Copies the items of a container with `item`, and an unknown object with `other`."""
-        if id(value) in self._unfilled:
-            return self._fill(self._unfilled.pop(id(value)), value, self.owned)
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        if isinstance(value, self._torch.Tensor):
-            return self._keep(value, self._tensor(value))
-        if isinstance(value, self._torch.jit.ScriptModule):
-            return self._keep(value, self._script(value))
-        if isinstance(value, self._torch.nn.Module):
-            return self._fill(self._keep(value, object.__new__(type(value))), value, self.owned)
+        Args:
+            owned: Whether it belongs to a module, and is not just something that a function uses.
+        """
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if isinstance(value, self.torch.Tensor):
+            return self.keep(value, self._tensor(value))
+        if isinstance(value, self.torch.jit.ScriptModule):
+            return self.keep(value, self._script(value))
+        if isinstance(value, self.torch.nn.Module):
+            return self.fill(value, object.__new__(type(value)), owned=True)
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, types.MethodType):
-            return types.MethodType(self.referred(value.__func__), self.referred(value.__self__))
+            return types.MethodType(*self.copy((value.__func__, value.__self__)))
         if type(value) is functools.partial:
-            keywords = self.referred(value.keywords)
-            twin = functools.partial(
-                self.referred(value.func), *self.referred(value.args), **keywords
-            )
-            return self._fill(self._keep(value, twin), value, self.referred)
+            function, arguments, options = self.copy((value.func, value.args, value.keywords))
+            return self.fill(value, functools.partial(function, *arguments, **options))
         if type(value) is tuple:
-            return tuple(item(each) for each in value)
-        if type(value) is list:
-            items = self._keep(value, [])
-            items.extend(item(each) for each in value)
-            return items
-        if type(value) in _DICTS:
-            entries = self._keep(value, copy.copy(value))
-            entries.update({key: item(each) for key, each in value.items()})
-            return entries
-        return other(value)
+            return tuple(self.copy(each, owned) for each in value)
+        if type(value) in (list, *_DICTS):
+            container = self.keep(value, copy.copy(value))
+            for key in range(len(value)) if type(value) is list else list(value):
+                container[key] = self.copy(value[key], owned)
+            return container
+        return self._other(value, owned)
 
-    def _keep(self, original: Any, twin: Any) -> Any:
-        self._originals.append(original)
-        self._copies[id(original)] = twin
-        return twin
+    def _other(self, value: Any, owned: bool) -> Any:
+        """Copies an object that is owned, or that holds a part of a model, as a hook object may.
 
-    def _fill(self, twin: Any, original: Any, item: Callable[[Any], Any]) -> Any:
-        vars(twin).update({name: item(value) for name, value in list(vars(original).items())})
-        return twin
-
-    def _deep_copy(self, value: Any) -> Any:
-        if self._holds_model(value):
-            return self._holder(value)
-        before = len(self._copies)
+        Any other is shared with the original, and so is one that cannot be copied, like a lock.
+        """
+        is_instance = not isinstance(value, type | types.ModuleType)
+        attributes = getattr(value, "__dict__", {}).values() if is_instance else ()
+        parts = (self.torch.nn.Module, self.torch.Tensor, types.MethodType)
+        before = len(self.copies)
         try:
-            return copy.deepcopy(value, self._copies)
+            if any(isinstance(each, parts) for each in attributes):
+                shallow = copy.copy(value)
+                return value if shallow is value else self.fill(value, shallow)
+            return copy.deepcopy(value, self.copies) if owned else value
         except Exception:  # Each class fails in its own way.
-            while len(self._copies) > before:  # These copies are unfinished.
-                self._copies.popitem()
+            while len(self.copies) > before:  # These copies are unfinished.
+                self.copies.popitem()
             return value
 
-    def _holds_model(self, value: Any) -> bool:
-        """Whether this is an instance with a module, a tensor or a method among its attributes."""
-        if isinstance(value, type | types.ModuleType):
-            return False
-        kinds = self._torch.nn.Module, self._torch.Tensor, types.MethodType
-        return any(isinstance(each, kinds) for each in getattr(value, "__dict__", {}).values())
+    def keep(self, original: Any, new: Any) -> Any:
+        """Records `new` as the copy of `original`, and returns it."""
+        self.originals.append(original)
+        self.copies[id(original)] = new
+        return new
 
-    def _holder(self, value: Any) -> Any:
-        """Copies an object that holds a part of a model, such as a hook with a steering vector."""
-        if not self._holds_model(value):
-            return value
-        try:
-            twin = copy.copy(value)
-        except Exception:  # Each class fails in its own way.
-            return value
-        return value if twin is value else self._fill(self._keep(value, twin), value, self.referred)
+    def fill(self, original: Any, new: Any, owned: bool = False) -> Any:
+        """Gives a new object copies of the original's attributes, which may lead back to it."""
+        self.keep(original, new)
+        vars(new).update(self.copy(dict(vars(original)), owned))
+        return new
 
     def _tensor(self, tensor: Any) -> Any:
-        parameter = self._torch.nn.Parameter
-        if type(tensor) not in (self._torch.Tensor, parameter):
-            return copy.deepcopy(
-                tensor
-            )  # A subclass, such as quantised weights, has its own rules.
-        twin = tensor.detach().to(self._dtype_of(tensor), copy=True)
-        twin = parameter(twin, tensor.requires_grad) if type(tensor) is parameter else twin
-        vars(twin).update(vars(tensor))
-        return twin
+        parameter = self.torch.nn.Parameter
+        # A subclass, such as that of quantised weights, has its own rules.
+        if type(tensor) not in (self.torch.Tensor, parameter):
+            return copy.deepcopy(tensor)
+        new = tensor.detach().to(self.dtype_of(tensor), copy=True)
+        new = parameter(new, tensor.requires_grad) if type(tensor) is parameter else new
+        vars(new).update(vars(tensor))
+        return new
 
     def _script(self, module: Any) -> Any:
-        twin = copy.deepcopy(module)
-        for tensor in twin.parameters():
-            as_parameter = self._torch.nn.Parameter(tensor.data, requires_grad=False)
-            tensor.data = tensor.data.to(self._dtype_of(as_parameter))
-        for tensor in twin.buffers():
-            tensor.data = tensor.data.to(self._dtype_of(tensor))
-        return twin
+        new = copy.deepcopy(module)
+        for tensor in new.parameters():  # TorchScript gives these as plain tensors.
+            tensor.data = tensor.data.to(self.dtype_of(self.torch.nn.Parameter(tensor.data, False)))
+        for tensor in new.buffers():
+            tensor.data = tensor.data.to(self.dtype_of(tensor))
+        return new
 
     def _function(self, function: Any) -> Any:
         """Makes the same function anew, with its closure, defaults and globals on the copy."""
         is_library = function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
         namespace = function.__globals__ if is_library else dict(function.__globals__)
         cells = function.__closure__ or ()
-        new_cells = [cell for cell in cells if id(cell) not in self._copies]
-        for cell in new_cells:
-            self._keep(cell, types.CellType())
-        closure = tuple(self._copies[id(cell)] for cell in cells)
-        twin = types.FunctionType(function.__code__, namespace, function.__name__, None, closure)
-        self._keep(function, twin)
-        for cell in new_cells:
+        unfilled = [cell for cell in cells if id(cell) not in self.copies]
+        closure = tuple(self.copies.setdefault(id(cell), types.CellType()) for cell in cells)
+        new = types.FunctionType(function.__code__, namespace, function.__name__, None, closure)
+        self.fill(function, new)
+        for cell in unfilled:
             with contextlib.suppress(ValueError):  # The variable has no value yet.
-                self._copies[id(cell)].cell_contents = self.referred(cell.cell_contents)
-        twin.__defaults__ = self.referred(function.__defaults__)
-        twin.__kwdefaults__ = self.referred(function.__kwdefaults__)
-        if not is_library:
-            for name in _names(function.__code__) & namespace.keys():
-                value = namespace[name]
-                home = getattr(value, "__globals__", function.__globals__)
-                if isinstance(value, types.MethodType) or home is function.__globals__:
-                    namespace[name] = self.referred(value)
-        return self._fill(twin, function, self.referred)
+                self.copies[id(cell)].cell_contents = self.copy(cell.cell_contents)
+        new.__defaults__ = self.copy(function.__defaults__)
+        new.__kwdefaults__ = self.copy(function.__kwdefaults__)
+        for name in () if is_library else _global_names(function.__code__) & namespace.keys():
+            value = namespace[name]
+            home = getattr(value, "__globals__", function.__globals__)
+            if isinstance(value, types.MethodType) or home is function.__globals__:  # Not imported.
+                namespace[name] = self.copy(value)
+        return new
 
 
-def _names(code: types.CodeType) -> set[str]:
+def _global_names(code: types.CodeType) -> set[str]:
     """Returns every name that this code, or a function inside it, may look up among the globals."""
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return set(code.co_names).union(*map(_names, inner))
+    return set(code.co_names).union(*map(_global_names, inner))
