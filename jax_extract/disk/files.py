@@ -1,6 +1,5 @@
 """Paths as people type them, and text and JSON as people save them."""
 
-import codecs
 import json
 import os
 import stat
@@ -49,18 +48,6 @@ def read_bytes(path: Path) -> bytes:
     if require_regular(path) > _LARGEST_TEXT:
         raise ValueError(f"{path} is over {_LARGEST_TEXT // 2**20} MiB, too large for its kind")
     return path.read_bytes()
-
-
-def encoding_of(data: bytes) -> str:
-    """The encoding in which Unix or Windows saved some text. A byte order mark decodes as text."""
-    for mark, name in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
-        if data.startswith(mark):
-            return name
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "latin-1"
-    return "utf-8"
 
 
 def read_json(path: Path) -> dict[str, Any]:
