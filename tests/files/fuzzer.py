@@ -240,6 +240,8 @@ def main(folder, cases, first=0):
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     for seed in range(first, first + cases):
         name, damage, commands = samples[seed % len(samples)]
+        for database in (folder / "S").glob("*.sqlite*"):  # Without it, trials.csv is read.
+            database.unlink()
         with damaged(folder / name, damage, seed):
             found = {command[0]: fault_of(command) for command in commands}
         faults += [(seed, name, command, fault) for command, fault in found.items() if fault]

@@ -65,7 +65,8 @@ def _cast(state: Any, dtype: np.dtype) -> Any:
 def _find_axes(call: Call, declared: Interface, batched: bool | None) -> Axes:
     """Finds how the module takes a sequence, trying both ways unless `batched` names one."""
     X = np.zeros((1, comparison.LENGTH, declared.width), declared.dtype)
-    orders = {None: [UNBATCHED, BATCH_FIRST], False: [UNBATCHED], True: [BATCH_FIRST]}[batched]
+    named = BATCH_FIRST if batched else UNBATCHED
+    orders = [UNBATCHED, BATCH_FIRST] if batched is None else [named]
     find = functools.partial(Axes.find, functools.partial(jax.eval_shape, call), X)
     attempts = {f"[{order}, {declared.width}]": functools.partial(find, order) for order in orders}
     with Settings.current().allowing(X.dtype).applied():

@@ -52,8 +52,9 @@ def copied(model: Any, dtype_of: Callable[[Any], Any]) -> Any:
     copier.copy([*model.parameters(), *model.buffers()])
     for part, blank in zip(parts, blanks, strict=True):
         copier.fill(part, blank, owned=True)
-    copier.copy(model).eval()
-    return copier.copy(model)
+    new = copier.copy(model)
+    new.eval()
+    return new
 
 
 class _Copier:
@@ -149,6 +150,7 @@ class _Copier:
         is_library = function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
         namespace = function.__globals__ if is_library else dict(function.__globals__)
         cells = function.__closure__ or ()
+        # The cells are filled last, since a closure may hold the function itself.
         unfilled = [cell for cell in cells if id(cell) not in self.copies]
         closure = tuple(self.copies.setdefault(id(cell), types.CellType()) for cell in cells)
         new = types.FunctionType(function.__code__, namespace, function.__name__, None, closure)
@@ -160,8 +162,9 @@ class _Copier:
         new.__kwdefaults__ = self.copy(function.__kwdefaults__)
         for name in () if is_library else _global_names(function.__code__) & namespace.keys():
             value = namespace[name]
+            # A function that was imported from elsewhere stays as it is.
             home = getattr(value, "__globals__", function.__globals__)
-            if isinstance(value, types.MethodType) or home is function.__globals__:  # Not imported.
+            if isinstance(value, types.MethodType) or home is function.__globals__:
                 namespace[name] = self.copy(value)
         return new
 
