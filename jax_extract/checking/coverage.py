@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from typing import Self
 
+from jax_extract.common.immutable import Immutable
 from jax_extract.engine.domain import Domain
 
 
 @dataclasses.dataclass(frozen=True)
-class Coverage:
+class Coverage(Immutable):
     """A domain of sequences, in the black box's own units.
 
     Attributes:
@@ -31,37 +33,27 @@ class Coverage:
     magnified: bool = False
     limits: tuple[str, ...] = ()
 
-    def capped(self, radius: float, reason: str) -> "Coverage":
-        """Only the tokens up to this norm."""
-        inside = Domain.just_inside(radius)
-        return dataclasses.replace(
-            self,
-            radius=min(self.radius, inside),
-            token_cap=min(self.token_cap, inside),
-            limits=(*self.limits, reason),
-        )
+    def capped(self, radius: float, reason: str) -> Self:
+        """Returns the domain with only the tokens up to this norm."""
+        cap = min(self.token_cap, Domain.just_inside(radius))
+        return self.but(radius=min(self.radius, cap), token_cap=cap, limits=(*self.limits, reason))
 
-    def shortened(self, length: int, reason: str) -> "Coverage":
-        """Only the sequences up to this length."""
-        return dataclasses.replace(self, length=length, limits=(*self.limits, reason))
+    def shortened(self, length: int, reason: str) -> Self:
+        """Returns the domain with only the sequences up to this length."""
+        return self.but(length=length, limits=(*self.limits, reason))
 
     def is_capped_above_ordinary(self, width: int) -> bool:
         """Whether a cap was found that leaves room for tokens of about the usual size."""
         return self.usual * width**0.5 / 2 <= self.token_cap < math.inf
 
     def describe(self, width: int) -> str:
-        """The domain in plain words."""
+        """Returns the domain in plain words."""
+        tokens = f"tokens whose entries have a size of {self.smallest:.0e} to {self.largest:.0e}"
         if self.magnified:
             tokens = "very large tokens"
         elif self.radius < self.largest * width**0.5:
             tokens = f"tokens of norm {self.smallest * width**0.5:.0e} to {self.radius:.3g}"
-        else:
-            tokens = (
-                f"tokens whose entries have a size of {self.smallest:.0e} to {self.largest:.0e}"
-            )
         special = "zero and repeated tokens" if self.zeros else "repeated tokens"
-        domain = (
-            f"Sequences of up to {self.length:,} {tokens}, with shifted means, heavy tails, "
-            f"and {special}."
-        )
+        kinds = f"with shifted means, heavy tails, and {special}"
+        domain = f"Sequences of up to {self.length:,} {tokens}, {kinds}."
         return " ".join([domain, *dict.fromkeys(self.limits)])

@@ -1,129 +1,116 @@
-"""Asks sequences from anywhere in a domain, and says on which the model misses the answer."""
+"""Asks sequences from anywhere in a domain, and says on which the model misses the answer.
+
+A miss is a gap over the `Limit` of `allowance.py`. It counts only if it repeats, so that
+heavy-tailed noise is not taken for one.
+"""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jax_extract.checking import frames
-from jax_extract.checking.leeway import Leeway
+from jax_extract.checking.allowance import Limit
+from jax_extract.checking.sensitivity import random_readouts
 from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import in_floats
-from jax_extract.model.estimate import Errors, Estimate
+from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import to_float
-from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.problem import Problem
 
+_READOUTS = 8  # Random mixtures of the outputs. More would hardly steady an RMS further.
 _ASKED_AGAIN = 2  # With the first answer, these give a median that one glitch cannot move.
-_MOST_CONFIRMED = 4  # Of one length. So many misses that repeat are no chance.
+_MOST_REPEATED = 4  # Misses of one length. So many that repeat are no chance.
+_SHARP = 100  # With errors and noise so many times under the tolerance, any miss of that shows.
+_CANCELLING = 100  # Heads that cancel leave up to so many roundings of a token, as in the survey.
 
 
-class Answered(NamedTuple):
-    """Sequences of one length. An answer is NaN if it overflowed or was refused."""
+class Outcome(NamedTuple):
+    """One sequence with its answer, which is NaN if it overflowed or was refused."""
 
-    X: Float[np.ndarray, "count length width"]
-    observed: Float[np.ndarray, "count outputs"]
-    missed: Bool[np.ndarray, " count"]
-
-    @property
-    def length(self) -> int:
-        return self.X.shape[1]
+    X: Float[np.ndarray, "length width"]
+    observed: Float[np.ndarray, " outputs"]
+    missed: bool
 
     @property
-    def unanswered(self) -> Bool[np.ndarray, " count"]:
-        return ~np.isfinite(self.observed).all(axis=1)
+    def answered(self) -> bool:
+        return bool(np.isfinite(self.observed).all())
 
     @property
-    def norms(self) -> Float[np.ndarray, " count"]:
-        """That of each sequence's largest token."""
-        return np.linalg.norm(self.X, axis=2).max(axis=1)
+    def norm(self) -> float:
+        """The norm of the largest token."""
+        return np.sqrt(np.vecdot(self.X, self.X).max())
 
     @property
-    def padded(self) -> Bool[np.ndarray, " count"]:
-        """Whether each sequence has a zero token."""
-        return np.count_nonzero(self.X, axis=2).min(axis=1) == 0
-
-    def where(self, chosen: np.ndarray) -> "Answered":
-        return Answered(*(column[chosen] for column in self))
+    def has_zero_token(self) -> bool:
+        return not self.X.any(axis=1).all()
 
 
 class Judge:
     """Works in floats and in the black box's own units, whatever recovery worked in.
 
-    `excess` is how many times the claimed errors the residual was on ordinary sequences.
-    `is_keen` says whether errors and noise are so small that any miss of the tolerance shows.
+    Args:
+        excess: How many times the claimed errors the residual was on ordinary sequences.
+
+    Attributes:
+        is_sharp: Whether a departure shows from where it begins, and not only once it is gross.
     """
 
     def __init__(self, problem: Problem, estimate: Estimate, excess: float) -> None:
-        self._problem = problem
-        self._working = estimate.model
-        units = problem.view.units
-        self.units = np.ones(problem.width) if units is None else units
-        own = estimate.rescaled(None if units is None else 1 / units)
+        self.problem = problem
+        self.estimate = estimate
+        self.units = np.ones(problem.width) if problem.view.units is None else problem.view.units
+        own = estimate.rescaled(frames.own_frame(problem))
         self.model = in_floats(own.model)
         # A magnified view sets the size of its tokens itself, and so has no cap to respect.
         legal = dataclasses.replace(Domain.of(problem.view.box), radius=np.inf)
         self.view = problem.view.but(units=None, readout=None, may_overflow=True, domain=legal)
-        roughness = max(excess * estimate.error, problem.survey.relative_noise)
-        self.is_keen = bool(NOISE_BOUND**2 * roughness <= problem.tolerance)
-        self._leeway = Leeway(
-            self.model,
-            Errors(*(excess * to_float(each) for each in own.errors)),
-            excess * float(estimate.error),
-            float(problem.survey.relative_noise),
-            problem.tolerance,
-            problem.rng,
+        error, noise = excess * float(estimate.error), float(problem.survey.relative_noise)
+        self.is_sharp = _SHARP * max(error, noise) <= problem.tolerance
+        self._limit = Limit(
+            model=self.model,
+            variances=own.errors.variances(excess),
+            error=error,
+            value_squares=frames.value_squares(self.model.attention),
+            readouts=random_readouts(self.model.attention.outputs, _READOUTS, problem.rng),
+            centre=to_float(problem.survey.answers).mean(axis=0),
+            relative_noise=noise,
+            tolerance=problem.tolerance,
         )
 
-    def ask(self, X: np.ndarray) -> Answered:
-        """A miss counts only if it repeats, so that heavy-tailed noise is not taken for one."""
-        if (dtype := self.view.box.dtype) and self.view.box.max_token_norm is None:
-            X = X.astype(dtype).astype(float)  # Then the rounding of the tokens is no noise.
+    def ask(self, X: np.ndarray) -> list[Outcome]:
+        """Asks a batch of sequences, and the worst misses among them again."""
+        if self.view.box.max_token_norm is None:
+            X = self.view.box.as_received(X)  # Then the rounding of the tokens is no noise.
         observed = self._answers(X)
-        predicted = self.predict(X)
-        room = self.room(X, predicted)
-        ratios = np.nan_to_num(self._leeway.size_of(observed - predicted) / room, nan=np.inf)
-        suspects = np.argsort(-ratios)[: min(np.sum(ratios > 1), _MOST_CONFIRMED)]
+        ratios = self.ratios(X, observed)
         missed = ratios > 1
-        if len(suspects) and self.view.remaining >= _ASKED_AGAIN * len(suspects):
-            repeats = [self._answers(X[suspects]) for _ in range(_ASKED_AGAIN)]
-            observed[suspects] = _middle(np.stack([observed[suspects], *repeats]))
-            missed[suspects] = ~self.explains(X[suspects], observed[suspects])
-            missed &= missed[suspects].any()
-        return Answered(X, observed, missed)
+        worst = np.argsort(-ratios)[: min(missed.sum(), _MOST_REPEATED)]
+        if len(worst) and self.view.remaining >= _ASKED_AGAIN * len(worst):
+            answers = [observed[worst], *(self._answers(X[worst]) for _ in range(_ASKED_AGAIN))]
+            # NaN sorts last, so this median is NaN only if most of the answers are.
+            observed[worst] = np.sort(answers, axis=0)[len(answers) // 2]
+            missed[worst] = self.ratios(X[worst], observed[worst]) > 1
+            missed &= missed[worst].any()
+        return list(map(Outcome, X, observed, missed))
 
-    def predict(self, X: np.ndarray) -> Float[np.ndarray, "count outputs"]:
-        return self.model(X).reshape(len(X), -1)
-
-    def explains(
-        self, X: np.ndarray, observed: np.ndarray, predicted: np.ndarray | None = None
-    ) -> Bool[np.ndarray, " count"]:
-        """Whether each answer is within its leeway of the model's, or else of `predicted`."""
-        predicted = self.predict(X) if predicted is None else predicted
-        return self._leeway.size_of(observed - predicted) <= self.room(X, predicted)
-
-    def room(self, X: np.ndarray, predicted: np.ndarray) -> Float[np.ndarray, " count"]:
-        survey = self._problem.survey
-        fixed = to_float(frames.noise_of(self._problem, self._working, X / self.units))
-        if survey.silent:  # Heads that cancel leave the rounding of their parts, as in the survey.
-            rounding = NOISE_BOUND**2 * float(self.view.box.epsilon)
-            fixed = np.maximum(fixed, rounding * np.linalg.norm(X, axis=2).max(axis=1))
-        # Noise may be in proportion to the answer, which can be far larger than the survey's.
-        centre = to_float(survey.answers).mean(axis=0)
-        relative = float(survey.relative_noise) * self._leeway.size_of(predicted - centre)
-        return self._leeway.of(X, np.maximum(fixed, relative))
+    def ratios(
+        self, X: np.ndarray, observed: np.ndarray, clip: tuple[float, float] = (-math.inf, math.inf)
+    ) -> Float[np.ndarray, " batch"]:
+        """Returns each gap over its limit, with the model's answers clipped to a range."""
+        noise = to_float(frames.noise_of(self.problem, self.estimate.model, X / self.units))
+        if self.problem.survey.silent:
+            rounding = float(self.view.box.epsilon) * np.linalg.norm(X, axis=2).max(axis=1)
+            noise = np.maximum(noise, _CANCELLING * rounding)
+        return np.nan_to_num(self._limit.ratios(X, observed, noise, clip), nan=np.inf)
 
     def _answers(self, X: np.ndarray) -> Float[np.ndarray, "count outputs"]:
-        """A black box that raises on some of these sequences is asked them one at a time."""
+        """Returns the answers. A black box that raises on the batch is asked one at a time."""
         answers = self.view.ask_unless_refused(X, expected=False)
         if answers is not None:
             return np.array(to_float(answers))
         nothing = np.full((1, self.view.box.outputs or 1), np.nan)
         each = (self.view.ask_unless_refused(sequence[None], expected=True) for sequence in X)
         return np.concatenate([nothing if found is None else to_float(found) for found in each])
-
-
-def _middle(answers: np.ndarray) -> np.ndarray:
-    """The median of repeated answers. It is NaN only if most of them are."""
-    return np.sort(answers, axis=0)[len(answers) // 2]

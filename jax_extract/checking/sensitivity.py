@@ -1,125 +1,121 @@
-"""How far answers move when a model's parts are a little wrong, from JAX's derivatives."""
+"""How far answers move when a model's parts are a little wrong, from JAX's derivatives.
 
-from typing import NamedTuple
+Near one sequence, any model's answer is linear in each head's mean token, with some slopes s_h.
+So a head adds Σ_i softmax(scores)_i (s_h·x_i) to it. JAX differentiates that sum in the scores,
+for one head and one sequence to a row. The rows have the same shape whatever the model's width.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
-from jax_extract.model.estimate import Errors
 from jax_extract.numerics import devices
 from jax_extract.numerics.arithmetic import norms
 from jax_extract.numerics.significance import TINY
 
-_ENTRIES = 2**13
-_LENGTH_RATIO = 16
-"""The derivative is compiled for one block of entries at lengths of 16, 256 and so on, so that no
-size of model or of batch compiles anything."""
+_BLOCK_TOKENS = 2**13  # Rows are sent in blocks of one size, so that a new batch compiles nothing.
+_SHORTEST_PADDED = 256  # Shorter rows would save less time than their compilation takes.
 
 
 class Sensitivity(NamedTuple):
-    """Attributes:
-    scoring, values: The squared derivative of each answer in each head's b_h(q), and in its v_h.
-    q: The squares of the last token.
-    rounding: The noise from the black box's rounding of its scores, for a relative noise of 1.
-    stretch: The derivative of each answer as all of a head's scores grow by one factor.
-    bends: The second derivative in that factor, and along a random change of norm 1 in b_h(q).
+    """The derivatives of each answer.
+
+    Attributes:
+        scores: In each score.
+        vectors: In each entry of a head's b_h(q) = W_h q + w_h, squared.
+        values: In each entry of its v_h, squared, while one token's answer stays as it is.
+        factor: In a common factor of all its scores.
+        curvature: The second derivatives in that factor, and along a random unit change of b_h(q).
     """
 
-    scoring: Float[np.ndarray, "batch heads width"]
+    scores: Float[np.ndarray, "batch heads length"]
+    vectors: Float[np.ndarray, "batch heads width"]
     values: Float[np.ndarray, "batch heads width"]
-    q: Float[np.ndarray, "batch width"]
-    rounding: Float[np.ndarray, " batch"]
-    stretch: Float[np.ndarray, "batch heads"]
-    bends: Float[np.ndarray, "batch heads 2"]
-
-    def of_errors(self, errors: Errors, model: Attention) -> np.ndarray:
-        """The variance of each answer. A head that is called uniform is allowed no error in W."""
-        uncertain = (norms(model.scoring) > 0).astype(bool) | bool(model.positions)
-        scoring = self.scoring * uncertain[:, None]
-        W = (_summed_to(self.q, errors.W.shape[2]) @ errors.W.swapaxes(1, 2) ** 2).swapaxes(0, 1)
-        parts = ((scoring, W), (scoring, errors.w**2), (self.values, errors.v**2))
-        heads = sum((_summed_to(s, e.shape[-1]) * e).sum(axis=(1, 2)) for s, e in parts)
-        linear = _summed_to(self.q, len(errors.linear)) @ errors.linear**2
-        return heads + linear + errors.offset**2
-
-    def of_parts(self, yardsticks: tuple[np.ndarray, ...]) -> Float[np.ndarray, "batch parts"]:
-        """How far each answer moves, at least, for a relative error of 1 in each part."""
-        sizes, values, largest = (np.asarray(each, dtype=float) for each in yardsticks)
-        last = self._last
-        scoring, value = (np.sqrt(each.mean(axis=2)) for each in (self.scoring, self.values))
-        return np.concatenate([scoring * last * sizes, value * values, last * largest], axis=1)
-
-    def of_splits(self, yardsticks: tuple[np.ndarray, ...]) -> Float[np.ndarray, "batch heads 2"]:
-        """The second derivatives as each head's W moves by its own size: along W, or at random."""
-        along, random = np.moveaxis(self.bends, 2, 0)
-        moves = self._last * np.asarray(yardsticks[0], dtype=float)
-        return np.stack([along, random * moves**2], axis=2)
-
-    @property
-    def _last(self) -> Float[np.ndarray, "batch 1"]:
-        """An error may lie in W or in w, and in skip or in offset: whichever shows less."""
-        return np.minimum(np.sqrt(self.q.mean(axis=1, keepdims=True)), 1)
+    factor: Float[np.ndarray, "batch heads"]
+    curvature: Float[np.ndarray, "batch heads 2"]
 
 
-def sensitivity(model: Attention, slopes: np.ndarray, X: np.ndarray) -> Sensitivity:
-    """For a float64 model whose answers have these `slopes` in the heads' mean tokens.
-
-    X is as the heads see it, after any norm.
-    """
-    moves, positions = X - X[:, -1:], model.positions
-    scores = formula.scores(model.score_factors, X, positions)
-    values = slopes @ moves.swapaxes(1, 2)
-    # Measured from the top token's value, a nearly saturated head's tiny pull does not cancel.
+def sensitivity(
+    heads: Attention, slopes: Float[np.ndarray, "#batch heads width"], tokens: np.ndarray
+) -> Sensitivity:
+    """Returns the derivatives of float64 heads, on tokens that have passed any norm."""
+    steps = tokens - tokens[:, -1:]
+    scores = formula.scores(heads.score_factors, tokens, heads.positions)
+    values = slopes @ steps.mT
+    # Measured from the top token's value, a saturated head's tiny derivatives do not cancel.
     values = values - np.take_along_axis(values, scores.argmax(axis=2)[..., None], axis=2)
-    pulls, weights = _derivatives(scores, values)
-    # The black box rounds each whole score x·b(q), though only their differences matter.
-    squared = formula.Factored(None, model.scoring**2)
-    terms = formula.score_vectors(squared, X[:, -1] ** 2) @ X.swapaxes(1, 2) ** 2
-    scoring, biases = (pulls @ moves) ** 2, np.zeros(())
-    if model.norm or positions:  # Their probes have large scores whose terms all add up.
-        terms = terms + np.where(np.isfinite(scores), scores, 0) ** 2
-    if positions:
+    biases = heads.filled_positions.bias(np.arange(tokens.shape[1])[::-1])
+    unbiased = unmasked(scores - biases)
+    change = np.random.default_rng(0).standard_normal((len(tokens), heads.heads, heads.width))
+    random = change @ steps.mT / heads.width**0.5
+    gradient, curvature = _in_blocks(np.stack([scores, values, unbiased, random], axis=3))
+
+    vectors = (gradient @ steps) ** 2
+    if heads.positions:
         # Each distance has its own error, which is relative to its bias where that is larger.
-        biases = positions.bias(np.arange(X.shape[1])[::-1])
-        shares = biases / (norms(model.scoring)[:, None] + TINY)
-        scoring = (pulls**2 * np.clip(shares**2, 1, 1 / np.finfo(float).eps)) @ X**2
-    rounding = np.sqrt(np.sum(pulls**2 * terms, axis=(1, 2)))
-    own = np.subtract(scores, biases, out=0 * pulls, where=weights != 0)
-    direction = np.random.default_rng(0).standard_normal((len(X), model.heads, model.width))
-    random = direction @ moves.swapaxes(1, 2) / model.width**0.5
-    # As the scores move by t·δ, a softmax mean has the second derivative Σ pull·(δ − mean δ)².
-    changes = (each - np.vecdot(weights, each)[..., None] for each in (own, random))
-    bends = np.stack([np.vecdot(pulls, each**2) for each in changes], axis=2)
-    values, stretch = (weights @ moves) ** 2, np.vecdot(pulls, own)
-    return Sensitivity(scoring, values, X[:, -1] ** 2, rounding, stretch, bends)
+        shares = biases / (norms(heads.score_factors.compact())[:, None] + TINY)
+        vectors = (gradient**2 * np.clip(shares**2, 1, 1 / np.finfo(float).eps)) @ tokens**2
+    mean_steps = formula.softmax(scores) @ steps
+    return Sensitivity(gradient, vectors, mean_steps**2, np.vecdot(gradient, unbiased), curvature)
+
+
+def readout_slopes(model: Any, X: np.ndarray, readouts: np.ndarray) -> np.ndarray:
+    """Returns each readout's slope in each mean token, as [#batch, heads, width, readouts]."""
+    if len(readouts) > 1:  # Reading the outputs out first keeps the values small.
+        left, right = model.value_factors
+        model = model.but(value_factors=formula.Factored(left, right @ readouts))
+    return model.slopes(X)
+
+
+def random_readouts(outputs: int | None, most: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns orthonormal columns. An error in any output shows in them, whatever recovery read."""
+    return np.linalg.qr(rng.standard_normal((outputs or 1, min(outputs or 1, most))))[0]
+
+
+def unmasked(scores: Any) -> Any:
+    """Returns scores with 0 in place of the −∞ of masked tokens."""
+    return scores.__array_namespace__().nan_to_num(scores, neginf=0)
+
+
+def row_rms(array: Any) -> Any:
+    """Returns the RMS along the last axis."""
+    return (array**2).mean(axis=-1) ** 0.5
+
+
+def padded_length(length: int) -> int:
+    """Rounds a length up to 256, 1,024 and so on, so that few shapes are compiled."""
+    return max(4 ** int(np.ceil(np.log2(length) / 2)), _SHORTEST_PADDED)
 
 
 @jax.jit
-def mixture_derivatives(
-    scores: Float[Array, "rows length"], values: Float[Array, "rows length"]
-) -> tuple[Array, Array]:
-    """The derivatives of each row's attention-weighted mean value, in its scores and its values."""
-    return jax.grad(lambda s, v: (formula.softmax(s) * v).sum(), (0, 1))(scores, values)
+@jax.vmap
+def row_derivatives(row: Float[jax.Array, "length 4"]) -> tuple[jax.Array, jax.Array]:
+    """Returns a mean value's gradient in the scores, and its curvature in two directions.
+
+    Args:
+        row: For each token, its score, its value, and its score's change in each direction.
+    """
+    scores, values, directions = row[:, 0], row[:, 1], row[:, 2:].T
+    gradient, hessian = jax.linearize(jax.grad(lambda s: formula.softmax(s) @ values), scores)
+    return gradient, (jax.vmap(hessian)(directions) * directions).sum(axis=1)
 
 
-def _derivatives(scores: np.ndarray, values: np.ndarray) -> np.ndarray:
-    length, rows = scores.shape[2], scores.shape[0] * scores.shape[1]
-    padded = _LENGTH_RATIO
-    while padded < length:
-        padded *= _LENGTH_RATIO
-    block = max(_ENTRIES // padded, 1)
-    table = np.zeros((2, max(-(-rows // block), 1) * block, padded))
-    table[0, :rows, length:] = -np.inf
-    table[:, :rows, :length] = scores.reshape(rows, length), values.reshape(rows, length)
+def _in_blocks(rows: Float[np.ndarray, "batch heads length 4"]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `row_derivatives` of any number of rows, of any length."""
+    batch, heads, length, _ = rows.shape
+    count, padded = batch * heads, padded_length(length)
+    size = max(_BLOCK_TOKENS // padded, 1)
+    found = []
     with devices.full_precision():
-        blocks = np.split(table, table.shape[1] // block, axis=1)
-        found = jax.device_get([mixture_derivatives(*each) for each in blocks])
-    return np.concatenate(found, axis=1)[:, :rows, :length].reshape(2, *scores.shape)
-
-
-def _summed_to(squares: np.ndarray, size: int) -> np.ndarray:
-    """Errors that are the same along an axis need only the sum of the squares along it."""
-    return squares.sum(axis=-1, keepdims=True) if size == 1 else squares
+        for part in np.split(rows.reshape(count, length, 4), range(size, count, size)):
+            block = np.zeros((size, padded, 4))
+            block[: len(part), :length] = part
+            block[:, length:, 0] = -np.inf
+            gradient, curvature = jax.device_get(row_derivatives(block))
+            found.append(np.hstack([gradient[:, :length], curvature])[: len(part)])
+    table = np.concatenate(found).reshape(batch, heads, length + 2)
+    return table[..., :length], table[..., length:]

@@ -1,20 +1,22 @@
 """The check on a whole domain: every length, size and shape of input that a user might send.
 
-The other probes measure how accurate a model is, where that shows best. These ask whether it is
+Probes measure how accurate a model is, where that shows best. These sequences ask whether it is
 the right function at all. If it is not, the domain shrinks to where it is, as long as that still
 holds ordinary inputs, and is then sampled again. Otherwise the result fails.
 """
 
-import dataclasses
 import math
 
 import ml_dtypes
 import numpy as np
 
-from jax_extract.checking import departures, frames, inputs
+from jax_extract.checking import frames, sampling
+from jax_extract.checking.comparison import Examiner
 from jax_extract.checking.coverage import Coverage
-from jax_extract.checking.judge import Answered, Judge
-from jax_extract.checking.probes import SHORT_COUNTS, informative_sizes
+from jax_extract.checking.departures import Departure, without_the_unanswered
+from jax_extract.checking.judge import Judge, Outcome
+from jax_extract.checking.probes import SHORT
+from jax_extract.checking.sampling import Sampler, UsualSizes
 from jax_extract.common import limits
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.magnified import Magnified
@@ -27,37 +29,45 @@ from jax_extract.survey.problem import Problem
 _RANGE = 1e3  # Sizes go this far either way from the usual. Outlier tokens of real models have 1e2.
 _LEAST_RANGE = 4.0  # Upwards, where a narrow float type would overflow on more.
 _SHORT_COUNT = 29  # For each of the lengths 1, 2 and 3: an ordinary one, and four of every shape.
-_LONG_COUNT = 8  # For each other length: an ordinary one, and one of every shape.
+_OCTAVE_COUNT = 16  # For each octave of other lengths: two ordinary ones, and two of every shape.
 _MOST_TOKENS = 2**13  # Of one length. A black box may hold length² scores for each head.
 _EXACT_TOKENS = 2**7  # The same in mpmath, where a long sequence takes seconds.
 _LEAST_SHARE = 0.4  # Of those queries, under a tight budget: a little under the half reserved.
 _ROUNDS = 4  # A length, a cap, and a second try at either.
 
-FULL_COUNT = 3 * _SHORT_COUNT + 18 * _LONG_COUNT
-"""The queries of one round, up to the usual length."""
+FULL_COUNT = 3 * _SHORT_COUNT + 9 * _OCTAVE_COUNT  # One round's queries, up to 1,024 tokens.
 
 
-def cover(problem: Problem, estimate: Estimate, excess: float, longest: int) -> Coverage:
-    """The domain on which the model holds. Raises `Failure` if that would be too narrow.
+def cover(examiners: list[Examiner], excess: float) -> Coverage:
+    """Returns the domain on which the model holds. Raises `Failure` if that would be too narrow.
 
     Args:
-        excess: How many times the claimed errors the residual was on ordinary sequences.
-        longest: The greatest length that the black box is known to accept.
+        examiners: Those that have measured its accuracy, the one in working units first.
+        excess: How many times the claimed errors the residual was on their probes.
     """
+    problem, estimate = examiners[0].problem, examiners[0].estimate
     judge = Judge(problem, estimate, max(excess, 1))
-    naturals = _naturals(problem, estimate, judge)
-    sampler = inputs.Sampler(judge.model.attention, naturals, problem.rng)
-    coverage = _whole_domain(problem, estimate, naturals)
-    coverage = _accepted(judge, sampler, coverage, longest)
+    usual = [UsualSizes(frames.sent(judge.units, e.frame), e.prober.usual_sizes) for e in examiners]
+    as_users_send = UsualSizes(np.ones(problem.width), [1.0])
+    sampler = Sampler(judge.model.attention, [*usual, as_users_send], problem.rng)
+    coverage = _as_far_as_positions_are_known(judge, _whole_domain(problem, estimate, usual[0]))
+    longest = max(examiners[0].by_length)
+    if LONG <= longest < coverage.length:  # Under that, the probes have met a limit already.
+        X = sampler.draw(coverage, 1, coverage.length)
+        refused = judge.view.ask_unless_refused(X, expected=False) is None
+        longest = judge.view.longest_accepted(X, longest) if refused else coverage.length
+    coverage = coverage.but(length=min(longest, coverage.length))
+
     for rounds_left in reversed(range(_ROUNDS)):
-        found = _sample(judge, sampler, coverage, problem.rng)
-        coverage = departures.without_the_unanswered(coverage, found)
-        found = [each.where(~each.unanswered) for each in found]
-        if not any(each.missed.any() for each in found):
+        outcomes = _sample(judge, sampler, coverage)
+        coverage = without_the_unanswered(coverage, outcomes)
+        answered = [each for each in outcomes if each.answered]
+        if not any(each.missed for each in answered):
             break
-        narrower = departures.narrowed(judge, coverage, found) if rounds_left else None
-        if narrower is None:
-            raise departures.failure(problem, judge, found, float(estimate.error))
+        departure = Departure(judge, coverage, answered)
+        narrower = departure.narrowed()
+        if not (narrower and rounds_left):
+            raise departure.failure()
         coverage = narrower
     if coverage.token_cap == math.inf and problem.survey.cap < math.inf:
         reason = "The black box clips or overflows on larger tokens."
@@ -65,91 +75,53 @@ def cover(problem: Problem, estimate: Estimate, excess: float, longest: int) -> 
     return coverage
 
 
-def _sample(
-    judge: Judge, sampler: inputs.Sampler, coverage: Coverage, rng: np.random.Generator
-) -> list[Answered]:
+def _sample(judge: Judge, sampler: Sampler, coverage: Coverage) -> list[Outcome]:
+    """Asks one round of sequences, shortest first."""
     view = judge.view
     exact = view.box.digits is not None
     # Each new length costs a jitted black box a compilation. So it gets fewer, the same each run.
-    compiled = view.meter.on_device
-    per_octave = 1 if compiled or exact else 2
+    per_octave = 1 if view.meter.on_device or exact else 2
+    rng = np.random.default_rng(0) if view.meter.on_device else sampler.rng
     counts = {}
-    for length in inputs.lengths(coverage.length, per_octave, _fixed() if compiled else rng):
-        usual = _SHORT_COUNT if length in SHORT_COUNTS else _LONG_COUNT * 2 // per_octave
-        affordable = (_EXACT_TOKENS if exact else _MOST_TOKENS) // length
-        counts[length] = min(usual, max(affordable, 1))
-    total = sum(counts.values())
-    view.require(int(_LEAST_SHARE * total))
-    share = min(1, view.remaining / total)
-    batches = (
-        sampler.draw(coverage, max(int(share * n), 1), length) for length, n in counts.items()
-    )
-    return list(map(judge.ask, batches))
+    for length in sampling.lengths(coverage.length, per_octave, rng):
+        wanted = _SHORT_COUNT if length <= SHORT else _OCTAVE_COUNT // per_octave
+        counts[length] = min(wanted, max((_EXACT_TOKENS if exact else _MOST_TOKENS) // length, 1))
+    view.require(int(_LEAST_SHARE * sum(counts.values())))
+    share = min(1, view.remaining / sum(counts.values()))
+    outcomes = []
+    for length, count in counts.items():
+        outcomes += judge.ask(sampler.draw(coverage, max(int(share * count), 1), length))
+    return outcomes
 
 
-def _fixed() -> np.random.Generator:
-    return np.random.default_rng(0)
-
-
-def _naturals(problem: Problem, estimate: Estimate, judge: Judge) -> list[inputs.Natural]:
-    """The usual sizes in each frame, the working one first; and entries of 1, as users send."""
-    found = []
-    for frame in frames.frames(problem, estimate):
-        framed = estimate.rescaled(frame)
-        scale = frames.scale_in(problem, frame)
-        heads = judge.model.attention
-        if not heads.norm:
-            heads = heads.rescaled(frames.sent(judge.units, frame))
-            scale = max(scale, frames.bilinear_size(framed) or 0)
-        of_heads = [] if heads.norm else np.sqrt(informative_sizes(heads, scale).prod(axis=1))
-        found.append(inputs.Natural(frames.sent(judge.units, frame), [scale, *of_heads]))
-    return [*found, inputs.Natural(np.ones(problem.width), [1.0])]
-
-
-def _whole_domain(problem: Problem, estimate: Estimate, naturals: list[inputs.Natural]) -> Coverage:
+def _whole_domain(problem: Problem, estimate: Estimate, working: UsualSizes) -> Coverage:
+    """Returns all that the black box is declared to take, and its numbers can hold."""
     box = problem.view.box
     length = limits.length_to_check(box.max_length)
-    usual = float(np.median(naturals[0].units)) * naturals[0].sizes[0]
     if isinstance(problem.view, Magnified):
-        coverage = Coverage(length, 1.0, _RANGE, 1.0, zeros=False, magnified=True)
-    else:
-        # Under this size a norm's ε decides the answer, and an ε so small is not measured.
-        smallest = SMALLEST_SQUARE**0.5 if estimate.model.norm else min(usual, 1) / _RANGE
-        largest = _RANGE * max(usual, 1)
-        finite = (float(ml_dtypes.finfo(box.dtype or "float64").max) / box.width) ** 0.5
-        largest = min(largest, max(finite, _LEAST_RANGE * usual))
-        radius = Domain.of(box).radius
-        coverage = Coverage(length, min(smallest, usual), largest, usual, radius)
-
-    if length > LONG and _table_is_unfinished(estimate, problem.tolerance):
-        return coverage.shortened(LONG, "The bias by distance is not known for more tokens.")
-    # An error in how scores change with distance grows with it. Rough answers would not show that.
-    rough = NOISE_BOUND * problem.survey.relative_noise > problem.tolerance
-    error = max(float(estimate.error), estimate.diagnostics.get("position_floor", 0))
-    if (estimate.model.positions or rough) and error * length > problem.tolerance * LONG:
-        # Whole multiples keep the lengths few, and so the compilations.
-        reach = LONG * max(1, int(problem.tolerance / error))
-        if reach < length:
-            return coverage.shortened(reach, "Positions are not known well enough for more tokens.")
-    return coverage
+        return Coverage(length, 1.0, _RANGE, 1.0, zeros=False, magnified=True)
+    usual = float(np.median(working.units)) * working.sizes[0]
+    # Under this size a norm's ε decides the answer, and an ε so small is not measured.
+    smallest = SMALLEST_SQUARE**0.5 if estimate.model.norm else min(usual, 1) / _RANGE
+    finite = (float(ml_dtypes.finfo(box.dtype or "float64").max) / box.width) ** 0.5
+    largest = min(_RANGE * max(usual, 1), max(finite, _LEAST_RANGE * usual))
+    return Coverage(length, min(smallest, usual), largest, usual, Domain.of(box).radius)
 
 
-def _table_is_unfinished(estimate: Estimate, tolerance: float) -> bool:
-    """Whether a table of biases still changes near its end. Beyond that, it is taken to be flat."""
+def _as_far_as_positions_are_known(judge: Judge, coverage: Coverage) -> Coverage:
+    """Shortens the domain to where an error that grows with distance is within the tolerance."""
+    estimate, tolerance = judge.estimate, judge.problem.tolerance
     positions = estimate.model.positions
-    if not positions or positions.table is None:
-        return False
-    last_quarter = positions.table[:, -max(positions.table.shape[1] // 4, 1) :]
-    return bool(np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.reference_sizes[0]))
-
-
-def _accepted(judge: Judge, sampler: inputs.Sampler, coverage: Coverage, longest: int) -> Coverage:
-    """Only the lengths that the black box takes."""
-    if coverage.length <= longest:
-        return coverage
-    if longest >= min(LONG, coverage.length):  # Otherwise its limit has been met already.
-        X = sampler.draw(coverage, 1, coverage.length)
-        if judge.view.ask_unless_refused(X, expected=False) is not None:
-            return coverage
-        longest = judge.view.longest_accepted(X, longest)
-    return dataclasses.replace(coverage, length=longest)
+    if coverage.length > LONG and positions and positions.table is not None:
+        # Beyond its end a table is taken to be flat, which is a guess if it still changes there.
+        last_quarter = positions.table[:, -max(positions.table.shape[1] // 4, 1) :]
+        if np.any(np.ptp(last_quarter, axis=1) > tolerance * estimate.reference_sizes[0]):
+            return coverage.shortened(LONG, "The bias by distance is not known for more tokens.")
+    # Rough answers can hide positions that the model lacks.
+    rough = NOISE_BOUND * judge.problem.survey.relative_noise > tolerance
+    error = max(float(estimate.error), estimate.diagnostics.get("position_floor", 0))
+    if (positions or rough) and LONG * max(error, tolerance) < error * coverage.length:
+        # Whole multiples keep the lengths few, and so the compilations.
+        length = LONG * max(1, int(tolerance / error))
+        return coverage.shortened(length, "Positions are not known well enough for more tokens.")
+    return coverage

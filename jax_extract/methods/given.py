@@ -38,17 +38,17 @@ from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey, survey, survey_odd_part
 from jax_extract.survey.units import in_natural_units
 
-_CORE_WIDTH = 3
-"""The least in which random heads still have clearly different steps."""
-
-_SAMPLES_AN_UNKNOWN = 3
-_STEPS = 60
-_DEPTHS = (0.5, 10)
-"""The range of scores, from soft attention that shows W to hard attention that shows v."""
+_SUBSPACE_WIDTH = 3  # The least in which random heads still have clearly different gates.
+_SAMPLES_AN_UNKNOWN = 3  # So that a fit cannot absorb a missing head.
+_STEPS = 60  # The fit starts near its end, and needs far fewer if there is one.
+_SCORES = (0.5, 10)  # From soft attention, which shows W, to saturated attention, which shows v.
+_NOT_ONLY_NOISE = 100  # An error in W is claimed to be at least this many times the noise.
 
 
 @dataclasses.dataclass(frozen=True)
 class Given(Method):
+    """Yields `model` with the errors that it is measured to have."""
+
     model: Any
 
     name: ClassVar[str] = "check"
@@ -71,30 +71,26 @@ class Given(Method):
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         problem = problem.through(problem.view.checks("measuring errors").but(odd=False))
-        units = problem.view.units
+        units, noise = problem.view.units, problem.survey.relative_noise
         model = self.model if units is None else self.model.rescaled(units)
-        held = 10.0 ** -min(model.digits or 15, 300)  # The model's own rounding.
-        noise = problem.survey.relative_noise
-        yield (estimate := _claiming(model, held, noise))
+        rounding = 10.0 ** -min(model.digits or 15, 300)  # That of the model's own numbers.
+        estimate = _claiming(model, rounding, noise)
+        yield estimate
         evidence = checking.glance(problem, estimate)
         if max(evidence.excess.values()) <= 1:
             return
         # Errors differ from part to part, so their smallest common size needs some room.
-        error = max(Z_USUAL * evidence.least_error, held)
-        if (
-            type(model) is Attention
-            and model.is_bare
-            and model.heads
-            and error < problem.tolerance * NOISE_BOUND
-        ):
+        error = max(Z_USUAL * evidence.least_error, rounding)
+        largest = NOISE_BOUND * problem.tolerance
+        if type(model) is Attention and model.is_bare and model.heads and error < largest:
             moved = _distance_to_fit(problem, model)
-            error = held if moved is None else max(error, moved)
-        yield _claiming(model, min(error, problem.tolerance * NOISE_BOUND), noise)
+            error = rounding if moved is None else max(error, moved)
+        yield _claiming(model, min(error, largest), noise)
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
     ) -> Failure | None:
-        """More precise answers do not mend a model whose errors stand clear of the noise."""
+        """Blames the model, and not the precision, if its errors stand clear of the noise."""
         imprecise = failure and failure.status is Status.INSUFFICIENT_PRECISION
         if not (imprecise and estimate and estimate.model.heads):
             return failure
@@ -111,7 +107,7 @@ class Given(Method):
 
 
 def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
-    """A user's sequences, in one batch for each length. Illegal ones are refused now."""
+    """Returns a user's sequences in one batch for each length, or raises on an illegal one."""
     by_length = collections.defaultdict(list)
     for item in inputs if np.iterable(inputs) else [inputs]:
         array = np.asarray(item, dtype=np.float64)
@@ -126,49 +122,45 @@ def as_batches(inputs: Any, box: Interface) -> list[np.ndarray]:
 
 
 def _claiming(model: Any, error: Any, noise: Any) -> Estimate:
-    """The model with the same relative error in every part."""
+    """Returns the model with the same relative error in every part."""
     sizes, values, largest = Estimate(model, Errors.even(model.width)).reference_sizes
     scoring = error * sizes / 2**0.5
     # A W that is small beside w is still put to the test at its own size, unless it is only noise.
-    most = np.maximum(norms(model.attention.W) / (2 * NOISE_BOUND), NOISE_BOUND**2 * noise * sizes)
+    W = norms(model.attention.score_factors.compact()[..., :-1])
+    most = np.maximum(W / (2 * NOISE_BOUND), _NOT_ONLY_NOISE * noise * sizes)
     parts = np.minimum(scoring, most), scoring / model.width**0.5, error * values
     return Estimate(model, Errors.even(model.width, *parts, error * largest, error * largest))
 
 
 def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
-    """The model's error on a random subspace, or None if no nearby model explains the answers."""
-    rng, view, survey = problem.rng, problem.view, problem.survey
-    assert view.readout is not None
-    model = canonical.read_out(model, view.readout)
-    core = geometry.rotation(rng, model.width)[:_CORE_WIDTH]
-    start = Attention(
-        core @ model.W @ core.T,
-        model.v @ core.T,
-        w=model.w @ core.T,
-        skip=core @ model.skip,
-        offset=model.offset,
-    )
-    count = _SAMPLES_AN_UNKNOWN * fitting.unknowns(model.heads, len(core)) + NOISE_FREEDOM
-    sizes = informative_sizes(start, survey.scale)[rng.integers(model.heads, size=count)]
-    sizes[:, 0] *= np.exp(rng.uniform(np.log(_DEPTHS[0]), np.log(_DEPTHS[1]), count))
-    u, q = view.domain.shrink_pairs(
-        *(sizes.T[:, :, None] * rng.standard_normal((2, count, len(core))))
-    )
-    copies = rng.choice(fitting.legal_copies(view), count)
-    answers = to_float(
-        fitting.in_order(view.ask_each(*fitting.by_length(u @ core, q @ core, copies)), copies)
-    )
-    size = np.hypot(norms(u), norms(q)) / model.width**0.5
-    rounding = np.finfo(np.float64).eps * (abs(answers) + survey.spread * size / survey.scale)
-    noise = (
-        to_float(survey.noise_at(size)) + NOISE_BOUND * rounding
-    )  # The fit itself is in float64.
-    fitted, misfit = fitting.fit(start, fitting.Samples(u, q, copies, answers, noise), steps=_STEPS)
+    """Returns the model's error on a random subspace, or None if no model near it fits there."""
+    assert problem.view.readout is not None
+    model = canonical.read_out(model, problem.view.readout)
+    basis = geometry.rotation(problem.rng, model.width)[:_SUBSPACE_WIDTH]
+    W, w, v = basis @ model.W @ basis.T, model.w @ basis.T, model.v @ basis.T
+    start = Attention(W, v, w=w, skip=basis @ model.skip, offset=model.offset)
+    fitted, misfit = fitting.fit(start, _samples(problem, start, basis), steps=_STEPS)
     if not misfit < NOISE_BOUND:
         return None
-    scales, values, _ = fitted.reference_sizes
-    moves = np.maximum(
-        norms(fitted.model.scoring - start.scoring) / scales,
-        norms(fitted.model.v - start.v) / values,
-    )
-    return float(np.max(moves - Z_USUAL * fitted.head_errors, initial=0))
+    sizes, values, _ = fitted.reference_sizes
+    of_scores = norms(fitted.model.scoring - start.scoring) / sizes
+    of_values = norms(fitted.model.v - start.v) / values
+    return float(np.max(np.maximum(of_scores, of_values) - Z_USUAL * fitted.head_errors, initial=0))
+
+
+def _samples(problem: Problem, start: Attention, basis: np.ndarray) -> fitting.Samples:
+    """Asks pairs in the span of the rows of `basis`, at the size of each head of `start`."""
+    rng, view, survey = problem.rng, problem.view, problem.survey
+    count = _SAMPLES_AN_UNKNOWN * fitting.unknowns(start.heads, start.width) + NOISE_FREEDOM
+    sizes = informative_sizes(start, survey.scale)[rng.integers(start.heads, size=count)]
+    sizes[:, 0] *= np.exp(rng.uniform(*np.log(_SCORES), count))
+    tokens = sizes.T[:, :, None] * rng.standard_normal((2, count, start.width))
+    u, q = view.domain.shrink_pairs(*tokens)
+    copies = rng.choice(fitting.legal_copies(view), count)
+    replies = view.ask_each(*fitting.by_length(u @ basis, q @ basis, copies))
+    answers = to_float(fitting.in_order(replies, copies))
+    size = np.hypot(norms(u), norms(q)) / view.width**0.5
+    # The fit itself is in float64, whatever the black box's precision.
+    rounding = np.finfo(np.float64).eps * (abs(answers) + survey.spread * size / survey.scale)
+    noise = to_float(survey.noise_at(size)) + NOISE_BOUND * rounding
+    return fitting.Samples(u, q, copies, answers, noise)

@@ -12,14 +12,15 @@ from jax_extract.common.immutable import Immutable
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
-from jax_extract.numerics.arithmetic import Real, norms
+from jax_extract.numerics.arithmetic import Real, norms, to_float
 from jax_extract.numerics.significance import TINY, Z_RARE
 
 
 class Errors(NamedTuple):
-    """The standard error of each entry, for one output. An axis of length 1 stands for all.
+    """The standard error of each entry of a model, for one output.
 
-    `linear` is for skip + Σ v_h, which one-token queries give far better than either part.
+    An axis of length 1 stands for all its entries. `linear` is for skip + Σ v_h, which one-token
+    queries give far better than either part.
     """
 
     W: Shaped[np.ndarray, "heads #width #width"]
@@ -30,33 +31,33 @@ class Errors(NamedTuple):
 
     @classmethod
     def even(
-        cls,
-        width: int,
-        W: Any = (),
-        w: Any = (),
-        v: Any = (),
-        linear: Real = 0.0,
-        offset: Real = 0.0,
+        cls, width: int, W: Any = (), w: Any = (), v: Any = (), linear: Real = 0, offset: Real = 0.0
     ) -> Self:
-        """Errors of these norms, spread evenly over their entries."""
+        """Returns errors of these norms, one for each head, spread evenly over their entries."""
         root = width**0.5
         w, v = (np.reshape(each, (-1, 1)) / root for each in (w, v))
         return cls(np.reshape(W, (-1, 1, 1)) / width, w, v, np.array([linear / root]), offset)
 
     def norms(self, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, Real]:
-        """The norms of the errors of each W, w and v, and of the linear part."""
+        """Returns the norms of the errors of each W, w and v, and of the linear part."""
 
         def total(errors: np.ndarray) -> np.ndarray:
             return norms(errors) * np.prod([width / size for size in errors.shape[1:]]) ** 0.5
 
         return total(self.W), total(self.w), total(self.v), total(self.linear[None])[0]
 
+    def variances(self, factor: Real) -> "Errors":
+        """Returns the squares of `factor` times these errors, in floats."""
+        return Errors(*(to_float(each * factor) ** 2 for each in self))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Estimate(Immutable):
-    """Attributes:
-    diagnostics: Figures particular to the method.
-    partial: Whether the model is only of a part of the black box, such as one readout.
+    """A model with the standard errors to expect in it.
+
+    Attributes:
+        diagnostics: Figures that are particular to the method.
+        partial: Whether the model is only of a part of the black box, such as one readout.
     """
 
     model: Any
@@ -66,10 +67,20 @@ class Estimate(Immutable):
 
     @classmethod
     def of_head(cls, scoring: Factored, v: np.ndarray, errors: tuple[float, float, float]) -> Self:
-        """One head, with the norms of the errors of its W, w and v."""
-        values, skip = Factored(None, v[None, :, None]), np.zeros((len(v), 1))
-        model = Attention.of(scoring, values, skip, np.zeros(1), scalar=True)
+        """Returns an estimate of one head, given the norms of the errors of its W, w and v."""
+        values = Factored(None, v[None, :, None])
+        model = Attention.of(scoring, values, np.zeros((len(v), 1)), np.zeros(1), scalar=True)
         return cls(model, Errors.even(len(v), *errors))
+
+    @functools.cached_property
+    def reference_sizes(self) -> tuple[np.ndarray, np.ndarray, Real]:
+        """What errors are relative to: in each [W_h | w_h], each v_h, and the linear part.
+
+        The last two are given for a typical output.
+        """
+        sizes, values, largest = canonical.reference_sizes(self.model.attention)
+        root = (self.model.attention.outputs or 1) ** 0.5
+        return sizes, values / root, largest / root
 
     @functools.cached_property
     def scoring_errors(self) -> Shaped[np.ndarray, " heads"]:
@@ -90,15 +101,8 @@ class Estimate(Immutable):
         linear = max(self.errors.norms(self.model.width)[3], self.errors.offset)
         return max([linear / self.reference_sizes[2], *self.head_errors])
 
-    @functools.cached_property
-    def reference_sizes(self) -> tuple[np.ndarray, np.ndarray, Real]:
-        """What errors are relative to, with values given for a typical output."""
-        sizes, values, largest = canonical.reference_sizes(self.model.attention)
-        root = (self.model.attention.outputs or 1) ** 0.5
-        return sizes, values / root, largest / root
-
     def rescaled(self, units: Float[np.ndarray, " width"] | None) -> Self:
-        """The estimate for tokens that are multiplied by `units` before they are sent."""
+        """Returns the estimate for tokens that are multiplied by `units` before they are sent."""
         if units is None:
             return self
         W, w, v, linear, offset = self.errors
@@ -106,24 +110,21 @@ class Estimate(Immutable):
         return self.but(model=self.model.rescaled(units), errors=errors)
 
     def with_heads(self, *additions: "Estimate") -> Self:
-        """These heads and those of each addition, with the one-token answers kept as they are."""
-
-        every: list[Estimate] = [self, *additions]
-
-        def stacked(name: str) -> np.ndarray:
-            parts = [getattr(each.errors, name) for each in every]
+        """Returns these heads and those of each addition, with the same answers to one token."""
+        stacked = {}
+        for name in ("W", "w", "v"):
+            parts = [getattr(each.errors, name) for each in (self, *additions)]
             shape = np.broadcast_shapes(*(part.shape[1:] for part in parts))
-            return np.concatenate([np.broadcast_to(part, (len(part), *shape)) for part in parts])
-
+            stacked[name] = np.concatenate([np.broadcast_to(p, (len(p), *shape)) for p in parts])
         model = canonical.joined(self.model, *(each.model for each in additions))
-        return self.but(model=model, errors=self.errors._replace(**{n: stacked(n) for n in "Wwv"}))
+        return self.but(model=model, errors=self.errors._replace(**stacked))
 
     def with_uniform_heads(self) -> Self:
-        """Set to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
-        sizes, errors = norms(self.model.score_factors.compact()), self.scoring_errors
-        zero = ((sizes < Z_RARE * errors) & (errors < np.inf)).astype(bool)
-        if not zero.any():
-            return self
+        """Sets to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
         left, right = self.model.score_factors
-        scoring = Factored(left, np.where(zero[:, None, None], 0 * right, right))
+        errors = self.scoring_errors
+        lost = (norms(self.model.score_factors.compact()) < Z_RARE * errors) & (errors < np.inf)
+        if not lost.any():
+            return self
+        scoring = Factored(left, np.where(lost[:, None, None], 0 * right, right))
         return self.but(model=self.model.but(score_factors=scoring))

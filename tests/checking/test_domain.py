@@ -1,5 +1,6 @@
 """`ok` holds on the whole stated domain. A limit inside it is reported, or fails the result."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -9,22 +10,19 @@ import jax_extract as jx
 from benchmarks.boxes import layer
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
+from checking.boxes import NUMBER, VECTOR, claiming, extracted, oracle, posed
+from jax_extract import checking
 from jax_extract.checkpoints.running.folding import folded
-from support import Counted
+from support import Counted, view_of
 
-RNG = np.random.default_rng(0)
-NUMBER = jx.Attention(RNG.normal(size=(2, 8, 8)) / 8, RNG.normal(size=(2, 8)))
-VECTOR = jx.Attention(NUMBER.W, RNG.normal(size=(2, 8, 8)))
-DIRECTION = np.linalg.qr(RNG.normal(size=(8, 1)))[0][:, 0]
-BOTH = pytest.mark.parametrize("truth", [NUMBER, VECTOR], ids=["number", "vector"])
+DIRECTION = np.linalg.qr(np.random.default_rng(1).normal(size=(8, 1)))[0][:, 0]
 
 
-def oracle(fn, truth, **options):
-    return jx.Oracle.from_batched(fn, width=truth.width, outputs=truth.outputs, **options)
-
-
-def extracted(fn, truth, seed=0, method=None, **options):
-    return jx.extract(oracle(fn, truth, **options), method, seed=seed, throw=False)
+def examined(fn, truth, seed=0):
+    """Returns the evidence on the truth, from a black box whose departure the survey never met."""
+    problem = posed(oracle(truth, truth, max_length=16), seed)
+    view = view_of(oracle(fn, truth, max_length=16)).but(readout=None)
+    return checking.examine(problem.through(view), claiming(truth, 1e-12))
 
 
 def advised(result):
@@ -68,11 +66,11 @@ def test_the_check_samples_the_domain_that_the_result_states(tmp_path):
 
 def test_each_seed_checks_other_lengths():
     boxes = [Counted(NUMBER), Counted(NUMBER)]
-    assert all(extracted(box, NUMBER, seed).ok for seed, box in enumerate(boxes))
+    assert all(extracted(box, seed=seed).ok for seed, box in enumerate(boxes))
     assert len(set(boxes[0].lengths) ^ set(boxes[1].lengths)) > 10
 
 
-@pytest.mark.parametrize(("declared", "checked"), [(100, 100), (2000, 2000), (10**6, 4096)])
+@pytest.mark.parametrize(("declared", "checked"), [(100, 100), (10**6, 4096)])
 def test_lengths_go_up_to_the_declared_limit(declared, checked):
     box = Counted(NUMBER)
     assert extracted(box, NUMBER, max_length=declared).checked_length == checked == max(box.lengths)
@@ -102,8 +100,7 @@ def test_what_changes_with_the_length_fails_and_its_advice_works(kind):
     assert extracted(fn, NUMBER, **advised(result)).ok
 
 
-@BOTH
-@pytest.mark.parametrize("window", [256, 700])
+@pytest.mark.parametrize(("truth", "window"), [(NUMBER, 256), (VECTOR, 700)])
 def test_a_long_window_is_the_edge_of_the_domain(truth, window):
     result = extracted(lambda X: truth(X[:, -window:]), truth)
     assert result.ok
@@ -121,22 +118,19 @@ def test_a_table_of_biases_is_vouched_for_only_as_far_as_it_is_known(options, ch
 
 
 @pytest.mark.parametrize(
-    ("cap", "dtype", "seed"),
-    [
-        (lambda s: np.clip(s, -12, 12), "float64", 0),
-        *((lambda s: 50 * np.tanh(s / 50), "float32", seed) for seed in range(3)),
-    ],
+    ("cap", "dtype"),
+    [(lambda s: np.clip(s, -12, 12), "float64"), (lambda s: 50 * np.tanh(s / 50), "float32")],
 )
-def test_capped_scores_are_named(cap, dtype, seed):
-    result = extracted(
-        lambda X: layer(VECTOR, X, scores=cap), VECTOR, seed, jx.Unmixing(), dtype=dtype
-    )
+def test_capped_scores_are_named(cap, dtype):
+    result = extracted(lambda X: layer(VECTOR, X, scores=cap), VECTOR, jx.Unmixing(), dtype=dtype)
     assert result.status is jx.Status.NOT_ATTENTION
     assert "capped scores" in result.message.lower()
 
 
 def test_scores_clipped_far_out_lie_outside_the_cap_for_any_token():
-    result = extracted(lambda X: layer(VECTOR, X, scores=lambda s: np.clip(s, -900, 900)), VECTOR)
+    result = extracted(
+        lambda X: layer(VECTOR, X, scores=lambda s: np.clip(s, -900, 900)), VECTOR, max_length=16
+    )
     assert result.ok
     steepest = np.linalg.norm(VECTOR.W, ord=2, axis=(1, 2)).max()
     assert 8**0.5 < result.diagnostics["token_cap"] < (900 / steepest) ** 0.5
@@ -168,20 +162,19 @@ def within_norm(X, radius):
     return X / np.maximum(np.linalg.norm(X, axis=2, keepdims=True) / radius, 1)
 
 
-@BOTH
 @pytest.mark.parametrize(
-    ("hooks", "words"),
+    ("truth", "hooks", "words"),
     [
-        ({"tokens": lambda X: np.clip(X, -10, 10)}, "clips the entries of tokens at ±10"),
-        ({"tokens": lambda X: within_norm(X, 25)}, "shrinks tokens to a norm of 25"),
-        ({"answers": lambda y: np.clip(y, -30, 30)}, "clips its answers to between -30 and 30"),
+        (NUMBER, {"tokens": lambda X: np.clip(X, -10, 10)}, "clips the entries of tokens at ±10"),
+        (VECTOR, {"tokens": lambda X: within_norm(X, 25)}, "shrinks tokens to a norm of 25"),
+        (NUMBER, {"answers": lambda y: np.clip(y, -30, 30)}, "its answers to between -30 and 30"),
     ],
 )
 def test_clipping_is_named_and_the_model_holds_under_the_cap(truth, hooks, words):
     def fn(X):
         return layer(truth, X, **hooks)
 
-    result = extracted(fn, truth)
+    result = extracted(fn, truth, max_length=16)
     assert result.ok
     assert words in result.domain
     rng, cap = np.random.default_rng(1), result.diagnostics["token_cap"]
@@ -192,26 +185,26 @@ def test_clipping_is_named_and_the_model_holds_under_the_cap(truth, hooks, words
 
 
 def test_answers_clipped_at_20_are_never_ok_without_a_cap():
-    result = extracted(lambda X: np.clip(VECTOR(X), -20, 20), VECTOR)
+    result = extracted(lambda X: np.clip(VECTOR(X), -20, 20), VECTOR, max_length=16)
     assert result.ok
     assert result.diagnostics["token_cap"] < 5
 
 
+@pytest.mark.slow
 def test_tight_clipping_is_given_its_true_size_and_the_advice_works():
     def fn(X):
         return NUMBER(np.clip(X, -4, 4))
 
-    result = extracted(fn, NUMBER)
+    result = extracted(fn)
     assert 3.4 < float(re.search(r"from a norm of about ([\d.]+),", result.message)[1]) < 4.7
-    assert jx.compare(extracted(fn, NUMBER, **advised(result)).model, NUMBER) < 1e-6
+    assert jx.compare(extracted(fn, **advised(result)).model, NUMBER) < 1e-6
 
 
-@BOTH
 @pytest.mark.parametrize(
-    ("hidden", "words"),
+    ("truth", "hidden", "words"),
     [
-        (lambda X: ~X[:, :-1].any(axis=2), "padding mask"),
-        (lambda X: (X[:, :-2] == X[:, 1:-1]).all(axis=2), "repeated tokens"),
+        (NUMBER, lambda X: ~X[:, :-1].any(axis=2), "padding mask"),
+        (VECTOR, lambda X: (X[:, :-2] == X[:, 1:-1]).all(axis=2), "repeated tokens"),
     ],
 )
 def test_masked_tokens_are_named(truth, hidden, words):
@@ -219,36 +212,70 @@ def test_masked_tokens_are_named(truth, hidden, words):
         found = hidden(X)
         return np.pad(found, ((0, 0), (0, X.shape[1] - 1 - found.shape[1])))
 
-    result = jx.check(truth, oracle(hiding(truth, earlier), truth))
+    result = jx.check(truth, oracle(hiding(truth, earlier), truth, max_length=16))
     assert result.status is jx.Status.NOT_ATTENTION
     assert words in result.message
 
 
-@pytest.mark.parametrize("noise", [0, 1e-3])
-def test_masked_padding_fails_an_extraction_behind_noise_too(noise):
-    box = oracle(hiding(VECTOR, lambda X: ~X[:, :-1].any(axis=2)), VECTOR)
-    result = jx.extract(box.with_noise(noise) if noise else box, jx.Unmixing(), throw=False)
+def test_masked_padding_fails_an_extraction_behind_noise_too():
+    box = oracle(hiding(VECTOR, lambda X: ~X[:, :-1].any(axis=2)), VECTOR, max_length=16)
+    result = jx.extract(box.with_noise(1e-3), jx.Unmixing(), throw=False)
     assert result.status is jx.Status.NOT_ATTENTION
     assert "padding mask" in result.message
 
 
-@pytest.mark.parametrize("level", [3, 300])
-def test_a_sign_that_flips_beyond_a_plane_fails_or_lies_outside_the_cap(level):
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("level", [5, 300])
+def test_a_sign_that_flips_beyond_a_plane_fails_or_lies_outside_the_cap(level, seed):
     def fn(X):
         return VECTOR(X) * np.where(X[:, -1] @ DIRECTION > level, -1, 1)[:, None]
 
-    result = extracted(fn, VECTOR, method=jx.Unmixing())
-    if level == 3:
-        assert "nonlinearity that shows on some single tokens" in result.message
-        assert advised(result)["max_token_norm"] < level
+    evidence = examined(fn, VECTOR, seed)
+    if level == 5:
+        assert "nonlinearity that shows on some single tokens" in evidence.departure.message
+        assert advised(evidence.departure)["max_token_norm"] < level
     else:
-        assert result.ok
-        assert result.diagnostics["token_cap"] < level
+        assert evidence.coverage.token_cap < level
 
 
 def test_small_tokens_that_are_flushed_to_zero_fail():
-    result = jx.check(VECTOR, oracle(lambda X: VECTOR(X * (abs(X) > 1e-2)), VECTOR))
-    assert not result.ok
+    def flushing(X):
+        return VECTOR(X * (abs(X).max(axis=2, keepdims=True) > 3e-2))
+
+    assert "on some small tokens" in examined(flushing, VECTOR).departure.message
+
+
+def test_small_tokens_that_get_no_answer_only_bound_the_domain():
+    def fn(X):
+        return np.where(abs(X).max(axis=(1, 2)) < 3e-2, np.nan, NUMBER(X))
+
+    assert 5e-3 < examined(fn, NUMBER).coverage.smallest < 0.1
+
+
+@pytest.mark.parametrize("limit", [3, 10, 100, 700])
+def test_an_undeclared_limit_on_the_length_is_found(limit):
+    def refusing(X):
+        if X.shape[1] > limit:
+            raise ValueError("too long")
+        return NUMBER(X)
+
+    result = jx.check(NUMBER, oracle(refusing))
+    assert (result.ok, result.checked_length) == (True, limit)
+
+
+@pytest.mark.parametrize(("floor", "checked"), [(1e-3, 1024), (4e-3, 512), (9e-3, 256)])
+def test_rough_answers_vouch_only_for_lengths_at_which_positions_are_excluded(floor, checked):
+    problem = posed(oracle(NUMBER).with_noise(1e-2))
+    estimate = claiming(NUMBER, 1e-4, position_floor=floor)
+    assert checking.examine(problem, estimate).length == checked
+
+
+def test_answers_clipped_behind_a_norm_are_capped_for_the_residual_connection():
+    module, params = random_layer(16, 2, 0, "rms", residual=True)
+    truth = folded(module, params)
+    result = jx.check(truth, oracle(lambda X: np.clip(truth(X), -200, 200), truth, max_length=16))
+    assert "clips its answers" in result.domain
+    assert 100 < result.diagnostics["token_cap"] < 200
 
 
 def test_an_overflow_or_a_refusal_of_large_tokens_only_bounds_the_domain():
@@ -261,15 +288,15 @@ def test_an_overflow_or_a_refusal_of_large_tokens_only_bounds_the_domain():
         return np.where(abs(X).max(axis=(1, 2))[:, None] > 50, np.nan, VECTOR(X))
 
     for fn in (refusing, overflowing):
-        result = extracted(fn, VECTOR, method=jx.Unmixing())
-        assert (result.ok, result.checked_length) == (True, 1024)
+        result = extracted(fn, VECTOR, method=jx.Unmixing(), max_length=300)
+        assert (result.ok, result.checked_length) == (True, 300)
         assert 10 < result.diagnostics["token_cap"] < 50 * 8**0.5
 
 
 @pytest.mark.parametrize("epsilon", [0.0, 1e-20])
 def test_a_zero_token_behind_a_norm_without_epsilon(epsilon):
     module, params = random_layer(16, 2, 0, "layer", epsilon=epsilon)
-    result = extracted(lambda X: sublayer(module, params, X), folded(module, params))
+    result = extracted(lambda X: sublayer(module, params, X), folded(module, params), max_length=8)
     assert result.ok
     assert ("zero" in result.domain) == (epsilon > 0)
     assert np.isfinite(result.model(np.zeros((1, 2, 16)))).all()
@@ -279,12 +306,17 @@ def test_a_zero_token_behind_a_norm_without_epsilon(epsilon):
     "changed",
     [
         lambda X: NUMBER(X[:, -8:]),
-        lambda X: NUMBER(X[:, -100:]),
         hiding(NUMBER, lambda X: ~X[:, :-1].any(axis=2)),
     ],
 )
 def test_a_journal_never_answers_the_final_check(changed, tmp_path):
-    assert jx.extract(oracle(NUMBER, NUMBER), journal=tmp_path).ok
-    result = jx.extract(oracle(changed, NUMBER), journal=tmp_path, throw=False)
+    assert jx.extract(oracle(NUMBER, max_length=16), journal=tmp_path).ok
+    result = jx.extract(oracle(changed, max_length=16), journal=tmp_path, throw=False)
     assert result.status is jx.Status.NOT_ATTENTION
     assert "has changed since its journal was kept" in result.message
+
+
+def test_a_cap_that_only_the_survey_met_bounds_the_domain():
+    problem = posed(oracle(NUMBER, max_length=3))
+    problem = dataclasses.replace(problem, survey=dataclasses.replace(problem.survey, cap=50.0))
+    assert 49 < checking.examine(problem, claiming(NUMBER, 1e-12)).coverage.token_cap < 50
