@@ -1,94 +1,64 @@
-"""Batched linear algebra of our own, on an accelerator when there is enough of it."""
+"""Batched linear algebra, compiled by XLA in a few shapes, on a CPU or an accelerator alike.
 
+A kernel is a function of some shared arrays and of a batch of rows. It uses only the operations
+that NumPy and JAX both have, so a batch too small to repay a compilation runs as it stands.
+"""
+
+import dataclasses
 import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from jax_extract.numerics import devices
 
-_WORTH_COMPILING = 2**33
-"""Floating-point operations. NumPy does fewer than this in the time of one compilation."""
-
-_WORTH_FACTORING = 32
-"""Rows. For smaller matrices, a loop in Python costs more than NumPy's solving afresh each time."""
-
-_BLOCKS_IN_FLIGHT = 4
-"""Enough to keep a device busy while the host cuts the next block."""
+_WORTH_COMPILING = 2**29  # Floating-point operations. NumPy does fewer in hundredths of a second.
+_WORK_A_BYTE = 256  # Of a device's chunk. A CPU then gets 2^30 operations a launch, in its cache.
+_LAUNCHES_IN_FLIGHT = 4  # Enough to keep a device busy while the host cuts the next chunk.
 
 
-def mapped(
-    kernel: Callable[..., tuple[Any, ...]],
-    shared: Any,
-    rows: Sequence[np.ndarray],
-    *,
-    flops: float,
-    entries: float,
-) -> tuple[np.ndarray, ...]:
-    """`kernel(shared, *rows)`, a block of rows at a time.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """`function(shared, *rows)`, with the shared arrays uploaded once and kept on the device."""
 
-    The kernel must use only the array API. `flops` and `entries` are the work and the working
-    memory that it needs for one row.
-    """
-    count, in_use = len(rows[0]), devices.current()
-    fitting = 2 * devices.chunk_bytes(in_use) / entries  # Four times a chunk, at 8 bytes each.
-    blocks = math.ceil(count / 2 ** int(math.log2(max(fitting, 1))))
-    size = math.ceil(count / blocks)
-    starts = range(0, count, size)
-    if not _repays_compiling(count * flops):
-        parts = [kernel(shared, *(each[at : at + size] for each in rows)) for at in starts]
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
-    parts = []
-    with devices.full_precision():
-        shared = jax.device_put(shared)
-        for at in starts:
-            block = (each.take(np.arange(at, at + size), 0, mode="clip") for each in rows)
-            parts.append(_compiled(kernel)(shared, *block))
-            if len(parts) >= _BLOCKS_IN_FLIGHT:
-                parts[-_BLOCKS_IN_FLIGHT] = jax.device_get(parts[-_BLOCKS_IN_FLIGHT])
-        return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
+    function: Callable[..., tuple[Any, ...]]
+    shared: Any = ()
 
+    def __call__(self, *rows: np.ndarray, work: float) -> tuple[np.ndarray, ...]:
+        """Returns the function's arrays for all rows, of which each takes `work` operations.
 
-def summed(
-    kernel: Callable[..., tuple[Any, ...]], shared: Any, blocks: Sequence[Any], *, flops: float
-) -> tuple[np.ndarray, ...]:
-    """The sum of `kernel(shared, *block)` over blocks of one shape, for so much work in all."""
-    with devices.full_precision():
-        if _repays_compiling(flops):
-            kernel, shared = _compiled(kernel), jax.device_put(shared)
-        total = kernel(shared, *blocks[0])
-        for block in blocks[1:]:
-            total = tuple(map(operator.add, total, kernel(shared, *block)))
-        return tuple(np.asarray(each, np.float64) for each in total)
+        Rows go in chunks of one size, a power of 2, and the last chunk repeats its final row.
+        """
+        count = len(rows[0])
+        if count * work < _WORTH_COMPILING:
+            return self.function(self.shared, *rows)
+        fitting = max(_WORK_A_BYTE * devices.chunk_bytes(devices.current()) / work, 1)
+        size = 2 ** min(math.floor(math.log2(fitting)), math.ceil(math.log2(count)))
+        compiled = jax.jit(self.function)
+        parts = []
+        with devices.full_precision():
+            for start in range(0, count, size):
+                chosen = np.arange(start, start + size).clip(max=count - 1)
+                parts.append(compiled(self._on_device, *(each[chosen] for each in rows)))
+                if len(parts) >= _LAUNCHES_IN_FLIGHT:
+                    parts[-_LAUNCHES_IN_FLIGHT] = jax.device_get(parts[-_LAUNCHES_IN_FLIGHT])
+            return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
+
+    @functools.cached_property
+    def _on_device(self) -> Any:
+        return jax.device_put(self.shared)
 
 
-def solver(matrices: Any) -> Callable[[Any], Any]:
-    """A function that divides stacks of columns by these positive definite matrices."""
-    if not isinstance(matrices, np.ndarray):
-        factor = jax.lax.linalg.cholesky(matrices, symmetrize_input=False)
-        return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))
-    if matrices.shape[-1] >= _WORTH_FACTORING:
-        factorise, solve = scipy.linalg.get_lapack_funcs(("potrf", "potrs"), (matrices,))
-        factors, failed = zip(
-            *(factorise(m.T, lower=True, clean=False) for m in matrices), strict=True
-        )
-        if not any(failed):  # Rounding can leave a nearly singular matrix indefinite.
-            return lambda columns: np.array(
-                [solve(*pair, lower=True)[0] for pair in zip(factors, columns, strict=True)]
-            )
-    return functools.partial(np.linalg.solve, matrices)
+def svd(matrices: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns the thin singular value decomposition of each matrix of a stack."""
+    return Kernel(_svd)(matrices, work=20 * matrices[0].size * min(matrices.shape[1:]))
 
 
-def _repays_compiling(flops: float) -> bool:
-    """On a CPU core, XLA took from 0.8 to 2 times as long as NumPy over these kernels."""
-    return flops >= _WORTH_COMPILING and devices.current()[0].platform != "cpu"
-
-
-@functools.cache
-def _compiled(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(kernel)
+def _svd(_: Any, matrices: Any) -> tuple[Any, ...]:
+    xp = matrices.__array_namespace__()
+    # Our matrices are wide, and LAPACK is faster on tall ones.
+    right, strengths, left = xp.linalg.svd(matrices.mT, full_matrices=False)
+    return left.mT, strengths, right.mT

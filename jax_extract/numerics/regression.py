@@ -5,24 +5,27 @@ its own residual. That is much faster than a QR decomposition, and as accurate w
 condition number is under about 1e6.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.numerics.kernels import mapped
+from jax_extract.numerics.kernels import Kernel
 from jax_extract.numerics.significance import TINY, Z_USUAL
 
+# Just over the rounding of normal equations with a unit diagonal. It keeps a problem with too few
+# samples finite, with a huge variance, and the refinement takes it out of the others.
 _RIDGE = 1e-13
-"""Just over the rounding of normal equations with a unit diagonal. It keeps a problem with too few
-samples finite, with a huge variance, and one refinement takes it out of the others."""
 
-_RANGE = 1e6
-"""A fit is no better than the worst sample that it needs. Samples with over this many times that
-one's weight would add nothing, and would swamp it in the normal equations."""
+# A fit is no better than the worst sample that it needs. Samples with over this many times that
+# one's weight would add nothing, and would swamp it in the normal equations.
+_WEIGHT_RANGE = 1e6
 
-_TARGETS_AT_ONCE = 16
-"""For one set of features. More would take the weighted copies of them out of a CPU's cache."""
+_INVERSE_WORK = 8  # An inverse takes about as long as so many products of its size.
+_SIZES_AN_OCTAVE = 8  # Samples are padded to one of so few counts, so that few shapes are compiled.
 
 
 class Regression(NamedTuple):
@@ -68,7 +71,80 @@ def regress(
     return Regression(solution[..., 0], covariance, misfit[..., 0])
 
 
-def least_squares(features: Any, targets: Any, weights: Any) -> tuple[Any, Any, Any]:
+class Regressions(NamedTuple):
+    """The outcome of `regress_many`, with an entry for each target of each set.
+
+    Attributes:
+        solution: The unknowns that the metric covers, along a last axis.
+        variance: The expected squared error of a solution, in the metric.
+        misfit: The sum of the squared residuals, each over its variance.
+        freedom: What the misfit should be, if the variances are right.
+    """
+
+    solution: np.ndarray
+    variance: np.ndarray
+    misfit: np.ndarray
+    freedom: np.ndarray
+
+    def excess(self, axis: int) -> np.ndarray:
+        """Returns the factor by which each problem's variances were understated.
+
+        That is the median along an axis, or the problem's own factor where it is far higher.
+        """
+        own = self.misfit / np.maximum(self.freedom, 1)
+        typical = np.ma.median(np.ma.masked_where(self.freedom == 0, own), axis, keepdims=True)
+        typical = np.maximum(np.ma.filled(typical, 1.0), TINY)
+        return np.where(own > Z_USUAL**2 * typical, own, typical)
+
+
+def regress_many(
+    features: np.ndarray, targets: np.ndarray, variances: np.ndarray, metric: np.ndarray
+) -> Regressions:
+    """Fits each target to the features of its set, with variances of its own.
+
+    Args:
+        features: [*sets, samples, unknowns].
+        targets: [*sets, targets, samples].
+        variances: Of the same shape. An infinite one leaves the sample out.
+        metric: [*#sets, wanted, wanted]. An error e in the first `wanted` unknowns counts as
+            eᵀ·metric·e. The other unknowns are not returned.
+    """
+    *sets, samples, unknowns = features.shape
+    metric = np.broadcast_to(metric, (*sets, *metric.shape[-2:]))
+    padding = -samples % max(2 ** samples.bit_length() // (2 * _SIZES_AN_OCTAVE), 1)
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return np.pad(array.reshape(-1, samples), ((0, 0), (0, padding)))
+
+    columns = flat(features.mT).reshape(-1, unknowns, samples + padding)
+    kernel = Kernel(_regress_rows, (columns, metric.reshape(-1, *metric.shape[-2:])))
+    owners = np.arange(len(columns)).repeat(targets.shape[-2])
+    weights = 1 / within_range(variances, unknowns)
+    work = 2 * unknowns**2 * (samples + padding + _INVERSE_WORK * unknowns)
+    found = kernel(owners, flat(targets), flat(weights), work=work)
+    used = features.any(axis=-2).sum(axis=-1, keepdims=True)
+    freedom = np.maximum(np.isfinite(variances).sum(axis=-1) - used, 0)
+    solution, variance, misfit = (each.reshape(freedom.shape + each.shape[1:]) for each in found)
+    return Regressions(solution, variance, misfit, freedom)
+
+
+def within_range(variances: np.ndarray, unknowns: int) -> np.ndarray:
+    """Returns the variances [..., samples], with any raised that would swamp a needed sample."""
+    finite = np.isfinite(variances)
+    ranked = np.sort(np.where(finite, variances, 0), axis=-1)
+    needed = np.minimum((~finite).sum(axis=-1, keepdims=True) + unknowns, finite.shape[-1]) - 1
+    return np.maximum(variances, np.take_along_axis(ranked, needed, axis=-1) / _WEIGHT_RANGE)
+
+
+def _regress_rows(shared: Any, owners: Any, targets: Any, weights: Any) -> tuple[Any, ...]:
+    columns, metric = (each[owners] for each in shared)
+    solution, covariance, misfit = least_squares(columns.mT, targets[..., None], weights[..., None])
+    wanted = metric.shape[1]
+    variance = (covariance[:, :wanted, :wanted] * metric).sum(axis=(1, 2))
+    return solution[:, :wanted, 0], abs(variance), misfit[:, 0]
+
+
+def least_squares(features: Any, targets: Any, weights: Any = 1.0) -> tuple[Any, Any, Any]:
     """Returns the fields of a `Regression`, for NumPy or JAX stacks of matrices."""
     xp = features.__array_namespace__()
     weighted = (weights * features).mT
@@ -76,83 +152,22 @@ def least_squares(features: Any, targets: Any, weights: Any) -> tuple[Any, Any, 
     diagonal = xp.linalg.diagonal(normal)
     scales = xp.where(diagonal > 0, diagonal, 1) ** -0.5
     scales = scales[..., None] * scales[..., None, :]
-    covariance = xp.linalg.inv(normal * scales + _RIDGE * xp.eye(normal.shape[-1])) * scales
-    solution = covariance @ (weighted @ targets)
-    solution += covariance @ (weighted @ (targets - features @ solution))
-    misfit = (weights * (targets - features @ solution) ** 2).sum(axis=-2)
-    return solution, covariance, misfit
+    identity = xp.broadcast_to(xp.eye(normal.shape[-1]), normal.shape)
+    covariance = solver(normal * scales + _RIDGE * identity)(identity) * scales
+    solution, left = refined(lambda y: covariance @ (weighted @ y), lambda x: features @ x, targets)
+    return solution, covariance, (weights * left**2).sum(axis=-2)
 
 
-class Fit(NamedTuple):
-    """Attributes:
-    variance: The expected squared error of a solution, in the metric, if the weights are right.
-    misfit, freedom: The weighted sum of squared residuals, and what it then should be.
-    """
-
-    solution: Float[np.ndarray, "sets targets unknowns"]
-    variance: Float[np.ndarray, "sets targets"]
-    misfit: Float[np.ndarray, "sets targets"]
-    freedom: Float[np.ndarray, "sets targets"]
+def refined(solve: Callable, predict: Callable, targets: Any) -> tuple[Any, Any]:
+    """Returns a solution and its residuals, after a second pass that mends the first's rounding."""
+    solution = solve(targets)
+    solution = solution + solve(targets - predict(solution))
+    return solution, targets - predict(solution)
 
 
-def regress_many(
-    features: Float[np.ndarray, "sets samples unknowns"],
-    targets: Float[np.ndarray, "sets targets samples"],
-    variances: Float[np.ndarray, "sets targets samples"],
-    metric: Float[np.ndarray, "#sets wanted wanted"],
-) -> Fit:
-    """Fit each target to its set's features. Unknowns beyond the metric's are not returned."""
-    (sets, count, size), wanted = targets.shape, metric.shape[-1]
-    unknowns, pieces = features.shape[2], -(-count // _TARGETS_AT_ONCE)
-    each = -(-count // pieces)
-    ranked = np.sort(np.where(np.isfinite(variances), variances, 0), axis=2)
-    needed = np.minimum(size - np.isfinite(variances).sum(axis=2) + unknowns, size) - 1
-    variances = np.maximum(variances, np.take_along_axis(ranked, needed[..., None], 2) / _RANGE)
-    cut = np.minimum(np.arange(pieces * each), count - 1)
-    rows = [a[:, cut].reshape(sets * pieces, each, size) for a in (targets, 1 / variances)]
-    metric = np.broadcast_to(metric, (sets, wanted, wanted))
-    shared: tuple[np.ndarray, ...]
-    if pieces > 1:
-        shared, rows = (features, metric), [*rows, np.repeat(np.arange(sets), pieces)]
-    else:
-        shared, rows = (), [*rows, features, metric]
-    found = mapped(
-        _by_index if shared else _given,
-        shared,
-        rows,
-        flops=2 * each * unknowns**2 * (size + 2 * unknowns),
-        entries=each * unknowns * (size + unknowns),
-    )
-    solution, variance, misfit = (a.reshape(sets, -1, *a.shape[2:])[:, :count] for a in found)
-    freedom = np.isfinite(variances).sum(axis=2) - np.any(features, axis=1).sum(axis=1)[:, None]
-    return Fit(solution, variance, misfit, np.maximum(freedom, 0))
-
-
-def excess(found: Fit, axis: int) -> Float[np.ndarray, "sets targets"]:
-    """The factor by which variances were understated: the median along an axis, or a fit's own
-    where that is far higher."""
-    own = found.misfit / np.maximum(found.freedom, 1)
-    typical = np.ma.median(np.ma.masked_where(found.freedom == 0, own), axis, keepdims=True)
-    typical = np.maximum(np.ma.filled(typical, 1.0), TINY)
-    return np.where(own > Z_USUAL**2 * typical, own, typical)
-
-
-def _by_index(shared: Any, targets: Any, weights: Any, index: Any) -> tuple[Any, ...]:
-    return _given((), targets, weights, *(each[index] for each in shared))
-
-
-def _given(_: Any, targets: Any, weights: Any, features: Any, metric: Any) -> tuple[Any, ...]:
-    xp, wanted = features.__array_namespace__(), metric.shape[1]
-    sets, size, unknowns = features.shape
-    weighted = features.swapaxes(1, 2)[:, None] * weights[:, :, None]
-    normal = (weighted.reshape(sets, -1, size) @ features).reshape(sets, -1, unknowns, unknowns)
-    diagonal = xp.linalg.diagonal(normal)
-    scales = xp.where(diagonal > 0, diagonal, 1) ** -0.5
-    scales = scales[..., None] * scales[..., None, :]
-    inverse = xp.linalg.inv(normal * scales + _RIDGE * xp.eye(unknowns)) * scales
-    solution, residual = 0 * diagonal, targets
-    for _ in range(2):
-        solution = solution + (inverse @ ((weights * residual) @ features)[..., None])[..., 0]
-        residual = targets - solution @ features.swapaxes(1, 2)
-    variance = (inverse[..., :wanted, :wanted] * metric[:, None]).sum(axis=(2, 3))
-    return solution[..., :wanted], abs(variance), (weights * residual**2).sum(axis=2)
+def solver(normal: Any) -> Callable[[Any], Any]:
+    """Returns a function that divides stacks of columns by these positive definite matrices."""
+    if isinstance(normal, np.ndarray):
+        return functools.partial(np.linalg.solve, normal)
+    factor = jax.lax.linalg.cholesky(normal, symmetrize_input=False)
+    return functools.partial(jax.scipy.linalg.cho_solve, (factor, True))

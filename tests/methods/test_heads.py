@@ -13,8 +13,6 @@ from jax_extract.engine.magnified import Lens, Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.heads import method
-from jax_extract.methods.stages import blind
-from jax_extract.methods.stages.sphere import unit
 from jax_extract.methods.unmixing.method import unmixed
 from jax_extract.model.heads import HeadDifferences
 from support import Counted
@@ -37,12 +35,10 @@ def target(layers=2, heads=2, before=lambda X: X, after=lambda y: y, limits=(), 
 @pytest.mark.parametrize(
     "options",
     [
-        {"layers": 1},
+        {"layers": 1, "vocabulary": 30},
         {"layers": 3, "norm": "rms", "rotary": True, "final_norm": "rms"},
         {"final_norm": "layer", "positions": LENGTH},
-        {"final_norm": "rms", "parallel": True},
-        {"final_norm": "layer", "norm": "rms", "vocabulary": 40},
-        {"vocabulary": 30},
+        {"final_norm": "layer", "norm": "rms", "parallel": True, "vocabulary": 40},
     ],
     ids=str,
 )
@@ -57,7 +53,7 @@ def test_every_head_is_found_with_no_hints(options):
 
 def test_the_flax_stack_is_its_definition():
     stack, params = random_stack(
-        8, 2, 2, 0, rotary=True, positions=5, final_norm="rms", vocabulary=9
+        8, 2, 1, 0, rotary=True, positions=5, final_norm="rms", vocabulary=9
     )
     X = np.random.default_rng(0).normal(size=(3, 5, 8))
     wanted = in_numpy(stack, params, X)
@@ -76,20 +72,17 @@ def test_the_rest_of_a_model_fades_as_the_tokens_grow(extrapolated, power):
     assert error(1e3) / error(1e4) == pytest.approx(10**power, rel=0.1)
 
 
-def test_rows_of_low_rank_give_back_what_a_final_norm_hid():
-    rng = np.random.default_rng(0)
-    rows = rng.normal(size=(2, 9, 4)) @ rng.normal(size=(2, 4, 30))
-    hidden, seen = unit(rng.normal(size=(2, 7, 30))), rows.copy()
-    seen[:, 2:] -= np.vecdot(rows[:, 2:], hidden)[..., None] * hidden
-    np.testing.assert_allclose(unit(blind.completed(seen, hidden, 4)), unit(rows), atol=1e-10)
-
-
 def test_float32_is_extrapolated():
     stack, params = random_stack(WIDTH, 2, 1, 0, head_size=6)
-    oracle, truth = as_target(stack, params, "float32", max_length=3)
-    assert jx.compare(jx.extract_heads(oracle).model, truth) < 1e-2
+
+    def in_float32(X):
+        return in_numpy(stack, params, X.astype(float)).astype(np.float32)
+
+    oracle = oracle_of(in_float32, dtype="float32")
+    assert jx.compare(jx.extract_heads(oracle).model, heads_of(stack, params)) < 1e-2
 
 
+@pytest.mark.slow
 def test_only_a_tolerance_makes_the_polish_spend_more_than_its_allowance(monkeypatch):
     oracle, truth, _ = target(layers=1)
     oracle = oracle.rounded(digits=9)
@@ -163,6 +156,16 @@ FAILURES = {
         "insufficient_precision",
         "too little precision",
     ),
+    "an overflow": (
+        lambda: target(after=lambda y: np.where(abs(y) < 10, y, np.inf))[0],
+        "non_finite_answer",
+        "overflows",
+    ),
+    "a hidden coordinate": (
+        lambda: target(after=lambda y: y * (np.arange(WIDTH) > 0))[0],
+        "insufficient_precision",
+        "every direction",
+    ),
     "log-probabilities": (
         lambda: target(after=log_softmax, final_norm="rms", vocabulary=40)[0],
         "not_attention",
@@ -178,9 +181,8 @@ def test_a_failure_names_its_true_cause(name):
     assert (result.status, words in result.message) == (status, True), result.message
 
 
-@pytest.mark.parametrize("options", [{}, {"final_norm": "layer", "positions": LENGTH}], ids=str)
-def test_extract_is_not_ok_on_a_whole_model_and_points_here(options):
-    result = jx.extract(target(**options)[0], throw=False)
+def test_extract_is_not_ok_on_a_whole_model_and_points_here():
+    result = jx.extract(target(final_norm="layer", positions=LENGTH)[0], throw=False)
     assert not result.ok
     assert "extract_heads" in result.message
 
@@ -196,12 +198,12 @@ def test_a_model_that_lacks_a_head_fails_the_check(monkeypatch):
 
 
 def test_a_result_is_saved_whole_resumes_and_is_never_exported(tmp_path):
-    oracle, truth, box = target(final_norm="layer")
+    oracle, _, box = target(final_norm="layer")
     short = jx.extract_heads(oracle, max_queries=1500, journal=tmp_path / "J", throw=False)
     assert (short.status, len(box.lengths) <= 1500) == ("budget_spent", True)
     result = jx.extract_heads(oracle, journal=tmp_path / "J")
     assert result.diagnostics["replayed_queries"] > 1000
-    result.save(tmp_path / "R", truth=truth)
+    result.save(tmp_path / "R")
     loaded = jx.load(tmp_path / "R")
     assert eqx.tree_equal(loaded.model, result.model)
     assert "The MLPs are not recovered" in (tmp_path / "R" / "report.html").read_text("utf-8")

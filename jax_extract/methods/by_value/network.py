@@ -1,113 +1,96 @@
-"""Shifts for one q, as a small gated network: Σ_h σ(score_h)·value_h, with both linear."""
+"""The differences for one q as a small gated network: Σ_h σ(score_h)·value_h, with both linear.
+
+The fit is Levenberg–Marquardt in NumPy. It has a few hundred unknowns and a new shape in each run,
+so it takes far less time than compiling the shared solver for it would.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 from scipy.special import expit
 
-from jax_extract.methods.stages.sphere import unit
+from jax_extract.methods.stages.effort import Measured
+from jax_extract.methods.stages.steering import Target
+from jax_extract.numerics.regression import regress
 from jax_extract.numerics.significance import TINY
 
-_STEPS = 40
-"""Of Levenberg–Marquardt. A start from the algebra takes about ten, and the rest are a guard."""
-
-_FIRST_DAMPING, _RATIO = 1e-3, 10.0
-"""Of normal equations with a unit diagonal."""
-
-_RIDGE = 1e-14
-"""Just over the rounding of those."""
-
-_LEAST_GAIN = 0.01
-"""Of the cost. A step that gains less moves by about a tenth of the standard error."""
-
-_PUSHES = 4
-"""Newton steps towards wanted scores. Each is undone a little by the return to the sphere."""
-
-_SPREAD = 1.5
-"""Of the scores of samples. Gates then vary widely, and their slopes do too."""
+_STEPS = 40  # A start from the algebra takes about ten, and the rest are a guard.
+_FIRST_DAMPING = 1e-3  # As a share of the diagonal of the normal equations.
+_LOW_DAMPING = 1e-6  # Under this, a small gain means that the fit has ended.
+_RIDGE = 1e-14  # Just over the rounding of those equations.
+_RELAX = 100  # The damping falls so many times after a good step,
+_TIGHTEN = 1000  # and rises so many after a bad one.
+_LEAST_GAIN = 0.01  # Of the cost. A step that gains less moves by a tenth of the standard error.
+_SPREAD = 1.5  # Of the scores of samples. Gates then vary widely, and their slopes do too.
 
 
-class Side(NamedTuple):
-    """Each head's score or value, as `known` + `features`·(its unknowns)."""
+class Linear(NamedTuple):
+    """Each head's score or value at each sample, as `known` + `features`·(the head's unknowns)."""
 
-    known: Float[np.ndarray, "#sets samples heads"]
-    features: Float[np.ndarray, "#sets samples unknowns"]
-
-    def at(self, unknowns: np.ndarray) -> Float[np.ndarray, "sets samples heads"]:
-        return self.known + self.features @ unknowns.mT
+    known: np.ndarray  # [sets, samples, heads].
+    features: np.ndarray  # [sets, samples, unknowns].
 
 
-class Solution(NamedTuple):
-    """The unknowns of the scores and then of the values, and their variances.
+def fit_network(
+    scores: Linear, values: Linear, differences: np.ndarray
+) -> tuple[Measured, np.ndarray]:
+    """Fits each set of differences [sets, samples] on its own, from unknowns of zero.
 
-    `misfit` is the RMS residual, by which the variances are scaled.
+    Returns:
+        The unknowns [sets, heads, those of the scores and then of the values], and the RMS residual
+        of each set, which scales their variances.
     """
+    sets, count, heads = scores.known.shape
+    split = scores.features.shape[2]
 
-    unknowns: Float[np.ndarray, "sets heads unknowns"]
-    variances: Float[np.ndarray, "sets heads unknowns"]
-    misfit: Float[np.ndarray, " sets"]
-
-
-def fit_network(scores: Side, values: Side, shifts: Float[np.ndarray, "sets samples"]) -> Solution:
-    """Each set on its own, from unknowns of zero."""
-    (sets, count), split, heads = shifts.shape, scores.features.shape[2], scores.known.shape[2]
-
-    def linearised(at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        gates, value = expit(scores.at(at[..., :split])), values.at(at[..., split:])
+    def linearised(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        gates = expit(scores.known + scores.features @ unknowns[..., :split].mT)
+        value = values.known + values.features @ unknowns[..., split:].mT
         of_scores = (gates * (1 - gates) * value)[..., None] * scores.features[:, :, None]
         of_values = gates[..., None] * values.features[:, :, None]
-        slopes = np.concatenate([of_scores, of_values], axis=3).reshape(sets, count, -1)
-        return shifts - np.vecdot(gates, value), slopes
+        slopes = np.append(of_scores, of_values, axis=3).reshape(sets, count, -1)
+        return differences - np.vecdot(gates, value), slopes
 
-    best = np.zeros((sets, heads, split + values.features.shape[2]))
     # What the strong heads still miss is noise to a weak one, and would throw its gate wide open.
     # So moving a score by 1 is made to cost as much as all that is left of the residual.
-    of_scores = np.mean(scores.features**2, axis=1)
-    restraint = np.tile(np.pad(of_scores, ((0, 0), (0, values.features.shape[2]))), heads)
-    (residuals, slopes), damping = linearised(best), np.full(sets, _FIRST_DAMPING)
+    restraint = np.mean(np.append(scores.features, 0 * values.features, axis=2) ** 2, axis=1)
+    best = np.zeros((sets, heads, restraint.shape[1]))
+    residuals, slopes = linearised(best)
+    damping = np.full(sets, _FIRST_DAMPING)
     for _ in range(_STEPS):
-        normal, scales = _normal(
-            slopes, damping, np.vecdot(residuals, residuals)[:, None] * restraint
-        )
-        move = np.linalg.solve(normal, (residuals[:, None] @ slopes).mT * scales[..., None])
-        trial = best + (move[..., 0] * scales).reshape(best.shape)
-        left, steeper = linearised(trial)
-        gains = 1 - np.vecdot(left, left) / (np.vecdot(residuals, residuals) + TINY)
-        for old, new in ((best, trial), (residuals, left), (slopes, steeper)):
+        cost = np.vecdot(residuals, residuals)
+        normal = slopes.mT @ slopes
+        added = cost[:, None] * np.tile(restraint, heads) + TINY**0.5
+        added += (damping[:, None] + _RIDGE) * (np.linalg.diagonal(normal) + added)
+        normal += added[..., None] * np.eye(added.shape[1])
+        trial = best + np.linalg.solve(normal, slopes.mT @ residuals[..., None]).reshape(best.shape)
+        new_residuals, new_slopes = linearised(trial)
+        gains = 1 - np.vecdot(new_residuals, new_residuals) / (cost + TINY)
+        for old, new in ((best, trial), (residuals, new_residuals), (slopes, new_slopes)):
             old[gains > 0] = new[gains > 0]
-        if np.all((abs(gains) < _LEAST_GAIN) & ((damping < _FIRST_DAMPING**2) | (gains <= 0))):
+        if np.all((abs(gains) < _LEAST_GAIN) & ((damping < _LOW_DAMPING) | (gains <= 0))):
             break
-        damping = np.where(gains > 0, damping / _RATIO**2, np.maximum(damping, _RIDGE) * _RATIO**3)
-    normal, scales = _normal(slopes, 0 * damping, 0 * restraint)
-    squares = np.vecdot(residuals, residuals) / (count - best[0].size)
-    variances = abs(np.linalg.diagonal(np.linalg.inv(normal))) * scales**2 * squares[:, None]
-    return Solution(best, variances.reshape(best.shape), squares**0.5)
+        damping = np.where(gains > 0, damping / _RELAX, np.maximum(damping, _RIDGE) * _TIGHTEN)
+    noise = np.vecdot(residuals, residuals) / (count - best[0].size)
+    variances = regress(slopes, residuals).variances * noise[:, None]
+    return Measured(best, variances.reshape(best.shape)), noise**0.5
 
 
-def _normal(
-    slopes: np.ndarray, damping: np.ndarray, prior: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """With a unit diagonal, and the factors that gave it one."""
-    normal = slopes.mT @ slopes + prior[..., None] * np.eye(slopes.shape[2])
-    scales = 1 / np.sqrt(np.linalg.diagonal(normal) + TINY**0.5)
-    ridge = (damping + _RIDGE)[:, None, None] * np.eye(normal.shape[1])
-    return normal * scales[:, None] * scales[..., None] + ridge, scales
+class Gates(NamedTuple):
+    """For one q, or each of a stack, head h gives x the score `vectors`[h]·x + `constants`[h]."""
 
+    vectors: np.ndarray
+    constants: np.ndarray
 
-def softened(
-    x: Float[np.ndarray, "*sets samples width"],
-    vectors: Float[np.ndarray, "*sets heads width"],
-    constants: Float[np.ndarray, "*sets heads"],
-    rng: np.random.Generator,
-    spread: float = _SPREAD,
-) -> Float[np.ndarray, "*sets samples width"]:
-    """Unit tokens near x, whose scores `vectors`·x + `constants` are small and random."""
-    wanted = spread * rng.standard_normal((*x.shape[:-1], vectors.shape[-2]))
-    gram = (vectors @ vectors.mT)[..., None, :, :]
-    for _ in range(_PUSHES):
-        lacking = (wanted - constants[..., None, :] - x @ vectors.mT)[..., None]
-        # A head that needs a step longer than a token must not use up the others'.
-        damping = np.eye(lacking.shape[-2]) * _PUSHES * (1 + lacking**2)
-        x = unit(x + np.linalg.solve(gram + damping, lacking)[..., 0] @ vectors)
-    return x
+    def scores(self, x: np.ndarray) -> np.ndarray:
+        return x @ self.vectors.mT + self.constants[..., None, :]
+
+    def plus(self, unknowns: np.ndarray, rows: np.ndarray, q: np.ndarray) -> "Gates":
+        """Adds the fitted coefficients of the features ((x − q)·rows, 1)."""
+        more = unknowns[..., :-1] @ rows
+        return Gates(self.vectors + more, self.constants + unknowns[..., -1] - np.vecdot(more, q))
+
+    def softened(self, x: np.ndarray, rng: np.random.Generator, rms: float = _SPREAD) -> np.ndarray:
+        """Returns unit tokens near x, whose scores are random and of this size."""
+        wanted = rms * rng.standard_normal(self.scores(x).shape) - self.constants[..., None, :]
+        return Target(self.vectors[..., None, :, :], wanted).steer(x)

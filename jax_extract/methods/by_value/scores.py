@@ -1,71 +1,56 @@
 """The heads' scores, one head at a time, by the stages that unmixing has for them."""
 
-from collections.abc import Sequence
-
+import jax
 import numpy as np
 
-from jax_extract.methods.by_value.border import with_columns, with_rows
-from jax_extract.methods.by_value.marking import Marked
-from jax_extract.methods.by_value.section import Section
-from jax_extract.methods.stages.belief import Scores
-from jax_extract.methods.stages.biases import read_biases
-from jax_extract.methods.stages.drift import with_drift
-from jax_extract.methods.stages.packing import Packing, turns_with_distance
-from jax_extract.methods.stages.reach import find_reach
-from jax_extract.methods.stages.scores import first_reading
-from jax_extract.model.formula import Factored
-from jax_extract.model.positions import Positions
+from jax_extract.methods.by_value.along_values import with_columns, with_rows
+from jax_extract.methods.by_value.one_head import HeadReader
+from jax_extract.methods.by_value.subsphere import Subsphere
+from jax_extract.methods.stages.algebra import stacked
+from jax_extract.methods.stages.factors import Scores
+from jax_extract.methods.stages.positions.biases import read_biases
+from jax_extract.methods.stages.positions.drift import with_drift
+from jax_extract.methods.stages.positions.probes import find_window, is_rotary
+from jax_extract.methods.stages.scores.extension import extend
+from jax_extract.methods.stages.scores.subspace import read_subspace
 
-_SLOTS = 4
-"""Tokens in a sequence that shows the biases. One of them only fixes the constant."""
+_TOKENS = 4  # In a sequence that shows the biases. One of them only fixes the constant.
 
 
-def read_scores(sphere: Section, values: np.ndarray) -> Scores:
-    section, heads = sphere.during("probes").without(values), list(range(len(values)))
-    noise = section.typical_shift()
+def read_scores(sphere: Subsphere, values: np.ndarray) -> Scores:
+    """Returns the scores of the heads that have these values v."""
+    sphere = sphere.during("probes").without(values)
+    noise = sphere.typical_difference()
 
-    def marked(heads: list[int]) -> Marked:
-        return Marked.of(section, values, heads).but(noise=noise).with_best_step()
+    def reader_of(*heads: int) -> HeadReader:
+        return HeadReader.of(sphere, values, list(heads)).but(noise=noise).with_best_step()
 
-    reach, window = find_reach(marked(heads))
-    readers = [marked([head]) for head in heads]
-    packings, soft = [each.packing() for each in readers], min(each.step for each in readers)
+    length, window = find_window(reader_of(*range(len(values))))
+    readers = [reader_of(head) for head in range(len(values))]
+    designs = [reader.design() for reader in readers]
     # A slow turn that a weak head hides shows on a strong one.
-    rotary = any(turns_with_distance(each, reach) for each in packings)
-    found, rank = [], max(sphere.view.width // len(heads), 2)
-    for packing in packings:
-        ranked = packing._replace(reader=packing.reader.but(ranks=np.array([rank])))
-        found.append(_read_head(ranked, section, rotary, reach))
+    rotary = any(is_rotary(design, length) for design in designs)
+    tokens = min(_TOKENS, length - 1)
+    rank = max(sphere.view.width // len(values), 2)
+    found = []
+    for design in designs:
+        design = design.with_reader(ranks=np.array([rank]))
+        scores = extend(design, read_subspace(design.during("core"), rotary, length))
+        far = design.during("distances").but(distances=1 + np.arange(tokens), most_tokens=tokens)
+        scores = with_drift(far, read_biases(far, scores))
+        found.append(with_columns(design.during("border"), sphere, scores))
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
-        rank = max(each.scoring.right.shape[1] for each in found)
-    scores = with_rows(section.during("border"), values, _side_by_side(found), soft)
-    return scores._replace(positions=scores.positions.but(window=window))
+        rank = max(each.keys.shape[2] for each in found)
+    dual_step = min(reader.step for reader in readers)
+    scores = with_rows(sphere.during("border"), values, _together(found), dual_step)
+    return scores.but(positions=scores.positions.but(window=window))
 
 
-def _read_head(packing: Packing, section: Section, rotary: bool, reach: int) -> Scores:
-    _, scores = first_reading(packing, rotary, reach)
-    slots = min(_SLOTS, reach - 1)
-    far = packing.during("distances")._replace(distances=1 + np.arange(slots), most=slots)
-    scores = with_drift(far, read_biases(far, scores))
-    return with_columns(packing.during("border"), section, scores)
-
-
-def _side_by_side(heads: Sequence[Scores]) -> Scores:
-    def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        """Padded with zeros to the largest."""
-        shape = np.max([each.shape for each in arrays], axis=0)
-        gaps = (np.stack([0 * shape, shape - each.shape], axis=1) for each in arrays)
-        return np.concatenate(list(map(np.pad, arrays, gaps)))
-
-    scoring, positions, sizes, errors, reach = zip(*heads, strict=True)
-    arrays = ((each.angles, each.key_bias, each.table, each.slope) for each in positions)
-    angles, key_bias, table, slope = zip(*arrays, strict=True)
-    if (listed := max(each.shape[1] for each in table)) > 1:
-        table = tuple(each.bias(np.arange(listed)) for each in positions)
-    return Scores(
-        Factored(*map(stacked, zip(*scoring, strict=True))),
-        Positions(stacked(angles), stacked(key_bias), stacked(table), stacked(slope)),
-        stacked(sizes),
-        stacked(errors),
-        reach[0],
-    )
+def _together(heads: list[Scores]) -> Scores:
+    """Returns the scores of several heads as one, padded with zeros to the highest rank."""
+    every = np.arange(max(head.positions.table.shape[1] for head in heads))
+    # If one head has a table, the others' slopes are written out as tables too.
+    tabled = (head.positions.but(table=head.positions.bias(every)) for head in heads)
+    parts = [(head.keys, head.queries, next(tabled), head.errors) for head in heads]
+    keys, queries, positions, errors = jax.tree.map(lambda *arrays: stacked(arrays)[:, 0], *parts)
+    return heads[0].but(keys=keys, queries=queries, positions=positions, errors=errors)

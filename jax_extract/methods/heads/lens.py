@@ -1,7 +1,8 @@
 """How large the tokens must be, and what stands between the residual stream and the answers.
 
-Small tokens let the rest of the model in, as 1/t. Large ones drown the heads in the rounding of the
-stream, as t. So shifts are compared along a ladder of sizes, and the quietest rung is taken.
+Tokens of size t let the rest of the model into a difference as 1/t, and the rounding of the stream
+as t. So differences are compared over a range of sizes, and the size is taken at which they change
+least. If they settle at no size, the way in which they fail names the cause.
 """
 
 import math
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from jaxtyping import Float
 
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
@@ -20,21 +20,14 @@ from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, rms
 from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, TINY, Z_USUAL
 
-ERROR_FOR_NOISE = 2e3
-"""About the error of a first reading of the heads, as a multiple of the shifts' relative noise."""
-
-_GOOD_ENOUGH = 1e-3
-"""With no tolerance, queries are doubled to cancel the O(1/t) only for an error over this."""
-
-_RATIO = 4.1
-"""Between rungs. It is no power of 2, so that each is rounded afresh."""
-
-_ABOVE = 3.0
-"""Times the quietest rung. There the rest of the model is under the rounding, whose errors are
-unrelated from one query to the next."""
-
-_SEQUENCES = 6
-"""Every output of each gives a shift, so a few suffice."""
+ERROR_FOR_NOISE = 2e3  # About the error of a first reading, over the differences' relative noise.
+_GOOD_ENOUGH = 1e-3  # With no tolerance, queries are doubled to cancel O(1/t) only beyond this.
+_RATIO = 4.1  # Between sizes. It is no power of 2, so that each is rounded afresh.
+_ABOVE = 3.0  # Times the best size. The rest of the model is then under the random rounding.
+_SEQUENCES = 6  # Every output of each gives a difference, so a few suffice.
+_SMALL = 1e-2  # A share of an answer that is negligible beside a real change of it.
+_VERY_SMALL = 1e-3  # The same, where a smooth effect must not pass for none.
+_ROUNDING_FLIPS = 1e-6  # The share of an answer that a flipped rounding may change.
 
 
 class PostNorm(Failure):
@@ -50,100 +43,39 @@ class PostNorm(Failure):
         )
 
 
-class _Ladder(NamedTuple):
-    """Answers to some sequences, and to copies of their last tokens, at rising sizes."""
+class _Sweep(NamedTuple):
+    """Answers to the same sequences at rising sizes."""
 
-    sizes: Float[np.ndarray, " rungs"]
-    answers: Float[np.ndarray, "rungs sequences outputs"]
-    copies: Float[np.ndarray, "rungs sequences outputs"]
-    scatter: float
+    sizes: np.ndarray
+    answers: np.ndarray  # [sizes, sequences, outputs].
+    copies: np.ndarray  # The answers to copies of the last tokens.
+    scatter: float  # How much an answer at the largest size changes when it is asked again.
 
     @property
-    def bounded(self) -> bool:
+    def is_bounded(self) -> bool:
         """Whether answers stop growing with the tokens, as they do under a final norm."""
         return bool(rms(self.copies[-1]) < _RATIO**0.5 * rms(self.copies[-2]))
 
-    def gaps(self, extrapolated: bool) -> np.ndarray:
-        """How much the shift changes from each rung to the next, as a share of itself."""
-        shifts = (self.answers - self.copies) * (self.sizes**self.bounded)[:, None, None]
+    def changes(self, extrapolated: bool) -> np.ndarray:
+        """Returns how much the differences change from each size to the next, as a share."""
+        differences = (self.answers - self.copies) * (self.sizes**self.is_bounded)[:, None, None]
         if extrapolated:
-            shifts = (_RATIO * shifts[1:] - shifts[:-1]) / (_RATIO - 1)
-        changes, sizes = norms(np.diff(shifts, axis=0)), norms(shifts[:-1])
-        return np.append(np.where(changes * sizes > 0, changes / (sizes + TINY), np.inf), np.inf)
+            differences = (_RATIO * differences[1:] - differences[:-1]) / (_RATIO - 1)
+        shares = norms(np.diff(differences, axis=0)) / (norms(differences[:-1]) + TINY)
+        return np.append(np.where(shares * norms(differences[:-1]) > 0, shares, np.inf), np.inf)
 
 
 def find_lens(view: View, rng: np.random.Generator, tolerance: float | None) -> Lens:
-    ladder = _climb(view, rng)
-    plain, fine = ladder.gaps(False), ladder.gaps(True)
-    wanted = ERROR_FOR_NOISE * plain.min() / 2 > (tolerance or _GOOD_ENOUGH)
-    extrapolated = bool(wanted and 2 * fine.min() < plain.min())
-    gaps = fine if extrapolated else plain
-    if not gaps.min() < (tolerance or limits.DEFAULT_TOLERANCE):
-        raise _obstacle(view, ladder, gaps, rng)
-    size = min(_ABOVE * ladder.sizes[gaps.argmin() + extrapolated], ladder.sizes[-1])
-    final = _final_norm(view, ladder.sizes[-1], rng) if ladder.bounded else None
-    slope = _slope(view, ladder.sizes[-1], final, extrapolated, rng)
-    return Lens(size, _undoing(view, slope, final, gaps.min()), final, extrapolated)
-
-
-def _climb(view: View, rng: np.random.Generator) -> _Ladder:
-    """Up to where the stream's rounding hides all that is added to it, or to a cap or overflow."""
-    largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
-    top = min(NOISE_BOUND**2 / view.box.epsilon, largest, view.domain.room / 2)
-    sizes = top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]
-    X = Norm("rms", 0.0)(rng.standard_normal((_SEQUENCES, 3, view.width)))
-    every = np.multiply.outer(sizes, np.stack([X, X[:, [2, 2, 2]]])).reshape(-1, *X.shape[1:])
-    found = view.but(may_overflow=True).ask(every).reshape(len(sizes), 2, _SEQUENCES, -1)
-    # Squares that overflow in a norm can also leave answers that are finite, and all alike.
-    sound = np.isfinite(found).all(axis=(1, 2, 3)) & np.ptp(found, axis=2).any(axis=(1, 2))
-    rungs = int(np.append(sound, False).argmin())
-    if rungs < 3:
-        raise Failure(
-            Status.NON_FINITE_ANSWER,
-            "The black box overflows, or answers all tokens alike, at sizes that are far too small "
-            "for its layers to act side by side. Run it in float32 or float64.",
-        )
-    again = view.ask(sizes[rungs - 1] * X)
-    scatter = max(rms(again - found[rungs - 1, 0]), view.box.epsilon * rms(again))
-    return _Ladder(sizes[:rungs], found[:rungs, 0], found[:rungs, 1], scatter)
-
-
-def _final_norm(view: View, size: float, rng: np.random.Generator) -> str:
-    x = Norm("layer", 0.0)(rng.standard_normal((_SEQUENCES, 1, view.width)))
-    plus, minus, moved = view.ask_each(size * x, -size * x, size * (x + 1))
-    return "layer" if rms(moved - plus) < rms(plus - minus) / NOISE_BOUND**2 else "rms"
-
-
-class _Slope(NamedTuple):
-    """The map from a huge token, or its norm, to its answer; and the share that this misses."""
-
-    matrix: Float[np.ndarray, "width outputs"]
-    misfit: float
-
-
-def _slope(
-    view: View, size: float, final: str | None, extrapolated: bool, rng: np.random.Generator
-) -> _Slope:
-    def ask(tokens: np.ndarray) -> np.ndarray:
-        """Under a cap, even the largest tokens leave some O(1/t)."""
-        whole = view.ask(size * tokens[:, None])
-        if not extrapolated:
-            return whole
-        return 2 * whole - view.ask(size / 2 * tokens[:, None]) * (1 if final else 2)
-
-    tests = Norm("rms", 0.0)(rng.standard_normal((NOISE_FREEDOM // 4, view.width)))
-    rows = geometry.rotation(rng, view.width) * view.width**0.5
-    answers, plus, minus = map(ask, (rows, tests, -tests))
-    offset = np.mean(plus + minus, axis=0) / 2
-    stream = Norm(final, 0.0) if final else lambda x: size * x
-    # Under LayerNorm the rows span one dimension fewer, which only rounding would fill.
-    matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=1 / NOISE_BOUND**3)[0]
-    return _Slope(matrix, rms(stream(tests) @ matrix + offset - plus) / (rms(plus - offset) + TINY))
-
-
-def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.ndarray:
-    matrix, misfit = slope
-    if misfit > NOISE_BOUND * noise:
+    """Returns how to see the residual stream, or fails with the reason why there is no way."""
+    sweep = _sweep_sizes(view, rng)
+    plain, cancelled = (sweep.changes(extrapolated).min() for extrapolated in (False, True))
+    is_rough = ERROR_FOR_NOISE * plain / 2 > (tolerance or _GOOD_ENOUGH)
+    extrapolated = bool(is_rough and 2 * cancelled < plain)
+    changes = sweep.changes(extrapolated)
+    if not changes.min() < (tolerance or limits.DEFAULT_TOLERANCE):
+        raise _obstacle(view, sweep, changes.min(), rng)
+    final, matrix, misfit = _read_output_map(view, sweep, extrapolated, rng)
+    if misfit > NOISE_BOUND * changes.min():
         raise Failure(
             Status.NOT_ATTENTION,
             "The answers are not linear in the last hidden state, as with probabilities, capped "
@@ -157,48 +89,97 @@ def _undoing(view: View, slope: _Slope, final: str | None, noise: float) -> np.n
             "The answers do not show every direction of the residual stream above their noise. "
             "Give the Oracle the whole hidden state, or more logits.",
         )
-    return (right[:rank].T / strengths[:rank]) @ left[:, :rank].T
+    size = min(_ABOVE * sweep.sizes[changes.argmin() + extrapolated], sweep.sizes[-1])
+    return Lens(size, (right[:rank].T / strengths[:rank]) @ left[:, :rank].T, final, extrapolated)
 
 
-def _obstacle(view: View, ladder: _Ladder, gaps: np.ndarray, rng: np.random.Generator) -> Failure:
-    """Why the shifts settle at no size."""
-    top, changes = ladder.sizes[-1], norms(np.diff(ladder.answers, axis=0))
-    changes /= ladder.answers[0].size ** 0.5
-    rough = f"At best they are {min(gaps.min(), 1):.0e} of the heads' part of an answer."
-    if 2 * top >= view.domain.room:
+def _sweep_sizes(view: View, rng: np.random.Generator) -> _Sweep:
+    """Goes up to where the stream's rounding hides all that is added, or to a cap or overflow."""
+    largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
+    top = min(1 / (_SMALL * view.box.epsilon), largest, view.domain.room / 2)
+    sizes = top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]
+    X = Norm("rms", 0.0)(rng.standard_normal((_SEQUENCES, 3, view.width)))
+    every = np.multiply.outer(sizes, np.stack([X, X[:, [2, 2, 2]]])).reshape(-1, *X.shape[1:])
+    found = view.but(may_overflow=True).ask(every).reshape(len(sizes), 2, _SEQUENCES, -1)
+    # Squares that overflow in a norm can also leave answers that are finite, and all alike.
+    is_sound = np.isfinite(found).all(axis=(1, 2, 3)) & np.ptp(found, axis=2).any(axis=(1, 2))
+    sound = int(np.append(is_sound, False).argmin())
+    if sound < 3:
+        raise Failure(
+            Status.NON_FINITE_ANSWER,
+            "The black box overflows, or answers all tokens alike, at sizes that are far too small "
+            "for its layers to act side by side. Run it in float32 or float64.",
+        )
+    again = view.ask(sizes[sound - 1] * X)
+    scatter = max(rms(again - found[sound - 1, 0]), view.box.epsilon * rms(again))
+    return _Sweep(sizes[:sound], found[:sound, 0], found[:sound, 1], scatter)
+
+
+def _read_output_map(
+    view: View, sweep: _Sweep, extrapolated: bool, rng: np.random.Generator
+) -> tuple[str | None, np.ndarray, float]:
+    """Returns the final norm, the linear map after it, and the share of an answer that they miss.
+
+    For a huge single token, the residual stream is that token.
+    """
+    size = sweep.sizes[-1]
+    final = None
+    if sweep.is_bounded:
+        x = Norm("layer", 0.0)(rng.standard_normal((_SEQUENCES, 1, view.width)))
+        plus, minus, moved = view.ask_each(size * x, -size * x, size * (x + 1))
+        final = "layer" if rms(moved - plus) < _SMALL * rms(plus - minus) else "rms"
+
+    def ask(tokens: np.ndarray) -> np.ndarray:
+        whole = view.ask(size * tokens[:, None])
+        if not extrapolated:
+            return whole
+        # Under a cap, even the largest tokens leave some O(1/t).
+        return 2 * whole - view.ask(size / 2 * tokens[:, None]) * (1 if final else 2)
+
+    tests = Norm("rms", 0.0)(rng.standard_normal((NOISE_FREEDOM // 4, view.width)))
+    rows = geometry.basis(rng, view.width)
+    answers, plus, minus = map(ask, (rows, tests, -tests))
+    offset = np.mean(plus + minus, axis=0) / 2
+    stream = Norm(final, 0.0) if final else lambda x: size * x
+    # Under LayerNorm the rows span one dimension fewer, which only rounding would fill.
+    matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=_VERY_SMALL)[0]
+    return final, matrix, rms(stream(tests) @ matrix + offset - plus) / (rms(plus - offset) + TINY)
+
+
+def _obstacle(view: View, sweep: _Sweep, least_change: float, rng: np.random.Generator) -> Failure:
+    """Returns the reason why the differences settle at no size."""
+    rough = f"At best they are {min(least_change, 1):.0e} of the heads' part of an answer."
+    if 2 * sweep.sizes[-1] >= view.domain.room:
         return Failure(
             Status.LIMIT_EXCEEDED,
             f"The cap on tokens (max_token_norm={view.box.max_token_norm:.3g}) is too low for the "
             f"layers to act side by side, so their other effects remain. {rough}",
         )
-    # Added noise of any kind is in the scatter. Rounding that flips is under a share of this.
-    shift = rms(ladder.answers[-1] - ladder.copies[-1])
-    if (
-        not shift > NOISE_BOUND * ladder.scatter
-        or not shift > rms(ladder.copies[-1]) / NOISE_BOUND**6
-    ):
+    noise = max(NOISE_BOUND * sweep.scatter, _ROUNDING_FLIPS * rms(sweep.copies[-1]))
+    if not rms(sweep.answers[-1] - sweep.copies[-1]) > noise:
         return Failure(
             Status.INSUFFICIENT_PRECISION,
             "There is too little precision: tokens that are large enough for the layers to act "
             f"side by side leave the heads in the noise and rounding. {rough} Run the black box in "
-            f"higher precision, with no rounding or added noise.",
+            "higher precision, with no rounding or added noise.",
         )
-    still = changes < NOISE_BOUND * ladder.scatter
-    last = len(still) - int(np.append(still[::-1], False).argmin())
-    # Whatever merely fades as 1/t has no such cliff.
-    cliff = still[-1] and (last == 0 or changes[last - 1] > NOISE_BOUND**3 * ladder.scatter)
-    # A post-norm block without biases has one too, once its heads are saturated. But on the way up
-    # to a cap, a pre-norm block's earlier tokens fade.
-    shares = norms(ladder.answers - ladder.copies) / (norms(ladder.copies) + TINY)
-    if cliff and (last < 2 or shares[last] < shares[0] / _RATIO**0.5):
+    steps = norms(np.diff(sweep.answers, axis=0)) / sweep.answers[0].size ** 0.5
+    is_still = steps < NOISE_BOUND * sweep.scatter
+    first_still = len(steps) - int(np.append(is_still[::-1], False).argmin())
+    # Whatever merely fades as 1/t does not stop so abruptly.
+    is_abrupt = first_still == 0 or _VERY_SMALL * steps[first_still - 1] > sweep.scatter
+    # A post-norm block without biases stops too, once its heads are saturated. But on the way up to
+    # a cap, a pre-norm block's earlier tokens fade.
+    shares = norms(sweep.answers - sweep.copies) / (norms(sweep.copies) + TINY)
+    has_faded = first_still < 2 or shares[first_still] < shares[0] / _RATIO**0.5
+    if is_still[-1] and is_abrupt and has_faded:
         return Failure(
             Status.LIMIT_EXCEEDED,
             "The black box puts a cap on tokens: those of norm over about "
-            f"{ladder.sizes[last] * view.width**0.5:.0e} are clipped or normalised before they "
-            f"reach the residual stream.",
+            f"{sweep.sizes[first_still] * view.width**0.5:.0e} are clipped or normalised before "
+            "they reach the residual stream.",
         )
-    final = _final_norm(view, top, rng) if ladder.bounded else None
-    if _slope(view, top, final, False, rng).misfit < 1 / NOISE_BOUND**3:
+    if _read_output_map(view, sweep, False, rng)[2] < _VERY_SMALL:
         return Failure(
             Status.NOT_ATTENTION,
             "The black box is no pre-norm block: it has no norm in front of its attention, or no "

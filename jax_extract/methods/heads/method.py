@@ -1,4 +1,7 @@
-"""Unmixing on a magnified view, in which all the layers' heads act as those of one."""
+"""Unmixing with tokens so large that the heads of all layers act as those of one.
+
+`engine/magnified.py` gives the identity, and `lens.py` finds the size of token at which it holds.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -13,8 +16,9 @@ from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.methods.heads.counting import why_too_many
 from jax_extract.methods.heads.lens import ERROR_FOR_NOISE, find_lens
+from jax_extract.methods.stages.algebra import unit
 from jax_extract.methods.stages.gains import read_in_balance
-from jax_extract.methods.stages.sphere import Sphere, unit
+from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.unmixing.method import unmixed
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.heads import HeadDifferences, hidden_direction
@@ -25,30 +29,27 @@ from jax_extract.survey.identities import Traits
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey
 
-_SAMPLES = 24
-"""Enough to give the spread of the shifts to 15%."""
+_SAMPLES = 24  # Enough to give the spread of the differences to 15%.
+_LEAST_AIM = 2e-4  # Each query runs the whole model, so a first reading this good is left alone.
 
-_LEAST_AIM = 2e-4
-"""Each query runs the whole model, so a first reading that is within half of this is left alone."""
-
+# The check blames the errors of all heads on each in turn. Among eight, that triples its bound.
 _MOST_AIM = limits.DEFAULT_TOLERANCE / 3
-"""The check blames the errors of all heads on each in turn. Among eight, that triples its bound."""
 
+# Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
+# the model, so the two answers differ by about as much as each errs.
 _OTHER_SIZE = 0.7
-"""Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
-the model, so the two answers differ by about as much as each errs."""
 
 _LOOK_ALIKE = "Attention sinks, or a norm after the attention, would look the same."
 
 
 @dataclasses.dataclass(frozen=True)
 class SideBySide(Method):
-    """`tolerance` is the user's, if any. It decides how much of the O(1/t) must be cancelled."""
+    """The method of `extract_heads`: every head of a pre-norm block or model, in no order."""
 
     name: ClassVar[str] = "unmixing"
     reads_vectors: ClassVar[bool] = True
 
-    tolerance: float | None
+    tolerance: float | None  # The user's, if any. It decides whether O(1/t) must be cancelled.
 
     def plan(self, view: View) -> int:
         if view.box.digits is not None:
@@ -65,24 +66,21 @@ class SideBySide(Method):
         X = rng.standard_normal((_SAMPLES, 3, view.width))
         answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
         noise = rms(answers - view.resized(_OTHER_SIZE).ask(X))
-        kind = (
-            "layer" if rms(moved - answers) < min(NOISE_BOUND * noise, rms(answers) / 2) else "rms"
-        )
-        return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=Norm(kind, 0))
+        ignores_means = rms(moved - answers) < min(NOISE_BOUND * noise, rms(answers) / 2)
+        norm = Norm("layer" if ignores_means else "rms", 0)
+        return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=norm)
 
     def aim(self, relative_noise: float) -> float:
         return min(max(ERROR_FOR_NOISE * relative_noise, _LEAST_AIM), _MOST_AIM)
 
     def admit(self, problem: Problem, traits: Traits) -> None:
-        """Shifts have no one-token answers, and the survey has already seen that they settle."""
+        """Admits all, since the survey has already seen that the differences settle."""
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         found = read_in_balance(problem, _Stream, unmixed)
         lens = cast(Magnified, problem.view).lens
-        yield found.but(
-            model=HeadDifferences.from_layer(found.model, lens.final),
-            diagnostics={"token_size": float(lens.size)},
-        )
+        model = HeadDifferences.from_layer(found.model, lens.final)
+        yield found.but(model=model, diagnostics={"token_size": float(lens.size)})
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -100,11 +98,12 @@ class SideBySide(Method):
 class _Stream(Sphere):
     """Each token passes through every layer, so sequences are short, and share their last token."""
 
-    shortest, sharing = 3, 3
+    short_length = 3
+    directions_a_q = 3
 
+    # At GPT-2's size that gives each head as many scores as it has unknowns. Until then its error
+    # falls fast, and afterwards only with the square root.
     most_for_aim = 25_000
-    """At GPT-2's size that gives each head as many scores as it has unknowns. Until then its error
-    falls fast, and afterwards only with the square root."""
 
     @property
     def view(self) -> Magnified:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Bool
 
 from jax_extract.engine.meter import SURVEY
 from jax_extract.engine.unnormed import Unnormed
@@ -33,47 +32,46 @@ _ROUGHEST = 1e-2  # Relative noise, most of which comes from the huge scores the
 def read_in_balance(
     problem: Problem, kind: type[_Sphere], read: Callable[[_Sphere], Estimate]
 ) -> Estimate:
-    """What `read` makes of the black box's sphere of tokens, or of a balanced one if needed."""
+    """Returns what `read` makes of the black box's sphere, or of a balanced one if needed."""
     problem = problem.through(problem.view.but(readout=None))
     sphere = kind.measure(problem.during("one token"))
-    norm, skip = problem.survey.norm, sphere.one_token.skip
-    if not (norm and _can_be_undone(norm, problem) and (huge := _huge_gains(sphere)).any()):
+    norm = problem.survey.norm
+    balanced = _balanced(sphere, norm) if norm else None
+    if not (norm and balanced):
         return read(sphere)
-    view = Unnormed.through(norm, skip, ~huge / np.sum(~huge), problem.view)
-    measured = survey(view.checks(SURVEY), problem.rng)
-    if not has_outliers(measured, huge, problem.rng):  # Only the values are lopsided.
-        return read(sphere)
-    # A huge gain saturates the very queries that measure it, so those known are shrunk first.
-    shrunk = measured.view.in_units(np.where(huge, 1 / OUTLIER, 1))
-    measured = in_natural_units(survey(shrunk, problem.rng), problem.rng)
-    units = measured.view.units
-    assert units is not None
-    # As behind the norm, the tokens are as large as they can be.
-    measured = survey(
-        measured.view, problem.rng, max(measured.scale, measured.view.domain.room / 2)
-    )
-    balanced = dataclasses.replace(problem, view=measured.view, survey=measured)
-    bare = read(kind.measure(balanced.during("one token"))).rescaled(1 / units)
+    bare = read(kind.measure(balanced.during("one token"))).rescaled(1 / balanced.view.units)
     scoring = in_pairs(bare.model.score_factors)
-    model = bare.model.but(score_factors=scoring, skip_weights=skip, normalisation=norm)
+    model = bare.model.but(score_factors=scoring, skip_weights=sphere.skip, normalisation=norm)
     model = centred(model) if norm.kind == "layer" else model
     # Behind a norm the one-token answers err as the sum of the values does.
     linear = np.hypot(bare.errors.linear, np.linalg.norm(bare.errors.v, axis=0))
     return bare.but(model=model, errors=bare.errors._replace(linear=linear))
 
 
-def _can_be_undone(norm: Norm, problem: Problem) -> bool:
-    """Tokens must have room for entries of a few times √ε."""
-    fits = 0 < Z_USUAL * norm.epsilon**0.5 <= problem.view.domain.room
-    return fits and problem.survey.relative_noise < _ROUGHEST
+def _balanced(sphere: Sphere, norm: Norm) -> Problem | None:
+    """Returns the problem with the norm undone, if it has huge gains and can be undone."""
+    problem = sphere.problem
+    has_room = 0 < Z_USUAL * norm.epsilon**0.5 <= problem.view.domain.room
+    huge = _huge_gains(sphere)
+    if not (has_room and problem.survey.relative_noise < _ROUGHEST and huge.any()):
+        return None
+    view = Unnormed.through(norm, sphere.skip, ~huge / np.sum(~huge), problem.view)
+    measured = survey(view.checks(SURVEY), problem.rng)
+    if not has_outliers(measured, huge, problem.rng):  # Only the values are lopsided.
+        return None
+    # A huge gain saturates the very queries that measure it, so those known are shrunk first.
+    shrunk = measured.view.in_units(np.where(huge, 1 / OUTLIER, 1))
+    measured = in_natural_units(survey(shrunk, problem.rng), problem.rng)
+    # As behind the norm, the tokens are as large as they can be.
+    size = max(measured.scale, measured.view.domain.room / 2)
+    measured = survey(measured.view, problem.rng, size)
+    return dataclasses.replace(problem, view=measured.view, survey=measured)
 
 
-def _huge_gains(sphere: Sphere) -> Bool[np.ndarray, " width"]:
-    """The coordinates that the one-token answers feel far more than most."""
-    _, slope, skip = sphere.one_token
-    values = slope - sphere.radius * skip
+def _huge_gains(sphere: Sphere) -> np.ndarray:
+    """Returns a mask of the coordinates that move the one-token answers far more than most."""
     # LayerNorm spreads a share of each huge row over all the others, and the median finds that.
-    gains = norms(values - np.median(values, axis=0))
+    gains = norms(sphere.total_values - np.median(sphere.total_values, axis=0))
     # Where most coordinates are unused, the rest are no outliers.
-    used = np.median(gains) > NOISE_BOUND * np.linalg.norm(sphere.noise)
-    return used & (gains > OUTLIER / 2 * np.median(gains))
+    most_are_used = np.median(gains) > NOISE_BOUND * np.linalg.norm(sphere.noise)
+    return most_are_used & (gains > OUTLIER / 2 * np.median(gains))

@@ -1,4 +1,4 @@
-"""The `Unmixing` method: the values, the scores on a core and then everywhere, and the biases."""
+"""The `Unmixing` method: the values, the scores on a subspace and everywhere, and positions."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,31 +7,30 @@ from typing import ClassVar
 import numpy as np
 
 from jax_extract.engine.blackbox import Interface
-from jax_extract.engine.view import View
-from jax_extract.methods.base import Method
-from jax_extract.methods.stages.assembly import estimate_of
-from jax_extract.methods.stages.effort import FOR_VECTORS
+from jax_extract.methods.stages.design import choose_design, most_tokens
+from jax_extract.methods.stages.effort import NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.gains import read_in_balance
-from jax_extract.methods.stages.packing import most_slots
-from jax_extract.methods.stages.scores import read_scores
-from jax_extract.methods.stages.spaces import OUTPUTS_A_HEAD, first_count
+from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of
+from jax_extract.methods.stages.positions.biases import read_biases
+from jax_extract.methods.stages.positions.drift import with_drift
+from jax_extract.methods.stages.positions.probes import find_window, is_rotary
+from jax_extract.methods.stages.scores.extension import extend
+from jax_extract.methods.stages.scores.polish import polish
+from jax_extract.methods.stages.scores.subspace import lasting_errors, read_subspace
 from jax_extract.methods.stages.sphere import Sphere
-from jax_extract.methods.stages.values import read_values
+from jax_extract.methods.stages.values.maps import read_values
+from jax_extract.methods.stages.values.spans import OUTPUTS_A_HEAD, first_count
 from jax_extract.methods.stages.weights import VectorReader
 from jax_extract.model.estimate import Estimate
-from jax_extract.survey import causes
-from jax_extract.survey.identities import Traits
-from jax_extract.survey.natural import NARROWEST, natural_survey
+from jax_extract.survey.natural import NARROWEST
 from jax_extract.survey.problem import Problem
-from jax_extract.survey.survey import Survey
 
-_OVERHEAD = 2_000
-"""The queries of the survey, the trials and the checks, which hardly grow with the layer."""
+_OVERHEAD = 2_000  # The queries of the survey, trials and checks, which hardly grow with the layer.
 
 
 @dataclasses.dataclass(frozen=True)
-class Unmixing(Method):
-    """Recovery from vector answers, with tokens of natural size, in any floating-point type.
+class Unmixing(NaturalSizeMethod):
+    """Recovers a layer from vector answers, with tokens of natural size, in any float type.
 
     It needs no hints. A norm and its ε, a residual connection, the heads and their ranks, rotary
     positions, biases by distance, a sliding window and the noise are all found by queries. The
@@ -39,9 +38,6 @@ class Unmixing(Method):
     """
 
     name: ClassVar[str] = "unmixing"
-    reads_vectors: ClassVar[bool] = True
-    reads_norms: ClassVar[bool] = True
-    reads_positions: ClassVar[bool] = True
 
     @staticmethod
     def obstacle(box: Interface) -> str | None:
@@ -56,28 +52,35 @@ class Unmixing(Method):
             return f"Unmixing needs a width of at least {NARROWEST}; use Isolation"
         return None
 
-    def survey(self, view: View, rng: np.random.Generator) -> Survey:
-        return natural_survey(view, rng)
-
-    def admit(self, problem: Problem, traits: Traits) -> None:
-        causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
-
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         yield read_in_balance(problem, Sphere, unmixed)
 
 
 def unmixed(sphere: Sphere) -> Estimate:
+    """Runs every stage of unmixing, and returns the model with its errors."""
     values = read_values(sphere)
-    reader = VectorReader.of(sphere, values.maps, values.leak)
-    return estimate_of(sphere, values, read_scores(reader))
+    reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
+    length, window = find_window(reader)
+    design = choose_design(reader, length)
+    inside = read_subspace(design.during("core"), is_rotary(design, length), length)
+    scores = extend(design, inside)
+    far = design.during("distances")
+    if np.max(scores.errors / scores.sizes) > NEAR_ENOUGH * goal_for(sphere, stages=1):
+        # Tokens can be steered only where the biases are roughly known.
+        polished = length if scores.angles.any() else min(design.most_tokens + 2, length)
+        scores = scores.but(positions=read_biases(far, scores.but(length=polished)).positions)
+        floors = scores.sizes * lasting_errors(inside, design)
+        scores = polish(design.during("polish"), scores, floors)
+    scores = with_drift(far, read_biases(far, scores))
+    return estimate_of(sphere, values, scores.but(positions=scores.positions.but(window=window)))
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
-    """About what a layer costs in float32, checks included. None if it cannot be unmixed."""
+    """Returns about what a layer costs in float32, checks included, or None if it has no way."""
     if OUTPUTS_A_HEAD * heads > outputs or width < NARROWEST or rank < 2:
         return None
-    rank, slots = min(rank, width), most_slots(heads, rank, outputs)
-    size = min(FOR_VECTORS.core_size(rank), width)
-    core = FOR_VECTORS.samples(size) ** 2 / (1 if rotary else slots)
-    beyond = 2 * (width - size) * (FOR_VECTORS.samples(rank) / slots + 1)
-    return round(_OVERHEAD + width * (first_count(heads) + 4) + core + beyond)
+    tokens = most_tokens(heads, rank, outputs)
+    size = min(Sphere.sampling.subspace(rank), width)
+    inside = Sphere.sampling.samples(size) ** 2 / (1 if rotary else tokens)
+    beyond = 2 * (width - size) * (Sphere.sampling.samples(rank) / tokens + 1)
+    return round(_OVERHEAD + width * (first_count(heads) + 4) + inside + beyond)

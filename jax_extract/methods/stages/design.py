@@ -1,0 +1,166 @@
+"""The design of queries for scores: how many tokens share one, and how far from q they lie.
+
+Such a query is [x_p, …, x_1, q, q], with each x_i turned from q by one angle. A small angle leaves
+the scores in the noise, and a large one saturates the sharp heads. More tokens give more scores an
+answer, but noisier ones. So both are chosen by trial.
+"""
+
+import dataclasses
+import math
+from typing import Self
+
+import numpy as np
+
+from jax_extract.common.immutable import Immutable
+from jax_extract.methods.stages.algebra import tilted
+from jax_extract.methods.stages.effort import NEEDED, ROUGHEST_START, Measured, goal_for
+from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.methods.stages.weights import OVERLAP_SAMPLES, Reader, VectorReader
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
+
+_MOST_TOKENS = 16  # The work of reading a query goes as the square. More would save few queries.
+_MOST_INFLATION = 16  # Beyond this the weights' variances grow much faster than their number.
+_SINES = 0.9 / 1.6 ** np.arange(14)  # Down to what suits scores of ±1,000, each within a third.
+_TRIAL_SCORES = 48  # Enough to give a head's sharpness to 15%.
+_FIT_GROWTH = 3  # A first fit errs by about this many times the error of one of its scores.
+_FEW_REPEATS = 4  # Half the tokens would halve the error, which saves no more than so many repeats.
+
+# Scores of deviation s multiply the variance of a first fit by about exp(this·s²), as measured on
+# GPT-2's sharpest head for s from 0.6 to 1.6.
+_UNEVEN = 2.4
+
+# How far from q steered tokens lie, when a step is added to them. Any further, and a head that
+# favours q itself could no longer be made to look at them.
+STEERED_SINE = 0.65
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Design(Immutable):
+    """A way to ask for scores."""
+
+    reader: Reader
+    distances: np.ndarray  # Those of the tokens of a query.
+    most_tokens: int  # How many one answer could tell apart, if there were no noise.
+    sine: float = 1.0  # The length of a step from q that shows the scores.
+    steered_step: float = 1.0  # The length of such a step from a steered token.
+    noise: float = 0.0  # The error of the worst head's scores, as a share of their size.
+
+    @property
+    def sphere(self) -> Sphere:
+        return self.reader.sphere
+
+    @property
+    def tokens(self) -> int:
+        return len(self.distances)
+
+    @property
+    def can_polish(self) -> bool:
+        """A polish compares the tokens of one query. Without one, first readings must do."""
+        return self.most_tokens > 1
+
+    def with_reader(self, **changes: object) -> Self:
+        """Returns the same design, with some fields of its reader changed."""
+        return self.but(reader=self.reader.but(**changes))
+
+    def during(self, stage: str) -> Self:
+        """Returns the same design, with its queries counted under this stage."""
+        return self.with_reader(sphere=self.sphere.during(stage))
+
+    def scores(self, x: np.ndarray, q: np.ndarray) -> Measured:
+        """Returns each x's score, less a constant that depends only on q and on its distance.
+
+        Args:
+            x: [batch, repeats, tokens, width]. The scores are [batch, repeats, heads, tokens].
+            q: [batch, width].
+        """
+        batch, repeats = x.shape[:2]
+        x = x.reshape(-1, *x.shape[2:])
+        found = self.reader.scores(x, q.repeat(repeats, axis=0), self.distances)
+        return Measured(*(each.reshape(batch, repeats, -1, self.tokens) for each in found))
+
+    def trial(self, sines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns tokens x and q for a trial of each of these angles, with two repeats a q."""
+        sines = sines.repeat(math.ceil(_TRIAL_SCORES / self.tokens))
+        q = self.sphere.draw(len(sines))
+        towards = self.sphere.draw(len(q), 2, self.tokens)
+        return tilted(q[:, None, None], towards, sines[:, None, None]), q
+
+
+def between_repeats(scores: Measured) -> Measured:
+    """Returns the differences between the two repeats of a trial, in which the constants cancel."""
+    return scores.at(np.s_[:, 1]).less(scores.at(np.s_[:, 0]))
+
+
+def most_tokens(heads: int, rank: int, outputs: int) -> int:
+    """Returns how many tokens' vectors fill half of a head's values, or half of the outputs."""
+    return max(min(_MOST_TOKENS, outputs // (2 * heads), rank // 2), 2)
+
+
+def choose_design(reader: VectorReader, length: int) -> Design:
+    """Returns the design that should meet the goal in the fewest queries."""
+    sphere = reader.sphere
+    # A second copy of q gives a reference to heads that shun the last token.
+    nearest = 2 if length > 3 else 1
+    most = most_tokens(len(reader.ranks), int(reader.ranks.min()), sphere.outputs)
+    most = max(min(most, length - nearest), 2)
+    while most > 2:
+        inflation = reader.inflation(sphere.draw(OVERLAP_SAMPLES, most))
+        if np.median(inflation, axis=(0, 2)).max() <= _MOST_INFLATION:
+            break
+        most = max(most * 3 // 4, 2)
+    # A first reading need only be good enough for the polish to start from.
+    goal = min(NOISE_BOUND * goal_for(sphere), ROUGHEST_START)
+
+    def repeats(design: Design) -> float:
+        return max(_FIT_GROWTH * design.noise / goal, 1) ** 2
+
+    best = _with_best_angles(Design(reader, nearest + np.arange(most), most))
+    while best.tokens > 2 and not repeats(best) < _FEW_REPEATS:
+        fewer = _with_best_angles(best.but(distances=best.distances[: max(best.tokens // 2, 2)]))
+        if repeats(best) < np.inf and repeats(fewer) / fewer.tokens >= repeats(best) / best.tokens:
+            break
+        best = fewer
+    return best
+
+
+def _with_best_angles(design: Design) -> Design:
+    """Returns the design with the steps that show the scores best, and the noise they leave."""
+    heads = len(design.reader.ranks)
+    sines = _SINES[:, None]
+
+    def by_angle(array: np.ndarray) -> np.ndarray:
+        """Returns [angles, heads, samples]."""
+        array = array.reshape(len(sines), -1, heads, design.tokens)
+        return array.swapaxes(1, 2).reshape(len(sines), heads, -1)
+
+    scores = design.with_reader(rounding=np.zeros(1)).scores(*design.trial(_SINES))
+    value, variance = map(by_angle, between_repeats(scores))
+    needed = np.quantile(by_angle(scores.variance), NEEDED, axis=2, method="lower")
+
+    # A head's sharpness is taken at the widest angle that leaves most of its scores in sight.
+    seen = np.isfinite(variance)
+    in_sight = seen.mean(axis=2)
+    widest = np.argmax(in_sight >= NEEDED * in_sight.max(axis=0), axis=0), np.arange(heads)
+    spread = np.sum((seen * value) ** 2, axis=2) / (2 * seen.sum(axis=2) + TINY)
+    sharpness = (np.sqrt(spread) / sines)[widest]
+    rounding = score_rounding(design.sphere, sharpness)
+    is_uniform = np.mean(value**2 / (variance + 2 * rounding[:, None] ** 2), 2)[widest] < Z_USUAL
+    sizes = np.where(is_uniform, sharpness.max() + TINY, sharpness)
+
+    def best(variances: np.ndarray) -> tuple[float, float]:
+        """Returns the sine at which the worst head's relative error is least, and that error."""
+        worst = (np.sqrt(variances + rounding**2) / (sines * sizes)).max(axis=1)
+        # If some head is short of scores at every angle, the angle with the most in sight is best.
+        at = np.argmin(worst) if worst.min() < np.inf else np.argmax(in_sight.min(axis=1))
+        return float(_SINES[at]), float(worst[at])
+
+    # From steered tokens the noise is that of even weights, and grows as a step spreads the scores.
+    even = np.min(needed * sines**2, axis=0) / (sines**2 + STEERED_SINE**2)
+    step, noise = best(even * np.exp(_UNEVEN * (sines * sharpness) ** 2))
+    sine, _ = best(needed)
+    return design.with_reader(rounding=rounding).but(sine=sine, steered_step=step, noise=noise)
+
+
+def score_rounding(sphere: Sphere, sharpness: np.ndarray) -> np.ndarray:
+    """Returns the error of a score within the black box, for heads with scores of this RMS."""
+    return sphere.view.box.epsilon + sphere.problem.survey.relative_noise * sharpness / 2

@@ -1,0 +1,117 @@
+"""The heads' scores as the stages hand them on: keys, queries and positions, with their errors.
+
+On a sphere of d dimensions, the features (√d·q, 1) of a random q have entries of about 1. With
+z = (√d·q, 1)·Q, a unit token x at the distance Δ scores (x·K + key_bias)·R^Δ z + bias(Δ).
+"""
+
+import dataclasses
+import functools
+from typing import Self
+
+import numpy as np
+
+from jax_extract.common.immutable import Immutable
+from jax_extract.methods.stages.algebra import with_one
+from jax_extract.model import formula
+from jax_extract.model.positions import Positions, turned
+from jax_extract.numerics.arithmetic import norms, triangle
+
+_DISTANCES_AVERAGED = 8  # An error that near distances hide can show at others.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scores(Immutable):
+    """The factors of every head's scores. The rank is even, and spare columns are zero."""
+
+    keys: np.ndarray  # K, [heads, width, rank].
+    queries: np.ndarray  # Q, [heads, width + 1, rank].
+    positions: Positions  # With zeros for each kind that is absent.
+    errors: np.ndarray  # The RMS error of a random token's score, for each head.
+    dimensions: int  # d.
+    length: int  # Of the longest sequence on which all this holds.
+
+    @classmethod
+    def unbiased(
+        cls, keys: np.ndarray, queries: np.ndarray, errors: np.ndarray, length: int
+    ) -> Self:
+        """Makes scores with no positions, on a sphere of as many dimensions as the keys have."""
+        heads, dimensions, rank = keys.shape
+        padding = ((0, 0), (0, 0), (0, rank % 2 if rank else 2))
+        keys = np.pad(keys, padding)
+        positions = Positions().filled(heads, keys.shape[2])
+        return cls(keys, np.pad(queries, padding), positions, errors, dimensions, length)
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self.positions.angles
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.count_nonzero(self.keys.any(axis=1), axis=1)
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """The RMS of a random token's score, which each head's errors are relative to."""
+        return or_largest(norms(triangle(self.keys) @ self.queries.mT) / self.dimensions**0.5)
+
+    @property
+    def scoring(self) -> formula.Factored:
+        """The factors in the model's own form, which takes q in place of its features."""
+        return formula.Factored(self.keys, self.queries.mT * self.features(np.ones(self.width)))
+
+    @property
+    def width(self) -> int:
+        return self.keys.shape[1]
+
+    def features(self, tokens: np.ndarray) -> np.ndarray:
+        """Returns (√d·x, 1) for each token x."""
+        return with_one(self.dimensions**0.5 * tokens)
+
+    def project(self, q: np.ndarray) -> np.ndarray:
+        """Returns z for each head and each q, as [heads, batch, rank]."""
+        return self.features(q) @ self.queries
+
+    def at(self, x: np.ndarray, q: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """Returns the scores [batch, heads, tokens] of x at the distances [#batch, tokens]."""
+        return formula.scores_at(self.scoring, self.positions, x, q, distances)
+
+    def affine(self, q: np.ndarray, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the scores at distances [#batch, tokens] as vectors·x + constants.
+
+        The vectors are [batch, #tokens, heads, width], and the constants [batch, tokens, heads].
+        """
+        z = self.project(q)[:, :, None]
+        if self.angles.any():
+            z = turned(z, distances[..., None] * self.angles[:, None, None])
+        constants = np.vecdot(z, self.positions.key_bias[:, None, None])
+        constants = constants + self.positions.bias(distances)
+        vectors = (z.reshape(len(z), -1, z.shape[3]) @ self.keys.mT).reshape(*z.shape[:3], -1)
+        return np.moveaxis(vectors, 0, 2), np.moveaxis(constants, 0, 2)
+
+    def metric(self, factor: np.ndarray, angles: np.ndarray) -> np.ndarray:
+        """Returns a factor's Gram matrix, averaged as it turns over the distances.
+
+        It turns an error in a row of the other factor into the squared error of a score. Q turns
+        by the heads' angles, and K by their negatives.
+        """
+        distances = np.geomspace(1, self.length, _DISTANCES_AVERAGED)
+        return turned_gram(factor, angles, distances, np.ones((len(distances), 1))) / len(distances)
+
+
+def turned_gram(
+    factor: np.ndarray, angles: np.ndarray, distances: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Returns a turned factor's Gram matrices, summed with weights [distances, #heads]."""
+    gram = factor.mT @ factor
+    if not angles.any():
+        return weights.sum(axis=0)[:, None, None] * gram
+    total = np.zeros_like(gram)
+    for distance, weight in zip(distances, weights, strict=True):
+        phases = distance * angles[:, None]
+        total += weight[:, None, None] * turned(turned(gram, phases).mT, phases)
+    return total
+
+
+def or_largest(sizes: np.ndarray) -> np.ndarray:
+    """Returns the heads' sizes, with the largest in place of a uniform head's zero."""
+    return np.where(sizes > 0, sizes, sizes.max() or 1.0)

@@ -1,0 +1,66 @@
+"""What unmixing and isolation by value share as methods: their survey, and the model they make."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from jax_extract.engine.view import View
+from jax_extract.methods.base import Method
+from jax_extract.methods.stages.factors import Scores, or_largest
+from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.methods.stages.values.maps import Values
+from jax_extract.model.attention import Attention
+from jax_extract.model.estimate import Errors, Estimate
+from jax_extract.model.formula import Factored
+from jax_extract.numerics.arithmetic import norms, rms
+from jax_extract.numerics.significance import NOISE_FREEDOM
+from jax_extract.survey import causes
+from jax_extract.survey.identities import Traits
+from jax_extract.survey.natural import natural_survey
+from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
+
+
+class NaturalSizeMethod(Method):
+    """A method whose tokens have the natural size, so that it can read norms and positions."""
+
+    reads_vectors: ClassVar[bool] = True
+    reads_norms: ClassVar[bool] = True
+    reads_positions: ClassVar[bool] = True
+
+    def survey(self, view: View, rng: np.random.Generator) -> Survey:
+        return natural_survey(view, rng)
+
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
+
+
+def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
+    """Returns the model and its errors, from values and scores that are for unit tokens."""
+    norm = sphere.problem.survey.norm
+    width = sphere.view.width
+    size = sphere.radius / width**0.5  # The RMS of a token's entries, as the heads see it.
+    if norm:
+        size /= (size**2 + norm.epsilon) ** 0.5
+    radius = size * width**0.5
+    keys, queries = scores.scoring
+    scoring = Factored(keys / radius, queries / np.append(np.full(width, radius), 1))
+    maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)
+    skip = sphere.skip if norm else sphere.slope / radius - maps.dense().sum(axis=0)
+    is_scalar = sphere.view.box.outputs is None
+    model = Attention.of(scoring, maps, skip, sphere.offset, norm, scores.positions, is_scalar)
+
+    noise = rms(sphere.noise)
+    of_v = values.errors * noise / radius / sphere.outputs**0.5
+    of_linear = noise / size
+    if norm:
+        of_linear = math.hypot(*of_v, of_linear * sphere.problem.survey.residual)
+    # w errs as one column of W does, and in proportion to itself through the keys.
+    small = scoring.compact()
+    w = norms(small[..., -1])
+    share = w / or_largest(np.hypot(size * norms(small[..., :-1]), w))
+    of_w = scores.errors / size * np.hypot(width**-0.5, share)
+    of_offset = noise / min(width, NOISE_FREEDOM) ** 0.5
+    errors = Errors.even(width, scores.errors / size**2, of_w, of_v, of_linear, of_offset)
+    return Estimate(model, errors)

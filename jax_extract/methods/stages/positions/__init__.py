@@ -1,0 +1,1 @@
+"""How scores depend on distance: a window, rotary positions, biases, and slow drift."""

@@ -1,0 +1,133 @@
+"""The polish: as many steered tokens as the goal needs, and a fit of all factors to their scores.
+
+Each round sizes its request from the posterior and from a small trial. A fresh trial then tests the
+fit, so the error that is claimed is one that was seen.
+"""
+
+import bisect
+import math
+
+import numpy as np
+from scipy.special import logsumexp
+
+from jax_extract.methods.stages.design import Design
+from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.factors import Scores
+from jax_extract.methods.stages.scores.posterior import TOKENS_A_BATCH, Batch, Posterior
+from jax_extract.methods.stages.steering import Target, variety
+from jax_extract.methods.stages.weights import places_at
+from jax_extract.numerics.significance import NOISE_MARGIN, SAFETY
+
+_TRIAL_SCORES = 512  # They show the noise of a design, or the error that a round left, to 5%.
+_ROUNDS = 8  # Enough to go from the roughest start to the rounding of float64.
+_MOST_GAIN = 30  # A round divides the error by no more, so that scores stay nearly linear in it.
+_MOST_BYTES = 2**30  # Of one round's tokens. Smaller rounds forget more, and need more queries.
+_MARGIN = 1.15  # Times the queries of an exact fit. A descent that stops early needs so many.
+_COUNTS = range(2**31)  # More queries than any run could ask.
+
+
+def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
+    """Returns better scores. `floors` are the errors that no polish removes, and act as noise."""
+    sphere = design.sphere
+    design = design.with_reader(rounding=np.hypot(design.reader.rounding, floors))
+    # The choices of tokens a query: the most, half of that, and so on down to 2.
+    choices = [design.most_tokens >> k for k in range(design.most_tokens.bit_length() - 1)]
+    trials = {tokens: _ask(design, scores, tokens) for tokens in choices}
+    known = Posterior.of(scores, design.distances)
+    known = known.with_errors(known.errors * known.excess(trials[choices[0]]) ** 0.5)
+
+    allowed = min(MOST_EFFORT * known.unknowns.max() / 2, sphere.affordable)
+    at_best = (known.plus(allowed * _of_a_query(known, t, floors)) for t in trials.values())
+    least = min(np.max(np.hypot(each.errors, floors) / scores.sizes) for each in at_best)
+    goal = goal_for(sphere, least, stages=1) * scores.sizes
+    wanted = np.sqrt(np.maximum(goal**2 - floors**2, floors**2))
+    excess = np.ones(1)
+    for _ in range(_ROUNDS):
+        if SAFETY * max(np.hypot(known.errors, floors) / scores.sizes) <= sphere.problem.tolerance:
+            allowed = min(allowed, sphere.most_for_aim)
+        if np.all(known.errors <= NEAR_ENOUGH * wanted) or allowed < _TRIAL_SCORES:
+            break
+        aims = np.clip(wanted, known.errors / _MOST_GAIN, known.errors)
+        count, tokens = min((_needed(known, trials[t], aims, excess), t) for t in choices)
+        count = min(count, allowed)
+        rounds = math.ceil(count * trials[tokens][0].x[0].nbytes / _MOST_BYTES)
+        count = math.ceil(count / rounds)
+        allowed -= count
+
+        before = known
+        hoped = _updated(before, trials[tokens] + _ask(design, before.scores, tokens, count), aims)
+        trials[tokens] = _ask(design, hoped.scores, tokens)
+        excess = hoped.excess(trials[tokens])
+        known = _discounted(before, hoped, excess)
+        # A head that gets less than a third of the way has an error that no polish removes.
+        worst = np.argmax(before.errors / wanted)
+        if known.errors[worst] ** 3 > before.errors[worst] ** 2 * hoped.errors[worst]:
+            break
+    return known.scores.but(errors=np.hypot(known.errors, floors))
+
+
+def _of_a_query(known: Posterior, trial: list[Batch], errors_left: np.ndarray) -> np.ndarray:
+    """Returns the precision that one query like those of the trial adds."""
+    return known.information(trial, errors_left) / _MARGIN / sum(len(batch.q) for batch in trial)
+
+
+def _needed(known: Posterior, trial: list[Batch], aims: np.ndarray, excess: np.ndarray) -> int:
+    """Returns how many queries like those of the trial bring every head to its aim."""
+    gain = _of_a_query(known, trial, aims) / excess[:, None, None]
+    enough = bisect.bisect(_COUNTS, False, key=lambda n: all(known.plus(n * gain).errors <= aims))
+    return max(enough, sum(len(batch.q) for batch in trial))
+
+
+def _updated(known: Posterior, batches: list[Batch], aims: np.ndarray) -> Posterior:
+    after = known.with_errors(aims)
+    for _ in range(_ROUNDS):  # What the answers tell depends on the error that they leave.
+        after = known.plus(known.information(batches, after.errors) / _MARGIN)
+    return after._replace(factors=known.fitted(batches, aims))
+
+
+def _discounted(before: Posterior, hoped: Posterior, excess: np.ndarray) -> Posterior:
+    """A small excess is noise, which lessens only this round's gain. A large one is error."""
+    gain = (hoped.precision - before.precision) / excess[:, None, None]
+    noisier = hoped._replace(precision=before.precision + gain)
+    seen = hoped.errors * (excess / NOISE_MARGIN) ** 0.5
+    return noisier.with_errors(np.maximum(noisier.errors, seen))
+
+
+def _ask(design: Design, scores: Scores, tokens: int, count: int | None = None) -> list[Batch]:
+    """Asks about `count` queries of so many tokens each, or by default a trial."""
+    count = count or _TRIAL_SCORES // tokens
+    design.sphere.view.require(count)
+    # Short sequences show the most. Only long ones show slow pairs turned.
+    lengths = [min(tokens + 2, scores.length)]
+    if scores.angles.any():
+        lengths += [math.isqrt(lengths[0] * scores.length), scores.length]
+    # Without rotation, the copies of q count as one more token.
+    largest = TOKENS_A_BATCH // (tokens + (not scores.angles.any()))
+    lengths *= math.ceil(count / largest / len(lengths))
+    batches = []
+    for length in lengths:
+        # Each token takes a place in its own stretch of the sequence.
+        marks = np.linspace(1, length, tokens + 1).astype(int)
+        distances = design.sphere.rng.integers(marks[:-1], marks[1:])
+        batches.append(_ask_batch(design, scores, distances, math.ceil(count / len(lengths))))
+    return batches
+
+
+def _ask_batch(design: Design, scores: Scores, distances: np.ndarray, count: int) -> Batch:
+    sphere = design.sphere
+    q = sphere.draw(count)
+    directions = sphere.draw(count, 1, len(distances))
+    x = Target.even(scores, q, distances[None]).tokens(q, directions, design.sine)[:, 0]
+    logs = design.reader.logs(design.reader.weights(x, q, places_at(distances[None])))
+    own_share = variety(x)
+    bias = scores.positions.bias
+    logs.value[..., :-1] -= bias(distances)
+    if scores.angles.any():  # The copies of q have different scores, and so tell nothing simple.
+        logs = logs.at(np.s_[..., :-1])
+    else:
+        copies = np.setdiff1d(np.arange(distances.max()), distances)
+        logs.value[..., -1] -= logsumexp(bias(copies), axis=1)
+        x = np.append(x, q[:, None], axis=1)
+        distances = np.append(distances, 0)
+    x, q = (scores.features(each).astype(sphere.dtype) for each in (x, q))
+    return Batch(x, q, distances, logs.value.mT, logs.variance.mT, own_share)

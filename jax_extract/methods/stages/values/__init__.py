@@ -1,0 +1,1 @@
+"""The value maps: their span along each direction, then all in one mixture, then unmixed."""

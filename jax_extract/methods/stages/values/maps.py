@@ -1,0 +1,95 @@
+"""The heads' value maps from vector answers: count the heads, read their maps mixed, and unmix."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_extract.common import limits
+from jax_extract.methods.stages.algebra import rank_of
+from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.methods.stages.values import linking
+from jax_extract.methods.stages.values.mixture import ask_triples, find_mixture
+from jax_extract.methods.stages.values.spans import BEST_GAIN, Spans, count_heads, first_count
+from jax_extract.methods.stages.weights import OVERLAP_SAMPLES, VectorReader
+from jax_extract.model.formula import Factored
+from jax_extract.numerics import kernels
+from jax_extract.numerics.arithmetic import norms
+
+_PASSES = 3  # The first shows how the spans' errors turn into the heads', and the next acts on it.
+_ROUGHEST = 0.2  # A span with more error may have noise in place of its weakest head.
+
+# The error of the spans up to which the fewest samples find the mixture. Rougher ones need more in
+# proportion: at 0.13, SmolLM2's two most alike heads needed five times as many.
+_SMOOTH = 0.025
+
+# Arrays of the size of all value maps, at the peak: the spans, the mixed and unmixed maps, and the
+# dense model of the final check with its squares.
+_ARRAYS = 6
+
+
+class Values(NamedTuple):
+    """The value maps M_h for unit tokens, in units of the noise."""
+
+    maps: Factored
+    errors: np.ndarray  # The norm of each one's error.
+    leak: float = 0.0  # The largest share of a map that is really some other head's.
+
+
+def read_values(sphere: Sphere) -> Values:
+    """Returns every head's value map, as accurately as the aim needs."""
+    heads, patterns = count_heads(sphere.during("heads"))
+    basis = sphere.basis
+    limits.require_memory(_ARRAYS * 8 * heads * len(basis) * max(sphere.outputs, len(basis)))
+    some = basis[: min(linking.LARGEST_GROUP, sphere.outputs // heads)]
+    trial = Spans(sphere.during("heads"), patterns, heads, some)
+    trial.ask(2 * first_count(heads))
+    size = linking.group_size(trial)
+
+    trial.sphere = sphere.during("values")
+    spans = Spans(trial.sphere, patterns, heads, linking.grouped(basis, size))
+    spans.ask(first_count(heads))
+    span_goal = _ROUGHEST
+    effort = 1
+    for _ in range(_PASSES):
+        spans.top_up(span_goal)
+        # Every group leans on the first direction, so it is asked as often as a whole group.
+        trial.ask(size * int(np.median(spans.samples)) - trial.samples[0], np.array([0]))
+        mixed, covariance = linking.link(trial.vectors[0, :heads], spans, size)
+
+        span_error = float(np.median(spans.errors))
+        effort = max(effort, math.ceil(min(span_error, _ROUGHEST) / _SMOOTH))
+        reader = VectorReader.of(sphere.during("unmixing"), Factored(None, mixed))
+        of_weights = np.linalg.inv(reader.gram(sphere.draw(OVERLAP_SAMPLES, 1))).mean(axis=0)
+        triples = ask_triples(reader.sphere, reader.weights, heads, patterns, effort)
+        mixture, leaks = find_mixture(triples, of_weights, sphere.rng)
+        noise = np.sqrt(np.vecdot(mixture @ covariance, mixture))
+        values = _truncated(sphere, np.tensordot(mixture, mixed, axes=1), noise, leaks)
+
+        error = np.max(values.errors / norms(values.maps.right))
+        goal = goal_for(sphere, error / BEST_GAIN, stages=1)
+        if error <= NEAR_ENOUGH * goal:
+            break
+        span_goal = min(NEAR_ENOUGH * span_error * goal / error, _ROUGHEST)
+        # The leaks shrink with the spans' errors too, and should end under half of the goal.
+        effort = min(math.ceil(effort * (2 * values.leak / error) ** 2), MOST_EFFORT)
+    return values
+
+
+def _truncated(sphere: Sphere, maps: np.ndarray, noise: np.ndarray, leaks: np.ndarray) -> Values:
+    """Returns each map at the rank that stands out of its noise and the other heads' leaks."""
+    left, strengths, right = kernels.svd(maps)
+    shape = rows, columns = len(sphere.basis), sphere.outputs
+    sizes = norms(strengths)
+    leaked = np.sqrt(leaks @ sizes**2)
+    floors = sphere.correlation * np.hypot(noise, leaked)
+    ranks = np.maximum([rank_of(*each, shape) for each in zip(strengths, floors, strict=True)], 2)
+    kept = np.arange(strengths.shape[1]) < ranks[:, None]
+    share_kept = ranks * (rows + columns - ranks) / (rows * columns)
+    # What is dropped beyond the expected noise is signal, and so is an error too.
+    lost = np.maximum(norms(strengths * ~kept) ** 2 - (1 - share_kept) * noise**2, 0)
+    errors = np.sqrt(share_kept * noise**2 + lost + leaked**2)
+    rank = ranks.max()
+    right = (strengths * kept)[:, :rank, None] * right[:, :rank]
+    return Values(Factored(left[..., :rank].copy(), right), errors, max(leaked / sizes))
