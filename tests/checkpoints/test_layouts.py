@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ import jax_extract as jx
 from checkpoints.writers import WRITERS, torch, written
 from jax_extract.checkpoints.files.assumptions import from_flags
 from jax_extract.checkpoints.files.locate import open_checkpoint
-from jax_extract.checkpoints.files.tree import CheckpointError
+from jax_extract.checkpoints.files.tree import CheckpointError, Leaf
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.reading import CROSS_ATTENTION
 from jax_extract.checkpoints.running.target import open_target
@@ -102,6 +103,23 @@ def test_the_black_box_is_the_layer_too(name, tmp_path):
     oracle = jx.Oracle.from_checkpoint(folder, layer=1, readout="all", assume=model.assume)
     X = np.random.default_rng(0).normal(size=(2, 4, oracle.width))
     np.testing.assert_allclose(oracle(X), model.answers(1, X), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["falcon", "gemma", "gpt2", "maxtext fused", "t5x scanned"])
+def test_weights_go_back_where_they_were_read_from(name, tmp_path):
+    model = written(name, np.random.default_rng(0), (2, 12, 3, 3, 4))
+    storage = open_target(model.save(tmp_path / "M"), layer=1, assume=model.assume).layer.storage
+    other = jax.tree.map(lambda array: array + 1, storage.read())
+    arrays = {key: Leaf.of(array) for key, array in storage.replaced(other).items()}
+    jax.tree.map(np.testing.assert_allclose, storage._replace(arrays=arrays).read(), other)
+
+
+@pytest.mark.parametrize("name", ["attention", "transformer"])
+def test_the_truth_answers_as_the_black_box_does_at_many_digits(name):
+    target = open_target(f"demo:{name}", transformer=name == "transformer")
+    X = np.random.default_rng(0).normal(size=(2, 3, target.layer.width))
+    answers = jx.Oracle.of(target.black_box(digits=40))(X)
+    assert abs(target.truth(40)(X) - answers).max() < 1e-35
 
 
 def test_a_vit_has_the_head_size_that_its_config_gives(tmp_path):
