@@ -79,7 +79,7 @@ def _unambiguous(found: list[Match], scan_axis: int | None) -> Match:
     if len({match.layout.projections for match in found}) > 1:
         names = " or ".join(f"layout={match.layout.name}" for match in found)
         raise CheckpointError(f"its arrays fit more than one layout; give --assume {names}")
-    # The two axes give the same layer only if both have length 1.
+    # What is left differs only in the stacked axis, which is no matter if it has length 1.
     if len(found) > 1 and any(math.prod(match.stacking.lengths) > 1 for match in found):
         raise CheckpointError(
             "its layers may be stacked on the first axis or on the second; give --assume "

@@ -71,6 +71,9 @@ class Layout(NamedTuple):
         return dict(zip(PARTS, places, strict=True))
 
 
+# What each code base does that its arrays do not show.
+
+
 class _NanoDO(Family):
     norm = PreNorm("LayerNorm_0", epsilon=1e-6)
     mlp = MLP("LayerNorm_1", "Mlp_0.Dense_0", "Mlp_0.Dense_1")
@@ -152,14 +155,18 @@ def _torch(modules: str, *axes: str) -> tuple[Projection, ...]:
 
 
 def hub(modules: str, inner: str = "Hk", unrelated: Key | None = None) -> list[Layout]:
-    """Returns a layout of `transformers` as PyTorch saves it, and as Flax does."""
+    """Returns a layout of `transformers` as PyTorch saves it, and as Flax does.
+
+    Args:
+        inner: The flat axis that the queries, keys and values come out on.
+    """
     both = _torch(modules, f"{inner} d", "o Hk"), _flax(modules, f"d {inner}", "Hk o")
     return [Layout("transformers", each, unrelated=unrelated) for each in both]
 
 
-_STOCK = "query key value out"
-_W_B = ("{}.w", "{}.b")
-_HDF5 = ("{}_dense.vars.0", "{}_dense.vars.1")
+_STOCK = "query key value out"  # The modules of Flax's own attention.
+_W_B = ("{}.w", "{}.b")  # What Haiku and Gemma call a kernel and a bias.
+_HDF5 = ("{}_dense.vars.0", "{}_dense.vars.1")  # The same in Keras's HDF5 files.
 _BY_HEAD = ("d H k", "H k o")
 _FLAT = ("d Hk", "Hk o")
 _T5X_LAYER = r"target/(en|de)coder/(layers|(en|de)coder)(_\d+)?/(self_)?attention"
@@ -168,6 +175,7 @@ _MAXTEXT_KEYS = r"(^|/)params/params/decoder/.*/self_attention/|/pre_self_attent
 _GEMMA_FUSED = ("3 H d k", "H k o")
 _GEMMA_GROUPED = ("H d k", "2 H d k", "H k o")
 
+# The layouts that several model types share, or that are also read without a config.
 BART = hub("q_proj k_proj v_proj out_proj")
 BERT = hub("self.query self.key self.value output.dense", unrelated=("output", "LayerNorm"))
 DISTILBERT = hub("q_lin k_lin v_lin out_lin")

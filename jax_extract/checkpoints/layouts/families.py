@@ -1,6 +1,8 @@
 """What a family of models does that its arrays do not show: norms, positions, scale and wiring.
 
-A family is a class, whose attributes state those facts. A subclass states only what differs.
+A family is a class, whose attributes state those facts. A subclass states only what differs. A
+family is *declared* if the config names it. Any other is inferred from the names of the arrays.
+Where an attribute lists names, they are in one string with spaces between.
 """
 
 from collections.abc import Sequence

@@ -16,6 +16,7 @@ from jax_extract.checkpoints.layouts.finding import prefixes, table_key
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.options import QK_NORM
 
+# Random keys, caches and constants that a layer may hold.
 _NO_EFFECT = r"(rngs|cache\w*|cached_\w+|masked_bias|IGNORE)(/.*)?|.*(dropout|seed_generator)\w*/.*"
 _MASKS = (("bias",), ("mask",), ("causal_mask",))
 _ROOTS = re.compile(r"(\w+_)?(params|model)|target|default|items|optimizer|state|variables")

@@ -13,6 +13,7 @@ from jax_extract.checkpoints.layouts.rotary import rotary_options
 MODEL_TYPES: dict[str, type["Declared"]] = {}
 """The family of each model type. Each class below enters its own `types`."""
 
+# The options that can say which model a config is for, in order of precedence.
 DECLARING = ("model_type", "architecture", "architectures")
 SWIGLU = "its SwiGLU MLP is not read"
 _UNCLEAR_MASK = "its own library's kernels disagree on which tokens are seen"
@@ -33,7 +34,11 @@ class Declared(families.Family):
         MODEL_TYPES.update(dict.fromkeys(types.split(), cls))
 
     def read_options(self, stack: str | None) -> None:
-        """Takes what the config chooses for one stack, and lists what is `unread` in it."""
+        """Applies the config's choices, and lists as `unread` the options that stop the reading.
+
+        Args:
+            stack: The part of the model that the layers lie in, such as "decoder", if any.
+        """
         names = [*DECLARING, "is_causal", "pruned_heads", self.no_effect, self.activation_options]
         names += [self.heads_options, self.key_heads_options, self.head_size_options]
         names += [self.width_options, self.layers_options]
@@ -209,6 +214,8 @@ class _GptLike(Declared):
 
 
 class Gpt2(_GptLike, types="gpt2"):
+    """GPT-2. Its subclass has `multi_query` in place of scaling by depth."""
+
     layouts = code_bases.GPT2
     mlp = MLP("ln_2", "mlp.c_fc", "mlp.c_proj")
     position_embeddings = "wpe"
@@ -254,6 +261,8 @@ class GptNeoX(Declared, types="gpt_neox"):
 
 
 class Falcon(Declared, types="falcon"):
+    """Its older blocks have one key head or all. New ones have groups, and often two norms."""
+
     layouts = code_bases.hub("query_key_value dense", "Gk")
     norm = PreNorm("input_layernorm", option="layer_norm_epsilon")
     mlp = GptNeoX.mlp

@@ -21,7 +21,8 @@ _FIRST_NORMS = (
 )
 _GAINS = (("scale",), ("weight",), ("w",), ("gamma",), ("vars", "0"))
 _BIASES = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
-_FLAX_EPSILON = 1e-6  # The default of Flax, and below that of each other layout's library.
+_FLAX_EPSILON = 1e-6  # Flax's default.
+# The default ε of each layout whose library has another.
 _DEFAULTS = {"keras": 1e-3} | dict.fromkeys(("haiku", "equinox", "torch", "transformer_lens"), 1e-5)
 
 
@@ -95,7 +96,7 @@ def form_of_norm(layer: Layer) -> PreNorm:
 
 
 def _guessed(layer: Layer) -> PreNorm:
-    """Returns the norm that the user names, or the only one, or the one with a first's name."""
+    """Returns the norm that the user names, or the block's only one, or one of `_FIRST_NORMS`."""
     block = layer.beside()
     names = [key[0] for key, leaf in block.items() if key[1:] in _GAINS and len(leaf.shape) == 1]
     first = names if len(names) == 1 else [name for name in names if name in _FIRST_NORMS.split()]

@@ -95,6 +95,7 @@ def stack_of(
 
 
 def _not_read(reason: str) -> CheckpointError:
+    """Returns the error for a model that can still be extracted while it runs in memory."""
     return CheckpointError(f"{reason}. {blocks.LIVE_ADVICE}")
 
 
@@ -149,7 +150,10 @@ def _outer_params(layer: Layer) -> dict[str, Any]:
 
 
 def _as_whole_model(stack: Stack, layers: list[Layer], positions: int) -> Stack:
-    """Adds what shows only over several layers. A mask hides nothing from one's last token."""
+    """Returns the stack with what a lone block does without.
+
+    That includes the causal mask, which hides nothing from the last token of a single layer.
+    """
     causal = layers[0].family.config.switch("is_causal", True)
     if layers[0].alibi and not causal:
         raise _not_read("its config turns is_causal off, and ALiBi to both sides is not read")
