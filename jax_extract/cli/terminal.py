@@ -8,12 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from jax_extract.disk import files
+from jax_extract.experiments import progress
 from jax_extract.results.summary import printable
 
-
-def tell(message: str) -> None:
-    """Prints one line on stderr."""
-    print(printable(message), file=sys.stderr)
+tell = progress.tell  # One line on stderr, as a sweep's notices are.
 
 
 def show_json(record: dict[str, Any]) -> None:

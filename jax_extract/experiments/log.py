@@ -96,7 +96,8 @@ def open_log(folder: Path, trials: list[Trial]) -> Iterator[Log]:
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
             raise ValueError(f"another sweep, or another program, is using {path}") from None
-        raise OSError(f"cannot use {path}: {error}. Without it, trials.csv is read") from error
+        remedy = "if it is damaged, move it away to resume from trials.csv"
+        raise OSError(f"cannot use {path}: {error}; {remedy}") from error
 
 
 def _create(database: sqlite3.Connection, copy: Path, trials: list[Trial]) -> None:

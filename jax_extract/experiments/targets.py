@@ -159,7 +159,7 @@ class UserFunction(SweepTarget):
         ending = (" whole" if self.is_whole else "") + self.label_ending
         plain = _plain(self.name) + ending
         found = self._fingerprint(trials)
-        recorded = [each for each in log.targets if plain in (each, each.rpartition(" ")[0])]
+        recorded = [each for each in log.targets if re.sub(r" [0-9a-f]+$", "", each) == plain]
         same = [each for each in recorded if fingerprints.agree(log.targets[each], found)]
         checksum = hashlib.sha256(files.to_json(found).encode()).hexdigest()[:_CHECKSUM_DIGITS]
         # Older logs know a function by its name alone. The first to resume one is recorded for it.

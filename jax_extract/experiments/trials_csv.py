@@ -71,7 +71,8 @@ def read(path: Path, trials: list[Trial]) -> list[Row]:
         where = f"{path}, row {top + 1 + reader.reader.line_num}"
         raise ValueError(f"{where}: {error}; mend the row, or delete it to run it again") from None
     if any(re.search(r"\d[.,]\d\dE-\d", line) for line in body):
-        progress.tell(f"A spreadsheet rounded numbers in {path}; only this command's are restored.")
+        remedy = "Settings that match this command's get their exact values back"
+        progress.tell(f"A spreadsheet rounded numbers in {path} to three digits. {remedy}.")
     return rows
 
 
