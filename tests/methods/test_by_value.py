@@ -9,6 +9,7 @@ from benchmarks.sublayers import random_layer
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
+from jax_extract.methods.by_value.method import typical_queries
 from jax_extract.model.canonical import read_out
 from jax_extract.survey.norm import find_norm
 from jax_extract_models import Rotary
@@ -49,6 +50,11 @@ def test_norms_positions_and_shapes_need_no_hints(options):
     assert (result.method, result.model.norm) == ("by-value", truth.norm)
     assert error < min(1e-3 if "dtype" in options else 1e-8, 10 * result.error_estimate)
     assert result.queries + result.check_queries == len(box.lengths)
+    assert result.queries < typical_queries(WIDTH, truth.heads, WIDTH // truth.heads)
+
+
+def test_no_cost_is_foretold_for_too_many_heads():
+    assert typical_queries(WIDTH, 8, 2) is None
 
 
 def test_a_bare_layer_under_a_cap_gets_natural_tokens():
@@ -59,7 +65,6 @@ def test_a_bare_layer_under_a_cap_gets_natural_tokens():
     assert jx.compare(result.model, truth) < 1e-3
 
 
-@pytest.mark.slow
 def test_a_budget_under_a_cap_is_used_to_reach_the_noise():
     oracle, truth, _ = target(None, dtype="float32", limits={"max_token_norm": WIDTH**0.5})
     first, finished = (

@@ -82,7 +82,6 @@ def test_float32_is_extrapolated():
     assert jx.compare(jx.extract_heads(oracle).model, heads_of(stack, params)) < 1e-2
 
 
-@pytest.mark.slow
 def test_only_a_tolerance_makes_the_polish_spend_more_than_its_allowance(monkeypatch):
     oracle, truth, _ = target(layers=1)
     oracle = oracle.rounded(digits=9)
@@ -125,6 +124,11 @@ def lone(norm):
     return oracle_of(lambda X: sublayer(layer, params, X))
 
 
+def block_with(**hooks):
+    layer, params = random_layer(WIDTH, 2, 0, "rms")
+    return oracle_of(lambda X: X[:, -1] + sublayer(layer, params, X, **hooks))
+
+
 def log_softmax(y):
     return y - np.log(np.exp(y).sum(axis=1, keepdims=True))
 
@@ -139,6 +143,12 @@ FAILURES = {
         "too_many_heads",
         "too many heads",
     ),
+    "a norm after the attention": (
+        lambda: block_with(answers=layer_norm),
+        "not_attention",
+        "Gemma 2",
+    ),
+    "sinks": (lambda: block_with(sink=0.0), "not_attention", "sinks"),
     "a cap": (lambda: target(limits={"max_token_norm": 30})[0], "limit_exceeded", "cap on tokens"),
     "clipping": (lambda: target(before=clipped)[0], "limit_exceeded", "cap on tokens"),
     "clipping, under a final norm": (

@@ -8,6 +8,7 @@ from benchmarks import trust
 from benchmarks.shipped_boxes import KINDS, sublayer
 from benchmarks.sublayers import as_target, random_layer
 from jax_extract.checkpoints.running.folding import folded
+from jax_extract.methods.unmixing.method import typical_queries
 from jax_extract_models import Rotary
 from support import Counted
 
@@ -87,9 +88,17 @@ def test_a_head_that_is_sharp_soft_uniform_or_weak(part, factor, positions):
     assert error_of(jx.extract(oracle), truth) < 1e-8
 
 
-def test_a_huge_gain_in_the_norm_is_balanced():
+def test_the_cost_is_foretold():
+    result = jx.extract(target(dtype="float32")[0])
+    spent = result.queries + result.check_queries
+    assert 1 / 2 < spent / typical_queries(WIDTH, HEADS, 8, WIDTH, rotary=False) < 2
+    assert typical_queries(WIDTH, HEADS, 8, 5, rotary=False) is None
+
+
+@pytest.mark.parametrize(("part", "name"), [("norm", "scale"), ("value", "kernel")])
+def test_a_huge_gain_in_the_norm_or_in_the_values_alone(part, name):
     layer, params = random_layer(WIDTH, HEADS, 0, "layer")
-    params["norm"]["scale"][3] *= 100
+    params[part][name][3] *= 100
     oracle, truth, _ = of_params(layer, params)
     assert error_of(jx.extract(oracle, jx.Unmixing()), truth) < 1e-6
 
@@ -173,6 +182,20 @@ def test_failures_behind_a_norm_name_their_cause(options, status, words):
     assert words in result.message
 
 
+def test_noise_that_hides_every_head_is_named():
+    layer, params = random_layer(WIDTH, HEADS, 0, "rms", residual=True)
+    params["out"]["kernel"] *= 1e-7
+    result = jx.extract(of_params(layer, params)[0].with_noise(1e-5), jx.Unmixing(), throw=False)
+    assert (result.status, "no head" in result.message) == ("insufficient_precision", True)
+
+
+def test_rough_answers_under_a_tight_budget_give_an_honest_error():
+    oracle, truth, box = target(heads=4)
+    result = jx.extract(oracle.with_noise(1e-3), jx.Unmixing(), max_queries=4000, throw=False)
+    assert len(box.lengths) <= 4000
+    assert jx.compare(result.model, truth, length=LENGTH) < 2 * result.error_estimate < 1
+
+
 def test_a_budget_is_kept_and_a_journal_resumes(tmp_path):
     oracle, _, box = target(positions="rotary")
     whole = jx.extract(oracle)
@@ -229,8 +252,7 @@ def test_flax_in_16_bits(dtype, within):
     assert jx.compare(jx.extract(oracle, tolerance=within).model, truth) < within
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("angle", [1.5e-4, 4e-4])
+@pytest.mark.parametrize("angle", [pytest.param(1.5e-4, marks=pytest.mark.slow), 4e-4])
 def test_a_rotation_too_slow_for_one_rough_score_to_show_is_not_overlooked(angle):
     options = {"head_size": 4, "rotary": Rotary((angle, angle)), "limits": {"max_length": None}}
     oracle, truth, _ = target(heads=1, **options)
@@ -247,9 +269,9 @@ def test_rounding_on_long_sequences_is_not_taken_for_positions():
         assert jx.extract(oracle, seed=seed).model.describe() == truth.describe()
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2))])
 @pytest.mark.parametrize("group", ["inside", "outside"])
-def test_no_random_black_box_gets_a_wrong_verdict(group):
-    verdicts = [trust.judge(group, kind, seed) for kind in KINDS[group] for seed in range(3)]
+def test_no_random_black_box_gets_a_wrong_verdict(group, seed):
+    verdicts = [trust.judge(group, kind, seed) for kind in KINDS[group]]
     assert not any(each.wrong for each in verdicts)
     assert all(each.recovered for each in verdicts if each.due)

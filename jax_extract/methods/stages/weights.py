@@ -124,10 +124,10 @@ class VectorReader(Reader):
         differences = self.sphere.differences(x, q, places).astype(out.dtype)
         steps = np.subtract(x, q[:, None], out=np.empty(x.shape, out.dtype))
         blind = self.sphere.blind(q)
-        blind = np.zeros_like(differences) if blind is None else blind.astype(out.dtype)
+        rows = [steps, differences] + ([] if blind is None else [blind.astype(out.dtype)])
         size = heads * x.shape[1]
         work = 2 * size * (rank * (x.shape[2] + outputs) + size * (rank + size))
-        found = self.kernel(steps, differences, blind, work=work)
+        found = self.kernel(*rows, work=work)
         weights, squared_lengths, misfit = (each.astype(np.float64) for each in found)
         noise = np.maximum(misfit / (outputs - size), np.nanmedian(misfit) / outputs)
         variance = noise[:, None, None] * self.inflation(steps)
@@ -149,7 +149,7 @@ class VectorReader(Reader):
         return factors if for_each else np.median(factors, axis=(0, 2), keepdims=True)
 
 
-def _solve(maps: _Maps, steps: Any, differences: Any, blind: Any) -> tuple[Any, Any, Any]:
+def _solve(maps: _Maps, steps: Any, differences: Any, blind: Any = None) -> tuple[Any, Any, Any]:
     """Returns the weights, the squared lengths of their vectors, and the squared residual."""
     count, outputs = differences.shape
     by_head = (count, len(maps.out), -1)
@@ -158,7 +158,7 @@ def _solve(maps: _Maps, steps: Any, differences: Any, blind: Any) -> tuple[Any, 
     by_query = inner.swapaxes(0, 1)
 
     def visible(rows: Any) -> Any:
-        return rows - (rows * blind).sum(axis=1, keepdims=True) * blind
+        return rows if blind is None else rows - (rows * blind).sum(axis=1, keepdims=True) * blind
 
     def predict(weights: Any) -> Any:
         return visible((weights.reshape(by_head)[:, :, None] @ by_query).reshape(count, -1) @ out)
@@ -166,8 +166,9 @@ def _solve(maps: _Maps, steps: Any, differences: Any, blind: Any) -> tuple[Any, 
     def products(rows: Any) -> Any:
         return (by_query @ (rows @ out.T).reshape(by_head)[..., None]).reshape(count, -1, 1)
 
-    hidden = products(blind)
-    gram = maps.gram(inner) - hidden * hidden.mT
+    gram = maps.gram(inner)
+    if blind is not None:
+        gram -= products(blind) * products(blind).mT
     divide = solver(gram)
     weights, residuals = refined(lambda rows: divide(products(rows)), predict, visible(differences))
     squared_lengths = gram.diagonal(axis1=1, axis2=2).reshape(by_head)
