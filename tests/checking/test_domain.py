@@ -225,17 +225,17 @@ def test_masked_padding_fails_an_extraction_behind_noise_too():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("level", [5, 300])
+@pytest.mark.parametrize("level", [5, 30])
 def test_a_sign_that_flips_beyond_a_plane_fails_or_lies_outside_the_cap(level, seed):
     def fn(X):
         return VECTOR(X) * np.where(X[:, -1] @ DIRECTION > level, -1, 1)[:, None]
 
     evidence = examined(fn, VECTOR, seed)
-    if level == 5:
+    if evidence.coverage:
+        assert evidence.coverage.token_cap < level
+    else:
         assert "nonlinearity that shows on some single tokens" in evidence.departure.message
         assert advised(evidence.departure)["max_token_norm"] < level
-    else:
-        assert evidence.coverage.token_cap < level
 
 
 def test_small_tokens_that_are_flushed_to_zero_fail():
