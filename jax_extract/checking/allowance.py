@@ -95,7 +95,8 @@ class Limit(NamedTuple):
         slopes = np.broadcast_to(slopes, (count, *slopes.shape[1:]))
         with devices.full_precision():
             ratios_at = self._ratios_at
-            if width >= _COMPILED_WIDTH:  # A causal model ignores what follows the position read.
+            if width >= _COMPILED_WIDTH:
+                # Padding changes nothing, since it follows the position that is read.
                 X = np.pad(X, ((0, 0), (0, padded_length(length) - length), (0, 0)), "edge")
                 ratios_at = functools.partial(_jitted, jax.device_put(self))
             rows = ([each[k, None] for each in (X, slopes, observed, noise)] for k in range(count))

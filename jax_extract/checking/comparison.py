@@ -20,7 +20,7 @@ from jax_extract.numerics.arithmetic import to_float
 from jax_extract.survey.problem import Problem
 
 _EXACT_LONG_COUNT = 2  # In mpmath a long sequence takes seconds, and no noise needs averaging.
-_FEW = 4  # Enough to include one on which a wrong head is soft.
+_FEW = 4  # Probes that set the common unit. A wrong head is soft on one of so many.
 _LEAST_NOISE = 1e-50  # In the common unit. Then a float holds (residual ÷ noise)⁴.
 
 

@@ -22,7 +22,8 @@ from jax_extract.numerics.arithmetic import norms
 from jax_extract.survey.causes import length_effect
 
 _BELOW = 2.0  # A limit is put this many times under the smallest token that showed it.
-_SHRINKING = 2.0 ** (-np.arange(1, 9) / 2)  # Down to a 16th. Sampled sizes lie closer than that.
+# The factors by which a miss is shrunk. The sampled sizes leave no gap as wide as the last, a 16th.
+_SHRINKING = 2.0 ** (-np.arange(1, 9) / 2)
 _LEVELS = 48  # Of clipping, to try before the best is refined: four to an octave.
 
 
@@ -69,6 +70,7 @@ class Departure:
         self._misses = [each for each in outcomes if each.missed]
         self._smallest = min(self._misses, key=lambda each: each.norm)
         self._shortest = len(self._misses[0].X)
+        # The longest length before that, at which nothing was missed.
         self._holds = max((len(e.X) for e in outcomes if len(e.X) < self._shortest), default=0)
         self._clipping = self._find_clipping() if self._shortest <= SHORT else None
 
