@@ -1,16 +1,19 @@
-"""Well-conditioned random sets of directions."""
+"""Random sets of directions that are perfectly conditioned.
+
+For the rows P of a basis or a simplex, PᵀP is a multiple of the identity. So the gradient of an
+affine function is Pᵀ times its values, over their number, and no noise is amplified.
+"""
 
 import functools
 
 import numpy as np
 from jaxtyping import Float
 
-_LARGEST_FRESH = 64
-"""Up to this size a QR decomposition takes less time than a call of a black box."""
+_LARGEST_FRESH = 64  # Up to this size, a QR decomposition is faster than a call of a black box.
 
 
 def rotation(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size size"]:
-    """A random orthogonal matrix.
+    """Draws an orthogonal matrix.
 
     A large one is a fixed rotation with its columns shuffled and signed at random. That mixes as
     well for our purposes, and needs no decomposition.
@@ -31,14 +34,14 @@ def _fixed_rotation(size: int) -> np.ndarray:
 
 
 def basis(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size size"]:
-    """Orthogonal rows whose entries have an RMS of 1."""
+    """Draws orthogonal rows whose entries have an RMS of 1."""
     return rotation(rng, size) * size**0.5
 
 
 def centred_basis(
     rng: np.random.Generator, normal: Float[np.ndarray, " size"]
 ) -> Float[np.ndarray, "size size"]:
-    """The corners of a random regular simplex about 0, in the plane orthogonal to `normal`.
+    """Draws the corners of a regular simplex about 0, in the plane orthogonal to `normal`.
 
     With P the result and n the unit normal, PᵀP = size·(I − nnᵀ) and the rows sum to zero.
     """
@@ -47,17 +50,16 @@ def centred_basis(
     matrix = rotation(rng, size)
     # Reflect so that the rows' sum points along the normal, then take that direction out.
     total = matrix.sum(axis=0) / size**0.5
-    mirror = total + np.copysign(1, total @ unit) * unit
-    matrix -= np.outer(matrix @ mirror, mirror) * (2 / (mirror @ mirror))
-    return (matrix - np.outer(matrix @ unit, unit)) * size**0.5
+    reflected = squeezed(matrix, total + np.copysign(1, total @ unit) * unit, -1)
+    return squeezed(reflected, unit, 0) * size**0.5
 
 
 def simplex(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size+1 size"]:
-    """The corners of a random regular simplex about 0, with entries of RMS 1."""
+    """Draws the corners of a regular simplex about 0, with entries of RMS 1."""
     return centred_basis(rng, np.eye(1, size + 1, size)[0])[:, :size]
 
 
 def squeezed(points: np.ndarray, direction: np.ndarray, factor: float) -> np.ndarray:
-    """Multiply each point's component along `direction` by `factor`."""
+    """Multiplies each point's component along `direction` by `factor`."""
     unit = direction / (np.linalg.norm(direction) or 1)
     return points - (1 - factor) * np.outer(points @ unit, unit)

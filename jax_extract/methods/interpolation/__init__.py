@@ -1,4 +1,4 @@
-"""The paper's method: rational interpolation, and head matching by bridge queries."""
+"""The paper's method: rational interpolation of the answers to ever longer sequences."""
 
 from jax_extract.methods.interpolation.method import Interpolation
 

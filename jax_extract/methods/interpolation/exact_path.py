@@ -1,60 +1,93 @@
-"""From the schedule's answers to a model in mpmath, a column at a time."""
+"""From the schedule's answers to the weights, in mpmath.
 
+The divided difference of m^k·R(m) over m = 1 … 2H removes every polynomial part. It leaves the
+moment μ_k = Σ_h γ_h (−r_h)^k, with γ_h = −c_h r_h / Π_m (m + r_h). Prony's method then finds the
+r_h and the γ_h from 2H moments.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 
+import mpmath
 import numpy as np
+from jaxtyping import Shaped
 
-from jax_extract.methods.interpolation.exact_decoding import decode
-from jax_extract.methods.interpolation.matching import Decoded, match_columns, match_rows
+from jax_extract.common.status import Failure, Status
+from jax_extract.methods.interpolation.matching import Decoded, Weights, assemble, match_columns
 from jax_extract.methods.interpolation.schedule import Schedule
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import matmul, to_exact, to_float
 
+_ORDINARY_LOSS = 3  # Digits a head that scores within ±3 may cost. The samples' rounding is more.
+
 
 def solve(
-    schedule: Schedule,
-    heads: int,
-    u: np.ndarray,
-    q: np.ndarray,
-    answers: Callable[[slice], np.ndarray],
-    baselines: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    """Return W, w, v and the matching margin. `answers` asks for a range of decodings."""
-    width, n = schedule.width, schedule.columns
+    schedule: Schedule, u: np.ndarray, q: np.ndarray, column: Callable, baselines: np.ndarray
+) -> Weights:
+    """Decodes and matches a column at a time, so that few numbers are held at once.
 
-    def column(j: int, baseline: arithmetic.Real) -> Decoded:
-        return decode(answers(np.s_[j * width : (j + 1) * width]) - baseline, heads)
+    `column(j)` gives 2H answers for each decoding of column j. The last has the bridges in u.
+    """
+    first = decode(column(0) - baselines[0])
+    row_bridges = decode(column(schedule.all_columns) - baselines[0])
+    u_inverse = arithmetic.solve(to_exact(u), np.eye(len(u)))
+    q_inverse = arithmetic.solve(to_exact(schedule.lifted(q)), np.eye(len(q)))
+    if schedule.baselines == 1:  # f([q]) = q·Σ_h v_h.
+        summed = matmul(u_inverse, first.values.sum(axis=1))
+        baselines = np.append(baselines, matmul(schedule.with_bridges(u, q)[1][1:], summed))
 
-    first = column(0, baselines[0])
-    bridges = column(schedule.all_columns, baselines[0])
-    rough = _rough(first)
-    order, row_margins = match_rows(rough.at(np.s_[:1]), rough.at(np.s_[1:]), _rough(bridges))
-    order = np.concatenate([np.arange(heads)[None], order])
-    first = Decoded(*(np.take_along_axis(part, order, axis=1) for part in first))
-    rough, inverse = _rough(first), _inverse(u)
-    v = matmul(inverse, first.values).T
-    if schedule.baselines == 1:
-        derived = matmul(schedule.with_bridges(u, q)[1][1:], v.sum(axis=0))
-        baselines = np.concatenate([baselines, derived])
-
-    columns, margins = [first.scores], [row_margins]
-    for j in range(1, n):
-        other, bridge = column(j, baselines[j]), column(n + j - 1, baselines[n + j - 1])
-        order, margin = match_columns(rough, _rough(other), _rough(bridge), schedule.bridge_weight)
-        columns.append(np.take_along_axis(other.scores, order, axis=1))
-        margins.append(margin)
-
-    right = _inverse(schedule.lifted(q)).T
-    tables = np.stack(columns).transpose(2, 1, 0)
-    matrices = np.stack([matmul(matmul(inverse, table), right) for table in tables])
-    w = matrices[:, :, width] if schedule.affine else np.zeros((heads, width))
-    return matrices[:, :, :width], w, v, float(np.concatenate(margins).min(initial=np.inf))
+    scores = [first.scores]
+    margins = np.empty((len(q) - 1, len(u)))
+    for j in range(1, len(q)):
+        other, bridge = (decode(column(k) - baselines[k]) for k in (j, len(q) + j - 1))
+        order, margins[j - 1] = match_columns(first, other, bridge, schedule.bridge_weight)
+        scores.append(np.take_along_axis(other.scores, order, axis=1))
+    rows = Decoded(np.stack(scores, axis=1), first.values)
+    return assemble(rows, row_bridges, margins.ravel(), u_inverse, q_inverse)
 
 
-def _rough(decoded: Decoded) -> Decoded:
-    """Matching only compares, so float64 serves."""
-    return Decoded(*map(to_float, decoded))
+def decode(R: Shaped[np.ndarray, "decodings 2*heads"]) -> Decoded:
+    """Returns each decoding's scores and values."""
+    heads = R.shape[1] // 2
+    scores, values = np.empty((2, len(R), heads), dtype=object)
+    try:
+        for k, moments in enumerate(matmul(R, _moment_matrix(heads))):
+            scores[k], values[k] = _prony(moments)
+            # Poles far apart make our own arithmetic lose digits that the samples still hold.
+            lost = 2 * heads * float(abs(scores[k]).max()) / math.log(10)
+            if lost > arithmetic.GUARD_DIGITS + _ORDINARY_LOSS * heads:
+                with mpmath.extradps(int(min(lost, heads * mpmath.mp.dps))):
+                    scores[k], values[k] = _prony(matmul(R[k], _moment_matrix(heads)))
+    except (np.linalg.LinAlgError, ZeroDivisionError, mpmath.mp.NoConvergence) as error:
+        message = "A decoding has no set of distinct real poles."
+        raise Failure(Status.INSUFFICIENT_PRECISION, message) from error
+    return Decoded(scores, values)
 
 
-def _inverse(matrix: np.ndarray) -> np.ndarray:
-    return arithmetic.solve(to_exact(matrix), np.eye(len(matrix)))
+@functools.cache
+def _moment_matrix(heads: int) -> np.ndarray:
+    """Returns the whole numbers that turn samples into (2H−1)!·μ."""
+    n = 2 * heads
+    weights = {m: (-1) ** (n - m) * math.comb(n - 1, m - 1) for m in range(1, n + 1)}
+    return to_exact(np.array([[weights[m] * m**k for k in range(n)] for m in weights], object))
+
+
+def _prony(moments: np.ndarray) -> Decoded:
+    """Returns one decoding's scores and values. The −r_h are the roots of a polynomial Q."""
+    heads = len(moments) // 2
+    hankel = moments[np.add.outer(np.arange(heads), np.arange(heads))]
+    Q = np.append(1, arithmetic.solve(hankel, -moments[heads:])[::-1])
+    # Rounding to float64 can turn two close roots into a complex pair. Part those on the real line.
+    starts = np.roots(np.nan_to_num(to_float(Q)))
+    starts = to_exact(starts.real + starts.imag).tolist()
+    bits = mpmath.mp.prec  # Close roots gain one bit a step, and need twice the bits to settle.
+    roots = np.array(mpmath.polyroots(Q.tolist(), bits, False, extraprec=bits, roots_init=starts))
+    if roots.max() >= 0:
+        raise np.linalg.LinAlgError("a pole is off the negative real line")
+    numerator = [mpmath.fdot(Q[k::-1], moments) for k in range(heads)]
+    powers = np.vander(roots, heads)
+    gamma = matmul(powers, np.array(numerator)) / matmul(powers, np.polyder(Q))
+    distances = np.arange(1, 2 * heads + 1) - roots[:, None]
+    values = gamma * distances.prod(axis=1) / (roots * math.factorial(2 * heads - 1))
+    return Decoded(arithmetic.each(mpmath.log, -roots), values)

@@ -1,44 +1,31 @@
-"""From the schedule's answers to a model, as one pure function for `jit` and `vmap`.
+"""From the schedule's answers to the weights, as one pure function for `jit` and `vmap`.
 
-Beyond the paper, it uses that a head's value c_h is the same all along a row. The row's
-decodings are fitted together, and each is then solved for its scores alone, which is far better
+Beyond the paper, it uses that a head's value u·v_h is the same all along a row of the table. The
+row's decodings are fitted together, with only the scores as their own unknowns, which is far better
 conditioned. Bridges count as measurements too.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jax_extract.methods.interpolation.float_decoding import decode, least_squares, shares
-from jax_extract.methods.interpolation.matching import (
-    IMPOSSIBLE,
-    Decoded,
-    match_columns,
-    match_rows,
-)
+from jax_extract.methods.interpolation import matching
+from jax_extract.methods.interpolation.float_decoding import decode, gates, least_squares
+from jax_extract.methods.interpolation.matching import Decoded, match_columns
 from jax_extract.methods.interpolation.schedule import Schedule
 from jax_extract.numerics.significance import NOISE_BOUND, TINY
 
-_ENTRIES_AT_ONCE = 2**20
-"""Of the rows that are solved together: 8 MB an array."""
+_ENTRIES_AT_ONCE = 2**20  # The rows that are solved together take 8 MB an array.
+_LARGEST_MOVE = 0.3  # Of a score in one step. Within it, the logistic function is nearly linear.
 
-_LARGEST_MOVE = 0.3
-"""Of a score in one step. Within it the logistic function is nearly linear."""
-
+# The start is good to a few digits, and each step doubles them. A fixed count keeps the method one
+# pure function, which is why a row is not fitted by the general solver.
 _ROW_STEPS = 2
-"""The start is good to a few digits, and each step doubles them. A fixed count keeps the whole
-method one pure function, which is why this fit does not use the general solver."""
 
-
-class Solution(NamedTuple):
-    W: Float[Array, "heads width width"]
-    w: Float[Array, "heads width"]
-    v: Float[Array, "heads width"]
-    margin: Float[Array, ""]
+_decode_each = jax.vmap(decode, (0, None))
 
 
 @functools.partial(jax.jit, static_argnames=("schedule", "heads"))
@@ -49,122 +36,103 @@ def solve(
     q: Float[Array, "columns width"],
     answers: Float[Array, "decodings samples"],
     baselines: Float[Array, " baselines"],
-) -> Solution:
-    """Decode, match and assemble. A failure shows as a wrong or NaN model, never as an error."""
-    width, count = schedule.width, schedule.width * schedule.all_columns
-    table = answers[:count].reshape(schedule.all_columns, width, -1).swapaxes(0, 1)
-    decode_each = jax.vmap(lambda R: decode(R, heads))
-    inverse = jnp.linalg.inv(u)
-    if schedule.baselines == 1:
-        summed = inverse @ decode_each(table[:, 0] - baselines[0]).values.sum(axis=1)
-        baselines = jnp.concatenate([baselines, schedule.with_bridges(u, q)[1][1:] @ summed])
+) -> matching.Weights:
+    """Decodes, matches and assembles. A failure shows as wrong or NaN weights, never an error."""
+    table, row_bridges = jnp.split(answers, [len(u) * schedule.all_columns])
+    table = table.reshape(schedule.all_columns, len(u), -1).swapaxes(0, 1)
+    u_inverse = jnp.linalg.inv(u)
+    if schedule.baselines == 1:  # f([q]) = q·Σ_h v_h.
+        summed = u_inverse @ _decode_each(table[:, 0] - baselines[0], heads).values.sum(axis=1)
+        baselines = jnp.append(baselines, schedule.with_bridges(u, q)[1][1:] @ summed)
 
-    rows_at_once = max(1, _ENTRIES_AT_ONCE // (schedule.all_columns * heads**3))
-    scores, values, margins = jax.lax.map(
-        lambda R: _solve_row(schedule, heads, R),
-        table - baselines[:, None],
-        batch_size=min(rows_at_once, width),
-    )
-    first = Decoded(scores[:, 0], values)
-    bridges = decode_each(answers[count:] - baselines[0])
-    order, row_margins = match_rows(first.at(np.s_[:1]), first.at(np.s_[1:]), bridges)
-    order = jnp.concatenate([jnp.arange(heads)[None], order])
-    scores = jnp.take_along_axis(scores, order[:, None], axis=2).transpose(2, 0, 1)
-    values = jnp.take_along_axis(values, order, axis=1)
-
-    matrices = inverse @ scores @ jnp.linalg.inv(schedule.lifted(q)).T
-    w = matrices[:, :, width] if schedule.affine else jnp.zeros((heads, width))
-    margin = jnp.min(jnp.concatenate([margins, row_margins]))
-    return Solution(matrices[:, :, :width], w, (inverse @ values).T, margin)
+    at_once = min(len(u), max(1, _ENTRIES_AT_ONCE // (schedule.all_columns * heads**3)))
+    solve_row = functools.partial(_solve_row, schedule, heads)
+    rows, margins = jax.lax.map(solve_row, table - baselines[:, None], batch_size=at_once)
+    bridges = _decode_each(row_bridges - baselines[0], heads)
+    return matching.assemble(rows, bridges, margins, u_inverse, jnp.linalg.inv(schedule.lifted(q)))
 
 
-def _solve_row(
-    schedule: Schedule, heads: int, R: Float[Array, "all_columns samples"]
-) -> tuple[Float[Array, "columns heads"], Float[Array, " heads"], Float[Array, ""]]:
-    """One row's scores and values, with heads in the order of its first decoding."""
-    n, weight = schedule.columns, schedule.bridge_weight
-    decoded = jax.vmap(lambda samples: decode(samples, heads))(R)
-    scores, values, margins = _label(decoded, R[1:n], weight)
-    scores = jnp.concatenate([scores, weight * (scores[:1] + scores[1:])])
-    # A baseline that was derived, not asked, is only as good as the first decoding: refit it.
-    loose = (np.arange(len(R)) >= schedule.baselines).astype(float)
-    start = values[0] if schedule.baselines == 1 else jnp.median(values, axis=0)
-    scores, values, variances = _fit_row(R, loose, scores, start)
+def _solve_row(schedule: Schedule, heads: int, R: Array) -> tuple[Decoded, Array]:
+    """Returns a row's scores and values, in the order of its first decoding, and its margin."""
+    n = schedule.columns
+    weight = schedule.bridge_weight
+    matched, margin = _match_row(_decode_each(R, heads), R[1:n], weight)
+    scores = jnp.concatenate([matched.scores, weight * (matched.scores[:1] + matched.scores[1:])])
+    values = matched.values[0] if schedule.baselines == 1 else jnp.median(matched.values, axis=0)
+    derived = np.arange(len(R)) >= schedule.baselines
+    scores, values, variances = _fit_row(R, derived, scores, values)
 
+    # Each score was measured twice: directly, and as its bridge less the first. Weigh the two.
     bridged = scores[n:] / weight - scores[:1]
     bridged_variances = variances[n:] / weight**2 + variances[:1]
-    trust = variances[1:n] / (variances[1:n] + bridged_variances)
-    merged = scores[1:n] + jnp.nan_to_num(trust) * (bridged - scores[1:n])
-    return jnp.concatenate([scores[:1], merged]), values, jnp.min(margins, initial=jnp.inf)
+    share = jnp.nan_to_num(variances[1:n] / (variances[1:n] + bridged_variances))
+    return Decoded(scores[:n].at[1:].add(share * (bridged - scores[1:n])), values), margin
 
 
-def _label(decoded: Decoded, R: Array, weight: float) -> tuple[Array, Array, Array]:
-    """Put a row's basis decodings in the order of the first. R holds the samples of the rest.
+def _match_row(decoded: Decoded, R: Array, weight: float) -> tuple[Decoded, Array]:
+    """Puts a row's basis decodings in the order of the first. R holds the samples of the others.
 
     Where two poles nearly coincide, a decoding finds one of them and a stray. Its bridge, less
-    the first decoding, then gives the scores; whichever fits the samples better is kept.
+    the first decoding, then gives the scores. Whichever fits the samples better is kept.
     """
     n = len(R) + 1
     first, others, bridges = (decoded.at(part) for part in (np.s_[:1], np.s_[1:n], np.s_[n:]))
     order, margins = match_columns(first, others, bridges, weight)
-    scores, values = (jnp.take_along_axis(part, order, axis=1) for part in others)
+    direct, values = (jnp.take_along_axis(part, order, axis=1) for part in others)
 
     sums = Decoded(bridges.scores / weight, bridges.values)
-    order, spare_margins = match_columns(Decoded(-first.scores, first.values), sums, others, 1.0)
-    spare = jnp.take_along_axis(sums.scores, order, axis=1) - first.scores
+    order, bridged_margins = match_columns(Decoded(-first.scores, first.values), sums, others, 1.0)
+    bridged = jnp.take_along_axis(sums.scores, order, axis=1) - first.scores
 
+    @jax.vmap
     def misfit(scores: Array, R: Array) -> Array:
-        return jnp.sum((R - jnp.sum(shares(scores, len(R)) * first.values, axis=1)) ** 2)
+        return jnp.sum((R - jnp.sum(gates(scores, len(R)) * first.values, axis=1)) ** 2)
 
-    direct = jax.vmap(misfit)(scores, R) <= jax.vmap(misfit)(spare, R)
-    return (
-        jnp.concatenate([first.scores, jnp.where(direct[:, None], scores, spare)]),
-        jnp.concatenate([first.values, values]),
-        jnp.maximum(margins, spare_margins),
-    )
+    scores = jnp.where((misfit(direct, R) <= misfit(bridged, R))[:, None], direct, bridged)
+    matched = jax.tree.map(lambda *parts: jnp.concatenate(parts), first, Decoded(scores, values))
+    return matched, jnp.min(jnp.maximum(margins, bridged_margins), initial=jnp.inf)
 
 
-def _fit_row(
-    R: Array, loose: np.ndarray, scores: Array, values: Array
-) -> tuple[Array, Array, Array]:
-    """Gauss–Newton on all of a row's samples, with each decoding's own unknowns projected out.
+def _fit_row(R: Array, derived: np.ndarray, scores: Array, values: Array) -> tuple[Array, ...]:
+    """Returns a row's scores and values after Gauss–Newton, and the variances of the scores.
 
-    Inside, decodings lie along the last axis, where the arithmetic vectorises.
+    A decoding's own unknowns are its scores, and its baseline if that was `derived` and not asked.
+    They are projected out, which leaves a small problem in the shared values. Inside, decodings lie
+    along the last axis, where the arithmetic vectorises.
     """
-    heads, samples = len(values), R.shape[1]
-    constant = np.broadcast_to(loose, (samples, 1, len(R)))
+    heads = len(values)
+    samples = R.shape[1]
+    by_baseline = np.broadcast_to(derived.astype(float), (samples, 1, len(R)))
 
     def linearise(scores: Array, values: Array) -> tuple[Array, Array, Array]:
-        """Derivatives in a decoding's own unknowns and in the values, and the misfit."""
-        p = jax.vmap(shares, (1, None), 2)(scores, samples)
-        parts = values[:, None] * p
-        own = jnp.concatenate([parts * (1 - p), constant], axis=1)
-        return own, p, (R.T - jnp.sum(parts, axis=1))[:, None]
+        """Returns the derivatives in the own unknowns and in the values, and the residuals."""
+        gate = jax.vmap(gates, (1, None), 2)(scores, samples)
+        terms = values[:, None] * gate
+        by_own = jnp.concatenate([terms * (1 - gate), by_baseline], axis=1)
+        return by_own, gate, (R.T - jnp.sum(terms, axis=1))[:, None]
 
     def moved(scores: Array, moves: Array) -> Array:
         return scores + jnp.clip(jnp.nan_to_num(moves[:heads]), -_LARGEST_MOVE, _LARGEST_MOVE)
 
     def step(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        scores, values, _distrust = state
-        own, p, misfit = linearise(scores, values)
-        solved, left = least_squares(own, jnp.concatenate([misfit, p], axis=1))
-        # Decodings that fit far worse than the row's average are stuck; they get little say.
-        misfits = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=IMPOSSIBLE) + TINY
-        typical = jnp.exp(jnp.mean(jnp.log(misfits), where=loose * (heads == 1) == 0))
-        distrust = 1 + misfits / (NOISE_BOUND**2 * typical)
+        scores, values, _previous = state
+        by_own, by_values, residuals = linearise(scores, values)
+        solved, left = least_squares(by_own, jnp.concatenate([residuals, by_values], axis=1))
+        # A decoding that fits far worse than is typical is stuck, so its variance is inflated.
+        # With one head, one whose baseline is free has as many unknowns as samples, and no misfit.
+        costs = jnp.nan_to_num(jnp.sum(left[:, 0] ** 2, axis=0), nan=matching.IMPOSSIBLE) + TINY
+        typical = jnp.exp(jnp.mean(jnp.log(costs), where=~derived | (heads > 1)))
+        inflation = 1 + costs / (NOISE_BOUND**2 * typical)
         left = jnp.nan_to_num(left)
-        normal = jnp.sum(jnp.sum(left[:, 1:, None] * left[:, None], axis=0) / distrust, axis=-1)
+        normal = jnp.sum(jnp.sum(left[:, 1:, None] * left[:, None], axis=0) / inflation, axis=-1)
         change = least_squares(normal[:, 1:], normal[:, :1])[0][:, 0]
         moves = solved[:, 0] - jnp.sum(solved[:, 1:] * change[:, None], axis=1)
-        return moved(scores, moves), values + change, distrust
+        return moved(scores, moves), values + change, inflation
 
-    own, _, misfit = linearise(scores.T, values)
-    scores = moved(scores.T, least_squares(own, misfit)[0][:, 0])
-    scores, values, distrust = jax.lax.fori_loop(
-        0, _ROW_STEPS, step, (scores, values, jnp.ones(len(R)))
-    )
-    inverse = least_squares(
-        linearise(scores, values)[0],
-        jnp.broadcast_to(jnp.eye(samples)[..., None], (samples, *R.T.shape)),
-    )[0]
-    return scores.T, values, (jnp.sum(inverse[:heads] ** 2, axis=1) * distrust).T
+    # The first step moves the scores alone, since they were decoded with other values.
+    by_own, _, residuals = linearise(scores.T, values)
+    start = moved(scores.T, least_squares(by_own, residuals)[0][:, 0]), values, jnp.ones(len(R))
+    scores, values, inflation = jax.lax.fori_loop(0, _ROW_STEPS, step, start)
+    identity = jnp.broadcast_to(jnp.eye(samples)[..., None], (samples, samples, len(R)))
+    inverse = least_squares(linearise(scores, values)[0], identity)[0]
+    return scores.T, values, (jnp.sum(inverse[:heads] ** 2, axis=1) * inflation).T

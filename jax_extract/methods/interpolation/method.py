@@ -1,56 +1,44 @@
-"""The `Interpolation` method: its options, and the names it gives to failures."""
+"""The `Interpolation` method: its options, and the causes that it names for a failure."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
+import mpmath
 
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
-from jax_extract.engine.queries import Pairs
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
-from jax_extract.methods.interpolation.degree import degree
+from jax_extract.methods.interpolation.counting import count_heads, sampled_degree
 from jax_extract.methods.interpolation.schedule import Schedule
-from jax_extract.methods.interpolation.solving import answer_noise, run_schedule
+from jax_extract.methods.interpolation.solving import run_schedule
 from jax_extract.model.estimate import Estimate
-from jax_extract.numerics.arithmetic import log10
-from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.identities import has_biases
 from jax_extract.survey.problem import Problem
 
-_MOST_HEADS_IN_FLOATS = 16
-"""Each head costs well over one digit, and float64 has 16."""
-
-_DIGITS_A_HEAD = 10
-"""Measured losses stay under this. They also grow with the width, by under its fourth power."""
-
-_SPREAD, _CROWDED_SPREAD = 0.75, 1.25
-"""The RMS score that decoded best in trials. Floats need poles wider apart beyond two heads."""
-
-_LONGEST_TOKEN = 3
-"""Times the scale: q_1 + q_j + u_i."""
-
-_SAMPLED_POLES = 64
-"""Counting heads takes up to three decodings, and fewer when each is long, as long ones
-are slow."""
-
-_OR_OUTSIDE = " If that fails too, it is not plain attention: it may have capped scores."
+_MOST_HEADS_IN_FLOATS = 16  # Each head costs well over one digit, and float64 has 16.
+_DIGITS_A_HEAD = 10  # Measured losses stay under this, times the fourth power of the width.
+_SCORE_RMS = 0.75  # Scores of this size decoded best in trials.
+_CROWDED_SCORE_RMS = 1.25  # Beyond two heads, floats need the poles wider apart.
+_LONGEST_TOKEN = 3  # In units of `scale`: it is q_1 + q_j + u_i.
+_TRUSTED = 0.01  # A model whose own error is this share of the tolerance did not lack digits.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Interpolation(Method):
-    """The method of Kim, Kim and Guo (arXiv 2608.03294): 4Hd² − 2H + 1 queries.
+    """The method of Kim, Kim and Guo (arXiv 2608.03294), in 4Hd² − 2H + 1 queries.
 
-    It loses about ten digits a head, so beyond two or three heads it needs an mpmath black box.
+    It recovers a layer with no norm and no positions. It loses about ten digits a head, so beyond
+    two or three heads it needs a black box that computes in mpmath.
 
     Attributes:
         heads: The number of canonical heads. Finding fewer is a failure.
-        max_heads: An upper bound on it. With neither, a few more queries find the number.
-        affine: Whether to allow a query bias, an offset and a skip. None finds out.
-        direct_baselines: Ask for every f([q]), which is more stable, for 2d − 2 more queries.
+        max_heads: An upper bound on it. With neither, a few more queries count the heads.
+        affine: Whether to allow a query bias, an offset and a residual connection. None finds out.
+        direct_baselines: Whether to ask for every f([q]). That is more stable, and takes 2d − 2
+            more queries.
         scale: The norm of the directions u and q. By default it is measured.
     """
 
@@ -67,10 +55,9 @@ class Interpolation(Method):
             raise ValueError("give heads or max_heads, not both")
         for name in ("heads", "max_heads"):
             if (count := getattr(self, name)) is not None:
-                count = limits.whole_number(name, count, most=limits.MAX_HEADS)
-                object.__setattr__(self, name, count)
+                vars(self)[name] = limits.whole_number(name, count, most=limits.MAX_HEADS)
         if self.scale is not None:
-            object.__setattr__(self, "scale", limits.positive_number("scale", self.scale))
+            vars(self)["scale"] = limits.positive_number("scale", self.scale)
         if not isinstance(self.affine, bool | None) or not isinstance(self.direct_baselines, bool):
             raise TypeError("affine and direct_baselines must be True or False")
 
@@ -78,13 +65,10 @@ class Interpolation(Method):
         if self.scale is not None and _LONGEST_TOKEN * self.scale > view.domain.radius:
             raise ValueError("scale must be under a third of the oracle's max_token_norm")
         bound = self.heads or self.max_heads
-        if bound is None:
-            return 0
-        schedule = Schedule(view.width, bound, bool(self.affine), self.direct_baselines)
-        _require_feasible(schedule, view)
+        queries = self._schedule(view, bound, bool(self.affine)).queries if bound else 0
         if refusal := too_many_for(self.heads, view.box.dtype):
             raise Failure(Status.INSUFFICIENT_PRECISION, refusal)
-        return schedule.queries
+        return queries
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         scale = self._scale(problem)
@@ -95,9 +79,8 @@ class Interpolation(Method):
                 "The black box has a query bias, an offset or a residual connection, which the "
                 "paper's model lacks. Use Interpolation(affine=True).",
             )
-        bound = self.heads or self.max_heads or _count_heads(problem, scale)
-        schedule = Schedule(problem.width, bound, biased, self.direct_baselines)
-        _require_feasible(schedule, problem.view)
+        bound = self.heads or self.max_heads or count_heads(problem.during("counting heads"), scale)
+        schedule = self._schedule(problem.view, bound, biased)
         problem.view.require(schedule.queries)
         yield run_schedule(problem, schedule, scale).with_uniform_heads()
 
@@ -105,34 +88,55 @@ class Interpolation(Method):
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
     ) -> Failure | None:
         found = estimate.model.heads if estimate else 0
-        if failure is None:
-            if self.heads is None or found == self.heads:
-                return None
+        if failure is None and self.heads not in (None, found):
             return Failure(
                 Status.TOO_FEW_HEADS,
                 f"The black box has {found} canonical heads, not {self.heads}: heads with the same "
                 f"W merge, and those whose v is zero vanish. Use max_heads={self.heads}.",
             )
-        if failure.status not in (Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL):
+        unexplained = failure is not None and failure.status is Status.UNEXPLAINED_RESIDUAL
+        if not (unexplained or (failure and failure.status is Status.INSUFFICIENT_PRECISION)):
             return failure
         bound = self.heads or self.max_heads
-        if bound and _sampled_degree(problem, self._scale(problem), bound + 1) > bound:
+        if bound and sampled_degree(problem, self._scale(problem), bound + 1) > bound:
             return Failure(
                 Status.TOO_MANY_HEADS,
                 f"Longer queries show more heads than the {bound} allowed. Raise heads or "
                 "max_heads, or give neither to have them counted.",
             )
-        return _blame_precision(problem, estimate, failure, bound or found + 2)
+        trusted = estimate is not None and estimate.error < _TRUSTED * problem.tolerance
+        if unexplained and trusted and problem.view.box.digits:
+            return failure
+        message = _ask_for_digits(problem, bound or found + 2)
+        if unexplained:
+            message += " If that fails too, it is not plain attention: it may have capped scores."
+        return Failure(Status.INSUFFICIENT_PRECISION, message)
 
     def _scale(self, problem: Problem) -> float:
+        """Returns the norm of the directions."""
         crowded = problem.view.box.digits is None and (self.heads or self.max_heads or 0) > 2
-        spread = _CROWDED_SPREAD if crowded else _SPREAD
-        measured = spread * problem.survey.scale * problem.width**0.5
+        scores = _CROWDED_SCORE_RMS if crowded else _SCORE_RMS
+        measured = scores * problem.survey.scale * problem.width**0.5
         return self.scale or min(measured, problem.view.domain.radius / _LONGEST_TOKEN)
+
+    def _schedule(self, view: View, heads: int, affine: bool) -> Schedule:
+        """Returns the schedule, unless its queries are too long or would not fit in memory."""
+        if 2 * heads + 1 > view.domain.max_length:
+            raise Failure(
+                Status.LIMIT_EXCEEDED,
+                f"Interpolation of {heads} heads needs sequences of {2 * heads + 1} tokens, and "
+                f"max_length is {view.box.max_length}. Isolation needs only 3.",
+            )
+        schedule = Schedule(view.width, heads, affine, self.direct_baselines)
+        # An mpf takes some 250 bytes and half a byte a digit, and each answer is held twice.
+        # The stability analysis holds 3H² floats for a decoding's 2H answers.
+        answer_bytes = 8 if view.box.digits is None else 250 + view.box.digits // 2
+        limits.require_memory(schedule.queries * (2 * answer_bytes + 12 * heads))
+        return schedule
 
 
 def too_many_for(heads: int | None, dtype: str | None) -> str | None:
-    """Why floats cannot hold the poles of so many heads, or None if they may."""
+    """Returns why floats cannot hold the poles of so many heads, or None if they may."""
     if heads is None or dtype is None or heads <= _MOST_HEADS_IN_FLOATS:
         return None
     return (
@@ -142,62 +146,15 @@ def too_many_for(heads: int | None, dtype: str | None) -> str | None:
     )
 
 
-def _blame_precision(
-    problem: Problem, estimate: Estimate | None, failure: Failure, heads: int
-) -> Failure:
-    """A model that the method itself trusted keeps its verdict; any other lacked digits."""
-    trusted = estimate is not None and estimate.error < problem.tolerance / NOISE_BOUND**2
-    exact = problem.view.box.digits is not None
-    if exact and trusted and failure.status is Status.UNEXPLAINED_RESIDUAL:
-        return failure
-    present = max(0.0, -log10(problem.survey.relative_noise or problem.view.box.epsilon))
+def _ask_for_digits(problem: Problem, heads: int) -> str:
+    """Returns a message that says how many digits the answers have, and how many would serve."""
+    box = problem.view.box
+    present = max(0.0, -float(mpmath.log10(problem.survey.relative_noise or box.epsilon)))
     wanted = _DIGITS_A_HEAD * (heads + 1) + 4 * math.log10(problem.width) - math.log10(problem.aim)
     # A round figure, and at least half as many again as have just failed.
     digits = min(10 * math.ceil(max(wanted, 1.5 * present) / 10), limits.MAX_DIGITS)
-    return Failure(
-        Status.INSUFFICIENT_PRECISION,
+    otherwise = "" if box.digits else ", or the isolation method"
+    return (
         f"Answers good to about {present:.0f} digits are too rough to interpolate this layer to "
-        f"{problem.tolerance:.0e}. Try --digits {digits} (an mpmath oracle)"
-        + ("." if exact else ", or the isolation method.")
-        + (_OR_OUTSIDE if failure.status is Status.UNEXPLAINED_RESIDUAL else ""),
+        f"{problem.tolerance:.0e}. Try --digits {digits} (an mpmath oracle){otherwise}."
     )
-
-
-def _count_heads(problem: Problem, scale: float) -> int:
-    """Raise a bound until some samples are to spare."""
-    problem = problem.during("counting heads")
-    most = int(min(limits.MAX_HEADS + 1, (problem.view.domain.max_length - 1) / 2))
-    bound = min(2, most)
-    while (found := _sampled_degree(problem, scale, bound)) == bound:
-        if bound > limits.MAX_HEADS:
-            message = f"The black box has over {limits.MAX_HEADS} heads, or is not attention."
-            raise Failure(Status.LIMIT_EXCEEDED, message)
-        if bound == most:  # No longer query can tell; the final check will.
-            break
-        bound = min(2 * bound, most)
-    return max(found, 1)
-
-
-def _sampled_degree(problem: Problem, scale: float, bound: int) -> int:
-    """The number of heads, up to `bound`, that a few fresh decodings show."""
-    bound = int(min(bound, (problem.view.domain.max_length - 1) / 2))
-    count = int(np.clip(_SAMPLED_POLES // bound, 1, 3))
-    u, q = problem.rng.standard_normal((2, count, problem.width))
-    u, q = (scale * each / np.linalg.norm(each, axis=1, keepdims=True) for each in (u, q))
-    index = np.arange(count)
-    samples = problem.view.ask(Pairs(u, q, index, index, tuple(range(1, 2 * bound + 1))))
-    return degree(samples, answer_noise(problem, scale))
-
-
-def _require_feasible(schedule: Schedule, view: View) -> None:
-    if (longest := max(schedule.copies) + 1) > view.domain.max_length:
-        raise Failure(
-            Status.LIMIT_EXCEEDED,
-            f"Interpolation of {schedule.heads} heads needs sequences of {longest} tokens, and "
-            f"max_length is {view.box.max_length}. Isolation needs only 3.",
-        )
-    # An mpf takes some 250 bytes and half a byte a digit. Each sample is held twice.
-    number = 8 if view.box.digits is None else 250 + view.box.digits // 2
-    tables = schedule.decodings * len(schedule.copies) * 2 * number
-    gaps = 3 * 8 * schedule.decodings * schedule.heads**2  # Of the stability analysis.
-    limits.require_memory(tables + gaps)

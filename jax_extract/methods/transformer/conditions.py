@@ -1,4 +1,8 @@
-"""Identities that a bias-free ReLU Transformer obeys, and what it means when one fails."""
+"""Identities that a bias-free ReLU Transformer obeys, and what it means when one fails.
+
+For one token x, T([0]) = 0 and T([x/2]) = T([x])/2. A zero last token makes every score zero, so
+T([x, 0]) = T([x/2]).
+"""
 
 import numpy as np
 
@@ -7,12 +11,17 @@ from jax_extract.numerics.arithmetic import rms, to_exact
 from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE
 from jax_extract.survey.problem import Problem
 
+# The sizes of the tokens, as shares of the scale. A smooth activation passes for ReLU on large ones.
 _SIZES = np.array([1, 1, 1, 1e-1, 1e-2, 1e-3])
-"""Of tokens, as shares of the scale. A smooth activation passes for ReLU on large ones."""
+
+HIDDEN_HEAD = (
+    "The answer depends on more than the heads that were found, so a head is absent from the "
+    "odd part (its Σ_k a_k b_k is zero). Only the attention part can be recovered."
+)
 
 
 def violation(problem: Problem) -> Failure | None:
-    """The first condition of the model that the black box is seen to break."""
+    """Returns the failure for the first condition that the black box is seen to break, if any."""
     view = problem.view.checks("conditions").but(odd=False)
     x = view.domain.draw(problem.rng, problem.survey.scale, len(_SIZES), 1) * _SIZES[:, None, None]
     x = x if view.box.digits is None else to_exact(x)
@@ -22,8 +31,7 @@ def violation(problem: Problem) -> Failure | None:
     if rms(origin) > tolerance:
         return _biases("The answer to a zero token is not zero")
     if rms(whole / 2 - half) > tolerance:
-        odd_bend = (whole - view.ask(-x)) / 2 - (half - view.ask(-x / 2))
-        if rms(odd_bend) > tolerance:
+        if rms((whole - view.ask(-x)) / 2 - (half - view.ask(-x / 2))) > tolerance:
             return _biases("Halving a token does not halve the answer or its odd part")
         return Failure(
             Status.NOT_RELU,
@@ -33,16 +41,8 @@ def violation(problem: Problem) -> Failure | None:
     if rms(view.ask(np.concatenate([x, 0 * x], axis=1)) - half) > tolerance:
         return _biases("A zero last token does not give uniform attention")
     if problem.survey.silent and rms(whole) > tolerance:
-        return hidden_head()
+        return Failure(Status.HIDDEN_HEAD, HIDDEN_HEAD)
     return None
-
-
-def hidden_head() -> Failure:
-    return Failure(
-        Status.HIDDEN_HEAD,
-        "The answer depends on more than the heads that were found, so a head is absent from the "
-        "odd part (its Σ_k a_k b_k is zero). Only the attention part can be recovered.",
-    )
 
 
 def _biases(seen: str) -> Failure:

@@ -1,4 +1,8 @@
-"""A Transformer as an extension of any method that finds heads."""
+"""Recovers a one-layer Transformer with the help of any method that finds heads.
+
+ReLU(t) − ReLU(−t) = t, and the scores do not change when every token changes sign. So the odd part
+T(X) − T(−X) is plain attention with the Transformer's own W_h.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,8 +22,7 @@ from jax_extract.survey.survey import Survey, survey_odd_part
 
 @dataclasses.dataclass(frozen=True)
 class WithUnits(Extension):
-    """ReLU(t) − ReLU(−t) = t, so T(X) − T(−X) is plain attention, which the inner method
-    recovers."""
+    """Has the inner method recover the odd part, and then reads the ReLU units."""
 
     def plan(self, view: View) -> int:
         if view.box.outputs is not None:
@@ -49,6 +52,5 @@ class WithUnits(Extension):
         return Failure(
             Status.UNEXPLAINED_RESIDUAL,
             "The heads were found, but with the units the model is still wrong on fresh queries. A "
-            "unit was missed, or a head is absent from the odd part. Try another seed or more "
-            "digits.",
+            "unit was missed, or the odd part lacks a head. Try another seed or more digits.",
         )
