@@ -49,7 +49,7 @@ class Head(Immutable):
         return Estimate.of_head(self.scoring, self.centre.v, (W, w, self.centre.v_error))
 
     def needs_table(self, aim: float) -> bool:
-        """Whether W would miss the aim even if corrected. A table is dear, so the margin is less."""
+        """Whether W would miss the aim even if corrected. Tables are dear, so less is spare."""
         best = self.estimate(corrected=True)
         return bool(best.scoring_errors[0] / best.reference_sizes[0][0] * SAFETY**0.5 > aim)
 

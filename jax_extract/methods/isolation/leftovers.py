@@ -41,7 +41,7 @@ def explains(problem: Problem, estimate: Estimate) -> bool:
 
 
 def complete(problem: Problem, known: Estimate) -> Estimate | None:
-    """Returns these heads if they explain the black box, or else with a uniform head if that does."""
+    """Returns these heads, perhaps with a uniform one, if they then explain the black box."""
     if explains(problem, known):
         return known
     uniform = together.run(problem.view.meter, _uniform_head(problem.during("leftovers"), known))

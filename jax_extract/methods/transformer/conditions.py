@@ -11,7 +11,7 @@ from jax_extract.numerics.arithmetic import rms, to_exact
 from jax_extract.numerics.significance import NOISE_BOUND, Z_RARE
 from jax_extract.survey.problem import Problem
 
-# The sizes of the tokens, as shares of the scale. A smooth activation passes for ReLU on large ones.
+# Sizes of tokens, as shares of the scale. A smooth activation passes for ReLU on large ones.
 _SIZES = np.array([1, 1, 1, 1e-1, 1e-2, 1e-3])
 
 HIDDEN_HEAD = (
