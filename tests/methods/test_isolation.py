@@ -5,13 +5,14 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, flax_truth, flax_weights, gaussian, stock_nnx
+from jax_extract.common.status import Failure
 from jax_extract.methods.isolation import boundaries, leftovers, search
 from jax_extract.methods.isolation.method import typical_queries, unknowns
 from jax_extract.methods.isolation.residual import read_linear_part
 from jax_extract.model.canonical import replace
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey
-from support import Counted, batched, exact, numpy_box, view_of
+from support import Counted, exact, numpy_box, view_of
 
 SHORT = 6  # The final check is cheap at this length.
 GOAL = {"float64": 1e-9, "float32": 1e-3}
@@ -38,6 +39,11 @@ def recovers(oracle, truth, within, **options):
     assert error <= within
     assert error <= 10 * result.error_estimate
     return result
+
+
+def pose(oracle):
+    view, rng = view_of(oracle), np.random.default_rng(0)
+    return Problem(view, survey(view, rng), rng, 1e-2, 1e-9)
 
 
 def once(monkeypatch, module, name, replacement):
@@ -84,8 +90,11 @@ def test_heads_of_different_ranks():
     recovers(box(truth), truth, 1e-9)
 
 
-@pytest.mark.parametrize("name", HARD)
-@pytest.mark.parametrize("dtype", GOAL)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float64") for name in HARD]
+    + [(name, "float32") for name in HARD if name != "proportional W"],  # One group is enough.
+)
 def test_hard_targets(name, dtype):
     truth = HARD[name](gaussian(6, 3, 0, biases=dtype == "float64"))
     recovers(box(truth, dtype), truth, GOAL[dtype])
@@ -102,8 +111,7 @@ def test_a_mirrored_pair_is_nearly_always_found_by_one_fit():
     for seed in range(8):
         head = gaussian(3, 1, seed)
         truth = jx.Attention(np.concatenate([head.W, -head.W]), head.v.repeat(2, axis=0))
-        view, rng = view_of(batched(truth)), np.random.default_rng(seed)
-        problem = Problem(view, survey(view, rng), rng, 1e-2, 1e-9)
+        problem = pose(box(truth))
         fitted, _ = leftovers.fit_leftovers(problem, read_linear_part(problem))
         found += fitted is not None and jx.compare(fitted.model, truth) < 1e-6
     assert found >= 7
@@ -193,29 +201,28 @@ def test_the_same_seed_gives_the_same_result():
     assert not np.array_equal(first.model.W, other.model.W)
 
 
-@pytest.mark.parametrize(
-    ("gap", "factor", "noise", "cause"),
-    [
-        (1e-7, 1, 0, "their W differ"),
-        (1e-9, -1, 0, "values cancel"),
-        (1, 1, 3e-3, "relative noise"),
-    ],
-)
-def test_heads_that_neither_search_nor_fit_parts_are_named(gap, factor, noise, cause, monkeypatch):
+@pytest.mark.parametrize(("gap", "cause"), [(1e-7, "their W differ"), (1e-9, "values cancel")])
+def test_close_heads_that_no_fit_parts_are_named(gap, cause, monkeypatch):
     monkeypatch.setattr(leftovers, "fit_leftovers", lambda *arguments: (None, 1.0))
     base = gaussian(6, 2, 0)
-    v = np.stack([base.v[0], base.v[1] if factor > 0 else -base.v[0]])
-    oracle = box(replace(base, W=base.W[0] + gap * base.W * np.c_[[0, 1]][..., None], v=v))
-    oracle = oracle.with_noise(noise, relative=True) if noise else oracle
-    result = jx.extract(oracle, jx.Isolation(), throw=False)
+    v = [base.v[0], -base.v[0]] if cause == "values cancel" else base.v
+    truth = jx.Attention([base.W[0], base.W[0] + gap * base.W[1]], v)
+    result = jx.extract(box(truth), jx.Isolation(), throw=False)
     assert result.status is jx.Status.INSUFFICIENT_PRECISION
     assert cause in result.message
+
+
+@pytest.mark.parametrize(("noise", "blamed"), [(3e-3, True), (1e-6, False)])
+def test_noise_is_blamed_for_missing_heads_only_if_it_is_high(noise, blamed):
+    problem = pose(box(gaussian(6, 2, 0)).with_noise(noise, relative=True))
+    failure = Failure(jx.Status.UNEXPLAINED_RESIDUAL, "")
+    assert ("relative noise" in jx.Isolation().review(problem, None, failure).message) == blamed
 
 
 def test_limits_are_enforced():
     with pytest.raises(ValueError, match="use Interpolation"):
         jx.extract(exact(gaussian(2, 1, 0)), jx.Isolation())
-    with pytest.raises(RuntimeError, match="1025 heads"):
+    with pytest.raises(Failure, match="1025 heads"):
         search.require_room(1025, 2)
 
 

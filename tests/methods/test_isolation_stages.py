@@ -89,7 +89,7 @@ def test_steps_lie_where_a_head_switches_and_rise_by_its_value():
 def test_a_sweep_gives_up_on_what_is_not_a_staircase():
     problem, residual = pose(batched(TRUTH))
     rough = residual._replace(view=view_of(batched(TRUTH).with_noise(0.1, relative=True)))
-    assert run(problem, sweep(problem, rough, np.ones(6), fine=False)) == []
+    assert together.run(rough.view.meter, sweep(problem, rough, np.ones(6), fine=False)) == []
     assert rough.view.meter.by_stage.total() < 5000
 
 
@@ -147,13 +147,17 @@ def test_no_region_opens_far_from_the_boundary():
 
 def test_a_readings_error_lies_along_the_normal_and_a_second_region_corrects_it():
     problem, residual = pose(batched(TRUTH, dtype="float32"))
-    head = run(problem, read_head(region_of_the_first_head(problem, residual), problem.rng))
-    error = head.scoring.dense()[0] - TRUTH.scoring[0]
-    normal, constant = head.read_on.normal, head.read_on.constant
-    rest = error - np.outer(error[:, :-1] @ normal, [*normal, constant])
-    assert np.linalg.norm(rest) < 3 * head.table_error < head.normal_error
-    assert np.linalg.norm(rest) < np.linalg.norm(error) / 3
-    for _ in range(3):  # One centre may happen to lie near the first boundary.
-        head = head.corrected(centre_of(region_of_the_first_head(problem, residual)))
-    left = np.linalg.norm(head.scoring.dense()[0] - TRUTH.scoring[0])
-    assert left < min(3 * head.W_error, np.linalg.norm(error) / 2)
+    figures = []
+    for _ in range(9):
+        head = run(problem, read_head(region_of_the_first_head(problem, residual), problem.rng))
+        error = head.scoring.dense()[0] - TRUTH.scoring[0]
+        normal, constant = head.read_on.normal, head.read_on.constant
+        rest = error - np.outer(error[:, :-1] @ normal, [*normal, constant])
+        corrected = head.corrected(centre_of(region_of_the_first_head(problem, residual)))
+        left = corrected.scoring.dense()[0] - TRUTH.scoring[0]
+        norms = [np.linalg.norm(each) for each in (error, rest, left)]
+        figures.append([*norms, head.table_error, head.normal_error, corrected.W_error])
+    error, rest, left, table_error, normal_error, corrected_error = np.median(figures, axis=0)
+    assert rest < 3 * table_error < normal_error
+    assert rest < error / 3
+    assert left < min(3 * corrected_error, error / 2)

@@ -20,6 +20,7 @@ from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import matmul, to_exact, to_float
 
 _ORDINARY_LOSS = 3  # Digits a head that scores within ±3 may cost. The samples' rounding is more.
+_CONVERGED = 0.6  # After a Newton step in this share of the bits, the next would be beyond them.
 
 
 def solve(
@@ -78,11 +79,7 @@ def _prony(moments: np.ndarray) -> Decoded:
     heads = len(moments) // 2
     hankel = moments[np.add.outer(np.arange(heads), np.arange(heads))]
     Q = np.append(1, arithmetic.solve(hankel, -moments[heads:])[::-1])
-    # Rounding to float64 can turn two close roots into a complex pair. Part those on the real line.
-    starts = np.roots(np.nan_to_num(to_float(Q)))
-    starts = to_exact(starts.real + starts.imag).tolist()
-    bits = mpmath.mp.prec  # Close roots gain one bit a step, and need twice the bits to settle.
-    roots = np.array(mpmath.polyroots(Q.tolist(), bits, False, extraprec=bits, roots_init=starts))
+    roots = _real_roots(Q)
     if roots.max() >= 0:
         raise np.linalg.LinAlgError("a pole is off the negative real line")
     numerator = [mpmath.fdot(Q[k::-1], moments) for k in range(heads)]
@@ -91,3 +88,23 @@ def _prony(moments: np.ndarray) -> Decoded:
     distances = np.arange(1, 2 * heads + 1) - roots[:, None]
     values = gamma * distances.prod(axis=1) / (roots * math.factorial(2 * heads - 1))
     return Decoded(arithmetic.each(mpmath.log, -roots), values)
+
+
+def _real_roots(polynomial: np.ndarray) -> np.ndarray:
+    """Refines float64 roots by Newton's method, or by mpmath's slower one if they are too rough."""
+    # Rounding can turn two close roots into a complex pair. Part those along the real line.
+    rough = np.roots(np.nan_to_num(to_float(polynomial)))
+    roots = starts = to_exact(rough.real + rough.imag)
+    bits = mpmath.mp.prec
+    small = mpmath.ldexp(1, -int(_CONVERGED * bits))
+    slope = np.polyder(polynomial)
+    for _ in range(bits.bit_length()):  # The digits double at each step.
+        powers = np.vander(roots, len(polynomial))
+        steps = matmul(powers, polynomial) / matmul(powers[:, 1:], slope)
+        roots = roots - steps
+        # Two starts that found the same root would spoil the sum.
+        if max(abs(steps / roots).max(), abs(roots.sum() / polynomial[1] + 1)) < small:
+            return roots
+    # Close roots gain only one bit a step, and need twice the bits to settle.
+    options = {"maxsteps": bits, "extraprec": bits, "cleanup": False, "roots_init": starts.tolist()}
+    return np.array(mpmath.polyroots(polynomial.tolist(), **options))

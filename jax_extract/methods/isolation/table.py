@@ -29,11 +29,10 @@ _ENTRIES_AT_ONCE = 2**18  # Of a table, which bounds the memory that their indic
 
 def centre_of(region: Region) -> Centre:
     """Returns what a region has measured already. b(q₀) came from scores with twice the noise."""
-    b_error = 2 * region.noise / min(region.u.size, BILINEAR_RMS / norm(region.u.gradient))
-    _, rise, error = region.values
-    return Centre(
-        region.q.centre, region.sign * region.u.gradient, b_error, region.sign * rise, error
-    )
+    b = region.sign * region.u.gradient
+    b_error = 2 * region.noise * max(1 / region.u.size, norm(b) / BILINEAR_RMS)
+    v = region.sign * region.values.rise
+    return Centre(region.q.centre, b, b_error, v, region.values.error)
 
 
 def errors_of(region: Region, noise: float, rank: int) -> tuple[float, float]:
