@@ -120,7 +120,7 @@ class Search:
         """Whether correcting these heads would not spare a polish, or would cost more than one."""
         for h, head in enumerate(self.heads):
             # A real centre lies nearer than the best distance, and leaves √2 times as much.
-            left = 2**0.5 * head.estimate(True).error if h in rough else head.estimate().error
+            left = head.estimate(corrected=h in rough).error * (2**0.5 if h in rough else 1)
             if left * SAFETY > self.problem.aim:
                 return True
         # A polish also takes seconds to compile, which is worth as many queries again.
@@ -178,7 +178,8 @@ class Search:
         problem = self.problem
         known = self._usable_boundaries(z)
         found: list[Boundary] = []
-        unmeasured, gap = 0, self.gap
+        unmeasured = 0
+        gap = self.gap
         if sweep or len(known) < len(self.heads):
             residual = Residual(problem.view.during("finding heads"), self.linear.model)
             # Steps that gave no head in two rounds may be hiding a close neighbour.
