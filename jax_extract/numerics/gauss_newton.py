@@ -7,6 +7,9 @@ conjugate gradients, which need only products with J. All derivatives come from 
 An `Objective` holds the data and says what the residuals are, and `solve` minimises it. The loop
 runs on the host, and the data stay on the device. Each class and shape of objective is compiled
 once, so pad data whose size varies with samples of zero weight.
+
+An objective must not hold two batched factorisations that could run side by side. On a CPU each
+waits for the threads of the other, for ever. Use `jax.lax.map` over the batch there.
 """
 
 import dataclasses
@@ -23,6 +26,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jax_extract.numerics import devices
+from jax_extract.numerics.arithmetic import to_float
 from jax_extract.numerics.significance import TINY
 
 Point: TypeAlias = Any  # The unknowns: a float64 array, or a pytree of them.
@@ -30,6 +34,8 @@ LinearMap: TypeAlias = Callable[[Any], Any]
 
 MOST_DENSE = 3000  # At two samples for each unknown, the Jacobian then takes 150 MB.
 
+_in_float64 = devices.Settings().applied()  # As a decorator, it is entered anew at each call.
+_POSITIVE = lx.positive_semidefinite_tag
 _EPSILON = float(np.finfo(np.float64).eps)
 _DAMPING_RATIO = 8.0  # Damping spans some twenty decades, so it must move fast.
 _DAMPING_JUMP = 2e-3  # Times its root: a failed step needs real damping at once.
@@ -107,7 +113,7 @@ class Objective(eqx.Module):
         """
         return None
 
-    def step_penalty(self) -> Point:
+    def step_penalty(self) -> Array | float:
         """Returns p, such that a move δ is charged Σ p·δ² times the present cost.
 
         This is a prior on the step, which fades as the fit improves. It is a number, or a flat
@@ -134,8 +140,8 @@ class Objective(eqx.Module):
         flat, unflatten = ravel_pytree(at.point)
         forward = self.linearised(at, "float64")
         project = self.projection(at, "float64")
-        column = lambda move: project(forward(unflatten(move))).ravel()  # noqa: E731
-        return jax.vmap(column, out_axes=1)(jnp.eye(len(flat)))
+        columns = jax.vmap(lambda move: project(forward(unflatten(move))))(jnp.eye(len(flat)))
+        return columns.reshape(len(flat), -1).T
 
 
 class SampleWise(Objective):
@@ -155,14 +161,12 @@ class SampleWise(Objective):
     def residuals(self, point: Point) -> Array:
         return jax.vmap(self.residual, (None, 0))(point, self.samples)
 
-    def step_penalty(self) -> Point:
+    def step_penalty(self) -> Array | float:
         return 0.0 if self.penalty is None else self.penalty
 
     def jacobian(self, at: Evaluation) -> Float[Array, "residuals unknowns"]:
-        def row(sample: Any) -> Array:
-            return ravel_pytree(jax.grad(self.residual)(at.point, sample))[0]
-
-        return jax.vmap(row)(self.samples)
+        gradient = jax.grad(self.residual)
+        return jax.vmap(lambda sample: ravel_pytree(gradient(at.point, sample))[0])(self.samples)
 
 
 class Separable(Objective):
@@ -199,32 +203,6 @@ class Separable(Objective):
         return lambda residuals: residuals - basis @ (residuals.T @ basis).T
 
 
-def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
-    """Minimises an objective from a start, and returns the best point found, in NumPy arrays."""
-    with devices.full_precision():
-        objective = jax.device_put(objective)
-        best = _evaluate(objective, start, options.batched)
-        least_damping = _EPSILON * _unknowns(start, options)  # Less would not factorise.
-        damping = np.full(best.cost.shape, max(options.damping, least_damping))
-        active = np.ones(best.cost.shape, dtype=bool)
-        for _ in range(options.steps):
-            step = _step(objective, best, best.residuals, damping, options)
-            trial = _evaluate(objective, step.point, options.batched)
-            cost = np.asarray(best.cost)
-            gain = cost - np.asarray(trial.cost)
-            better = active & (gain > 0)
-            best = _where(better, trial, best)
-
-            lowered = np.maximum(damping / _DAMPING_RATIO, least_damping)
-            raised = np.maximum(damping * _DAMPING_RATIO, _DAMPING_JUMP * np.sqrt(damping))
-            damping = np.where(better, lowered, np.maximum(raised, options.retry_damping))
-            settled = (-options.least_loss * cost <= gain) & (gain <= options.least_gain * cost)
-            active &= ~(settled | np.asarray(step.is_rounding) | (damping > _HOPELESS_DAMPING))
-            if not active.any():
-                break
-        return jax.device_get(best._replace(features=None, inverse_root=None))
-
-
 class Response(NamedTuple):
     """How a solution and its linear part move, and whether conjugate gradients found that."""
 
@@ -233,80 +211,102 @@ class Response(NamedTuple):
     converged: Any
 
 
+class Solution(NamedTuple):
+    """Each problem's point, its standard errors, and its RMS residual, which scales those."""
+
+    points: Point
+    deviations: Point
+    misfits: Float[np.ndarray, "*problems"]
+
+
+@_in_float64
+def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
+    """Minimises an objective from a start, and returns the best point found, in NumPy arrays."""
+    objective = jax.device_put(objective)
+    best = _run(_evaluate, options, objective, start)
+    least_damping = _EPSILON * _unknowns(start, options)  # Less would not factorise.
+    damping = np.full(best.cost.shape, max(options.damping, least_damping))
+    active = np.ones(best.cost.shape, dtype=bool)
+    for _ in range(options.steps):
+        step = _step(objective, best, best.residuals, damping, options)
+        trial = _run(_evaluate, options, objective, step.point)
+        cost = np.asarray(best.cost)
+        gain = cost - np.asarray(trial.cost)
+        better = active & (gain > 0)
+        best = _where(better, trial, best)
+
+        lowered = np.maximum(damping / _DAMPING_RATIO, least_damping)
+        raised = np.maximum(damping * _DAMPING_RATIO, _DAMPING_JUMP * np.sqrt(damping))
+        damping = np.where(better, lowered, np.maximum(raised, options.retry_damping))
+        settled = (-options.least_loss * cost <= gain) & (gain <= options.least_gain * cost)
+        active &= ~(settled | np.asarray(step.is_rounding) | (damping > _HOPELESS_DAMPING))
+        if not active.any():
+            break
+    return jax.device_get(best._replace(features=None, inverse_root=None))
+
+
+@_in_float64
 def response(objective: Objective, point: Point, noise: np.ndarray, options: Options) -> Response:
     """Returns how the solution moves if its targets change by `noise`, shaped like the residuals.
 
     With a draw of the real noise, this is a draw of the solution's error.
     """
-    with devices.full_precision():
-        objective = jax.device_put(objective)
-        at = _evaluate(objective, point, options.batched)
-        damping = np.full(at.cost.shape, _EPSILON * _unknowns(point, options))
-        unpenalised = at._replace(cost=np.zeros(at.cost.shape))
-        return jax.device_get(_step(objective, unpenalised, noise, damping, options).response)
+    return jax.device_get(_undamped_step(objective, point, noise, options).response)
 
 
+@_in_float64
 def standard_errors(objective: Objective, solution: Evaluation, options: Options) -> Point:
     """Returns each unknown's standard error for noise of 1, or ∞ if the data do not fix it.
 
     Those of a large problem come from random draws, so only their mean over many unknowns counts.
     """
     if _unknowns(solution.point, options) <= options.most_dense:
-        with devices.full_precision():
-            at = _evaluate(objective, solution.point, options.batched)
-            normal = _step(objective, at, at.residuals, np.ones(at.cost.shape), options).normal
-            return jax.device_get(_dense_errors(normal, at.point, options.batched))
+        normal = _undamped_step(objective, solution.point, solution.residuals, options).normal
+        return jax.device_get(_run(_dense_errors, options, normal, solution.point))
     noises = np.random.default_rng(0).standard_normal((_ERROR_DRAWS, *solution.residuals.shape))
     draws = [response(objective, solution.point, noise, options) for noise in noises]
-    errors = jax.tree.map(
-        lambda *moves: np.sqrt(np.mean(np.square(moves), axis=0)), *(draw.point for draw in draws)
-    )
+    moves, _, converged = jax.tree.map(lambda *each: np.stack(each), *draws)
     # Iterations that stopped short have missed the loosest directions, so nothing is known.
-    unknown = jax.tree.map(lambda leaf: np.full_like(leaf, np.inf), errors)
-    return _where(np.all([draw.converged for draw in draws], axis=0), errors, unknown)
+    floor = np.where(converged.all(axis=0), 0, np.inf)
+    return jax.tree.map(lambda move: (np.sqrt(np.mean(move**2, axis=0)).T + floor).T, moves)
 
 
-class Solution(NamedTuple):
-    """Each problem's point, its standard errors, and its RMS residual, which scales those."""
-
-    points: Float[np.ndarray, "problems unknowns"]
-    deviations: Float[np.ndarray, "problems unknowns"]
-    misfits: Float[np.ndarray, " problems"]
-
-
+@_in_float64
 def minimise(
-    residual: Callable[[Array, Any], Array],
-    starts: Float[np.ndarray, "problems unknowns"],
+    residual: Callable[[Point, Any], Array],
+    starts: Point,
     samples: Any,
     *,
     penalty: Float[np.ndarray, "problems unknowns"] | None = None,
+    batched: bool = True,
     **settings: Any,
 ) -> Solution:
-    """Solves a batch of `SampleWise` problems, and measures their noise and errors.
+    """Solves `SampleWise` problems, and measures their noise and their standard errors.
 
     Args:
         residual: A function of one point and one sample. Pass the same function each time.
-        starts: Each problem's first point.
+        starts: Each problem's first point: an array [problems, unknowns], or a pytree of arrays.
         samples: A pytree of arrays [problems, samples, ...].
         penalty: See `Objective.step_penalty`.
-        settings: The fields of `Options`.
+        batched: If false, there is one problem, and nothing has an axis of problems.
+        settings: The other fields of `Options`.
     """
-    options = Options(batched=True, **settings)
-    with devices.full_precision():
-        objective = jax.device_put(SampleWise(residual, samples, penalty))
-    found = solve(objective, np.asarray(starts, dtype=float), options)
-    freedom = max(found.residuals.shape[1] - starts.shape[1], 1)
-    misfits = np.nan_to_num(np.sqrt(found.cost / freedom), nan=np.inf, posinf=np.inf)
+    options = Options(batched=batched, **settings)
+    objective = jax.device_put(SampleWise(residual, samples, penalty))
+    found = solve(objective, jax.tree.map(to_float, starts), options)
+    freedom = max(found.residuals.shape[-1] - _unknowns(found.point, options), 1)
+    misfits = np.sqrt(found.cost / freedom)
     errors = standard_errors(objective, found, options)
-    deviations = np.where(np.isfinite(errors), errors, np.nan) * misfits[:, None]
-    return Solution(found.point, np.nan_to_num(deviations, nan=np.inf, posinf=np.inf), misfits)
+    with np.errstate(invalid="ignore"):  # An infinite error stays so, even with no misfit.
+        deviations = jax.tree.map(lambda error: (error.T * misfits).T, errors)
+    unknown_if_nan = functools.partial(np.nan_to_num, nan=np.inf, posinf=np.inf)
+    return Solution(found.point, *jax.tree.map(unknown_if_nan, (deviations, misfits)))
 
 
-def inverse_root(gram: Float[Array, "*batch n n"], null: float = _NULL) -> Array:
+def inverse_root(gram: Float[Array, "n n"], null: float = _NULL) -> Float[Array, "n n"]:
     """Returns G^(−1/2), and zero along eigenvalues that are under `null` times the largest."""
     values, vectors = jnp.linalg.eigh(gram, symmetrize_input=False)
-    kept = values > null * values[..., -1:] + TINY
-    roots = jnp.where(kept, jax.lax.rsqrt(values), 0)
+    roots = jnp.where(values > null * values[..., -1:] + TINY, jax.lax.rsqrt(values), 0)
     return (vectors * roots[..., None, :]) @ vectors.mT
 
 
@@ -322,41 +322,54 @@ def _step(
 ) -> _Step:
     """Returns the damped step that would cancel the residuals `right`."""
     if _unknowns(at.point, options) <= options.most_dense:
-        return _dense_step(objective, at, right, damping, options.batched)
+        return _run(_dense_step, options, objective, at, right, damping)
     # The limits are arrays, so that a change in them compiles nothing.
     limits = [np.full(damping.shape, x) for x in (options.cg_tolerance, options.cg_iterations)]
-    step = _CG_STEPS[options.cg_dtype]
-    return step(objective, at, right, damping, limits, options.batched)
+    return _run(_cg_step, options, objective, at, right, damping, limits, dtype=options.cg_dtype)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles a function of one problem. It gains a last argument: whether there is a batch."""
-    alone = jax.jit(function)
-    batch = jax.jit(jax.vmap(function))
-    return lambda *arguments: (batch if arguments[-1] else alone)(*arguments[:-1])
+def _undamped_step(objective: Objective, point: Point, right: Any, options: Options) -> _Step:
+    objective = jax.device_put(objective)
+    at = _run(_evaluate, options, objective, point)
+    no_cost = np.zeros(at.cost.shape)  # This turns off any penalty.
+    least_damping = np.full(at.cost.shape, _EPSILON * _unknowns(point, options))
+    return _step(objective, at._replace(cost=no_cost), right, least_damping, options)
 
 
-@_compiled
+def _run(function: Callable[..., Any], options: Options, *arrays: Any, **static: Any) -> Any:
+    """Runs a function of one problem, compiled, and over the batch if there is one."""
+    return _compiled(function, options.batched, **static)(*arrays)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], batched: bool, **static: Any) -> Any:
+    function = functools.partial(function, **static)
+    return jax.jit(jax.vmap(function) if batched else function)
+
+
 def _evaluate(objective: Objective, point: Point) -> Evaluation:
     return objective.evaluate(point)
 
 
-@_compiled
 def _dense_step(objective: Objective, at: Evaluation, right: Array, damping: Array) -> _Step:
     """By Cholesky, with geodesic acceleration: the step bends to follow a narrow valley."""
     point, unflatten = ravel_pytree(at.point)
     jacobian = objective.jacobian(at)
     normal = jacobian.T @ jacobian
-    penalties = jnp.broadcast_to(at.cost * objective.step_penalty(), point.shape)
-    solved, scales = _cholesky(normal + jnp.diag(penalties), damping)
-    move = solved(right.ravel() @ jacobian)
+    penalties = at.cost * objective.step_penalty() * jnp.eye(len(point))
+    factorisation, scales = _cholesky(normal + penalties, damping)
 
+    def explaining(residuals: Array) -> Array:
+        gradient = residuals.ravel() @ jacobian
+        return lx.Cholesky().compute(factorisation, gradient / scales, {})[0] / scales
+
+    move = explaining(right)
     ahead = objective.evaluate(unflatten(point - _LOOK_AHEAD * move)).residuals
     curvature = (ahead - at.residuals).ravel() + _LOOK_AHEAD * (jacobian @ move)
-    bend = solved(curvature @ jacobian) / _LOOK_AHEAD**2
+    bend = explaining(curvature) / _LOOK_AHEAD**2
     trusted = jnp.linalg.norm(bend * scales) < _MOST_BEND * jnp.linalg.norm(move * scales)
     end = point - move - jnp.where(trusted, bend, 0)
-    found = _response(objective, at, right, unflatten(move), True, "float64")
+    found = Response(unflatten(move), _linear_move(objective, at, right, unflatten(move)), True)
     return _Step(unflatten(end), _is_rounding(move, point, scales), found, normal)
 
 
@@ -367,6 +380,7 @@ def _cg_step(
     point, unflatten = ravel_pytree(at.point)
     forward = objective.linearised(at, dtype)
     project = objective.projection(at, dtype)
+    preconditioner = objective.preconditioner(at)
 
     def product(move: Array) -> Array:
         return forward(_cast(unflatten(move), dtype))
@@ -374,21 +388,20 @@ def _cg_step(
     def gradient(residuals: Array) -> Array:
         return jax.linear_transpose(product, point)(project(residuals.astype(dtype)))[0]
 
-    preconditioner = objective.preconditioner(at)
     scales = 1.0 if preconditioner else _column_norms(gradient, right.shape)
 
     def to_move(z: Array) -> Array:
         return ravel_pytree(preconditioner(unflatten(z)))[0] if preconditioner else z / scales
 
-    from_move = jax.linear_transpose(to_move, point)
+    to_z = jax.linear_transpose(to_move, point)
 
     def normal(z: Array) -> Array:
         move = to_move(z)
         penalty = at.cost * objective.step_penalty() * move
-        return _CG_GAIN * (from_move(gradient(product(move)) + penalty)[0] + damping * z)
+        return _CG_GAIN * (to_z(gradient(product(move)) + penalty)[0] + damping * z)
 
-    size = jnp.abs(right).max() + TINY  # Keeps the products within the range of float32.
-    (pull,) = from_move(gradient(right / size))
+    size = jnp.abs(right).max() + TINY  # This keeps the products within the range of float32.
+    (pull,) = to_z(gradient(right / size))
     length = jnp.linalg.norm(pull) + TINY
     tolerance, iterations = limits
     solver = lx.CG(0, tolerance, jnp.linalg.norm, stabilise_every=None, max_steps=iterations)
@@ -396,33 +409,26 @@ def _cg_step(
     z, result, _ = solver.compute(solver.init(operator, {}), pull / length, {})
     move = to_move(z) * (_CG_GAIN * length * size)
     converged = (result == lx.RESULTS.successful) & jnp.isfinite(move).all()
-    found = _response(objective, at, right, unflatten(move), converged, dtype)
+    linear = _linear_move(objective, at, right, unflatten(move), dtype)
+    found = Response(unflatten(move), linear, converged)
     return _Step(unflatten(point - move), _is_rounding(move, point, scales), found)
 
 
-_POSITIVE = lx.positive_semidefinite_tag
-_CG_STEPS = {
-    dtype: _compiled(functools.partial(_cg_step, dtype=dtype)) for dtype in ("float32", "float64")
-}
-
-
-@_compiled
 def _dense_errors(normal: Array, point: Point) -> Point:
     def errors(damping: Array) -> Array:
-        solved, _ = _cholesky(normal, damping)
-        return jnp.sqrt(jnp.diag(jax.vmap(solved)(jnp.eye(len(normal)))))
+        (factor, _), scales = _cholesky(normal, damping)
+        inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(normal)))
+        return jnp.linalg.norm(inverse, axis=1) / scales
 
     least, damped = jax.lax.map(errors, _EPSILON * len(normal) * jnp.array([1, _ERROR_DAMPING]))
     return ravel_pytree(point)[1](jnp.where(least < 2 * damped, least, jnp.inf))
 
 
-def _cholesky(normal: Array, damping: Array) -> tuple[LinearMap, Array]:
-    """Returns a solver of the damped normal equations, and the roots of their diagonal."""
+def _cholesky(normal: Array, damping: Array) -> tuple[Any, Array]:
+    """Factorises JᵀJ, scaled to a unit diagonal and damped. Also returns the scales."""
     scales = jnp.sqrt(jnp.diag(normal)) + _LEAST_SCALE
     matrix = normal / jnp.outer(scales, scales) + damping * jnp.eye(len(normal))
-    solver = lx.Cholesky()
-    factor = solver.init(lx.MatrixLinearOperator(matrix, _POSITIVE), {})
-    return lambda right: solver.compute(factor, right / scales, {})[0] / scales, scales
+    return lx.Cholesky().init(lx.MatrixLinearOperator(matrix, _POSITIVE), {}), scales
 
 
 def _column_norms(gradient: LinearMap, shape: tuple[int, ...]) -> Array:
@@ -431,14 +437,14 @@ def _column_norms(gradient: LinearMap, shape: tuple[int, ...]) -> Array:
     return jnp.sqrt(jnp.mean(jax.lax.map(gradient, noises) ** 2, axis=0)) + _LEAST_SCALE
 
 
-def _response(
-    objective: Objective, at: Evaluation, right: Array, move: Point, converged: Any, dtype: str
-) -> Response:
-    """Returns the move, with the change of the linear part that explains the rest of `right`."""
+def _linear_move(
+    objective: Objective, at: Evaluation, right: Array, move: Point, dtype: str = "float64"
+) -> Array | None:
+    """Returns the change in any linear part that explains what a move leaves of `right`."""
     if at.linear is None:
-        return Response(move, None, converged)
+        return None
     left = right - objective.linearised(at, dtype)(_cast(move, dtype))
-    return Response(move, _regressed(left, at.features, at.inverse_root), converged)
+    return _regressed(left, at.features, at.inverse_root)
 
 
 def _regressed(targets: Array, features: Array, root: Array) -> Array:
@@ -462,4 +468,5 @@ def _where(chosen: np.ndarray, new: Any, old: Any) -> Any:
     """Returns the pytree `new` for the chosen problems, and `old` for the others."""
     if chosen.all() or not chosen.any():
         return new if chosen.all() else old
-    return jax.tree.map(lambda a, b: np.where(chosen, np.asarray(a).T, np.asarray(b).T).T, new, old)
+    new, old = jax.device_get((new, old))
+    return jax.tree.map(lambda a, b: np.where(chosen, a.T, b.T).T, new, old)

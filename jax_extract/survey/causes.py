@@ -1,4 +1,8 @@
-"""The true cause of a failure, in words. Owners judge their defences by it."""
+"""The true cause of a failure, in words. Owners judge their defences by it.
+
+Some causes show in the survey, and stop a run at once. Others are sought only after a failure,
+with a few more queries.
+"""
 
 import contextlib
 import math
@@ -12,65 +16,58 @@ from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 from jax_extract.survey.cap import find_bend
 from jax_extract.survey.identities import Traits, find_window
+from jax_extract.survey.noise import WIDE_MARGIN
 from jax_extract.survey.survey import Survey
 
-_UNRELATED = 0.3
-"""Repeats that differ by this share of the answers' spread have next to nothing in common."""
-
-BEYOND_ROUNDING = 1e-5
-"""A share of the spread. An accelerator may round float32 differently at each call, by less."""
-
+BEYOND_ROUNDING = 1e-5  # Of the spread. A GPU may round float32 differently at each call, by less.
+_UNRELATED = 0.3  # Repeats that differ by this share of the spread have next to nothing in common.
+_ERRATIC = 1 / WIDE_MARGIN  # Of the spread. A smaller scatter is noise, whatever its cause.
 _FLOAT32 = 2.0**-24  # Its unit roundoff.
 
+# The endings that could have several causes.
 _VAGUE = (Status.NOT_ATTENTION, Status.INSUFFICIENT_PRECISION, Status.UNEXPLAINED_RESIDUAL)
 
-
-READERS = (
+_READERS = (
     "Unmixing reads that from all of the layer's outputs, and IsolationByValue from one number, in "
     "float32 or better."
 )
-
-_IN_FLOAT32 = (
-    "The black box takes float64, but its answers are as rough as float32's. Some part of it may "
-    "compute in that, as Llama's norm does in `transformers`."
-)
-
 _AVERAGING = (
     "Averaging more answers can get past that: give a large max_queries, or raise the tolerance."
 )
 
 
-class NotOneLayer(Failure):
+class _NotAttention(Failure):
+    """The black box is outside the model."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.NOT_ATTENTION, message)
+
+
+class NotOneLayer(_NotAttention):
     """The black box computes more than one attention layer does, and may be a whole model."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(Status.NOT_ATTENTION, message)
 
-
-class Ordered(Failure):
+class Ordered(_NotAttention):
     """A method that reads no positions has found some."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(Status.NOT_ATTENTION, message)
 
 
 def require_attention(measured: Survey, traits: Traits, rng: np.random.Generator) -> None:
-    """Stop, and say why, if the black box is plainly not a bare attention layer."""
+    """Raises a `Failure` that says why, if the black box is plainly not a bare attention layer."""
     if traits.averages and traits.norm:
-        raise _outside(
+        raise _NotAttention(
             f"The black box is normalised: as behind {NORM_NAMES[traits.norm]}, the size of a "
-            f"token does not reach it. {READERS} Or query the attention sub-layer alone."
+            f"token does not reach it. {_READERS} Or query the attention sub-layer alone."
         )
     require_softmax(traits, behind_norm=False)
     if traits.ordered:
-        raise _window(measured, 3, rng) or _outside(
+        raise _window(measured, 3, rng) or _NotAttention(
             "The black box is position-dependent: swapping two earlier tokens changes its answer, "
-            f"as with rotary positions or a relative bias. {READERS}"
+            f"as with rotary positions or a relative bias. {_READERS}"
         )
 
 
 def require_softmax(traits: Traits, behind_norm: bool) -> None:
-    """Stop unless answers are averages of something linear in the tokens, or in their norm's."""
+    """Raises unless answers are averages of something linear in the tokens, or in their norm's."""
     if not traits.averages:
         raise NotOneLayer(
             "Repeating a token changes the answer, so the black box is not just a softmax average. "
@@ -91,7 +88,7 @@ def require_softmax(traits: Traits, behind_norm: bool) -> None:
 
 
 def require_signal(measured: Survey, tolerance: float, averaging: float) -> None:
-    """Stop if the answers are too noisy for any model to pass the final check."""
+    """Raises if the answers are too noisy for any model to pass the check."""
     if measured.relative_noise > averaging * tolerance:
         raise Failure(
             Status.INSUFFICIENT_PRECISION,
@@ -101,24 +98,28 @@ def require_signal(measured: Survey, tolerance: float, averaging: float) -> None
 
 
 def more_precision(measured: Survey) -> str:
-    """Advice for answers that are too rough."""
+    """Returns advice for answers that are too rough."""
     if hides_float32(measured):
-        return f"{_IN_FLOAT32} Run that part in float64, or raise the tolerance."
+        return (
+            "The black box takes float64, but its answers are as rough as float32's. Some part of "
+            "it may compute in that, as Llama's norm does in `transformers`. Run that part in "
+            "float64, or raise the tolerance."
+        )
     return "Run the black box in higher precision, or raise the tolerance."
 
 
 def hides_float32(measured: Survey) -> bool:
-    """Whether a black box that takes float64 has about the rounding of float32."""
+    """Returns whether a black box that takes float64 has about the rounding of float32."""
     view = measured.view
     # A magnified view's answers are small parts of a stream that is as large as its tokens.
     size = view.lens.size if isinstance(view, Magnified) else rms(measured.answers)
-    alike = _FLOAT32 / NOISE_BOUND**2 < measured.noise / (size or 1) < _FLOAT32 * NOISE_BOUND**2
+    alike = _FLOAT32 / WIDE_MARGIN < measured.noise / (size or 1) < _FLOAT32 * WIDE_MARGIN
     return bool(view.box.dtype == "float64" and alike and not measured.rounded)
 
 
 def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Generator) -> Failure:
-    """The failure for a black box that is attention at one length, and not at a greater."""
-    return _window(measured, fails, rng) or _outside(
+    """Returns the failure of a black box that is attention at one length, and not at a greater."""
+    return _window(measured, fails, rng) or _NotAttention(
         f"The black box matches attention on up to {holds} tokens, and not on {fails}. It treats "
         "long sequences differently, as top-k, sparse or chunked attention does, or padding to a "
         f"bucket. Give the Oracle max_length={holds} to recover it for sequences of up to that "
@@ -126,9 +127,21 @@ def length_effect(measured: Survey, holds: int, fails: int, rng: np.random.Gener
     )
 
 
+def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure:
+    """Returns what lies behind a failure that could have several causes, or else the failure."""
+    found = None
+    with contextlib.suppress(Failure):  # With no budget left, the first account stands.
+        if failure.status in _VAGUE:
+            found = _unsteadiness(measured, failure, rng)
+        if failure.status in _VAGUE and failure.status is not Status.NOT_ATTENTION:
+            found = found or _coarseness(measured, failure, rng) or _two_tokens_only(measured)
+    return found or failure
+
+
 def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure | None:
     # Behind a norm no token is large enough to tell a window from top-k.
-    if measured.norm or (window := find_window(measured, length, rng)) is None:
+    window = None if measured.norm else find_window(measured, length, rng)
+    if window is None:
         return None
     return Ordered(
         f"The black box attends only to its last {window} tokens: it has a sliding window. Give "
@@ -136,58 +149,46 @@ def _window(measured: Survey, length: int, rng: np.random.Generator) -> Failure 
     )
 
 
-def true_cause(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure:
-    """Look for what lies behind a failure that could have several causes."""
-    if failure.status in _VAGUE:
-        with contextlib.suppress(Failure):  # With no budget left, the first account stands.
-            found = _unsteadiness(measured, failure, rng) or _coarseness(measured, failure, rng)
-            return found or _two_tokens_only(measured, failure) or failure
-    return failure
-
-
 def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
-    """Ask the survey's sample again: twice as it was, and once in other company."""
-    view, X, spread = measured.view, measured.sample, measured.spread or measured.noise
-    again, third = view.ask(X), view.ask(X)
-    kept = len(X) // 2
-    mixed = view.ask(np.concatenate([view.domain.draw(rng, measured.scale, kept, 3), X[:kept]]))
-    scatter, drift, company = (
-        rms(a - b) / 2**0.5
-        for a, b in ((again, third), (again, measured.answers), (third[:kept], mixed[kept:]))
-    )
+    """Asks the survey's sample again: twice as it was, and once in a batch with other sequences."""
+    view = measured.view
+    spread = measured.spread or measured.noise
+    half = len(measured.sample) // 2
+    second = view.ask(measured.sample)
+    third = view.ask(measured.sample)
+    others = view.domain.draw(rng, measured.scale, half, 3)
+    among_others = view.ask(np.concatenate([others, measured.sample[:half]]))[half:]
+    scatter = rms(second - third) / 2**0.5
+    drift = rms(second - measured.answers) / 2**0.5
+    mixing = rms(third[:half] - among_others) / 2**0.5
     # Each call of a drifting black box moves on a little, and the whole run moved it far.
     if drift > Z_USUAL * max(scatter, measured.noise):
-        return _outside(
+        return _NotAttention(
             f"The black box drifts: the same query is now answered differently, by "
             f"{float(drift / spread):.0e} of the answers' spread. Freeze its weights and its state."
         )
     # Another batch may be rounded differently, so it takes more than the noise to show mixing.
-    if company > NOISE_BOUND * scatter and company > min(
-        NOISE_BOUND * measured.noise, spread / NOISE_BOUND
-    ):
-        return _outside(
+    if mixing > max(NOISE_BOUND * scatter, min(NOISE_BOUND * measured.noise, spread / NOISE_BOUND)):
+        return _NotAttention(
             "An answer depends on the rest of its batch. The function must take [batch, length, "
             "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
         )
-    unmeasured = scatter > Z_USUAL * measured.noise
-    material = scatter > BEYOND_ROUNDING * spread and failure.status is not Status.NOT_ATTENTION
-    if not (unmeasured or material):
+    share = float(scatter / spread)
+    matters = share > BEYOND_ROUNDING and failure.status is not Status.NOT_ATTENTION
+    if not (matters or scatter > Z_USUAL * measured.noise):
         return None
     # Dropout spares some answers entirely, which added noise never does.
-    erratic = scatter > _UNRELATED * spread or (again == third).all(axis=1).any()
+    erratic = share > (_ERRATIC if (second == third).all(axis=1).any() else _UNRELATED)
     return Failure(
-        Status.NOT_ATTENTION
-        if erratic and scatter > spread / NOISE_BOUND**2
-        else Status.INSUFFICIENT_PRECISION,
-        f"The black box is random: the same query gets different answers, by "
-        f"{float(scatter / spread):.0e} of their spread, as with dropout, sampling or added noise. "
-        f"{_AVERAGING if scatter < _UNRELATED * spread else 'Turn those off to recover it.'}",
+        Status.NOT_ATTENTION if erratic else Status.INSUFFICIENT_PRECISION,
+        f"The black box is random: the same query gets different answers, by {share:.0e} of their "
+        "spread, as with dropout, sampling or added noise. "
+        + (_AVERAGING if share < _UNRELATED else "Turn those off to recover it."),
     )
 
 
 def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:
-    if failure.status is Status.NOT_ATTENTION:
-        return None
+    """Names rounding or clipping."""
     if measured.rounded:
         return Failure(
             Status.INSUFFICIENT_PRECISION,
@@ -205,10 +206,8 @@ def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) ->
     return None
 
 
-def _two_tokens_only(measured: Survey, failure: Failure) -> Failure | None:
-    """Under a window of two tokens, every method's first steps give nonsense."""
-    if failure.status is Status.NOT_ATTENTION:
-        return None
+def _two_tokens_only(measured: Survey) -> Failure | None:
+    """Names a window of two tokens, under which every method's first steps give nonsense."""
     three, two, one = measured.view.ask_each(*(measured.sample[:, -n:] for n in (3, 2, 1)))
     # Noise can hide the third token too, but then it nearly hides the second.
     if not rms(three - two) <= NOISE_BOUND * measured.noise < rms(two - one) / NOISE_BOUND:
@@ -217,7 +216,3 @@ def _two_tokens_only(measured: Survey, failure: Failure) -> Failure | None:
         "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "
         "determine the heads."
     )
-
-
-def _outside(message: str) -> Failure:
-    return Failure(Status.NOT_ATTENTION, message)

@@ -15,6 +15,8 @@ class Problem:
 
     Attributes:
         view: The black box, through one readout and in the survey's units.
+        survey: What the first queries measured.
+        rng: The source of all of the run's random numbers.
         tolerance: The estimated error at which a model will be accepted.
         aim: The error to work towards, if more queries can lower it.
     """
@@ -27,10 +29,13 @@ class Problem:
 
     @property
     def width(self) -> int:
+        """The length of a token."""
         return self.view.width
 
     def during(self, stage: str) -> Self:
+        """Returns the problem with its queries counted under this stage."""
         return self.through(self.view.during(stage))
 
     def through(self, view: View) -> Self:
+        """Returns the problem with another view of the same black box."""
         return dataclasses.replace(self, view=view)

@@ -1,4 +1,8 @@
-"""The first measurements of a black box: the token size that suits it, and its noise."""
+"""The first measurements of a black box: the token size that suits it, and its noise.
+
+Every method starts from `survey`. `natural.py` chooses its token size for layers that may have a
+norm, `units.py` repeats it in better units, and `cap.py` adds any size at which tokens are clipped.
+"""
 
 import dataclasses
 import math
@@ -9,25 +13,28 @@ from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import Real, rms
 from jax_extract.numerics.significance import NOISE_BOUND
-from jax_extract.survey.noise import HEADROOM, measure_noise
+from jax_extract.survey.noise import HEADROOM, WIDE_MARGIN, measure_noise
 from jax_extract.survey.scale import find_scale
 
-_SAMPLES = 24
-"""Enough to give the spread of the answers to 15%."""
+_SAMPLES = 24  # Enough to give the spread of the answers to 15%.
 
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """Attributes:
-    view: The black box as it was measured: all its outputs, within its declared limits.
-    scale: The RMS of a token's entries at which the strongest heads' scores are about ±1.
-    sample, answers: Random sequences of that size, and their answers.
-    spread: The RMS of those answers about their mean.
-    noise: The RMS error of one such answer.
-    rounded: Whether answers come in coarse steps.
-    silent: Whether the answers are constant up to rounding.
-    cap: The norm of a token beyond which the black box was found to clip or overflow.
-    norm, residual: The norm in front, if one was sought and found, and whether tokens bypass it.
+    """What the first queries showed of a black box.
+
+    Attributes:
+        view: The black box as it was measured: all its outputs, within its declared limits.
+        scale: The RMS of a token's entries at which the strongest heads' scores are about ±1.
+        sample: Random sequences of three tokens of that size.
+        answers: Their answers.
+        spread: The RMS of those answers about their mean.
+        noise: The RMS error of one such answer.
+        rounded: Whether answers come in coarse steps.
+        silent: Whether the answers are constant up to rounding.
+        cap: The norm of a token beyond which the black box was found to clip or overflow.
+        norm: The norm in front of the heads, if one was sought and found.
+        residual: Whether a residual connection goes round that norm.
     """
 
     view: View
@@ -44,6 +51,7 @@ class Survey:
 
     @property
     def relative_noise(self) -> Real:
+        """The noise as a share of the spread."""
         return 0.0 if self.silent else self.noise / (self.spread or self.noise)
 
     @property
@@ -52,27 +60,24 @@ class Survey:
         return self.cap * (1 if self.view.units is None else np.median(self.view.units))
 
     def noise_at(self, size: np.ndarray | float) -> Real:
-        """The noise to allow for tokens with entries of this RMS. Rounding grows with them."""
+        """Returns the noise to allow at this token size, as rounding grows with the tokens."""
         return np.maximum(1.0, size / self.scale) * self.noise
 
 
-def survey_odd_part(view: View, rng: np.random.Generator) -> Survey:
-    """Of a ReLU network, whose kinks would pass for noise. Its odd part has none."""
-    return survey(view.but(odd=True), rng, find_scale(view.ask, view.domain, view.box.epsilon, rng))
-
-
 def survey(view: View, rng: np.random.Generator, scale: float | None = None) -> Survey:
-    """Measure a black box, in about 300 queries."""
+    """Measures a black box in about 300 queries, or in 120 if the token size is given."""
     epsilon = view.box.epsilon
     scale = scale or find_scale(view.ask, view.domain, epsilon, rng)
     X = view.domain.shrink(scale * rng.standard_normal((_SAMPLES, 3, view.width)), HEADROOM)
     answers = view.ask(X)
     spread = float(rms(answers - answers.mean(axis=0)))
-    measured = measure_noise(view, X, answers, rng)
-    noise = max(measured.size, epsilon * rms(answers))
+    noise, rounded = measure_noise(view, X, answers, rng)
     # Heads that cancel leave the rounding of their parts, which may be many times a token's.
-    rounding = NOISE_BOUND**2 * epsilon * (rms(answers) + scale * view.width**0.5)
+    rounding = WIDE_MARGIN * epsilon * (rms(answers) + scale * view.width**0.5)
     silent = bool(spread <= min(NOISE_BOUND * noise, rounding))
-    return Survey(
-        view, scale, X, answers, spread, noise or epsilon * scale, measured.rounded, silent
-    )
+    return Survey(view, scale, X, answers, spread, noise or epsilon * scale, rounded, silent)
+
+
+def survey_odd_part(view: View, rng: np.random.Generator) -> Survey:
+    """Surveys f(X) − f(−X). The kinks of a ReLU network would pass for noise, and this has none."""
+    return survey(view.but(odd=True), rng, find_scale(view.ask, view.domain, view.box.epsilon, rng))

@@ -5,91 +5,69 @@ import scipy.optimize
 from jaxtyping import Float
 
 from jax_extract.checking import steering
-from jax_extract.methods.fit.descent import Student
-from jax_extract.methods.fit.samples import Samples
-from jax_extract.model.attention import Attention
+from jax_extract.engine.store import Samples
+from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.significance import TINY
 from jax_extract.survey.problem import Problem
 
-_TRIPLES_AT_RANDOM, _TRIPLES_STEERED = 1 / 3, 0.1
-"""The share of queries with two copies of q. Pairs show the most, but only a third token tells
-(W, v) from (−W, −v), which matters most while heads are sought."""
+# The share of queries with two copies of q. One copy shows the most, but only a second tells
+# (W, v) from (−W, −v), which matters most while heads are sought.
+_TRIPLES_AT_RANDOM = 1 / 3
+_TRIPLES_STEERED = 0.1
 
-_NEAR, _NEAREST = 0.25, 0.1
-"""The share of random pairs whose x is near q, and the least step: heads that are ten times too
-sharp for the others are soft on those."""
-
-_STEERED_AT_ONCE = 1024
-"""Pairs whose tries stay in a core's cache."""
-
-_QUIETEST = 0.02
-"""No answer is trusted to under this share of the mean variance: the student errs by as much."""
+_NEAR = 0.25  # The share of random pairs whose two tokens are close, which softens sharp heads.
+_NEAREST = 0.1  # Heads ten times sharper than the others are soft at this distance.
+_STEERED_AT_ONCE = 1024  # The work on so many pairs stays in a CPU's cache.
+_LEAST_VARIANCE = 0.02  # Of the mean. No answer is trusted more, as the student errs by as much.
 
 
 def token_size(problem: Problem) -> float:
-    """The RMS entry of every token. It stays legal when it is rounded."""
-    return min(
-        problem.survey.scale, problem.view.domain.room * (1 - float(problem.view.box.epsilon))
-    )
+    """Returns the RMS entry of every token. It stays legal when it is rounded."""
+    view = problem.view
+    return min(problem.survey.scale, view.domain.room * (1 - float(view.box.epsilon)))
 
 
 def random_pairs(problem: Problem, count: int) -> Float[np.ndarray, "count 2 width"]:
+    """Returns pairs of independent tokens, without asking them."""
     X = problem.rng.standard_normal((count, 2, problem.width))
     return token_size(problem) * steering.NATURAL(X)
 
 
 def ask_at_random(problem: Problem, count: int) -> Samples:
-    X, rng = random_pairs(problem, count), problem.rng
-    steps = np.where(rng.random(count) < _NEAR, _NEAREST ** rng.random(count), 1)[:, None]
-    X[:, 0] = token_size(problem) * steering.NATURAL(
-        steps * X[:, 0] + (1 - steps**2) ** 0.5 * X[:, 1]
-    )
+    """Asks pairs that favour no head."""
+    rng = problem.rng
+    X = random_pairs(problem, count)
+    distances = np.where(rng.random(count) < _NEAR, _NEAREST ** rng.random(count), 1)[:, None]
+    closer = distances * X[:, 0] + (1 - distances**2) ** 0.5 * X[:, 1]
+    X[:, 0] = token_size(problem) * steering.NATURAL(closer)
     return _ask(problem, X, _TRIPLES_AT_RANDOM)
 
 
-def ask_steered(problem: Problem, model: Attention, errors: np.ndarray, count: int) -> Samples:
-    """Each head gets pairs in proportion to the square of its error."""
-    rng, shares = problem.rng, errors**2 + TINY
-    owners = rng.choice(model.heads, count, p=shares / shares.sum())
-    parts = np.array_split(owners, -(-count // _STEERED_AT_ONCE))
-    X = [steering.telling_pairs(model, token_size(problem), each, rng).X for each in parts]
+def ask_steered(problem: Problem, estimate: Estimate, count: int) -> Samples:
+    """Asks pairs that each show much of one head, in proportion to its squared error."""
+    shares = estimate.head_errors**2 + TINY
+    heads = problem.rng.choice(len(shares), count, p=shares / shares.sum())
+    X = [
+        steering.telling_pairs(estimate.model, token_size(problem), part, problem.rng).X
+        for part in np.array_split(heads, -(-count // _STEERED_AT_ONCE))
+    ]
     return _ask(problem, np.concatenate(X), _TRIPLES_STEERED)
 
 
-def tied(problem: Problem, samples: Samples) -> Samples:
-    """With no way round a norm, if the survey found none.
-
-    The search is allowed one, since a head of the wrong sign would otherwise call in helpers.
-    """
-    closed = problem.survey.norm and not problem.survey.residual
-    return samples._replace(bypass=0 * samples.bypass) if closed else samples
-
-
-def reweighted(student: Student, samples: Samples) -> Samples:
-    """With the noise that the student's misfits show: a fixed part, and one that is relative."""
-    own = student.samples
-    squares = np.mean(student.misfits**2, axis=1) / own.weights**2
-    unit, size = squares.mean() + TINY, np.mean(own.answers**2) + TINY
-
-    def terms(answers: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(answers)), np.mean(answers**2, axis=1) / size])
-
-    parts = scipy.optimize.nnls(terms(own.answers), squares / unit)[0]
-    return samples._replace(weights=(unit * (terms(samples.answers) @ parts + _QUIETEST)) ** -0.5)
+def with_measured_noise(samples: Samples, misses: Float[np.ndarray, "fitted outputs"]) -> Samples:
+    """Fits the noise, as a fixed part and a relative one, to the misses on the first rows."""
+    squares = np.mean(misses**2, axis=1)
+    variance = squares.mean() + TINY
+    sizes = np.mean(samples.answers**2, axis=1)
+    terms = np.column_stack([np.ones(len(sizes)), sizes / (sizes.mean() + TINY)])
+    parts, _ = scipy.optimize.nnls(terms[: len(misses)], squares / variance)
+    return samples._replace(noise=np.sqrt(variance * (terms @ parts + _LEAST_VARIANCE)))
 
 
-def _ask(problem: Problem, X: np.ndarray, triples: float) -> Samples:
-    survey, view, rng, count = problem.survey, problem.view, problem.rng, len(X)
-    if survey.norm and survey.residual:  # Only a token's size tells the two ways through apart.
-        X = X * rng.uniform(0.25, 1, (count, 1, 1))
-    X = X.astype(view.box.dtype).astype(float)  # So that the rounding of tokens is not noise.
-    lengths = np.unique(copies := 1 + (rng.random(count) < triples))
-    found = view.ask_each(*(X[copies == m][:, [0] + [1] * m] for m in lengths))
-    answers = np.empty((count, found[0].shape[1]))
-    answers[np.argsort(copies, kind="stable")] = np.concatenate(found)
-    x, q = (survey.norm(X) if survey.norm else X / survey.scale).swapaxes(0, 1)
-    bypass = X[:, 1] / survey.scale
-    weights = np.full(count, 1 / survey.noise)
-    return Samples(
-        x - q, np.insert(q, view.width, 1, axis=1), copies * 1.0, bypass, answers, weights
-    )
+def _ask(problem: Problem, X: Float[np.ndarray, "count 2 width"], triples: float) -> Samples:
+    survey = problem.survey
+    if survey.norm and survey.residual:  # Only a token's size tells the two paths apart.
+        X = X * problem.rng.uniform(0.25, 1, (len(X), 1, 1))
+    x, q = problem.view.box.as_received(X).swapaxes(0, 1)  # Their rounding is then not noise.
+    copies = 1 + (problem.rng.random(len(X)) < triples)
+    return Samples.ask(problem.view, x - q, q, copies, np.full(len(X), survey.noise))

@@ -1,105 +1,118 @@
-"""From a student to an estimate: in the black box's units, at the ranks that the noise supports."""
+"""From a student to an estimate: in the black box's units, at the ranks that the noise supports.
+
+Real heads have low rank. Cutting the singular values that noise could have made therefore removes
+most of the error, and a few draws of that error say where to cut and how much of it is left.
+"""
 
 import math
 
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.methods.fit.descent import Change, Student, values_in
+from jax_extract.methods.fit.descent import Student, Weights
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.formula import Factored
-from jax_extract.numerics.arithmetic import norms
+from jax_extract.numerics.arithmetic import norm
 from jax_extract.numerics.significance import TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
 
-_ENTRIES = 24
-"""Errors are drawn until a head's values have this many entries in all, and so are known to 15%."""
-
-_PROJECTIONS = 16
-"""Each closes a quarter of the gap or more, unless the heads share their rows and columns."""
-
-_OVER_NOISE = 2 / 3**0.5
-"""Times the top singular value of the noise: Gavish and Donoho's best hard threshold."""
+_ENTRIES = 24  # Errors are drawn until a head's values have so many entries, which gives 15%.
+_PROJECTIONS = 16  # Each closes a quarter of the gap, unless the heads share rows and columns.
+_OVER_NOISE = 2 / 3**0.5  # Times the noise's top singular value: Gavish and Donoho's threshold.
 
 
 def estimate_of(problem: Problem, student: Student) -> Estimate:
-    width, outputs = problem.width, student.linear.shape[1]
-    draws = [student.typical_error(problem.rng) for _ in range(math.ceil(_ENTRIES / width))]
-    errors = [_in_own_units(problem, draw) for draw in draws if draw]
-    scoring, values, skip, offset = _in_own_units(problem, Change(student.scoring, student.linear))
-    if len(errors) < len(draws):
-        claimed = Errors.even(width, *[np.full(student.heads, np.inf)] * 3)
-        factored, maps = (_cut(each, 0 * each[None])[0] for each in (scoring, values))
+    """Returns the student as a model of the black box, with its standard errors."""
+    survey = problem.survey
+    found = _in_own_units(survey, student.weights)
+    draws = [student.typical_error(problem.rng) for _ in range(math.ceil(_ENTRIES / problem.width))]
+    if all(draws):
+        converted = (_in_own_units(survey, draw) for draw in draws if draw)
+        stacked = Weights(*map(np.array, zip(*converted, strict=True)))
+        scoring, values, errors = _at_low_rank(found, stacked)
     else:
-        of_scoring, of_values, of_skip, of_offset = map(np.array, zip(*errors, strict=True))
-        (factored, left), (maps, v_left) = _cut(scoring, of_scoring), _cut(values, of_values)
-        W, w, v = (
-            _by_head(each) for each in (of_scoring[..., :-1], of_scoring[..., -1], of_values)
-        )
-        maps = _with_sum(maps, total := values.sum(axis=0))
-        moved = np.linalg.norm(maps.dense().sum(axis=0) - total)
-        linear = max(
-            math.hypot(_rms_norm(of_skip + of_values.sum(axis=1)), moved), _rms_norm(of_skip)
-        )
-        each_output = (each / outputs**0.5 for each in (v * v_left, linear, _rms_norm(of_offset)))
-        claimed = Errors.even(width, W * left, w * left, *each_output)
+        scoring, values = (_truncated(each, 0 * each[None])[0] for each in found[:2])
+        errors = Errors.even(problem.width, *np.full((3, student.heads), np.inf))
     scalar = problem.view.box.outputs is None
-    model = Attention.of(factored, maps, skip, offset, problem.survey.norm, None, scalar)
-    return Estimate(model, claimed)
+    model = Attention.of(scoring, values, found.skip, found.offset, survey.norm, scalar=scalar)
+    return Estimate(model, errors)
 
 
-def _with_sum(maps: Factored, total: Float[np.ndarray, "width outputs"]) -> Factored:
-    """Nearby maps of the same ranks whose sum is nearer `total`, by alternating projections.
-
-    Answers give the sum of the values far better than its parts, and cutting the ranks moves it.
-    """
-    kept, rank = maps.right.any(axis=2, keepdims=True), maps.right.shape[1]
-    for _ in range(_PROJECTIONS if len(kept) else 0):
-        values = maps.dense()
-        left, strengths, right = np.linalg.svd(
-            values + (total - values.sum(axis=0)) / len(kept), full_matrices=False
-        )
-        maps = Factored(left[..., :rank], (right * strengths[..., None])[:, :rank] * kept)
-    return maps
-
-
-def _in_own_units(problem: Problem, found: Change) -> tuple[np.ndarray, ...]:
-    """[W | w], v, skip and offset."""
-    width, size = problem.width, problem.survey.scale
-    seen = 1.0 if problem.survey.norm else size
-    scoring = found.scoring / seen / np.append(np.full(width, seen), 1)
-    if problem.survey.norm and problem.survey.norm.kind == "layer":  # Its tokens have no mean.
+def _in_own_units(survey: Survey, found: Weights) -> Weights:
+    """Undoes the scaling of tokens and answers in a `Design`."""
+    size = 1.0 if survey.norm else survey.scale
+    scoring = found.scoring / size / np.append(np.full(survey.view.width, size), 1)
+    if survey.norm and survey.norm.kind == "layer":  # Its tokens have no mean.
         scoring -= scoring.mean(axis=1, keepdims=True)
         scoring[..., :-1] -= scoring[..., :-1].mean(axis=2, keepdims=True)
-    skip, offset = found.linear[-width - 1 : -1] / size, found.linear[-1]
-    return scoring, values_in(found.linear, width) / seen, skip, offset
+    linear = found.values / size, found.skip / survey.scale, found.offset
+    return Weights(scoring, *(survey.noise * each for each in linear))
 
 
-def _rms_norm(draws: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(norms(draws) ** 2)))
+def _at_low_rank(found: Weights, draws: Weights) -> tuple[Factored, Factored, Errors]:
+    """Returns the scoring, the values and their errors. `draws` has a first axis of draws."""
+    width, outputs = found.skip.shape
+    scoring, scoring_share = _truncated(found.scoring, draws.scoring)
+    values, values_share = _truncated(found.values, draws.values)
+    total = found.values.sum(axis=0)
+    values = _with_sum(values, total)
+    moved = norm(values.dense().sum(axis=0) - total)
+    linear = math.hypot(_typical_norm(draws.skip + draws.values.sum(axis=1)), moved)
+    errors = Errors.even(
+        width,
+        W=_typical_norms(draws.scoring[..., :-1]) * scoring_share,
+        w=_typical_norms(draws.scoring[..., -1]) * scoring_share,
+        v=_typical_norms(draws.values) * values_share / outputs**0.5,
+        linear=max(linear, _typical_norm(draws.skip)) / outputs**0.5,
+        offset=_typical_norm(draws.offset) / outputs**0.5,
+    )
+    return scoring, values, errors
 
 
-def _by_head(draws: np.ndarray) -> Float[np.ndarray, " heads"]:
-    return np.array([_rms_norm(each) for each in draws.swapaxes(0, 1)])
-
-
-def _cut(
+def _truncated(
     matrices: Float[np.ndarray, "heads rows columns"], draws: np.ndarray
 ) -> tuple[Factored, Float[np.ndarray, " heads"]]:
-    """Without the singular values that noise could have made, and the share of the error left.
+    """Cuts the singular values that noise could have made. Also returns the share of error left.
 
     The noise outside the kept rows and columns is gone. What was cut beyond that noise was real.
     """
-    left, strengths, right = np.linalg.svd(matrices, full_matrices=False)
-    kept = strengths > _OVER_NOISE * np.linalg.svd(draws, compute_uv=False)[..., :1].mean(axis=0)
-    left, right, ranks = left * kept[:, None], right * kept[..., None], kept.sum(axis=1)
+    left, singular, right = np.linalg.svd(matrices, full_matrices=False)
+    kept = singular > _OVER_NOISE * np.linalg.svd(draws, compute_uv=False)[..., :1].mean(axis=0)
+    left = left * kept[:, None]
+    right = right * kept[..., None]
+    ranks = kept.sum(axis=1)
     outside = draws - left @ (left.mT @ draws)
-    gone = _by_head(outside - outside @ right.mT @ right) ** 2
-    entries = np.prod(np.subtract.outer(matrices.shape[1:], ranks), axis=0)
+    noise_cut = _typical_norms(outside - outside @ right.mT @ right) ** 2
+    signal_cut = np.maximum(np.sum((singular * ~kept) ** 2, axis=1) - noise_cut, 0)
     # The difference of two sums of so many squares scatters by 2/√entries of either.
-    real = np.maximum(np.sum((strengths * ~kept) ** 2, axis=1) - gone, 0)
-    real += gone * np.minimum(Z_USUAL * 2 / np.maximum(entries, 1) ** 0.5, 1)
-    shares = np.sqrt(np.maximum(1 + (real - gone) / (_by_head(draws) ** 2 + TINY), 0))
+    entries = np.prod(np.subtract.outer(matrices.shape[1:], ranks), axis=0)
+    signal_cut += noise_cut * np.minimum(Z_USUAL * 2 / np.maximum(entries, 1) ** 0.5, 1)
+    change = (signal_cut - noise_cut) / (_typical_norms(draws) ** 2 + TINY)
     rank = ranks.max(initial=1)
-    return Factored(left[..., :rank], (right * strengths[..., None])[:, :rank]), shares
+    factors = Factored(left[..., :rank], (right * singular[..., None])[:, :rank])
+    return factors, np.sqrt(np.maximum(1 + change, 0))
+
+
+def _with_sum(values: Factored, total: Float[np.ndarray, "width outputs"]) -> Factored:
+    """Returns nearby values of the same ranks whose sum is nearer `total`.
+
+    Answers give the sum of the values far better than its parts, and cutting the ranks moves it.
+    """
+    heads, rank, _ = values.right.shape
+    kept = values.right.any(axis=2, keepdims=True)
+    for _ in range(_PROJECTIONS if heads else 0):
+        dense = values.dense()
+        dense += (total - dense.sum(axis=0)) / heads
+        left, singular, right = np.linalg.svd(dense, full_matrices=False)
+        values = Factored(left[..., :rank], (right * singular[..., None])[:, :rank] * kept)
+    return values
+
+
+def _typical_norm(draws: np.ndarray) -> float:
+    return norm(draws) / len(draws) ** 0.5
+
+
+def _typical_norms(draws: Float[np.ndarray, "draws heads ..."]) -> Float[np.ndarray, " heads"]:
+    return np.array([_typical_norm(each) for each in draws.swapaxes(0, 1)])

@@ -1,162 +1,147 @@
-"""Gauss–Newton steps on the heads' scores, with the linear part solved for exactly at each.
+"""Gauss–Newton steps on the heads' scores, with everything else solved for exactly at each.
 
-That is variable projection, in Kaufman's form. The Jacobian is used only through products, and
-moves are whitened on both axes of each head, so conjugate gradients need few iterations.
+Answers are linear in the values, the skip and the offset, so this is variable projection. Heads
+and samples are padded to a few sizes, each of which is compiled once.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
-from scipy.sparse.linalg import LinearOperator, cg
+from jaxtyping import Array, Bool, Float
 
-from jax_extract.methods.fit.samples import Samples
+from jax_extract.methods.fit.design import FEW_HEADS, Design
+from jax_extract.numerics import gauss_newton
+from jax_extract.numerics.gauss_newton import Evaluation, LinearMap, inverse_root
 from jax_extract.numerics.significance import TINY
 
-_FIRST_DAMPING, _DAMPING_RATIO = 1e-2, 6.0
-"""Whitened curvatures are about 1, and down to a hundredth for soft heads."""
+_DESCENT = gauss_newton.Options(
+    steps=0,
+    damping=1e-2,  # Preconditioned curvatures are about 1, and down to this for soft heads.
+    retry_damping=6e-2,  # Less would change nothing, at so rough a tolerance.
+    most_dense=0,
+    cg_tolerance=0.1,
+    cg_iterations=30,
+    cg_dtype="float32",
+)
+# Errors lie in the loosest directions, which conjugate gradients find last.
+_ERRORS = dataclasses.replace(_DESCENT, cg_tolerance=1e-4, cg_iterations=400)
 
-_STEP_RESIDUAL, _STEP_ITERATIONS = 0.1, 30
-"""Of conjugate gradients. A step need not be exact, since the next one goes on from it."""
-
-_ERROR_RESIDUAL, _ERROR_ITERATIONS = 1e-4, 400
-"""The same, for errors. Those lie in the loosest directions, which are the last to be found."""
-
-_LEAST_GAIN = 0.02
-"""Of the cost that fitting noise saves. A step that gains less moves by a seventh of the error."""
-
-_NULL = 1e-10
-"""A direction with under this share of the top curvature is one that no token has."""
+_LEAST_GAIN = 0.02  # Of the cost that fitting noise saves. Such a step moves by 1/7 of the error.
+_FREE_ENTRIES = 2**16  # Padding with tokens of so many entries costs less than a compilation.
+_NULL = 1e-5  # Of the top eigenvalue of a float32 Gram matrix. No token has a weaker direction.
 
 
-class Change(NamedTuple):
+class Weights(NamedTuple):
+    """A layer's weights, or a change in them, in the units of a `Design`."""
+
     scoring: Float[np.ndarray, "heads width width+1"]
-    linear: Float[np.ndarray, "features outputs"]
+    values: Float[np.ndarray, "heads width outputs"]
+    skip: Float[np.ndarray, "width outputs"]
+    offset: Float[np.ndarray, " outputs"]
 
 
 class Student:
-    """Heads with given scores, and the linear part that then fits the samples best.
+    """Heads whose scores are fitted to some samples, with the linear part that suits them best.
+
+    Args:
+        scoring: The matrices [W_h | w_h] to start from.
+        design: The samples.
+        steps: The most steps to take. With none, the scores stay as they are.
 
     Attributes:
-        misfits: What it leaves of each answer, in units of the noise.
-        cost: The sum of their squares.
+        misses: Each answer less the student's, in units of the survey's noise.
+        cost: The sum of their weighted squares.
+        share_fitted: The share of pure noise that this fit may absorb.
     """
 
-    def __init__(self, scoring: Float[np.ndarray, "heads width width+1"], samples: Samples) -> None:
-        self.scoring, self.samples, self._gates = scoring, samples, samples.gates(scoring)
-        self._features = found = samples.features(self._gates)
-        self._inverse = _power(found.T @ found, -1)
-        self.misfits = samples.answers * samples.weights[:, None]
-        self.linear = np.zeros((found.shape[1], self.misfits.shape[1]))
-        for _ in range(2):  # The second pass wins back the digits that the Gram matrix lost.
-            self.linear += (step := self._inverse @ (found.T @ self.misfits))
-            self.misfits -= found @ step
-        self.cost = float(np.sum(self.misfits**2))
-
-    @property
-    def heads(self) -> int:
-        return len(self.scoring)
-
-    @property
-    def values(self) -> Float[np.ndarray, "heads width outputs"]:
-        return values_in(self.linear, self.samples.width)
-
-    @property
-    def share_fitted(self) -> float:
-        return self.samples.share_fitted(self.heads) + (self.samples.width + 1) / self.samples.size
+    def __init__(self, scoring: np.ndarray, design: Design, steps: int = 0) -> None:
+        self.design = design
+        self.heads = len(scoring)
+        self.share_fitted = design.share_fitted(self.heads) + (design.width + 1) / design.size
+        settled = _LEAST_GAIN * self.share_fitted
+        options = dataclasses.replace(
+            _DESCENT, steps=steps if self.heads else 0, least_gain=settled, least_loss=settled
+        )
+        objective = _Objective.of(design, self.heads)
+        self._found = gauss_newton.solve(objective, _padded(scoring, len(objective.real)), options)
+        self.weights = self._unpadded(self._found.point, self._found.linear)
+        self.scoring = self.weights.scoring
+        self.misses = -self._found.residuals[: design.size] / design.weights
+        self.cost = float(self._found.cost)
 
     def descended(self, steps: int) -> "Student":
-        """By Levenberg–Marquardt, in at most so many steps."""
-        best, damping = self, _FIRST_DAMPING
-        for _ in range(steps if self.heads else 0):
-            move, _ = best._system.solve(best.misfits, damping, _STEP_RESIDUAL, _STEP_ITERATIONS)
-            trial = Student(best.scoring + move, self.samples)
-            gain = (best.cost - trial.cost) / (best.cost + TINY)
-            best = trial if gain > 0 else best
-            damping = (
-                damping / _DAMPING_RATIO
-                if gain > 0
-                else max(damping, _FIRST_DAMPING) * _DAMPING_RATIO
-            )
-            if abs(gain) < _LEAST_GAIN * self.share_fitted:
-                break
-        return best
+        """Returns the student after at most so many more steps."""
+        return Student(self.scoring, self.design, steps)
 
-    def typical_error(self, rng: np.random.Generator) -> Change | None:
-        """One draw of the student's error, or None if the samples do not determine it.
+    def typical_error(self, rng: np.random.Generator) -> Weights | None:
+        """Returns one draw of the student's error, or None if the samples do not determine it.
 
-        This is the change that the misfits would cause with their signs drawn anew, so it holds
+        This is the change that the residuals would cause with their signs drawn anew, so it holds
         however the noise varies between samples and is shared between outputs.
         """
-        noise = self.misfits * rng.choice([-1, 1], (self.samples.size, 1))
-        noise /= max(1 - self.share_fitted, TINY) ** 0.5
-        move, converged = self._system.solve(noise, 0.0, _ERROR_RESIDUAL, _ERROR_ITERATIONS)
-        linear = self._inverse @ (self._features.T @ (noise - self._system.along(move)))
-        return Change(move, linear) if converged else None
+        residuals = self._found.residuals
+        signs = _padded(rng.choice([1, -1], (self.design.size, 1)), len(residuals))
+        noise = signs * residuals / max(1 - self.share_fitted, TINY) ** 0.5
+        objective = _Objective.of(self.design, self.heads)
+        change = gauss_newton.response(objective, self._found.point, noise, _ERRORS)
+        return self._unpadded(change.point, change.linear) if change.converged else None
 
-    @functools.cached_property
-    def _system(self) -> "_System":
-        slopes = self._gates * (1 - self._gates) * self.samples.weights[:, None]
-        effects = (self.samples.u @ self.values).swapaxes(0, 1) * slopes[..., None]
-        return _System(self.samples, effects, self._features, self._inverse)
-
-
-def values_in(linear: np.ndarray, width: int) -> Float[np.ndarray, "heads width outputs"]:
-    """The rows that follow are the skip's and the offset's."""
-    return linear[: -width - 1].reshape(-1, width, linear.shape[1])
+    def _unpadded(self, scoring: np.ndarray, linear: np.ndarray) -> Weights:
+        rows = linear[:-1].reshape(-1, self.design.width, linear.shape[1])
+        return Weights(scoring[: self.heads], rows[: self.heads], rows[-1], linear[-1])
 
 
-class _System:
-    """The normal equations at one point. Their products are in float32, which is twice as fast.
+class _Objective(gauss_newton.Separable):
+    """Padding consists of samples with no weight, and of heads that are not `real`."""
 
-    `effects` holds the derivative of each weighted answer in each head's score.
-    """
+    design: Design
+    real: Bool[Array, " heads"]
 
-    def __init__(
-        self, samples: Samples, effects: np.ndarray, features: np.ndarray, inverse: np.ndarray
-    ) -> None:
-        self._unit = np.abs(effects).max(initial=TINY)
-        self._samples, self._effects = samples.in_float32(), np.float32(effects / self._unit)
-        self._basis = np.float32(features @ _power(inverse, 0.5))
-        u, q, pulls = self._samples.u, self._samples.q, np.sum(self._effects**2, axis=2).T
-        rows = np.array([u.T * each @ u for each in pulls], dtype=float)
-        columns = np.array([q.T * each @ q / (each.sum() or 1) for each in pulls], dtype=float)
-        self._rows, self._columns = (_power(each, -0.5, 1e-5) for each in (rows, columns))
+    @classmethod
+    def of(cls, design: Design, heads: int) -> "_Objective":
+        """Pads many samples to 2 or 3 times a power of two, and the heads to a multiple of 4."""
+        step = max(2 ** (design.size.bit_length() - 2), _FREE_ENTRIES // max(design.width, 8))
+        design = Design(*(_padded(column, _rounded_up(design.size, step)) for column in design))
+        real = np.arange(_rounded_up(max(heads, 1), FEW_HEADS)) < heads
+        return cls(design.answers * design.weights, design, real)
 
-    def along(self, move: np.ndarray) -> Float[np.ndarray, "count outputs"]:
-        """How the weighted answers change with the scores alone."""
-        return self._changes(move * self._unit)
+    def features(self, point: Array) -> Array:
+        width = self.design.width
+        used = jnp.append(self.real.repeat(width), np.ones(width + 1, dtype=bool))
+        return used * self.design.features(point)
 
-    def solve(
-        self, misfits: np.ndarray, damping: float, residual: float, iterations: int
-    ) -> tuple[np.ndarray, bool]:
-        """The damped move that best explains some misfits, and whether it was found."""
-        size = np.abs(misfits).max() + TINY
-        pull = self._pull((misfits / size).astype(np.float32))
+    def predictions(self, point: Array, linear: Array) -> Array:
+        return (self.design.gates(point)[..., None] * self._gate_slopes(linear)).sum(axis=1)
 
-        def product(flat: np.ndarray) -> np.ndarray:
-            changes = self._changes(self._whitened(flat.reshape(pull.shape)))
-            return self._pull(changes).ravel() + damping * flat
+    def preconditioner(self, at: Evaluation) -> LinearMap:
+        """Whitens the rows of each head's matrix by its u, and the columns by its q."""
+        gates = self.design.gates(at.point)
+        curvatures = (gates * (1 - gates)) ** 2 * (self._gate_slopes(at.linear) ** 2).sum(axis=2)
+        totals = curvatures.sum(axis=0) + TINY
+        shares = (curvatures / totals).T.astype("float32")
+        u = jnp.pad(self.design.u, ((0, 0), (0, 1)))  # As wide as q, so that both are one array.
+        tokens = jnp.stack([u, self.design.q]).astype("float32")
+        grams = jnp.einsum("khni,knj->khij", shares[..., None] * tokens[:, None], tokens)
+        whitening = functools.partial(inverse_root, null=_NULL)
+        rows, columns = jnp.split(jax.lax.map(whitening, jnp.concatenate(grams).astype(float)), 2)
+        rows = rows[:, :-1, :-1] * jax.lax.rsqrt(totals)[:, None, None]
+        return lambda move: rows @ move @ columns
 
-        normal = LinearOperator((pull.size, pull.size), product, dtype=float)
-        found, late = cg(normal, pull.ravel(), rtol=residual, maxiter=iterations)
-        return self._whitened(found.reshape(pull.shape)) * size / self._unit, not late
-
-    def _changes(self, move: np.ndarray) -> np.ndarray:
-        return np.einsum("nh,nhm->nm", self._samples.scores(move), self._effects)
-
-    def _pull(self, misfits: np.ndarray) -> np.ndarray:
-        """The whitened gradient of what the linear part cannot take up."""
-        left = misfits - self._basis @ (self._basis.T @ misfits)
-        return self._whitened(self._samples.pulled(np.einsum("nhm,nm->nh", self._effects, left)))
-
-    def _whitened(self, move: np.ndarray) -> np.ndarray:
-        return self._rows @ move @ self._columns
+    def _gate_slopes(self, linear: Array) -> Float[Array, "count heads outputs"]:
+        """Returns the derivative of each weighted answer in each gate."""
+        width = self.design.width
+        values = linear[: -width - 1].reshape(len(self.real), width, -1) * self.real[:, None, None]
+        return jnp.einsum("nd,hdm->nhm", self.design.u * self.design.weights, values)
 
 
-def _power(gram: np.ndarray, exponent: float, null: float = _NULL) -> np.ndarray:
-    """Of positive semidefinite matrices, on the directions that they have."""
-    strengths, axes = np.linalg.eigh(gram)
-    real = strengths > null * strengths[..., -1:] + TINY
-    return axes * (real * np.where(real, strengths, 1) ** exponent)[..., None, :] @ axes.mT
+def _rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def _padded(array: np.ndarray, size: int) -> np.ndarray:
+    """Returns the array with zeros added along its first axis."""
+    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]))])

@@ -1,4 +1,8 @@
-"""The ε of a norm, again. The survey reads it from too few answers if those are rough."""
+"""A second reading of a norm's ε. The survey takes too few answers for it, if those are rough.
+
+The odd part of the answer to one token x is skip·x + norm(x)·Σ_h v_h. The fit has given the skip
+and the values, so tokens of about the size √ε leave ε as the only unknown.
+"""
 
 import numpy as np
 
@@ -8,36 +12,33 @@ from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
-TOKENS = 512
-"""They give ε to about half the answers' relative noise, even from one output."""
-
-_STEPS, _NUDGE = 4, 1e-3
-"""Of Newton's method, from a start within a factor of two; and the step of its difference."""
+TOKENS = 512  # They give ε to about half the answers' relative noise, even from one output.
+_STEPS = 4  # Of Newton's method, from a start within a factor of two.
+_NUDGE = 1e-3  # The relative step of the finite difference. A smaller change in ε is ignored.
 
 
 def with_better_epsilon(problem: Problem, estimate: Estimate) -> tuple[Estimate, float]:
-    """From single tokens that are small enough to feel it. Also the error, as `compare` counts."""
-    model, norm = estimate.model, problem.survey.norm
+    """Returns the estimate with ε read again, and the error of ε as `compare` counts it."""
+    norm = problem.survey.norm
     if norm is None:
         return estimate, 0.0
+    view = problem.view
     unit = norm.epsilon + SMALLEST_SQUARE
-    X = problem.view.domain.draw(problem.rng, unit**0.5, TOKENS // 2, 1)
-    X = X.astype(problem.view.box.dtype).astype(float)
-    odd = np.subtract(*problem.view.ask_each(X, -X)) / 2 - X[:, 0] @ model.skip_weights
-    linear = model.value_factors.dense().sum(axis=0)
+    X = view.box.as_received(view.domain.draw(problem.rng, unit**0.5, TOKENS // 2, 1))
+    from_heads = view.but(odd=True).ask(X) / 2 - X[:, 0] @ estimate.model.skip_weights
+    values = estimate.model.value_factors.dense().sum(axis=0)
 
-    def predicted(epsilon: float) -> np.ndarray:
-        return Norm(norm.kind, epsilon)(X[:, 0]) @ linear
+    def misses_at(epsilon: float) -> np.ndarray:
+        return from_heads - Norm(norm.kind, epsilon)(X[:, 0]) @ values
 
-    epsilon, error = norm.epsilon, 0.0
+    epsilon = norm.epsilon
     for _ in range(_STEPS):
-        slope = (predicted(epsilon + _NUDGE * unit) - (now := predicted(epsilon))) / _NUDGE
-        epsilon = max(epsilon + unit * np.sum(slope * (odd - now)) / (np.sum(slope**2) + TINY), 0)
-        error = rms(odd - now) / (np.linalg.norm(slope) + TINY)
-    if (
-        abs(epsilon - norm.epsilon) < _NUDGE * unit + Z_USUAL * error
-        and problem.survey.relative_noise < error
-    ):
+        misses = misses_at(epsilon)
+        slope = (misses - misses_at(epsilon + _NUDGE * unit)) / _NUDGE
+        epsilon = max(epsilon + unit * np.sum(slope * misses) / (np.sum(slope**2) + TINY), 0)
+    error = rms(misses) / (np.linalg.norm(slope) + TINY)
+    agrees = abs(epsilon - norm.epsilon) < _NUDGE * unit + Z_USUAL * error
+    if agrees and problem.survey.relative_noise < error:
         return estimate, 0.0
-    better = model.but(normalisation=Norm(norm.kind, float(epsilon)))
+    better = estimate.model.but(normalisation=Norm(norm.kind, float(epsilon)))
     return estimate.but(model=better), float(Z_USUAL * error)

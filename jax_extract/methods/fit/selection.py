@@ -1,138 +1,142 @@
-"""Which heads are real: those that lower the cost by more than fitting noise would."""
+"""Which heads are real: those that lower the cost by more than fitting noise would.
 
-from collections.abc import Iterator
+Students are ranked by an information criterion: the logarithm of the cost, plus a price for each
+head. Lower is better.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.linalg
 
 from jax_extract.methods.fit.descent import Student
-from jax_extract.methods.fit.samples import Samples
+from jax_extract.methods.fit.design import Design
 from jax_extract.methods.fit.search import search
-from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
+from jax_extract.numerics.significance import TINY, Z_USUAL
 
-STEPS = 10
-"""Of a descent from where Adam or the loss of a head left off. Soft heads need most of them."""
-
-_TRIAL_STEPS, _RECOVERED = 3, 0.4
-"""If so few steps leave over this share of what the loss of a head cost, the head was real."""
-
-_RIDGE = 1e-11
-"""Of a Gram matrix's mean diagonal: just over its rounding, so that twins can be factorised."""
+STEPS = 10  # Of a descent from where Adam or the loss of a head left off. Soft heads need most.
+_TRIAL_STEPS = 3  # After a head is dropped, to see whether the others can take over.
+_LASTING = 0.4  # If those steps leave this share of the harm done, the head was real.
+_ROUNDING = 2.3e-14  # Relative: a hundred times float64's. The fit's own rounding is under this.
+_RIDGE = 1e-11  # Just over a Gram matrix's rounding, so that twin heads can be factorised.
+_BLOCK = 512  # The features of so many samples stay in a CPU's cache.
 
 
 def grown(known: Student, rng: np.random.Generator) -> Student:
-    """With whatever heads a search adds. If it adds none, the same student."""
-    if known.cost < _least_cost(samples := known.samples):
+    """Returns a student with whatever heads a search adds. If it adds none, the same student."""
+    design = known.design
+    if known.cost < _least_cost(design):
         return known
-    # The search knows no linear part, so all of that is taken out first.
-    left = Student(_with_uniform(known.scoring), samples).misfits / samples.weights[:, None]
-    found = _selected(np.concatenate([known.scoring, search(samples, left, rng)]), samples)
-    if not _score(found) < _score(known) - _price(samples) / 2:
+    # The search has no linear part, so a uniform head first takes up all that is linear.
+    unexplained = Student(_with_uniform(known.scoring), design).misses
+    new = search(design._replace(answers=unexplained), rng)
+    found = Student(_selected(np.concatenate([known.scoring, new]), design), design)
+    if not _criterion(found) < _criterion(known) - _price(design) / 2:
         return known
-    return min(known, pruned(found.descended(STEPS // 2)), key=_score)
+    return min(known, _pruned(found.descended(STEPS // 2)), key=_criterion)
 
 
-def pruned(student: Student) -> Student:
-    """The best student on the way down, as one head after another is dropped.
+def _pruned(student: Student) -> Student:
+    """Drops one head after another, and returns the best student on the way.
 
     Two heads can share the work of one, and neither can then go until the other has moved. Spare
-    heads also prop each other up, so the way goes on past a loss of up to one head's price.
+    heads also prop each other up, so this goes on past a loss of up to one head's price.
     """
-    best = student = _settled(student)
+    best = student = _reselected(student)
     while student.heads > 1:
-        worst = _score(best) + _price(student.samples)
-        fewer = (start := _without_weakest(student)).descended(_TRIAL_STEPS)
-        lasting = fewer.cost - student.cost > _RECOVERED * (start.cost - student.cost)
-        if lasting and _score(fewer) > worst:
+        allowed = _criterion(best) + _price(student.design)
+        start = _without_weakest(student)
+        fewer = start.descended(_TRIAL_STEPS)
+        is_lasting = fewer.cost - student.cost > _LASTING * (start.cost - student.cost)
+        if is_lasting and _criterion(fewer) > allowed:
             break
-        fewer = _settled(fewer)  # This may bring back a uniform head, and the way must not circle.
-        if not _score(fewer) < (worst if fewer.heads < student.heads else _score(best)):
+        fewer = _reselected(fewer)
+        if fewer.heads >= student.heads:  # A uniform head came back, and the loop must not circle.
+            allowed = _criterion(best)
+        if not _criterion(fewer) < allowed:
             break
-        best, student = min(best, fewer, key=_score), fewer
+        best = min(best, fewer, key=_criterion)
+        student = fewer
     return best
 
 
-def _settled(student: Student) -> Student:
-    return min(student, _selected(student.scoring, student.samples).descended(STEPS), key=_score)
+def _reselected(student: Student) -> Student:
+    other = Student(_selected(student.scoring, student.design), student.design, STEPS)
+    return min(student, other, key=_criterion)
 
 
-def _price(samples: Samples) -> float:
-    """What a head must take off the logarithm of the cost. One that fits noise takes a third."""
-    return Z_USUAL * (samples.share_fitted(1) + Z_USUAL**2 / samples.size)
+def _without_weakest(student: Student) -> Student:
+    """Drops the head that the others can best stand in for."""
+    every = list(range(student.heads))
+    subsets = (every[:k] + every[k + 1 :] for k in every)
+    kept = min(subsets, key=_subset_criterion(student.scoring, student.design))
+    return Student(student.scoring[kept], student.design)
 
 
-def _score(student: Student) -> float:
-    """Lower is better."""
-    return (
-        np.log(max(student.cost, _least_cost(student.samples)))
-        + _price(student.samples) * student.heads
-    )
-
-
-def _least_cost(samples: Samples) -> float:
-    """Under this, costs differ only by the fit's own rounding."""
-    rounding = NOISE_BOUND**2 * np.finfo(float).eps * samples.answers * samples.weights[:, None]
-    return float(np.sum(rounding**2)) + TINY
-
-
-def _with_uniform(scoring: np.ndarray) -> np.ndarray:
-    return np.concatenate([scoring, np.zeros((1, *scoring.shape[1:]))])
-
-
-def _selected(scoring: np.ndarray, samples: Samples) -> Student:
-    """The best student from these heads, their mirror images −W, and a uniform head.
+def _selected(scoring: np.ndarray, design: Design) -> np.ndarray:
+    """Returns the best choice from these heads, their mirror images −W, and a uniform head.
 
     A mirror image differs by little more than a uniform head, so a descent often ends at one.
     """
-    heads, uniform = len(scoring), 2 * len(scoring)
-    every = _with_uniform(np.concatenate([scoring, -scoring]))
-    candidates = _Candidates(every, samples)
+    heads = len(scoring)
+    uniform = 2 * heads
+    candidates = _with_uniform(np.concatenate([scoring, -scoring]))
+    criterion = _subset_criterion(candidates, design)
 
     def neighbours(chosen: list[int]) -> Iterator[list[int]]:
+        """Yields each choice with one head dropped or mirrored."""
         for k, head in enumerate(chosen):
-            yield (others := chosen[:k] + chosen[k + 1 :])
+            others = chosen[:k] + chosen[k + 1 :]
+            yield others
             if head != uniform:
                 yield [*others, (head + heads) % uniform]
 
     def improved(chosen: list[int]) -> list[int]:
-        while (best := min([chosen, *neighbours(chosen)], key=candidates.score)) is not chosen:
-            chosen = best
-        return chosen
+        best = min([chosen, *neighbours(chosen)], key=criterion)
+        return chosen if best is chosen else improved(best)
 
     first = improved([*range(heads), uniform])
     # Beside a uniform head, a wrong sign costs too little to be found out.
     second = improved([head for head in first if head != uniform])
-    return Student(every[min(first, second, key=candidates.score)], samples)
+    return candidates[min(first, second, key=criterion)]
 
 
-def _without_weakest(student: Student) -> Student:
-    """Less the head that the others can best stand in for."""
-    every, candidates = list(range(student.heads)), _Candidates(student.scoring, student.samples)
-    kept = min((every[:k] + every[k + 1 :] for k in every), key=candidates.score)
-    return Student(student.scoring[kept], student.samples)
+def _subset_criterion(scoring: np.ndarray, design: Design) -> Callable[[list[int]], float]:
+    """With the scores fixed the fit is linear, so one Gram matrix ranks any subset of the heads."""
+    targets = design.answers * design.weights
+    total = np.sum(targets**2)
+    size = (len(scoring) + 1) * design.width + 1
+    gram = np.zeros((size, size))
+    products = np.zeros((size, targets.shape[1]))
+    for start in range(0, design.size, _BLOCK):
+        features = design.rows(slice(start, start + _BLOCK)).features(scoring)
+        gram += features.T @ features
+        products += features.T @ targets[start : start + _BLOCK]
+    gram += np.eye(size) * (_RIDGE * np.mean(np.diag(gram)) + TINY)
+    owners = np.arange(size) // design.width  # The bypass and the 1 come after the last head.
+
+    def criterion(chosen: list[int]) -> float:
+        used = np.isin(owners, chosen) | (owners >= len(scoring))
+        factor = np.linalg.cholesky(gram[np.ix_(used, used)])
+        explained = np.sum(scipy.linalg.solve_triangular(factor, products[used], lower=True) ** 2)
+        return np.log(max(total - explained, _RIDGE * total, TINY)) + _price(design) * len(chosen)
+
+    return criterion
 
 
-class _Candidates:
-    """With the scores fixed the fit is linear, so one Gram matrix judges any set of heads."""
+def _criterion(student: Student) -> float:
+    cost = max(student.cost, _least_cost(student.design))
+    return np.log(cost) + _price(student.design) * student.heads
 
-    def __init__(self, scoring: np.ndarray, samples: Samples) -> None:
-        self._samples, self._heads = samples, len(scoring)
-        answers = samples.answers * samples.weights[:, None]
-        size = (len(scoring) + 1) * samples.width + 1
-        self._gram, self._pull = np.zeros((size, size)), np.zeros((size, answers.shape[1]))
-        for at in samples.blocks():
-            found = (block := samples.where(at)).features(block.gates(scoring))
-            self._gram += found.T @ found
-            self._pull += found.T @ answers[at]
-        self._gram += np.eye(size) * (_RIDGE * np.mean(np.diag(self._gram)) + TINY)
-        self._total = np.sum(answers**2)
 
-    def score(self, chosen: list[int]) -> float:
-        """As `_score`, for the student with these heads."""
-        width = self._samples.width
-        own = np.add.outer(np.array(chosen, dtype=int) * width, np.arange(width)).ravel()
-        at = np.append(own, np.arange(self._heads * width, len(self._gram)))
-        factor = np.linalg.cholesky(self._gram[np.ix_(at, at)])
-        explained = np.sum(scipy.linalg.solve_triangular(factor, self._pull[at], lower=True) ** 2)
-        cost = max(self._total - explained, _RIDGE * self._total, TINY)
-        return np.log(cost) + _price(self._samples) * len(chosen)
+def _price(design: Design) -> float:
+    """Returns what a head must take off the log of the cost. One that fits noise takes a third."""
+    return Z_USUAL * (design.share_fitted(1) + Z_USUAL**2 / design.size)
+
+
+def _least_cost(design: Design) -> float:
+    return float(np.sum((_ROUNDING * design.answers * design.weights) ** 2)) + TINY
+
+
+def _with_uniform(scoring: np.ndarray) -> np.ndarray:
+    return np.concatenate([scoring, np.zeros((1, *scoring.shape[1:]))])
