@@ -31,15 +31,19 @@ from jax_extract.numerics.arithmetic import Real
 class Oracle(BlackBox):
     """A black box that answers sequences of real tokens. Make one with a `from_` method.
 
+    The constructors' arguments set these attributes.
+
     Attributes:
         width: The length of a token.
-        dtype: The floating-point type of the tokens it is given, or None for mpmath.
+        dtype: The type of its tokens: float64, float32, bfloat16 or float16. None for mpmath.
         digits: mpmath's precision while it runs, or None for floating point.
         outputs: The length of its answer, or None if that is one number.
         max_token_norm: The largest token it accepts, or None.
         max_length: The longest sequence it accepts, or None.
         max_batch: The most sequences it accepts in one call, or None.
         retries: How often a call that raises is tried again, after a pause that doubles.
+        every_position: Whether it answers at every position of a sequence, as a causal model does.
+            The answer at a position must then depend on no later token.
     """
 
     @classmethod
@@ -58,7 +62,7 @@ class Oracle(BlackBox):
         max_token_norm: float | None = None,
         max_length: int | None = None,
     ) -> "Oracle":
-        """Wrap `fn(X)`, or `fn(params, X)`, where X is one sequence [length, width].
+        """Wraps `fn(X)`, or `fn(params, X)`, where X is one sequence [length, width].
 
         The function is jitted, batched and sharded over all devices. Another oracle with the
         same function, and parameters of the same shapes, compiles nothing.
@@ -83,14 +87,16 @@ class Oracle(BlackBox):
         max_length: int | None = None,
         max_batch: int | None = None,
         retries: int = 0,
+        every_position: bool = False,
     ) -> "Oracle":
-        """Wrap a function, in any framework, from NumPy [batch, length, width] to [batch]."""
-        accepts = {
-            "max_token_norm": max_token_norm,
-            "max_length": max_length,
-            "max_batch": max_batch,
-        }
-        return cls.of(from_batched(fn, width, dtype, outputs), **accepts, retries=retries)
+        """Wraps a function, in any framework, from NumPy [batch, length, width] to [batch].
+
+        It runs in the calling process, and is never sent padding. With `outputs` or
+        `every_position` it returns more axes, as in [batch, length, outputs].
+        """
+        box = from_batched(fn, width, dtype, outputs, every_position)
+        box = dataclasses.replace(box, max_token_norm=max_token_norm, max_length=max_length)
+        return cls.of(box, max_batch=max_batch, retries=retries)
 
     @classmethod
     def from_mpmath(
@@ -103,7 +109,7 @@ class Oracle(BlackBox):
         max_token_norm: float | None = None,
         max_length: int | None = None,
     ) -> "Oracle":
-        """Wrap a function from a list of tokens, each a list of `mpf`, to an `mpf`."""
+        """Wraps a function from a list of tokens, each a list of `mpf`, to an `mpf`."""
         box = from_mpmath(fn, width, digits, outputs)
         return cls.of(box, max_token_norm=max_token_norm, max_length=max_length)
 
@@ -123,7 +129,7 @@ class Oracle(BlackBox):
         scope: str = "attention",
         assume: Mapping[str, Any] | None = None,
     ) -> "Oracle":
-        """Run one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
+        """Runs one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
         `scope` is "attention" for the sub-layer with its positions, or "normed" to add the norm
         in front. "block" adds the rest of the layer, and "model" is all the layers up to the last
@@ -158,7 +164,7 @@ class Oracle(BlackBox):
         example: Any = None,
         batched: bool | None = None,
     ) -> "Oracle":
-        """Run a live linen module with its variables, or a live NNX module, in evaluation mode.
+        """Runs a live linen module with its variables, or a live NNX module, in evaluation mode.
 
         The module gets one sequence [length, width], or [1, length, width] if it is `batched`. By
         default it gets the batch axis if it fails without one, or ignores the earlier tokens. If
@@ -191,7 +197,7 @@ class Oracle(BlackBox):
         max_length: int | None = None,
         max_batch: int | None = None,
     ) -> "Oracle":
-        """Run a copy of a PyTorch module on its own device, in evaluation mode and in `dtype`.
+        """Runs a copy of a PyTorch module on its own device, in evaluation mode and in `dtype`.
 
         The order of its axes is found by experiment, and the last position of its first output is
         read. A `transformers` model gets `inputs_embeds`, and one of its layers gets its mask and
@@ -213,7 +219,7 @@ class Oracle(BlackBox):
         relative: bool = False,
         seed: int = 0,
     ) -> "Oracle":
-        """The same black box with fresh noise on every answer.
+        """Returns the same black box with fresh noise on every answer.
 
         "gaussian" noise has deviation `size`; "bounded" noise is uniform within ±`size`. With
         `relative`, it is multiplied by the size of each answer.
@@ -226,7 +232,7 @@ class Oracle(BlackBox):
     def rounded(
         self, *, digits: int | None = None, bits: int | None = None, decimals: int | None = None
     ) -> "Oracle":
-        """The same black box with answers rounded: to significant digits or bits, or decimals."""
+        """Returns the black box with answers rounded to significant digits or bits, or decimals."""
         if [digits, bits, decimals].count(None) != 2:
             raise ValueError("give just one of decimals, digits or bits")
         if decimals is not None:
@@ -238,7 +244,7 @@ class Oracle(BlackBox):
         return distorted(self, noise.rounding_to_digits(digits))
 
     def __call__(self, X: Any) -> np.ndarray:
-        """Ask for the answers to sequences [batch, length, width], outside any extraction."""
+        """Answers sequences [batch, length, width] at their last position, outside any run."""
         request = Request(as_sequences(X, self.width), may_overflow=True)
         with arithmetic.precision(self.digits):
             (answers,) = Meter(self).ask([request])

@@ -6,5 +6,5 @@ from typing import Any, Self
 
 class Immutable:
     def but(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

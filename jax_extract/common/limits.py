@@ -11,23 +11,19 @@ MAX_HEADS = 1024
 MAX_DIGITS = 5000
 MAX_LAYERS = 4096
 MAX_TRIALS = 10**6
-LONGEST_AXIS = 2**20
-"""Of any array in a file. With a zero beside it, an axis of any length takes no bytes."""
-USUAL_LENGTH = 1024
-"""The longest sequence of the final check, if the black box declares no limit."""
-LONGEST_CHECKED = 4096
-"""The same, whatever limit is declared. A black box may hold length² scores for each head."""
-DEFAULT_TOLERANCE = 1e-2
-"""The estimated error at which a model is accepted, unless the user sets another."""
+LONGEST_AXIS = 2**20  # Of an array in a file. Beside a zero, an axis of any length takes no bytes.
+USUAL_LENGTH = 1024  # The final check's longest sequence, if the black box declares no limit.
+LONGEST_CHECKED = 4096  # Whatever is declared. A black box may hold length² scores for each head.
+DEFAULT_TOLERANCE = 1e-2  # The estimated error at which a model is accepted.
 
 
 def length_to_check(declared: int | None) -> int:
-    """The longest sequence of the final check, for a black box with this limit or with none."""
+    """Returns the final check's longest sequence, for a black box with this limit or with none."""
     return min(declared or USUAL_LENGTH, LONGEST_CHECKED)
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int | None = None) -> int:
-    """Return `value` as an int, or raise an error that names the argument."""
+    """Returns `value` as an int, or raises an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     number = int(value)
@@ -39,7 +35,7 @@ def whole_number(name: str, value: object, least: int = 1, most: int | None = No
 
 
 def positive_number(name: str, value: object) -> float:
-    """Return `value` as a finite float above zero, or raise an error that names the argument."""
+    """Returns `value` as a finite float above zero, or raises an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
@@ -49,7 +45,7 @@ def positive_number(name: str, value: object) -> float:
 
 
 def require_memory(needed: float) -> None:
-    """Refuse a run that is predicted to need more bytes than there are."""
+    """Refuses a run that is predicted to need more bytes than there are."""
     if shortage := memory.shortage(needed):
         raise Failure(
             Status.LIMIT_EXCEEDED,

@@ -10,12 +10,12 @@ _SYSTEM = Path("/")
 
 
 def limit() -> int:
-    """The machine's memory in bytes, or less inside a container or under a ulimit."""
+    """Returns the machine's memory in bytes, or less inside a container or under a ulimit."""
     return min([psutil.virtual_memory().total, *_control_group_limits(), *_process_limits()])
 
 
 def shortage(needed: float) -> str | None:
-    """In words, that so many bytes will not fit. None if they will."""
+    """Says in words that so many bytes will not fit, or returns None if they will."""
     if needed <= (present := limit()):
         return None
     return (
@@ -32,7 +32,7 @@ def _process_limits() -> list[int]:
 
 
 def _control_group_limits() -> Iterator[int]:
-    """Linux's limits on our control group and on each one above it, in versions 2 and 1."""
+    """Yields Linux's limits on our control group and on each one above it, in versions 2 and 1."""
     groups = {"/"}
     with contextlib.suppress(OSError):
         for line in (_SYSTEM / "proc/self/cgroup").read_text().splitlines():

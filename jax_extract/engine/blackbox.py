@@ -32,6 +32,7 @@ class Interface:
     max_length: int | None = None
     max_batch: int | None = None
     retries: int = 0
+    every_position: bool = False
 
     def __post_init__(self) -> None:
         limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
@@ -56,8 +57,7 @@ class Interface:
         return X if self.dtype is None else X.astype(self.dtype).astype(np.float64)
 
     def require_legal(self, norm: float, length: int) -> None:
-        """Refuse a sequence of this length, whose largest token has this norm, if it is
-        over a limit."""
+        """Refuses a sequence of this length, with a token of this norm, if it is over a limit."""
         if self.max_token_norm is not None and norm > self.max_token_norm:
             raise ValueError(
                 f"a token of norm {norm:.4g} is over max_token_norm={self.max_token_norm:.4g}"
@@ -66,7 +66,7 @@ class Interface:
             raise ValueError(f"a sequence of {length} tokens is over max_length={self.max_length}")
 
     def declared(self) -> "Interface":
-        """These attributes alone, with no way to reach the black box."""
+        """Returns these attributes alone, with no way to reach the black box."""
         return Interface(*(getattr(self, field.name) for field in dataclasses.fields(Interface)))
 
 
@@ -87,9 +87,12 @@ def from_jax(
     return BlackBox(width, kind.name, None, outputs, _backend=backend)
 
 
-def from_batched(fn: Callable[..., Any], width: int, dtype: Any, outputs: int | None) -> BlackBox:
-    backend = batched_backend(require_function(fn), float_type(dtype), answer_shape(outputs))
-    return BlackBox(width, float_type(dtype).name, None, outputs, _backend=backend)
+def from_batched(
+    fn: Callable[..., Any], width: int, dtype: Any, outputs: int | None, every_position: bool = False
+) -> BlackBox:
+    kind = float_type(dtype)
+    backend = batched_backend(require_function(fn), kind, answer_shape(outputs), every_position)
+    return BlackBox(width, kind.name, None, outputs, every_position=every_position, _backend=backend)
 
 
 def from_mpmath(fn: Callable[..., Any], width: int, digits: int, outputs: int | None) -> BlackBox:

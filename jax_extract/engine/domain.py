@@ -1,4 +1,4 @@
-"""Which queries are legal. Methods shape their probes through this, and know no more of limits."""
+"""Which queries are legal. Methods shape their queries through this, and know no other limits."""
 
 import dataclasses
 import math
@@ -8,8 +8,7 @@ import numpy as np
 
 from jax_extract.engine.blackbox import Interface
 
-_MARGIN = 0.999
-"""Probes stay this far inside a cap, so that rounding a token to float32 cannot take it over."""
+_MARGIN = 0.999  # Of a cap, so that rounding a token to float32 cannot take it over.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Domain:
 
     @staticmethod
     def just_inside(cap: float) -> float:
-        """The radius of the probes under a cap on the norm of a token."""
+        """Returns the radius that queries keep within, under a cap on the norm of a token."""
         return _MARGIN * cap
 
     @property
@@ -39,16 +38,16 @@ class Domain:
         return dataclasses.replace(self, radius=min(self.radius, radius))
 
     def shrink(self, X: np.ndarray, headroom: float = 1.0) -> np.ndarray:
-        """Scale down each sequence whose tokens, grown `headroom` times, would leave the ball."""
+        """Scales down each sequence whose tokens, grown `headroom` times, would leave the ball."""
         largest = np.linalg.norm(X, axis=2).max(axis=1) * headroom
         return X / np.maximum(1, largest / self.radius)[:, None, None]
 
     def shrink_pairs(self, u: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Scale down each pair whose tokens q+u or q would leave the ball."""
+        """Scales down each pair whose tokens q+u or q would leave the ball."""
         largest = np.maximum(np.linalg.norm(u + q, axis=-1), np.linalg.norm(q, axis=-1))
         factor = np.maximum(1, largest / self.radius)[..., None]
         return u / factor, q / factor
 
     def draw(self, rng: np.random.Generator, size: float, count: int, length: int) -> np.ndarray:
-        """Random legal sequences, with entries of RMS `size` if there is room."""
+        """Draws random legal sequences, with entries of RMS `size` if there is room."""
         return self.shrink(size * rng.standard_normal((count, length, self.width)))

@@ -17,21 +17,25 @@ from jax_extract.engine.queries import (
 )
 from jax_extract.numerics.arithmetic import to_exact
 
-_FLOAT_ENTRIES = 2**20
-"""A call holds 8 MB of tokens at most."""
-
-_EXACT_ENTRIES = 2**16
-"""About a second's work in mpmath, which is the most that an interruption then loses."""
+_FLOAT_ENTRIES = 2**20  # A call holds 8 MB of tokens at most.
+_EXACT_ENTRIES = 2**16  # A second's work in mpmath, which is the most that an interruption loses.
 
 
 def batched_backend(
-    fn: Callable[[np.ndarray], Any], dtype: np.dtype, answer_shape: tuple[int, ...]
+    fn: Callable[[np.ndarray], Any],
+    dtype: np.dtype,
+    answer_shape: tuple[int, ...],
+    gives_every_position: bool,
 ) -> Backend:
-    """Call `fn` on sequences of one length. It gets its own copy, and never any padding."""
+    """Calls `fn` on sequences of one length. It gets its own copy, and never any padding."""
 
-    def answer(batch: Batch) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool) -> np.ndarray:
         X = written_out(batch).astype(dtype, order="C")
-        return checked_answers(fn(X), (len(batch), *answer_shape)).reshape(len(batch), -1)
+        leading = X.shape[:2] if gives_every_position else X.shape[:1]
+        answers = checked_answers(fn(X), (*leading, *answer_shape))
+        if gives_every_position and not every_position:
+            answers = answers[:, -1]
+        return answers.reshape(len(X), -1)
 
     return Backend(answer, _FLOAT_ENTRIES)
 
@@ -39,7 +43,7 @@ def batched_backend(
 def mpmath_backend(
     fn: Callable[[list[list[Any]]], Any], digits: int, answer_shape: tuple[int, ...]
 ) -> Backend:
-    """Call `fn` on one sequence at a time, with mpmath set to `digits`."""
+    """Calls `fn` on one sequence at a time, with mpmath set to `digits`."""
 
     def ask(sequence: list[list[Any]]) -> np.ndarray:
         with mpmath.workdps(digits):
@@ -49,14 +53,14 @@ def mpmath_backend(
             raise wrong_shape(f"a {type(returned).__name__} of shape {answer.shape}", answer_shape)
         return to_exact(answer).ravel()
 
-    def answer(batch: Batch) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool) -> np.ndarray:
         return np.stack([ask(sequence) for sequence in _exact_sequences(batch)])
 
     return Backend(answer, _EXACT_ENTRIES)
 
 
 def _exact_sequences(batch: Batch) -> Iterator[list[list[Any]]]:
-    """All lengths of one pair in a row, from the same numbers, so that a black box can cache."""
+    """Yields a pair's lengths in a row, from the same numbers, so that a black box can cache."""
     if not isinstance(batch, Pairs):
         yield from (to_exact(sequence).tolist() for sequence in batch)
         return

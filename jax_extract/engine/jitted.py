@@ -16,34 +16,35 @@ from jaxtyping import Array, Float, Int
 from jax_extract.engine.queries import Backend, Batch, Pairs, wrong_shape
 from jax_extract.numerics import devices
 
-_LARGEST_CHUNK = 2**16
-_SIZE_RATIO = 8
-"""Between one size of chunk and the next. Each size costs a compilation."""
-
-_LAUNCHES = 4
-"""A chunk is used if this many of it hold what is left, so padding at most doubles the work."""
-
-_CALL_ENTRIES = 2**26
-"""The tokens of one call. Their chunks are all launched before the first is awaited."""
+_LARGEST_CHUNK = 2**16  # Sequences. Larger launches gain nothing, even on an accelerator.
+_SIZE_RATIO = 8  # Between one size of chunk and the next. Each size costs a compilation.
+_LAUNCHES = 4  # Of one size for the rest of a batch, so padding at most doubles the work.
+_CALL_ENTRIES = 2**26  # The tokens of one call, whose chunks are all launched before any is read.
 
 
-@functools.partial(jax.jit, static_argnames=("fn", "answer_shape"))
+@functools.partial(jax.jit, static_argnames=("fn", "owed", "last"))
 def answer_chunk(
     fn: Callable[[Any, Array], Any],
-    answer_shape: tuple[int, ...],
+    owed: tuple[int, ...],
+    last: bool,
     params: Any,
     X: Float[Array, "chunk length width"],
 ) -> Float[Array, "chunk *outputs"]:
-    """The black box on one chunk. Parameters are an argument, so new ones do not recompile."""
+    """Runs the black box on one chunk. Parameters are an argument, so new ones do not recompile.
+
+    Args:
+        owed: The shape that `fn` must return for one sequence.
+        last: Whether to keep only the last position of that.
+    """
 
     def one(sequence: Array) -> Array:
         answer = fn(params, sequence)
         if not isinstance(answer, jax.Array | np.ndarray | np.number | float | int):
-            raise wrong_shape(f"a {type(answer).__name__}", answer_shape)
+            raise wrong_shape(f"a {type(answer).__name__}", owed)
         answer = jnp.asarray(answer)
-        if answer.shape != answer_shape or jnp.iscomplexobj(answer):
-            raise wrong_shape(f"{answer.dtype} of shape {answer.shape}", answer_shape)
-        return answer
+        if answer.shape != owed or jnp.iscomplexobj(answer):
+            raise wrong_shape(f"{answer.dtype} of shape {answer.shape}", owed)
+        return answer[-1] if last else answer
 
     return jax.vmap(one)(X)
 
@@ -56,14 +57,14 @@ def build_chunk(
     copies: int,
     dtype: np.dtype,
 ) -> Float[Array, "chunk copies+1 width"]:
-    """Write out the sequences [q+u, q, …, q] on the device."""
+    """Writes out the sequences [q+u, q, …, q] on the device."""
     is_first = jnp.arange(copies + 1)[:, None] == 0
     last = q[indices[:, 1], None]
     return jnp.where(is_first, last + u[indices[:, 0], None], last).astype(dtype)
 
 
 def chunk_sizes(count: int, length: int, token_bytes: int, budget: int) -> list[int]:
-    """The rows of each launch that answers `count` sequences on one device.
+    """Returns the rows of each launch that answers `count` sequences on one device.
 
     The largest chunk fills `budget` bytes. The smallest holds as many tokens as take no longer
     than a launch does: 128 on a CPU, and up to 4,096 on an accelerator, whose budget is larger.
@@ -83,6 +84,7 @@ def jitted_backend(
     dtype: np.dtype,
     answer_shape: tuple[int, ...],
     settings: devices.Settings,
+    gives_every_position: bool = False,
 ) -> Backend:
     """Answers batches with `fn(params, X)`, under `settings`, on the devices that are current now.
 
@@ -103,8 +105,9 @@ def jitted_backend(
         params = jax.tree.map(placed, params)
 
     def chunks(rows: np.ndarray, length: int, width: int) -> Iterator[jax.Array]:
-        """Rows on the devices, a chunk at a time. The last is padded with its final row."""
-        start, share = 0, -(-len(rows) // len(in_use))
+        """Yields rows on the devices, a chunk at a time. The last is padded with its final row."""
+        start = 0
+        share = -(-len(rows) // len(in_use))
         for size in chunk_sizes(share, length, width * dtype.itemsize, budget):
             stop = start + size * len(in_use)
             padded = stop > len(rows)
@@ -123,14 +126,15 @@ def jitted_backend(
         parts = chunks(indices, copies + 1, batch.q.shape[1])
         return (build_chunk(u, q, part, copies, dtype) for part in parts)
 
-    def launch(X: jax.Array) -> jax.Array:
+    def launch(X: jax.Array, every_position: bool) -> jax.Array:
         X = X if mesh is None else devices.place_on_mesh(X, mesh)
+        owed = (X.shape[1], *answer_shape) if gives_every_position else answer_shape
         with settings.applied():
-            return answer_chunk(fn, answer_shape, params, X)
+            return answer_chunk(fn, owed, gives_every_position and not every_position, params, X)
 
-    def answer(batch: Batch) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool) -> np.ndarray:
         with devices.full_precision():
-            pending = [launch(X) for X in tokens(batch)]
+            pending = [launch(X, every_position) for X in tokens(batch)]
             answers = np.concatenate([devices.fetch(part) for part in pending])[: len(batch)]
         return answers.astype(np.float64).reshape(len(batch), -1)
 
@@ -138,7 +142,7 @@ def jitted_backend(
 
 
 def _padded(table: np.ndarray) -> np.ndarray:
-    """Round the number of rows up to one of a few sizes, so that few shapes are compiled."""
+    """Rounds the number of rows up to one of a few sizes, so that few shapes are compiled."""
     rows = table.shape[1] + 1
     while rows < len(table):
         rows *= 2

@@ -25,12 +25,11 @@ NAME = "answers.journal"
 
 _MAGIC = b"jax-extract journal 1\n"
 _MARK = b"\xfejxrec\n\xff"
-_FRAME = struct.Struct("<8sQI")
-"""Before each record: the mark, the length of its content, and the CRC-32 of that."""
+_FRAME = struct.Struct("<8sQI")  # Before each record: the mark, its length, and its CRC-32.
 
 
 class Witness(NamedTuple):
-    """A sequence that was asked, with its answer."""
+    """A sequence that was asked, with its answer, by which a resumed run knows the black box."""
 
     sequence: np.ndarray
     answer: np.ndarray
@@ -40,7 +39,9 @@ class Journal:
     """A request's answers are filed under its key, in parts that follow one another."""
 
     def __init__(self, file: BinaryIO, path: Path, box: Interface) -> None:
-        self.path, self._file, self._exact = path, file, box.digits is not None
+        self.path = path
+        self._file = file
+        self._exact = box.digits is not None
         self.witnesses: list[Witness] = []
         self._parts: dict[str, list[int]] = collections.defaultdict(list)
         self._refusals: dict[str, int] = {}
@@ -48,33 +49,35 @@ class Journal:
         self._scan(shape | {"digits": box.digits and int(box.digits)})
 
     def recall(self, key: str) -> list[np.ndarray]:
-        """The answers that are held for the start of a request."""
+        """Returns the answers that are held for the start of a request."""
         return [self._answers(*self._read(place)) for place in self._parts.pop(key, [])]
 
     def keep(self, key: str, answers: np.ndarray, witness: np.ndarray | None = None) -> None:
-        """Put answers on disk. `witness` is the sequence that got the first of them."""
+        """Puts answers on disk. `witness` is the sequence that got the first of them."""
         data = arithmetic.pack(answers) if self._exact else answers.astype("<f8").tobytes()
         about = {"key": key, "shape": answers.shape}
         self._append(about | ({} if witness is None else {"witness": witness.tolist()}), data)
 
     def refusal(self, key: str) -> int | None:
-        """If the black box turned this request down, the queries spent on learning that."""
+        """Returns the queries spent on learning that this request is refused, if it was."""
         return self._refusals.get(key)
 
     def keep_refusal(self, key: str, spent: int) -> None:
         self._append({"key": key, "refused": spent})
 
     def _scan(self, shape: dict[str, Any]) -> None:
+        """Indexes every record, and refuses a journal that was kept for another `shape` of box."""
         self._file.seek(0)
         if self._file.read(len(_MAGIC)) != _MAGIC:
             raise FileExistsError(
                 f"{self.path} was not written by jax-extract; choose another folder"
             )
-        place, size = len(_MAGIC), os.fstat(self._file.fileno()).st_size
+        place = len(_MAGIC)
+        size = os.fstat(self._file.fileno()).st_size
         while place < size:
             try:
                 about, data = self._read(place)
-                self._note(place, about, data, shape)
+                self._index(place, about, data, shape)
             except _TornError:
                 self._drop_torn_end(place)
                 break
@@ -84,7 +87,7 @@ class Journal:
         if place == len(_MAGIC):
             self._append({"black box": shape})
 
-    def _note(self, place: int, about: dict[str, Any], data: bytes, shape: dict[str, Any]) -> None:
+    def _index(self, place: int, about: dict[str, Any], data: bytes, shape: dict[str, Any]) -> None:
         if about.get("black box", shape) != shape:
             raise another_black_box(self.path, f"it was kept for {about['black box']}")
         if "refused" in about:
@@ -139,7 +142,7 @@ def another_black_box(path: Path, evidence: str) -> ValueError:
 
 @contextlib.contextmanager
 def open_journal(folder: files.PathLike | None, box: Interface) -> Iterator[Journal | None]:
-    """The journal in a folder, which is started if there is none. One run holds it at a time."""
+    """Opens the journal in a folder, or starts one. One run holds it at a time."""
     if folder is None:
         yield None
         return

@@ -49,7 +49,7 @@ class Magnified(View):
 
     @property
     def box(self) -> Interface:
-        return dataclasses.replace(self.meter.box, outputs=self.width)
+        return dataclasses.replace(self.meter.box, outputs=self.width, every_position=False)
 
     @property
     def remaining(self) -> float:

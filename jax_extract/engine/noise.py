@@ -9,15 +9,15 @@ import numpy as np
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real
 
+# Within a run, its seed and its count of queries, so that a resumed run meets the same noise.
 Draw: TypeAlias = tuple[int, int] | None
-"""Within a run, its seed and its count of queries: a resumed run then meets the same noise."""
 
 Distortion: TypeAlias = Callable[[np.ndarray, Draw], np.ndarray]
 NoiseKind: TypeAlias = Literal["gaussian", "bounded"]
 
 
 def added_noise(size: Real, kind: NoiseKind, relative: bool, seed: int) -> Distortion:
-    """Fresh noise for every answer: normal with deviation `size`, or uniform within ±`size`."""
+    """Adds fresh noise to each answer: normal with deviation `size`, or uniform within ±`size`."""
     if kind not in ("gaussian", "bounded"):
         raise ValueError(f"kind must be 'gaussian' or 'bounded', not {kind!r}")
     outside_runs = np.random.default_rng(seed)
@@ -33,7 +33,7 @@ def added_noise(size: Real, kind: NoiseKind, relative: bool, seed: int) -> Disto
 
 
 def rounding_to_bits(bits: int) -> Distortion:
-    """Round each answer to the nearest number with so many significant bits."""
+    """Rounds each answer to the nearest number with so many significant bits."""
 
     def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
         if arithmetic.is_exact(answers):
@@ -46,7 +46,7 @@ def rounding_to_bits(bits: int) -> Distortion:
 
 
 def rounding_to_digits(digits: int) -> Distortion:
-    """Round each answer to so many significant decimal digits, as printing it would."""
+    """Rounds each answer to so many significant decimal digits, as printing it would."""
 
     def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
         if arithmetic.is_exact(answers):
@@ -57,7 +57,7 @@ def rounding_to_digits(digits: int) -> Distortion:
 
 
 def rounding_to_decimals(decimals: int) -> Distortion:
-    """Round each answer to so many places after the point, as printing it would."""
+    """Rounds each answer to so many places after the point, as printing it would."""
 
     def distort(answers: np.ndarray, draw: Draw) -> np.ndarray:
         if arithmetic.is_exact(answers):

@@ -44,28 +44,31 @@ class Pairs:
         return X
 
 
-Batch: TypeAlias = Pairs | np.ndarray
-"""Either `Pairs`, or sequences written out as [batch, length, width]."""
+Batch: TypeAlias = Pairs | np.ndarray  # An array holds sequences [batch, length, width].
 
-_SMALL_ENTRIES = 2**19
-"""Pairs with fewer numbers than this are written out; the calls saved outweigh the copying."""
+_SMALL_ENTRIES = 2**19  # Smaller batches are merged; the calls saved outweigh the copying.
+_DENSE_TABLE = 32  # A matrix product does this many dot products in the time of one gathered one.
+_PAIRS_AT_ONCE = 4096  # Their gathered rows then fit in a CPU's cache.
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Attributes:
-    answer: Makes one call of the black box, and returns [queries, outputs].
-    entries: The most numbers that the tokens of one call should hold.
-    on_device: Whether the black box runs in JAX.
+    """How a black box is called.
+
+    Attributes:
+        answer: Makes one call, and returns [queries, outputs]. If its second argument asks for
+            every position, it returns [queries, length·outputs].
+        entries: The most numbers that the tokens of one call should hold.
+        on_device: Whether the black box runs in JAX.
     """
 
-    answer: Callable[[Batch], np.ndarray]
+    answer: Callable[[Batch, bool], np.ndarray]
     entries: int
     on_device: bool = False
 
 
 def lengths_each(batch: Batch) -> int:
-    """How many queries each item of a batch stands for."""
+    """Returns how many queries each item of a batch stands for."""
     return len(batch.copies) if isinstance(batch, Pairs) else 1
 
 
@@ -74,12 +77,12 @@ def count(batch: Batch) -> int:
 
 
 def length(batch: Batch) -> int:
-    """The length of the longest sequence."""
+    """Returns the length of the longest sequence."""
     return max(batch.copies) + 1 if isinstance(batch, Pairs) else batch.shape[1]
 
 
 def tokens_each(batch: Batch) -> int:
-    """How many tokens the queries of one item hold together."""
+    """Returns how many tokens the queries of one item hold together."""
     return sum(batch.copies) + len(batch.copies) if isinstance(batch, Pairs) else batch.shape[1]
 
 
@@ -89,12 +92,12 @@ def is_small(batch: Batch) -> bool:
 
 
 def written_out(batch: Batch) -> np.ndarray:
-    """The sequences of a batch that has one length."""
+    """Returns the sequences of a batch that has one length."""
     return batch.sequences(*batch.copies) if isinstance(batch, Pairs) else batch
 
 
 def digest(batch: Batch) -> str:
-    """A name that two batches share only if they hold the same queries."""
+    """Returns a name that two batches share only if they hold the same queries."""
     found = hashlib.sha256()
     for part in vars(batch).values() if isinstance(batch, Pairs) else [batch]:
         array = np.ascontiguousarray(part)
@@ -106,15 +109,16 @@ def digest(batch: Batch) -> str:
 def paired_dot(
     left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray
 ) -> np.ndarray:
-    """left[rows[k]]·right[columns[k]], by one matrix product when the pairs fill a table."""
-    if len(left) * len(right) <= 32 * len(rows):
+    """Returns left[rows[k]]·right[columns[k]], by one matrix product when the pairs fill a table."""
+    if len(left) * len(right) <= _DENSE_TABLE * len(rows):
         return (left @ right.T)[rows, columns]
-    steps = [slice(start, start + 4096) for start in range(0, max(len(rows), 1), 4096)]
+    starts = range(0, max(len(rows), 1), _PAIRS_AT_ONCE)
+    steps = [slice(start, start + _PAIRS_AT_ONCE) for start in starts]
     return np.concatenate([np.vecdot(left[rows[part]], right[columns[part]]) for part in steps])
 
 
 def largest_token(batch: Batch) -> float:
-    """The greatest Euclidean norm of any token in the batch."""
+    """Returns the greatest Euclidean norm of any token in the batch."""
     if not isinstance(batch, Pairs):
         tokens = batch if batch.dtype == np.float32 else to_float(batch)
         return float(np.vecdot(tokens, tokens).max(initial=0)) ** 0.5
@@ -125,7 +129,7 @@ def largest_token(batch: Batch) -> float:
 
 
 def checked_answers(answers: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """What a floating-point black box returned, as float64 of the shape that it owes."""
+    """Returns what a floating-point black box gave, as float64 of the shape that it owes."""
     try:
         array = np.asarray(answers)
         if answers is not None and array.dtype.kind not in "cSU" and array.shape == shape:

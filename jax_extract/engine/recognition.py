@@ -12,26 +12,24 @@ from jax_extract.engine.journal import Journal, another_black_box
 from jax_extract.engine.meter import Meter, Request
 from jax_extract.numerics.arithmetic import rms, to_float
 
-_WITNESSES = 3
-_PLACES = np.array([-3.0, -2, -1, 1, 2, 3]) / 3
-_DEGREE = 2
-"""Six points and a parabola leave three degrees of freedom a witness, and nine in all."""
-
-_STEP = 1e-3
-"""Relative to the tokens: enough to change their rounding. A parabola then errs by about 1e-10."""
-
-_SLACK = 15
-"""Noise alone gives a larger ratio, F(3, 9) over 15²/1.5, less than once in ten million."""
+_WITNESSES = 3  # With six points and a parabola each, they leave nine degrees of freedom.
+_PLACES = np.array([-3.0, -2, -1, 1, 2, 3]) / 3  # Along each line. The witness is at 0.
+_DEGREE = 2  # Of the curve through them. Over so short a line it errs by about 1e-10.
+_STEP = 1e-3  # Half the line, relative to the tokens: enough to change their rounding.
+_MOST_GAP = 15  # In units of the noise, which alone exceeds it less than once in ten million.
 
 
 def require_same_black_box(journal: Journal, box: BlackBox) -> int:
-    """Raise `ValueError` unless the black box still gives the journal's answers.
+    """Raises `ValueError` unless the black box still gives the journal's answers.
 
     Returns the queries that this took.
     """
-    legal = (w for w in journal.witnesses if len(w.sequence) <= Domain.of(box).max_length)
+    domain = Domain.of(box)
     inside = [
-        w for w in legal if np.array_equal(Domain.of(box).shrink(w.sequence[None])[0], w.sequence)
+        witness
+        for witness in journal.witnesses
+        if len(witness.sequence) <= domain.max_length
+        and np.linalg.norm(witness.sequence, axis=1).max() <= domain.radius
     ]
     witnesses = (inside * _WITNESSES)[-_WITNESSES:]
     if not witnesses:
@@ -39,7 +37,8 @@ def require_same_black_box(journal: Journal, box: BlackBox) -> int:
             raise another_black_box(journal.path, "its queries are over this one's limits")
         return 0
     # Unseeded, so that no two resumptions ask the same. The run's own queries do not depend on it.
-    rng, meter = np.random.default_rng(), Meter(box)
+    rng = np.random.default_rng()
+    meter = Meter(box)
     step = max(_STEP, 8 * float(box.epsilon))  # Each point must survive rounding to the dtype.
     lines = [
         X * (1 + step * np.multiply.outer(_PLACES, rng.uniform(-1, 1, X.shape)))
@@ -52,8 +51,9 @@ def require_same_black_box(journal: Journal, box: BlackBox) -> int:
     powers = np.vander(_PLACES, _DEGREE + 1)
     curves = np.linalg.lstsq(powers, answers)[0]
     noise = rms(answers - powers @ curves) * (len(_PLACES) / (len(_PLACES) - _DEGREE - 1)) ** 0.5
-    gap, size = rms(curves[-1] - recorded), max(rms(recorded), rms(answers))
-    if gap > _SLACK * (noise + max(float(box.epsilon), np.finfo(float).eps) * size):
+    gap = rms(curves[-1] - recorded)
+    size = max(rms(recorded), rms(answers))
+    if gap > _MOST_GAP * (noise + max(float(box.epsilon), np.finfo(float).eps) * size):
         raise another_black_box(
             journal.path, f"its answers differ by {gap / size:.0e} of their size"
         )

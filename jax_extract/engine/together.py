@@ -18,11 +18,12 @@ Job: TypeAlias = Coroutine[Any, Any, _T]
 
 @types.coroutine
 def submit(requests: list[Request]) -> Generator[list[Request], Any, list[np.ndarray]]:
+    """Hands requests to whoever runs this job, and waits for their answers."""
     return (yield requests)
 
 
 async def gather(jobs: Iterable[Job[Any]]) -> list[Any]:
-    """Run jobs side by side, and return their results in order."""
+    """Runs jobs side by side, and returns their results in order."""
     started = list(jobs)
     results: dict[int, Any] = {}
     replies: dict[int, Any] = dict.fromkeys(range(len(started)))
@@ -44,7 +45,7 @@ async def gather(jobs: Iterable[Job[Any]]) -> list[Any]:
 
 
 def run(meter: Meter, job: Job[_T]) -> _T:
-    """Run one job to its end."""
+    """Runs one job to its end."""
     reply = None
     try:
         while True:

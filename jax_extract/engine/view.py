@@ -1,4 +1,7 @@
-"""A black box as one stage of a run sees it."""
+"""A black box as one stage of a run sees it: counted under a name, and in the units that suit it.
+
+A subclass changes what is sent, and how replies become answers, through `_parts` and `_shaped`.
+"""
 
 import dataclasses
 from typing import Self
@@ -59,18 +62,18 @@ class View(Immutable):
         self.meter.require(count * (1 + self.odd), self.reserve)
 
     def during(self, stage: str) -> Self:
-        """Count recovery queries under `stage`. All those of an odd view count as one stage."""
+        """Counts recovery queries under `stage`. All those of an odd view count as one stage."""
         return self.but(stage="odd part" if self.odd else stage, checking=False)
 
     def checks(self, stage: str) -> Self:
-        """Count queries as checks."""
+        """Counts queries as checks."""
         return self.but(stage=stage, checking=True)
 
     def capped(self, radius: float) -> Self:
         return self.but(domain=self.domain.capped(radius))
 
     def in_units(self, units: np.ndarray) -> Self:
-        """The view whose token x is this one's x·units."""
+        """Returns the view whose token x is this one's x·units."""
         domain = dataclasses.replace(self.domain, radius=self.domain.radius / units.max())
         return self.but(units=units if self.units is None else self.units * units, domain=domain)
 
@@ -78,11 +81,11 @@ class View(Immutable):
         return self.ask_each(batch)[0]
 
     def ask_each(self, *batches: Batch) -> list[np.ndarray]:
-        """The answers to several batches, in as few calls as their lengths allow."""
+        """Returns the answers to several batches, in as few calls as their lengths allow."""
         return together.run(self.meter, self.answers(*batches))
 
     async def answers(self, *batches: Batch) -> list[np.ndarray]:
-        """`ask_each`, for a job that shares its calls with others."""
+        """Does what `ask_each` does, for a job that shares its calls with others."""
         parts = [self._parts(batch) for batch in batches]
         replies = iter(await together.submit([self._request(p) for each in parts for p in each]))
         return [
@@ -90,8 +93,25 @@ class View(Immutable):
             for batch, each in zip(batches, parts, strict=True)
         ]
 
+    def ask_prefixes(self, X: np.ndarray) -> Float[np.ndarray, "batch length *outputs"]:
+        """Returns the answer to every prefix of each sequence.
+
+        That takes one query a sequence if the black box gives every position, and otherwise one
+        for each prefix.
+        """
+        prefixes = [X[:, : end + 1] for end in range(X.shape[1])]
+        if not self.box.every_position:
+            return np.stack(self.ask_each(*prefixes), axis=1)
+        requests = [self._request(part, every_position=True) for part in self._parts(X)]
+        by_position = [np.split(reply, X.shape[1], axis=1) for reply in self.meter.ask(requests)]
+        answers = [
+            self._shaped(prefix, [reply[end] for reply in by_position])
+            for end, prefix in enumerate(prefixes)
+        ]
+        return np.stack(answers, axis=1)
+
     def ask_unless_refused(self, X: np.ndarray, expected: bool) -> np.ndarray | None:
-        """As `Meter.ask_unless_refused`."""
+        """Returns the answers, or None if they are refused; see `Meter.ask_unless_refused`."""
         replies = []
         for part in self._parts(X):
             if (reply := self.meter.ask_unless_refused(self._request(part), expected)) is None:
@@ -100,7 +120,7 @@ class View(Immutable):
         return self._shaped(X, replies)
 
     def longest_accepted(self, X: np.ndarray, accepted: int) -> int:
-        """By bisection, between a length that is accepted and that of X, which was refused."""
+        """Bisects between a length that is accepted and that of X, which was refused."""
         refused = X.shape[1]
         while refused - accepted > 1:
             middle = (accepted + refused) // 2
@@ -108,14 +128,12 @@ class View(Immutable):
             accepted, refused = (accepted, middle) if answer is None else (middle, refused)
         return accepted
 
-    def _request(self, batch: Batch) -> Request:
-        return Request(
-            batch, self.stage, self.checking, self.reserve, self.may_overflow, self.fresh
-        )
+    def _request(self, batch: Batch, every_position: bool = False) -> Request:
+        handling = self.stage, self.checking, self.reserve, self.may_overflow, self.fresh
+        return Request(batch, *handling, every_position)
 
     def _parts(self, batch: Batch) -> list[Batch]:
-        """What is sent. mpmath gets all lengths of a pair in a row, so that it can reuse
-        its work."""
+        """Returns what is sent. mpmath gets a pair's lengths in a row, to reuse its work."""
         batch = batch if self.units is None else batch * self.units
         parts = [batch]
         if isinstance(batch, Pairs) and self.box.digits is None:
@@ -123,6 +141,7 @@ class View(Immutable):
         return parts + [-part for part in parts] if self.odd else parts
 
     def _shaped(self, batch: Batch, replies: list[np.ndarray]) -> np.ndarray:
+        """Returns the answers to a batch, from the replies to its `_parts`."""
         if self.odd:
             half = len(replies) // 2
             replies = [a - b for a, b in zip(replies[:half], replies[half:], strict=True)]

@@ -11,11 +11,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_CPU_CHUNK_BYTES = 2**22
-"""A CPU is fastest when a chunk's tokens and activations stay in cache."""
-
-_ACTIVATION_ALLOWANCE = 256
-"""An accelerator's chunk takes this fraction of its memory; the black box needs the rest."""
+_CPU_CHUNK_BYTES = 2**22  # A CPU is fastest when a chunk's tokens and activations stay in cache.
+_ACTIVATION_ALLOWANCE = 256  # A chunk takes this fraction of an accelerator's memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +48,8 @@ class Settings:
             stack.enter_context(jax.default_matmul_precision("highest"))
             has_mesh = not jax.sharding.get_abstract_mesh().empty
             if has_mesh or self.mesh is not None:
-                with contextlib.suppress(
-                    ValueError
-                ):  # A caller's `jit` keeps the mesh that it has.
+                # A caller's `jit` keeps the mesh that it has.
+                with contextlib.suppress(ValueError):
                     stack.enter_context(jax.set_mesh(self.mesh))
             yield
 
@@ -64,7 +60,7 @@ def full_precision() -> contextlib.AbstractContextManager[None]:
 
 
 def current() -> tuple[jax.Device, ...]:
-    """All devices, on all hosts, of the kind that `jax.default_device` selects."""
+    """Returns all devices, on all hosts, of the kind that `jax.default_device` selects."""
     default = jax.default_device.value
     return tuple(jax.devices(getattr(default, "platform", default)))
 
@@ -75,7 +71,7 @@ def describe() -> str:
 
 
 def chunk_bytes(devices: tuple[jax.Device, ...]) -> int:
-    """How many bytes of tokens one device should be given at a time."""
+    """Returns how many bytes of tokens one device should be given at a time."""
     local = next(device for device in devices if device.process_index == jax.process_index())
     memory = (local.memory_stats() or {}).get("bytes_limit")
     return memory // _ACTIVATION_ALLOWANCE if memory else _CPU_CHUNK_BYTES
@@ -83,13 +79,13 @@ def chunk_bytes(devices: tuple[jax.Device, ...]) -> int:
 
 @functools.cache
 def sharding(devices: tuple[jax.Device, ...], split: bool) -> NamedSharding:
-    """Split an array's first axis over the devices, or copy the whole array to each."""
+    """Splits an array's first axis over the devices, or copies the whole array to each."""
     mesh = Mesh(np.array(devices), ("batch",))
     return NamedSharding(mesh, PartitionSpec("batch") if split else PartitionSpec())
 
 
 def place(array: Any, devices: tuple[jax.Device, ...], split: bool = False) -> jax.Array:
-    """Put on the devices an array of which every host holds the same copy."""
+    """Puts on the devices an array of which every host holds the same copy."""
     return _put(array, sharding(devices, split))
 
 
@@ -110,7 +106,7 @@ def _put(array: Any, target: NamedSharding) -> jax.Array:
 
 
 def fetch(array: jax.Array) -> np.ndarray:
-    """The whole of an array, on this host."""
+    """Returns the whole of an array, on this host."""
     if array.is_fully_addressable:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)

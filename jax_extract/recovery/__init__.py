@@ -1,1 +1,1 @@
-"""Recovery methods and their shared final check. They see an Oracle and nothing else."""
+"""Driving a recovery: choosing methods, running each one, and checking what it returns."""

@@ -1,4 +1,7 @@
-"""The account of a run that failed: one last search for the cause, and what was tried."""
+"""The account of a run that failed: one last search for the cause, and what was tried.
+
+Owners judge their defences by this message, so it ends by saying that a failure proves nothing.
+"""
 
 import contextlib
 import dataclasses
@@ -11,7 +14,6 @@ from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.heads.lens import PostNorm, find_lens
-from jax_extract.recovery.choice import Attempt
 from jax_extract.recovery.driver import Ending
 from jax_extract.survey.causes import NotOneLayer
 from jax_extract.survey.dropout import find_dropout
@@ -22,25 +24,26 @@ _NOT_FROM_DROPOUT = (*_BROKEN, Status.LIMIT_EXCEEDED, Status.BUDGET_SPENT)
 
 
 def with_account(
-    ending: Ending, made: Sequence[Attempt], meter: Meter, rng: np.random.Generator
+    ending: Ending, endings: Sequence[Ending], meter: Meter, rng: np.random.Generator
 ) -> Ending:
-    """A failure also says what was tried and spent, unless the black box is simply broken."""
+    """Adds to a failure what was tried and spent, unless the black box is simply broken."""
     failure = ending.failure
     if not failure or failure.status in _BROKEN:
         return ending
     view = View.of(meter).checks("diagnosis").but(fresh=True)
     with contextlib.suppress(Failure):  # With no budget left, the first account stands.
-        failure = _dropout(ending, failure) or _with_a_way_on(failure, view, rng)
-    *others, last = [each.method.name for each in made]
+        failure = _dropout(ending, failure) or _with_advice(failure, view, rng)
+    *others, last = [each.method.name for each in endings]
     tried = f"{', '.join(others)} and {last}" if others else last
     sentences = [failure.message, f"Tried: {tried}, with {meter.spent:,} queries in all."]
     if meter.replayed and failure.status not in (Status.BUDGET_SPENT, Status.UNCONFIRMED):
         sentences.append("If the black box has changed since its journal was kept, use a new one.")
     sentences.append("A failure is no proof that the model is safe.")
-    return dataclasses.replace(ending, failure=Failure(failure.status, " ".join(sentences)))
+    return ending.but(failure=Failure(failure.status, " ".join(sentences)))
 
 
 def _dropout(ending: Ending, failure: Failure) -> Failure | None:
+    """Returns a failure that names dropout, if repeated queries show it."""
     measured = ending.survey
     if not measured or failure.status in _NOT_FROM_DROPOUT or isinstance(measured.view, Magnified):
         return None
@@ -53,8 +56,8 @@ def _dropout(ending: Ending, failure: Failure) -> Failure | None:
     return found
 
 
-def _with_a_way_on(failure: Failure, view: View, rng: np.random.Generator) -> Failure:
-    """Send the user on to `extract_heads` only if its first step works on this black box."""
+def _with_advice(failure: Failure, view: View, rng: np.random.Generator) -> Failure:
+    """Sends the user on to `extract_heads` only if its first step works on this black box."""
     if not isinstance(failure, NotOneLayer):
         return failure
     advice = "use extract_heads (--scope block or model) for its heads."

@@ -1,14 +1,18 @@
-"""The one driver: survey the black box, run a method, check what it returns, and name the cause."""
+"""The one driver: survey the black box, run a method, check what it returns, and name the cause.
+
+A method only proposes a model. Whether that is called recovered is decided here, on fresh queries.
+"""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
 from jax_extract import checking
 from jax_extract.checking import Evidence
 from jax_extract.common import limits
+from jax_extract.common.immutable import Immutable
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY, Meter
 from jax_extract.engine.view import View
@@ -19,129 +23,159 @@ from jax_extract.survey.identities import measure_traits
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey
 
-Deferring: TypeAlias = Callable[[Survey], bool]
-"""Whether to give way to another method, on a black box that shows no positions."""
-
-SHORTEST = 3
-"""Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection."""
+SHORTEST = 3  # Two tokens cannot tell a head (W, v) from (−W, −v) with a residual connection.
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
-    """How far a run got. It succeeded if there is no failure.
+class Ending(Immutable):
+    """How far one method got. It succeeded if there is no failure.
 
     Attributes:
-        normed, ordered: Whether a norm was seen in front, and the order of the tokens to matter.
-        deferred: Whether the method gave way to another, and did not run.
+        normed: Whether a norm was seen in front of the layer.
+        ordered: Whether the order of the tokens was seen to matter.
+        gave_way: Whether the method stopped after its survey, to let a likelier one go first.
         aim: The error that the method worked towards.
-        open_ended: Whether the user left that to the method, by naming no tolerance.
     """
 
-    failure: Failure | None
+    method: Method
+    failure: Failure | None = None
     survey: Survey | None = None
     estimate: Estimate | None = None
     evidence: Evidence | None = None
     normed: bool = False
     ordered: bool = False
-    deferred: bool = False
+    gave_way: bool = False
     aim: float = 0.0
-    open_ended: bool = False
+
+    @property
+    def status(self) -> Status:
+        return self.failure.status if self.failure else Status.RECOVERED
+
+    @property
+    def error(self) -> float:
+        """The check's bound on the model's error."""
+        return float(self.evidence.error) if self.evidence else math.inf
+
+    def is_within(self, method: Method) -> bool:
+        """Whether a method can read the norm and the positions that this run has seen."""
+        misses_norm = self.normed and not method.reads_norms
+        misses_positions = self.ordered and not method.reads_positions
+        return not (misses_norm or misses_positions)
 
 
-def drive(
-    meter: Meter,
-    method: Method,
-    rng: np.random.Generator,
-    tolerance: float | None,
-    inputs: Sequence[np.ndarray] = (),
-    defers: Deferring | None = None,
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    """Runs methods on one black box, with one budget and one stream of random numbers.
+
+    Attributes:
+        tolerance: The user's, or None.
+        inputs: The user's own sequences, on which a model must match too.
+    """
+
+    meter: Meter
+    rng: np.random.Generator
+    tolerance: float | None = None
+    inputs: Sequence[np.ndarray] = ()
+
+    def run(self, method: Method, gives_way: Callable[[Survey], object] | None = None) -> Ending:
+        """Runs one method. The estimate that comes back is in the black box's own units.
+
+        Args:
+            gives_way: Says from the survey whether to stop there, unless positions were seen.
+        """
+        try:
+            problem = self._surveyed(method)
+        except Failure as failure:
+            return Ending(method, failure)
+        ending = _recovered(problem, method, gives_way).but(survey=problem.survey, aim=problem.aim)
+        if ending.gave_way:
+            return ending
+        ending = _explained(problem, self._checked(problem, ending))
+        if ending.estimate and problem.view.units is not None:
+            ending = ending.but(estimate=ending.estimate.rescaled(1 / problem.view.units))
+        return ending.but(ordered=ending.ordered or isinstance(ending.failure, causes.Ordered))
+
+    def _surveyed(self, method: Method) -> Problem:
+        view = View.of(self.meter)
+        if view.domain.max_length < SHORTEST:
+            raise Failure(
+                Status.LIMIT_EXCEEDED,
+                f"max_length is {view.box.max_length}. Sequences of {SHORTEST} tokens are needed: "
+                "shorter ones do not determine the heads.",
+            )
+        fewest = method.plan(view)
+        view.require(fewest)
+        self.meter.progress.expect(method.name, fewest or method.usual_queries(view.box))
+
+        measured = method.survey(view.checks(SURVEY), self.rng)
+        readout = self.rng.standard_normal(view.box.outputs) if view.box.outputs else np.ones(1)
+        view = measured.view.capped(measured.cap).during("recovery")
+        view = view.but(readout=readout / np.linalg.norm(readout), reserve=checking.RESERVE)
+        tolerance = self.tolerance or limits.DEFAULT_TOLERANCE
+        aim = self.tolerance or min(method.aim(float(measured.relative_noise)), tolerance)
+        return Problem(view, measured, self.rng, tolerance, aim)
+
+    def _checked(self, problem: Problem, ending: Ending) -> Ending:
+        """Checks the estimate. One that a spent budget cut short may be good enough already."""
+        finished = ending.status in (Status.RECOVERED, Status.BUDGET_SPENT)
+        if not finished or ending.estimate is None or ending.estimate.partial:
+            return ending
+        problem = _with_fresh_answers(problem, "final check")
+        problem = problem.through(problem.view.but(odd=False))
+        units = problem.view.units
+        inputs = [X if units is None else X / units for X in self.inputs]
+        evidence = None
+        try:
+            evidence = checking.examine(problem, ending.estimate, inputs)
+            verdict = checking.verdict(problem, evidence)
+        except Failure as caught:
+            verdict = caught
+        if verdict and verdict.status is not Status.UNCONFIRMED:
+            verdict = ending.failure or verdict  # A spent budget is why the model is wrong.
+        return ending.but(failure=verdict, evidence=evidence)
+
+
+def _recovered(
+    problem: Problem, method: Method, gives_way: Callable[[Survey], object] | None
 ) -> Ending:
-    """Run a method. The estimate that comes back is in the black box's own units."""
+    """Returns the method's last estimate, and what stopped it if anything did."""
+    failure = estimate = traits = None
     try:
-        problem = _pose(View.of(meter), method, rng, tolerance)
-    except Failure as failure:
-        return Ending(failure)
-    if (ending := _recover(problem, method, defers)).deferred:
-        return ending
-    ending = _explain(problem, method, _judge(problem, ending, inputs))
-    units, estimate = problem.view.units, ending.estimate
-    estimate = estimate and estimate.rescaled(None if units is None else 1 / units)
-    return dataclasses.replace(
-        ending,
-        survey=problem.survey,
-        estimate=estimate,
-        ordered=ending.ordered or isinstance(ending.failure, causes.Ordered),
-        aim=problem.aim,
-        open_ended=tolerance is None,
-    )
-
-
-def _pose(view: View, method: Method, rng: np.random.Generator, tolerance: float | None) -> Problem:
-    if view.domain.max_length < SHORTEST:
-        raise Failure(
-            Status.LIMIT_EXCEEDED,
-            f"max_length is {view.box.max_length}. Sequences of {SHORTEST} tokens are needed: "
-            "shorter ones do not determine the heads.",
-        )
-    view.require(method.plan(view))
-    measured = method.survey(view.checks(SURVEY), rng)
-    readout = rng.standard_normal(view.box.outputs) if view.box.outputs else np.ones(1)
-    view = measured.view.capped(measured.cap).during("recovery")
-    view = view.but(readout=readout / np.linalg.norm(readout), reserve=checking.RESERVE)
-    aim = tolerance or min(method.aim(float(measured.relative_noise)), limits.DEFAULT_TOLERANCE)
-    return Problem(view, measured, rng, tolerance or limits.DEFAULT_TOLERANCE, aim)
-
-
-def _recover(problem: Problem, method: Method, defers: Deferring | None) -> Ending:
-    """The method's last estimate, and what stopped it if anything did."""
-    failure, estimate, traits = None, None, None
-    try:
-        method.admit(problem, traits := measure_traits(problem.survey, problem.rng))
-        if defers and not traits.ordered and defers(problem.survey):
-            return Ending(None, problem.survey, deferred=True)
+        traits = measure_traits(problem.survey, problem.rng)
+        method.admit(problem, traits)
+        if gives_way and not traits.ordered and gives_way(problem.survey):
+            return Ending(method, gave_way=True)
         causes.require_signal(problem.survey, problem.tolerance, method.averaging)
-        for estimate in method.recover(problem):  # noqa: B007 (the last is wanted)
-            pass
+        for latest in method.recover(problem):
+            estimate = latest
     except Failure as caught:
         failure = caught
     except (ArithmeticError, np.linalg.LinAlgError) as error:
         if error is problem.view.meter.raised:
             raise
-        message = (
-            f"The answers led to a singular problem ({error}). Try another seed or more digits."
+        failure = Failure(
+            Status.UNEXPLAINED_RESIDUAL,
+            f"The answers led to a singular problem ({error}). Try another seed or more digits.",
         )
-        failure = Failure(Status.UNEXPLAINED_RESIDUAL, message)
-    # Without a search for a norm, any bend in the answer to one token may be one.
+    # To a method that does not search for a norm, any bend in the answer to one token may be one.
     bent = traits and traits.averages and (traits.norm if method.reads_norms else not traits.linear)
-    normed = problem.survey.norm or bent
-    ordered = (traits and traits.ordered) or (estimate and estimate.model.positions)
-    return Ending(failure, estimate=estimate, normed=bool(normed), ordered=bool(ordered))
+    normed = bool(problem.survey.norm or bent)
+    ordered = bool((traits and traits.ordered) or (estimate and estimate.model.positions))
+    return Ending(method, failure, estimate=estimate, normed=normed, ordered=ordered)
 
 
-def _judge(problem: Problem, ending: Ending, inputs: Sequence[np.ndarray]) -> Ending:
-    """Check the estimate. One that a spent budget cut short may be good enough already."""
-    failure, estimate = ending.failure, ending.estimate
-    if (
-        estimate is None
-        or estimate.partial
-        or (failure and failure.status is not Status.BUDGET_SPENT)
-    ):
-        return ending
-    problem, evidence = _afresh(problem, "final check"), None
-    problem, units = problem.through(problem.view.but(odd=False)), problem.view.units
+def _explained(problem: Problem, ending: Ending) -> Ending:
+    """Lets the method, and then further queries, name the cause of a failure more exactly."""
+    problem = _with_fresh_answers(problem, "diagnosis")
     try:
-        inputs = [X if units is None else X / units for X in inputs]
-        evidence = checking.examine(problem, estimate, inputs)
-        verdict = checking.verdict(problem, evidence)
+        failure = ending.method.review(problem, ending.estimate, ending.failure)
     except Failure as caught:
-        verdict = caught
-    unconfirmed = verdict and verdict.status is Status.UNCONFIRMED
-    failure = verdict if unconfirmed else verdict and (failure or verdict)
-    return dataclasses.replace(ending, failure=failure, evidence=evidence)
+        failure = ending.failure or caught
+    return ending.but(failure=failure and causes.true_cause(problem.survey, failure, problem.rng))
 
 
-def _afresh(problem: Problem, stage: str) -> Problem:
-    """For queries on which a verdict rests. A journal's answers may be those of an earlier model.
+def _with_fresh_answers(problem: Problem, stage: str) -> Problem:
+    """Prepares for queries on which a verdict rests, since a journal may be of an earlier model.
 
     They get random numbers of their own, so that a later method's queries do not depend on them,
     and are found in the journal again.
@@ -150,13 +184,3 @@ def _afresh(problem: Problem, stage: str) -> Problem:
     measured = dataclasses.replace(measured, view=measured.view.checks(stage).but(fresh=True))
     view = problem.view.checks(stage).but(reserve=0, fresh=True)
     return dataclasses.replace(problem, view=view, survey=measured, rng=problem.rng.spawn(1)[0])
-
-
-def _explain(problem: Problem, method: Method, ending: Ending) -> Ending:
-    problem = _afresh(problem, "diagnosis")
-    try:
-        failure = method.review(problem, ending.estimate, ending.failure)
-    except Failure as caught:
-        failure = ending.failure or caught
-    failure = failure and causes.true_cause(problem.survey, failure, problem.rng)
-    return dataclasses.replace(ending, failure=failure)

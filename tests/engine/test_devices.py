@@ -15,7 +15,8 @@ if len(sys.argv) > 1:
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of
-from jax_extract.engine import devices, jitted
+from jax_extract.engine import jitted
+from jax_extract.numerics import devices
 
 spread, answer = set(), jitted.answer_chunk
 def watched(*arguments):

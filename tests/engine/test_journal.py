@@ -99,8 +99,7 @@ KILLED = """
 import hashlib, os, signal, sys, jax_extract as jx
 from benchmarks.targets import gaussian
 from jax_extract.engine.journal import Journal
-from support import jax
-import numpy_box
+from support import numpy_box
 folder, moments = sys.argv[1], map(int, sys.argv[2:])
 box, append = numpy_box(gaussian(4, 2, 0, biases=True)), Journal._append
 for moment in moments:  # Nothing has used JAX yet, so the process can fork.

@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 def pauses(monkeypatch):
     seen = []
-    monkeypatch.setattr(meter, "time", type("Clock", (), {"sleep": seen.append}))
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": seen.append}))
     return seen
 
 
