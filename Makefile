@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-slow test-downloads test-floors fuzz lint benchmark benchmark-full
+.PHONY: install demo docs test test-slow test-downloads test-floors fuzz lint benchmark benchmark-full
 
 install: $(READY)
 
@@ -14,6 +14,9 @@ $(READY): pyproject.toml
 
 demo: $(READY)
 	$(BIN)/jax-extract demo
+
+docs: $(READY)
+	$(BIN)/python docs/build_reference.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile

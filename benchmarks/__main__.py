@@ -15,6 +15,8 @@ from jax_extract.disk import files
 from jax_extract.numerics import devices
 
 SECTIONS = (
+    "headline",
+    "profile",
     "paper",
     "exact",
     "isolation",

@@ -1,11 +1,13 @@
 """The manual's examples run, in order, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 
+import jax_extract as jx
 from support import cli
 
 ROOT = Path(__file__).parents[1]
@@ -49,3 +51,9 @@ def test_links_lead_somewhere(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    builder = runpy.run_path(str(ROOT / "docs" / "build_reference.py"))
+    assert builder["page"]() == builder["PAGE"].read_text("utf-8"), "run `make docs`"
+    assert sorted(name for names in builder["SECTIONS"].values() for name in names) == jx.__all__

@@ -88,11 +88,17 @@ def from_jax(
 
 
 def from_batched(
-    fn: Callable[..., Any], width: int, dtype: Any, outputs: int | None, every_position: bool = False
+    fn: Callable[..., Any],
+    width: int,
+    dtype: Any,
+    outputs: int | None,
+    every_position: bool = False,
 ) -> BlackBox:
     kind = float_type(dtype)
     backend = batched_backend(require_function(fn), kind, answer_shape(outputs), every_position)
-    return BlackBox(width, kind.name, None, outputs, every_position=every_position, _backend=backend)
+    return BlackBox(
+        width, kind.name, None, outputs, every_position=every_position, _backend=backend
+    )
 
 
 def from_mpmath(fn: Callable[..., Any], width: int, digits: int, outputs: int | None) -> BlackBox:

@@ -109,7 +109,7 @@ def digest(batch: Batch) -> str:
 def paired_dot(
     left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray
 ) -> np.ndarray:
-    """Returns left[rows[k]]·right[columns[k]], by one matrix product when the pairs fill a table."""
+    """Returns left[rows[k]]·right[columns[k]], by one matrix product if pairs fill a table."""
     if len(left) * len(right) <= _DENSE_TABLE * len(rows):
         return (left @ right.T)[rows, columns]
     starts = range(0, max(len(rows), 1), _PAIRS_AT_ONCE)

@@ -51,7 +51,7 @@ class Method(abc.ABC):
         return None
 
     def is_hindered(self, measured: Survey) -> bool:
-        """Whether the survey shows that this method would probably only use up the budget."""
+        """Whether the survey shows that this method would only use up the budget."""
         return is_capped(measured)
 
     def helps(self, measured: Survey) -> bool:
@@ -61,7 +61,7 @@ class Method(abc.ABC):
     def usual_queries(self, box: Interface) -> int:
         """Returns roughly what a layer of this width costs, for the user's information.
 
-        By default that is a little over one query for each unknown of heads that fill the width.
+        By default that is a little over one query for each unknown, if heads fill the width.
         """
         return round(2.5 * box.width**2)
 

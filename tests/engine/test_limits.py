@@ -9,7 +9,6 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.engine import meter
 from support import Counted, batched, cli, cli_json, numpy_box
 
 TRUTH = gaussian(4, 2, 0, biases=True)
