@@ -13,11 +13,11 @@ import jax_extract_models
 PAGE = Path(__file__).parent / "reference" / "api.md"
 OPENING = """# API reference
 
-The public names of `jax_extract`, usually imported as `jx`, and of the Flax targets in `jax_extract_models`.
-Anything else may change. `make docs` builds this page from the docstrings.
+The public names of `jax_extract`, usually imported as `jx`, and of the Flax targets in
+`jax_extract_models`. Anything else may change. `make docs` builds this page from the docstrings.
 
-Bad arguments raise `ValueError` or `TypeError`. Importing and calling leave x64, mpmath's precision and logging as
-they were, and float64 works when you have x64 off.
+Bad arguments raise `ValueError` or `TypeError`. Importing and calling leave x64, mpmath's precision
+and logging as they were, and float64 works when you have x64 off.
 """
 ORACLE = "from_jax from_batched from_mpmath from_checkpoint from_flax from_torch with_noise rounded"
 MODEL = "W w v skip offset heads width outputs norm __call__ every_position describe"

@@ -41,14 +41,24 @@ def package(module):
     return ".".join(module.split(".")[:2])
 
 
-def test_imports_run_one_way_between_modules_and_between_packages():
+LAYERS = [
+    *("common", "disk", "numerics", "model", "engine", "survey", "checking", "methods"),
+    *("recovery", "results", "checkpoints", "oracle", "run", "extraction", "verification"),
+    *("experiments", "cli", "__main__"),
+]
+
+
+def test_imports_run_one_way_and_in_the_documented_order():
     modules = {module: imported_modules(module) for module in SOURCES}
-    packages = {package(module): set() for module in SOURCES}
-    for module, needs in modules.items():
-        packages[package(module)] |= set(map(package, needs)) - {package(module)}
-    assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules) > 80
-    assert len(list(graphlib.TopologicalSorter(packages).static_order())) == len(packages)
-    assert "jax_extract.methods" not in packages["jax_extract.checkpoints"]
+    assert len(list(graphlib.TopologicalSorter(modules).static_order())) == len(modules)
+    rank = {f"jax_extract.{name}": k for k, name in enumerate(LAYERS)} | {"jax_extract": -1}
+    backwards = [
+        (module, needed)
+        for module, needs in modules.items()
+        for needed in needs
+        if rank[package(needed)] > rank[package(module)]
+    ]
+    assert backwards == []
 
 
 def test_no_private_name_crosses_a_package():
@@ -104,7 +114,7 @@ def test_nothing_public_that_a_method_is_given_leads_to_the_black_box():
             walk(problem)
             return super().recover(problem)
 
-    oracle = jx.Oracle.from_batched(secret, width=1)
+    oracle = jx.Oracle.from_batched(secret, width=1, max_length=3)
     jx.extract(oracle, Prying())
     assert "Meter" in [type(value).__name__ for value in seen]
     assert [value for value in seen if callable(value) or isinstance(value, jx.Oracle)] == []
@@ -138,9 +148,10 @@ before = state()
 import jax_extract as jx
 secret = jx.Attention([[[0.7]]], [[2.0]])
 box = lambda X: jax.nn.softmax(0.7 * X[:, 0] * X[-1, 0]) @ X[:, 0] * 2
-result = jx.extract(jx.Oracle.from_jax(box, width=1), jx.Interpolation(heads=1))
+result = jx.extract(jx.Oracle.from_jax(box, width=1, max_length=3), jx.Interpolation(heads=1))
 assert jx.compare(result.model, secret) < 1e-12
-assert jx.extract(jx.Oracle.from_mpmath(lambda X: secret([X])[0], width=1, digits=15)).ok
+exact = jx.Oracle.from_mpmath(lambda X: secret([X])[0], width=1, digits=15, max_length=9)
+assert jx.extract(exact).ok
 assert state() == before
 print("flax" in sys.modules)
 """

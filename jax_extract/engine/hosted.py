@@ -29,7 +29,7 @@ def batched_backend(
 ) -> Backend:
     """Calls `fn` on sequences of one length. It gets its own copy, and never any padding."""
 
-    def answer(batch: Batch, every_position: bool) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool = False) -> np.ndarray:
         X = written_out(batch).astype(dtype, order="C")
         leading = X.shape[:2] if gives_every_position else X.shape[:1]
         answers = checked_answers(fn(X), (*leading, *answer_shape))
@@ -53,7 +53,7 @@ def mpmath_backend(
             raise wrong_shape(f"a {type(returned).__name__} of shape {answer.shape}", answer_shape)
         return to_exact(answer).ravel()
 
-    def answer(batch: Batch, every_position: bool) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool = False) -> np.ndarray:
         return np.stack([ask(sequence) for sequence in _exact_sequences(batch)])
 
     return Backend(answer, _EXACT_ENTRIES)

@@ -132,7 +132,7 @@ def jitted_backend(
         with settings.applied():
             return answer_chunk(fn, owed, gives_every_position and not every_position, params, X)
 
-    def answer(batch: Batch, every_position: bool) -> np.ndarray:
+    def answer(batch: Batch, every_position: bool = False) -> np.ndarray:
         with devices.full_precision():
             pending = [launch(X, every_position) for X in tokens(batch)]
             answers = np.concatenate([devices.fetch(part) for part in pending])[: len(batch)]

@@ -56,13 +56,13 @@ class Backend:
     """How a black box is called.
 
     Attributes:
-        answer: Makes one call, and returns [queries, outputs]. If its second argument asks for
-            every position, it returns [queries, length·outputs].
+        answer: Makes one call with a batch, and returns [queries, outputs]. With
+            `every_position`, it returns [queries, length·outputs].
         entries: The most numbers that the tokens of one call should hold.
         on_device: Whether the black box runs in JAX.
     """
 
-    answer: Callable[[Batch, bool], np.ndarray]
+    answer: Callable[..., np.ndarray]
     entries: int
     on_device: bool = False
 

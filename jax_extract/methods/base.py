@@ -81,7 +81,7 @@ class Method(abc.ABC):
         return float(np.exp(np.interp(level, np.log(list(_AIMS)), np.log(list(_AIMS.values())))))
 
     def admit(self, problem: Problem, traits: Traits) -> None:
-        """Stops the run, and says why, if the black box is plainly outside what this method reads."""
+        """Stops the run, and says why, if the black box is plainly not one that it reads."""
         causes.require_attention(problem.survey, traits, problem.rng)
 
     @abc.abstractmethod

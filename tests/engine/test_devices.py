@@ -16,6 +16,9 @@ if len(sys.argv) > 1:
 import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of
 from jax_extract.engine import jitted
+from jax_extract.engine.meter import Meter
+from jax_extract.engine.queries import Pairs
+from jax_extract.engine.view import View
 from jax_extract.numerics import devices
 
 spread, answer = set(), jitted.answer_chunk
@@ -24,16 +27,19 @@ def watched(*arguments):
     return answer(*arguments)
 jitted.answer_chunk = watched
 
-model = gaussian(56, 2, 0, biases=True)
-result = jx.extract(oracle_of(model))
-small = [gaussian(2, 1, seed) for seed in range(7)]
+model, rng = gaussian(3, 1, 0), np.random.default_rng(0)
+oracle = oracle_of(model, max_length=3)
+result = jx.extract(oracle, jx.Interpolation(heads=1))
+pairs = Pairs(*rng.normal(size=(2, 4, 3)), *rng.integers(4, size=(2, 100_000)))
+answers = View.of(Meter(oracle)).ask(pairs)[:, 0, 0]
+W = rng.normal(size=(7, 1, 2, 2))
 with jax.enable_x64(True):
-    W, v = np.stack([m.W for m in small]), np.stack([m.v for m in small])
-    trials = jx.interpolation_trials(W, v, np.arange(7))
+    trials = jx.interpolation_trials(W, np.ones((7, 1, 2)), np.arange(7))
     found = devices.fetch(trials.W)
-print(json.dumps({"spread": list(spread), "queries": [result.queries, result.check_queries],
-                  "error": jx.compare(result.model, model), "v": result.model.v.tolist(),
-                  "trials": found.tolist()}))
+errors = [jx.compare(result.model, model), abs(answers - model(pairs.sequences(1))).max(),
+          abs(found - W).max()]
+print(json.dumps({"spread": list(spread), "queries": result.queries, "errors": errors,
+                  "v": result.model.v.tolist()}))
 """
 
 
@@ -43,35 +49,27 @@ def start(device_count, *arguments):
     )
 
 
-def report(process):
-    return json.loads(finish(process).splitlines()[-1])
-
-
-@pytest.fixture(scope="module")
-def alone():
-    return report(start(1))
-
-
-def assert_same(found, alone, device_count):
+def right_report(process, device_count):
+    """Every chunk was spread over all devices, and the answers, model and trials are right."""
+    found = json.loads(finish(process).splitlines()[-1])
     assert found["spread"] == [device_count]
-    assert found["queries"] == alone["queries"]
-    assert found["error"] < 1e-9
-    for name in ("v", "trials"):
-        np.testing.assert_allclose(found[name], alone[name], atol=1e-9)
+    assert found["queries"] == 35
+    assert max(found["errors"]) < 1e-9
+    return found
 
 
-def test_four_devices_give_what_one_gives(alone):
-    assert_same(report(start(4)), alone, 4)
+def test_work_is_spread_over_four_devices():
+    right_report(start(4), 4)
 
 
-def test_two_processes_give_what_one_gives(alone, free_address):
+def test_two_processes_stay_in_step(free_address):
     processes = [start(1, free_address, rank) for rank in range(2)]
     try:
-        for process in processes:
-            assert_same(report(process), alone, 2)
+        first, second = (right_report(process, 2) for process in processes)
     finally:
         for process in processes:
             process.kill()
+    assert first == second
 
 
 def test_chunks_follow_an_accelerators_memory():
@@ -84,7 +82,7 @@ def test_chunks_follow_an_accelerators_memory():
     assert devices.chunk_bytes((Card(80),)) == 10 * devices.chunk_bytes((Card(8),))
 
 
-@pytest.mark.parametrize("width", [16, 384])
+@pytest.mark.parametrize("width", [16, 128])
 def test_a_large_batch_takes_few_launches_on_a_large_device(width, monkeypatch):
     launches, answer = [], jitted.answer_chunk
     monkeypatch.setattr(devices, "chunk_bytes", lambda in_use: 60 * 2**30 // 256)

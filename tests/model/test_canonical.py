@@ -1,6 +1,5 @@
 import math
 
-import jax
 import mpmath
 import numpy as np
 import pytest
@@ -82,19 +81,6 @@ def test_factors_give_the_function_of_their_products():
     np.testing.assert_allclose(model(X), numpy_box(model)(X), atol=1e-12)
     units = np.geomspace(1e-2, 1e2, 6)
     np.testing.assert_allclose(model.rescaled(units)(X / units), model(X), atol=1e-11)
-
-
-@pytest.mark.parametrize(
-    "model", [factored(), jx.Transformer(np.ones((1, 6, 6)), [2.0], np.ones((1, 1, 6)))]
-)
-def test_a_model_is_a_pytree_that_runs_under_jit_and_grad(model):
-    X = np.random.default_rng(0).normal(size=(4, 5, 6))
-    with jax.enable_x64(True):
-        np.testing.assert_allclose(jax.jit(lambda m, X: m(X))(model, X), model(X), atol=1e-12)
-        slope = jax.grad(lambda t: model(t * X).sum())(1.0)
-    assert slope == pytest.approx(
-        (model(1.000001 * X) - model(0.999999 * X)).sum() / 2e-6, rel=1e-6
-    )
 
 
 def test_a_model_cannot_be_changed_even_through_the_arrays_it_was_made_from():

@@ -4,7 +4,6 @@ import dataclasses
 import pickle
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -45,7 +44,7 @@ def x64():
 
 
 def loss(model):
-    return jnp.sum(model(X) ** 2) + jnp.sum(model.W**2)
+    return (model(X) ** 2).sum() + (model.W**2).sum()
 
 
 def trained(model):
@@ -78,13 +77,13 @@ def test_the_gradient_matches_a_difference_quotient(name):
         jax.tree.map(lambda a, d, step=step: a + step * d, model, direction)
         for step in (1e-6, -1e-6)
     )
-    slope = optax.tree.vdot(jax.jit(jax.grad(loss))(model), direction)
+    slope = jax.jit(lambda model: optax.tree.vdot(jax.grad(loss)(model), direction))(model)
     np.testing.assert_allclose(slope, (loss(ahead) - loss(behind)) / 2e-6, rtol=1e-6)
 
 
 def test_a_model_can_be_made_under_grad():
     slope = jax.grad(lambda W: jx.Attention(W, [[2.0]])([[[1.0], [0.0]]])[0] + W.sum())
-    assert slope(jnp.ones((1, 1, 1))) == 1.0
+    assert jax.jit(slope)(np.ones((1, 1, 1))).item() == 1.0
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -146,11 +145,18 @@ def composed(flax, params):
 def test_a_stack_of_parts_answers_as_flax_does_and_is_stored_whole(attention, options):
     layer = SubLayer(2, 4, **attention)
     flax = FlaxStack(layer, 2, 5, final_norm=layer.norm, vocabulary=3, **options)
-    params = jax.jit(flax.init)(jax.random.key(0), X)["params"]
-    params = jax.tree.map(lambda array: np.asarray(array, float), params)
+    rng = np.random.default_rng(0)
+    params = jax.tree_util.tree_map_with_path(
+        lambda path, leaf: (
+            np.full(leaf.shape, float(path[-1].key == "scale"))
+            if "norm" in jax.tree_util.keystr(path)
+            else rng.normal(size=leaf.shape) / 3
+        ),
+        jax.eval_shape(flax.init, jax.random.key(0), X)["params"],
+    )
     arrays = {}
     stack = parts.decode(parts.encode(composed(flax, params), arrays), arrays.pop)
     wanted = jax.jit(flax.apply)({"params": params}, X[:, :5])
-    np.testing.assert_allclose(stack(X[:, :5]), wanted, atol=1e-12)
+    np.testing.assert_allclose(jax.jit(stack)(X[:, :5]), wanted, atol=1e-12)
     np.testing.assert_allclose(stack.every_position(X)[:, 4], wanted, atol=1e-12)
     assert arrays == {}

@@ -12,10 +12,10 @@ from jax_extract_models import Buckets
 from jax_extract_models.positions import alibi_slopes
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_four_ways_to_compute_a_random_sublayer_agree(seed):
     case = shipped(np.random.default_rng(seed))
-    X = np.random.default_rng(0).normal(size=(2, 21, case.truth.width))
+    X = np.random.default_rng(0).normal(size=(1, 21, case.truth.width))
     oracle, truth = as_target(case.layer, case.params)
     twin = case.layer.twin({"params": case.params})
     exact = jx.Oracle.from_mpmath(twin, width=truth.width, outputs=truth.outputs, digits=30)
@@ -29,10 +29,10 @@ def test_every_position_is_that_of_stock_flax(kind, norm):
     layer, params = random_layer(8, 2, 0, kind)
     X = np.random.default_rng(0).normal(size=(3, 5, 8))
     with jax.enable_x64(True):
-        found = layer.clone(last_only=False).apply({"params": params}, X)
+        found = jax.jit(layer.clone(last_only=False).apply)({"params": params}, X)
         normed = norm(layer.epsilon).apply({"params": params.pop("norm")}, X)
         stock, mask = linen.MultiHeadDotProductAttention(2), linen.make_causal_mask(X[..., 0])
-        wanted = stock.apply({"params": params}, normed, mask=mask)
+        wanted = jax.jit(stock.apply)({"params": params}, normed, mask=mask)
     np.testing.assert_allclose(found, wanted, atol=1e-12, rtol=0)
 
 

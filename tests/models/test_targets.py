@@ -41,6 +41,7 @@ def test_a_twin_follows_a_change_of_precision():
     assert fine == jx.Oracle.from_mpmath(module.twin(variables), width=1, digits=60)(X)[0] != rough
 
 
+@pytest.mark.slow
 def test_training_beats_guessing():
     script = runpy.run_path(str(Path(__file__).parents[2] / "models" / "train.py"))
     assert script["train"](script["MODELS"]["attention"], steps=400)[1] < 0.6
