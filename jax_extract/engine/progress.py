@@ -60,11 +60,13 @@ class Progress:
             while not finished.wait(_SECONDS_BETWEEN_LINES):
                 console.print(self.describe(), soft_wrap=True)
 
-        threading.Thread(target=log, daemon=True).start()
+        logger = threading.Thread(target=log, daemon=True)
+        logger.start()
         try:
             yield
         finally:
             finished.set()
+            logger.join()
 
 
 def _rounded(count: int) -> int:

@@ -1,7 +1,10 @@
 """A run that stops, however it stops, goes on from its journal."""
 
 import collections
+import re
+import shutil
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import gaussian
-from jax_extract.engine.journal import NAME
+from jax_extract.engine.journal import NAME, open_journal
 from jax_extract.model.canonical import replace
 from support import batched, cli, cli_json, exact, finish, numpy_box, start_python
 
@@ -210,3 +213,16 @@ def test_the_command_line_resumes_with_the_journal_inside_its_output(checkpoint,
     found = cli_json(*arguments, "--force")
     assert found["diagnostics"]["replayed_queries"] > 500
     assert found["error"] < 1e-9
+
+
+def test_a_journal_of_release_0_2_opens_whole_and_resumes(tmp_path):
+    secret = jx.Attention([[[0.5, -1.0], [2.0, 0.3]]], [[1.0, -2.0]])
+    oracle = jx.Oracle.from_batched(secret, width=2)
+    old = Path(shutil.copy(Path(__file__).parent / "fixtures" / NAME, tmp_path)).read_bytes()
+    keys = {key.decode() for key in re.findall(rb'"key": "([^"]+)"', old)}
+    with open_journal(tmp_path, oracle) as journal:
+        assert sum(len(part) for key in keys for part in journal.recall(key)) == 15 + 550
+    resumed = jx.extract(oracle, jx.Interpolation(heads=1), journal=tmp_path)
+    assert resumed.diagnostics["replayed_queries"] > 0
+    assert jx.compare(resumed.model, secret) < 1e-9
+    assert (tmp_path / NAME).read_bytes().startswith(old)
