@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from jax_extract.engine.blackbox import Interface
+from jax_extract.methods.base import ROUGH, is_capped
 from jax_extract.methods.by_value.scores import read_scores
 from jax_extract.methods.by_value.subsphere import Subsphere
 from jax_extract.methods.by_value.values import read_values
@@ -16,6 +17,7 @@ from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of
 from jax_extract.model.estimate import Estimate
 from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
 
 _NARROWEST = 10  # A head takes four dimensions, four must be left, and LayerNorm and noise two.
 _QUERIES_AN_UNKNOWN = 1.3  # From 1.2 to 1.45 on pretrained layers in float32.
@@ -32,6 +34,7 @@ class IsolationByValue(NaturalSizeMethod):
     """
 
     name: ClassVar[str] = "by-value"
+    is_fallback: ClassVar[bool] = True
 
     @staticmethod
     def obstacle(box: Interface) -> str | None:
@@ -42,6 +45,16 @@ class IsolationByValue(NaturalSizeMethod):
         if box.width < _NARROWEST:
             return f"IsolationByValue needs a width of at least {_NARROWEST}; use Fit"
         return None
+
+    def is_hindered(self, measured: Survey) -> bool:
+        return measured.relative_noise > ROUGH
+
+    def helps(self, measured: Survey) -> bool:
+        """Without a norm or a cap, isolation has already found all that this method could."""
+        return bool(measured.norm or is_capped(measured)) and not self.is_hindered(measured)
+
+    def usual_queries(self, box: Interface) -> int:
+        return _OVERHEAD + super().usual_queries(box)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         yield read_in_balance(problem, Subsphere, _isolated).with_uniform_heads()

@@ -13,7 +13,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.store import Samples
 from jax_extract.engine.view import View
-from jax_extract.methods.base import Method
+from jax_extract.methods.base import Method, is_capped
 from jax_extract.methods.fit import asking, effort, epsilon, order
 from jax_extract.methods.fit.assembly import estimate_of
 from jax_extract.methods.fit.descent import Student
@@ -33,6 +33,7 @@ WIDEST = 64  # Heads are fitted as dense matrices, so the work grows as the widt
 MOST_OUTPUTS = 128  # The work grows in proportion to these.
 _SEARCHES = 3  # The random samples double after each.
 _FINEST_AIM = 1e-5  # Answers that give this at once are not worth averaging.
+_CLEAN = 1e-5  # Relative noise. Answers in float32 stay under it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Fit(Method):
     """
 
     name: ClassVar[str] = "fit"
+    is_fallback: ClassVar[bool] = True
     reads_vectors: ClassVar[bool] = True
     reads_norms: ClassVar[bool] = True
     averaging: ClassVar[float] = 10.0
@@ -59,6 +61,13 @@ class Fit(Method):
                 "Unmixing or Isolation"
             )
         return None
+
+    def helps(self, measured: Survey) -> bool:
+        """From clean answers to any tokens, a fit finds nothing that the other methods miss."""
+        return bool(measured.norm) or is_capped(measured) or measured.relative_noise > _CLEAN
+
+    def usual_queries(self, box: Interface) -> int:
+        return 20 * box.width**2  # Rough answers can take several times as many.
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         return natural.clear_of_noise(natural.natural_survey(view, rng), rng)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
+from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
@@ -60,6 +61,9 @@ class SideBySide(Method):
                 f"width, which is {view.width}; give the Oracle all outputs (readout='all')"
             )
         return 0
+
+    def usual_queries(self, box: Interface) -> int:
+        return 200_000  # Models of six layers take about this many, at widths from 128 to 768.
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         view = Magnified.through(find_lens(view, rng, self.tolerance), view)

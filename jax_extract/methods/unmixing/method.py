@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from jax_extract.engine.blackbox import Interface
+from jax_extract.methods.base import ROUGH, is_capped
 from jax_extract.methods.stages.design import choose_design, most_tokens
 from jax_extract.methods.stages.effort import NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.gains import read_in_balance
@@ -24,6 +25,7 @@ from jax_extract.methods.stages.weights import VectorReader
 from jax_extract.model.estimate import Estimate
 from jax_extract.survey.natural import NARROWEST
 from jax_extract.survey.problem import Problem
+from jax_extract.survey.survey import Survey
 
 _OVERHEAD = 2_000  # The queries of the survey, trials and checks, which hardly grow with the layer.
 
@@ -51,6 +53,12 @@ class Unmixing(NaturalSizeMethod):
         if box.width < NARROWEST:
             return f"Unmixing needs a width of at least {NARROWEST}; use Isolation"
         return None
+
+    def is_hindered(self, measured: Survey) -> bool:
+        return measured.relative_noise > ROUGH and is_capped(measured)
+
+    def usual_queries(self, box: Interface) -> int:
+        return 60 * box.width  # Real layers take 40 for each dimension, and 100 or more if rotary.
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         yield read_in_balance(problem, Sphere, unmixed)
