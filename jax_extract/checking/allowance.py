@@ -20,14 +20,14 @@ from jaxtyping import Float
 from scipy.special import chdtri
 
 from jax_extract.checking import sensitivity
-from jax_extract.checking.sensitivity import Sensitivity, padded_length, row_rms, unmasked
+from jax_extract.checking.sensitivity import Sensitivity, padded_length, unmasked
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Array
 from jax_extract.model.estimate import Errors
 from jax_extract.model.positions import LONG
 from jax_extract.numerics import devices
-from jax_extract.numerics.arithmetic import norms
+from jax_extract.numerics.arithmetic import norms, row_rms
 from jax_extract.numerics.significance import FALSE_ALARM, NOISE_MARGIN, TINY, Z_RARE, Z_USUAL
 
 _COARSEST = 2.0**-7  # bfloat16's rounding. More noise than that is not in the scores.

@@ -19,10 +19,9 @@ from jax_extract.checking import steering
 from jax_extract.checking.bounds import PartResiduals
 from jax_extract.checking.comparison import residuals_of
 from jax_extract.checking.probes import SOFT, informative_sizes
-from jax_extract.checking.sensitivity import row_rms
 from jax_extract.model import formula
 from jax_extract.model.estimate import Estimate
-from jax_extract.numerics.arithmetic import joined, norms, rms
+from jax_extract.numerics.arithmetic import joined, norms, rms, row_rms
 from jax_extract.numerics.significance import TINY, Z_USUAL
 from jax_extract.survey.problem import Problem
 
@@ -117,7 +116,7 @@ class _Pairs:
         # Relative noise is least in small answers, and so is the rounding of a bias in 16 bits,
         # which no copy averages away. A vector's size varies too little to choose by.
         drawn = count if model.outputs else 2 * count
-        pairs = steering.telling_pairs(model, self._size, np.full(drawn, head), self._rng)
+        pairs = steering.steered_pairs(model, self._size, np.full(drawn, head), self._rng)
         quiet = np.argsort(norms(model(pairs.X)))[:count]
         wanted = np.tile(np.clip(pairs.scores[quiet], -SOFT, SOFT), repeats)[:, None]
         X, scores, slopes, residuals = self._at_scores(head, pairs.X[quiet], repeats, wanted)

@@ -10,13 +10,13 @@ import numpy as np
 
 from jax_extract.checking import allowance, frames, probes
 from jax_extract.checking.probes import Prober, Probes
-from jax_extract.checking.sensitivity import random_readouts, readout_slopes, row_rms, sensitivity
+from jax_extract.checking.sensitivity import random_readouts, readout_slopes, sensitivity
 from jax_extract.checking.steering import nudged
 from jax_extract.engine.view import View
 from jax_extract.model.canonical import in_floats
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.positions import LONG
-from jax_extract.numerics.arithmetic import to_float
+from jax_extract.numerics.arithmetic import row_rms, to_float
 from jax_extract.survey.problem import Problem
 
 _EXACT_LONG_COUNT = 2  # In mpmath a long sequence takes seconds, and no noise needs averaging.

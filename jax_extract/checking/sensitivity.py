@@ -81,11 +81,6 @@ def unmasked(scores: Any) -> Any:
     return scores.__array_namespace__().nan_to_num(scores, neginf=0)
 
 
-def row_rms(array: Any) -> Any:
-    """Returns the RMS along the last axis."""
-    return (array**2).mean(axis=-1) ** 0.5
-
-
 def padded_length(length: int) -> int:
     """Rounds a length up to 256, 1,024 and so on, so that few shapes are compiled."""
     return max(4 ** int(np.ceil(np.log2(length) / 2)), _SHORTEST_PADDED)

@@ -60,7 +60,7 @@ def pair_steps(model: Attention, X: np.ndarray) -> Float[np.ndarray, "pairs widt
     return -np.diff(model.normalised(X), axis=1)[:, 0]
 
 
-def telling_pairs(
+def steered_pairs(
     model: Attention, size: float, owners: Int[np.ndarray, " pairs"], rng: np.random.Generator
 ) -> SteeredPairs:
     """Returns one pair for each owner, with entries of RMS `size`. Each is the best of a few."""

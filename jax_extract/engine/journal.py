@@ -54,7 +54,7 @@ class Journal:
 
     def keep(self, key: str, answers: np.ndarray, witness: np.ndarray | None = None) -> None:
         """Puts answers on disk. `witness` is the sequence that got the first of them."""
-        data = arithmetic.pack(answers) if self._exact else answers.astype("<f8").tobytes()
+        data = arithmetic.encode_exact(answers) if self._exact else answers.astype("<f8").tobytes()
         about = {"key": key, "shape": answers.shape}
         self._append(about | ({} if witness is None else {"witness": witness.tolist()}), data)
 
@@ -119,7 +119,7 @@ class Journal:
         return json.loads(about), data
 
     def _answers(self, about: dict[str, Any], data: bytes) -> np.ndarray:
-        flat = arithmetic.unpack(data) if self._exact else np.frombuffer(data, "<f8")
+        flat = arithmetic.decode_exact(data) if self._exact else np.frombuffer(data, "<f8")
         return flat.reshape(about["shape"])
 
     def _append(self, about: dict[str, Any], data: bytes = b"") -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jax_extract.common.status import Failure, Status
-from jax_extract.numerics.arithmetic import is_exact, pack, to_exact, to_float
+from jax_extract.numerics.arithmetic import encode_exact, is_exact, to_exact, to_float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def digest(batch: Batch) -> str:
     for part in vars(batch).values() if isinstance(batch, Pairs) else [batch]:
         array = np.ascontiguousarray(part)
         found.update(f"{array.dtype}{array.shape}".encode())
-        found.update(pack(to_exact(array)) if is_exact(array) else array.tobytes())
+        found.update(encode_exact(to_exact(array)) if is_exact(array) else array.tobytes())
     return found.hexdigest()[:32]
 
 

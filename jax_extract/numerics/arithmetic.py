@@ -72,6 +72,11 @@ def rms(array: Any) -> Real:
     return norm(array) / max(np.size(array), 1) ** 0.5
 
 
+def row_rms(array: Any) -> Any:
+    """Returns the root mean square along the last axis, of a NumPy or a JAX array."""
+    return (array**2).mean(axis=-1) ** 0.5
+
+
 def joined(parts: Sequence[_Arrays], axis: int = 0) -> _Arrays:
     """Concatenates named tuples of arrays, field by field."""
     return type(parts[0])(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
@@ -140,14 +145,14 @@ def least_squares(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
         return solve(matmul(matrix.T, matrix), matmul(matrix.T, right))
 
 
-def pack(array: np.ndarray) -> bytes:
+def encode_exact(array: np.ndarray) -> bytes:
     """Returns ASCII words `mantissa:exponent` in hexadecimal, each worth mantissa·2^exponent."""
     parts = (number._mpf_ for number in array.flat)
     return " ".join(f"{'-' * sign}{int(m):x}:{int(e):x}" for sign, m, e, _ in parts).encode()
 
 
-def unpack(data: bytes) -> np.ndarray:
-    """Returns the flat exact array that `pack` wrote."""
+def decode_exact(data: bytes) -> np.ndarray:
+    """Returns the flat exact array that `encode_exact` wrote."""
     pairs = [[int(part, 16) for part in word.split(":")] for word in data.decode().split()]
     if any(max(m.bit_length(), abs(e)) > _LARGEST_EXPONENT for m, e in pairs):
         raise ValueError("an exact number is out of range")

@@ -14,7 +14,7 @@ import safetensors.numpy
 from jax_extract.common import limits, memory
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
-from jax_extract.numerics.arithmetic import is_exact, pack, to_float, unpack
+from jax_extract.numerics.arithmetic import decode_exact, encode_exact, is_exact, to_float
 from jax_extract.results import migration, parts, validation
 from jax_extract.results.outcome import Outcome
 
@@ -101,7 +101,7 @@ def _encoded_arrays(result: Outcome) -> bytes:
     encoded = {name: np.array(to_float(array), order="C") for name, array in arrays.items()}
     for name, array in arrays.items():
         if is_exact(array):
-            encoded[f"{name}.exact"] = np.frombuffer(pack(array), dtype=np.uint8)
+            encoded[f"{name}.exact"] = np.frombuffer(encode_exact(array), dtype=np.uint8)
     return safetensors.numpy.save(encoded)
 
 
@@ -138,7 +138,7 @@ def _take(arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
     if max(array.shape, default=0) > limits.LONGEST_AXIS:
         raise ValueError(f"the array {name} cannot have shape {array.shape}")
     exact = arrays.pop(f"{name}.exact", None)
-    return array if exact is None else unpack(exact.tobytes()).reshape(array.shape)
+    return array if exact is None else decode_exact(exact.tobytes()).reshape(array.shape)
 
 
 def _files_of_result(folder: Path) -> list[str]:

@@ -7,6 +7,7 @@ nothing else. So the change measures the coordinate's *gain*, free of the values
 import numpy as np
 from jaxtyping import Float
 
+from jax_extract.numerics.arithmetic import row_rms
 from jax_extract.numerics.significance import NOISE_BOUND, OUTLIER, Z_USUAL
 from jax_extract.survey.survey import Survey, survey
 
@@ -40,7 +41,7 @@ def has_outliers(measured: Survey, suspects: np.ndarray, rng: np.random.Generato
     """Returns whether any of the coordinates in this mask moves the scores far more than most."""
     ordinary = rng.permutation(np.flatnonzero(~suspects))[:_ORDINARY]
     both = np.append(ordinary, np.flatnonzero(suspects))
-    gains = _rms(_changes(measured, both, 1.0, _CLOSE_REPEATS, rng))
+    gains = row_rms(_changes(measured, both, 1.0, _CLOSE_REPEATS, rng))
     return bool(gains.max() > _SUSPECT * np.median(gains[: len(ordinary)]))
 
 
@@ -55,7 +56,7 @@ def _balancing_units(measured: Survey, rng: np.random.Generator) -> np.ndarray:
     suspects = used[distances > np.log(_SUSPECT)]
     if len(suspects):
         both = np.append(suspects, np.setdiff1d(used[np.argsort(distances)[:_ORDINARY]], suspects))
-        gains = _rms(_changes(measured, both, moves[both], _CLOSE_REPEATS, rng)) / moves[both]
+        gains = row_rms(_changes(measured, both, moves[both], _CLOSE_REPEATS, rng)) / moves[both]
         ratios = gains[: len(suspects)] / np.median(gains[len(suspects) :])
         units[suspects] = np.where(abs(np.log(ratios)) > np.log(_ACTED_ON), 1 / ratios, 1)
     return np.clip(np.nan_to_num(units, nan=1), _WEAKEST, 1 / _WEAKEST)
@@ -68,7 +69,7 @@ def _rough_gains(measured: Survey, rng: np.random.Generator) -> tuple[np.ndarray
     """
     floor = 2 * NOISE_BOUND * measured.noise  # A gain takes four answers.
     moves = np.ones(measured.view.width)
-    gains = _rms(_changes(measured, np.arange(len(moves)), 1.0, _ROUGH_REPEATS, rng))
+    gains = row_rms(_changes(measured, np.arange(len(moves)), 1.0, _ROUGH_REPEATS, rng))
     gains[gains < floor] = 0
     # From just under the noise to a tenth of the answers, where the change is still linear.
     growth = min(measured.spread / floor / NOISE_BOUND, _WEAKEST**-0.5)
@@ -81,9 +82,9 @@ def _rough_gains(measured: Survey, rng: np.random.Generator) -> tuple[np.ndarray
         steps = np.repeat([move, move / 2], len(hidden))
         both = _changes(measured, np.tile(hidden, 2), steps, 2 * _ROUGH_REPEATS, rng)
         whole, half = np.split(both, 2)
-        shown = _rms(whole) > np.maximum(floor, Z_USUAL * _rms(whole - 2 * half))
+        shown = row_rms(whole) > np.maximum(floor, Z_USUAL * row_rms(whole - 2 * half))
         moves[hidden[shown]] = move
-        gains[hidden[shown]] = _rms(whole)[shown] / move
+        gains[hidden[shown]] = row_rms(whole)[shown] / move
     return gains, moves
 
 
@@ -104,7 +105,3 @@ def _changes(
     X = np.stack([[moved + u, moved], [moved, moved]], axis=3).reshape(-1, 2, view.width)
     differences = np.subtract(*view.ask(view.domain.shrink(X)).reshape(2, len(moved), -1))
     return differences[:-1] - differences[-1]
-
-
-def _rms(changes: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.mean(changes**2, axis=1))

@@ -32,6 +32,6 @@ def test_least_squares_keeps_the_digits_of_an_ill_conditioned_problem():
 def test_exact_numbers_survive_as_bytes_and_huge_ones_are_refused():
     with mpmath.workdps(60):
         numbers = arithmetic.to_exact([0, -1, 1e-200]) / 3
-    assert (arithmetic.unpack(arithmetic.pack(numbers)) == numbers).all()
+    assert (arithmetic.decode_exact(arithmetic.encode_exact(numbers)) == numbers).all()
     with pytest.raises(ValueError, match="out of range"):
-        arithmetic.unpack(b"1:ffffffff")
+        arithmetic.decode_exact(b"1:ffffffff")

@@ -48,7 +48,7 @@ def ask_steered(problem: Problem, estimate: Estimate, count: int) -> Samples:
     shares = estimate.head_errors**2 + TINY
     heads = problem.rng.choice(len(shares), count, p=shares / shares.sum())
     X = [
-        steering.telling_pairs(estimate.model, token_size(problem), part, problem.rng).X
+        steering.steered_pairs(estimate.model, token_size(problem), part, problem.rng).X
         for part in np.array_split(heads, -(-count // _STEERED_AT_ONCE))
     ]
     return _ask(problem, np.concatenate(X), _TRIPLES_STEERED)

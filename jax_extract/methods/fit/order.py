@@ -76,7 +76,7 @@ def _drifts(
     """As `drifts`, for one layout: so many copies of x in a sequence of this length."""
     model = estimate.model
     owners = np.arange(model.heads).repeat(_PROBES)
-    X = steering.telling_pairs(model, token_size(problem), owners, problem.rng).X
+    X = steering.steered_pairs(model, token_size(problem), owners, problem.rng).X
     even_score = np.log(length / copies - 1)  # At this score, x gets half of the attention.
     if even_score > 1:
         is_owner = owners[:, None] == np.arange(model.heads)
