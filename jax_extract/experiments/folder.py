@@ -33,6 +33,6 @@ def write(found: list[Combination], across: str | None, place: Destination) -> l
 
 
 def _signed_plots(folder: Path) -> list[str]:
-    """Returns the two plots that releases 0.2.0 and 0.3.0 signed, and left out of the manifest."""
+    """Returns the two plots that release 0.2.0 signed, and left out of the manifest."""
     present = [name for name in ("success.png", "error.png") if staging.is_plain(folder / name)]
     return [name for name in present if b"\0jax-extract sweep" in (folder / name).read_bytes()]

@@ -20,7 +20,6 @@ from jax_extract.experiments import progress, trials_csv
 from jax_extract.experiments.settings import COLUMNS, Row, Trial
 
 DATABASE = "trials.sqlite"
-_OLD_TARGETS = ".sweep-targets.json"  # Where release 0.3.0 kept the records of its targets.
 _ADD_ROW = f"INSERT INTO trials VALUES ({', '.join(f':{name}' for name in COLUMNS)})"
 _RECORD_TARGET = "INSERT OR REPLACE INTO targets VALUES (?, ?)"
 
@@ -106,7 +105,3 @@ def _create(database: sqlite3.Connection, copy: Path, trials: list[Trial]) -> No
     database.execute("CREATE TABLE targets (label PRIMARY KEY, record)")
     if os.path.lexists(copy) and files.require_regular(copy):
         database.executemany(_ADD_ROW, map(dataclasses.asdict, trials_csv.read(copy, trials)))
-    if copy.with_name(_OLD_TARGETS).exists():
-        old = files.read_json(copy.with_name(_OLD_TARGETS))
-        for label, record in (old.get("checkpoints", {}) | old.get("functions", {})).items():
-            database.execute(_RECORD_TARGET, (label, json.dumps(record)))

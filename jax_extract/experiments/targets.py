@@ -68,7 +68,7 @@ class SweepTarget(abc.ABC):
         """Returns a label for new rows, with a notice if the log has rows of the same name."""
         name = _plain(self.name)
         if name + ending not in log.labels and any(each.startswith(name) for each in log.labels):
-            progress.tell(f"{name} does not match its rows in the log, so it gets new ones.")
+            progress.tell(f"{name} is not known to match its rows in the log, so it gets new ones.")
         return name + ending
 
 
@@ -157,17 +157,17 @@ class UserFunction(SweepTarget):
 
     def label(self, trials: list[Trial], log: Log) -> str:
         ending = (" whole" if self.is_whole else "") + self.label_ending
-        plain = _plain(self.name) + ending
+        # Older logs have labels with no checksum. Nothing shows which function gave their rows,
+        # so no function matches them.
+        own_name = re.compile(re.escape(_plain(self.name) + ending) + " [0-9a-f]+")
         found = self._fingerprint(trials)
-        recorded = [each for each in log.targets if re.sub(r" [0-9a-f]+$", "", each) == plain]
-        same = [each for each in recorded if fingerprints.agree(log.targets[each], found)]
+        for label, recorded in log.targets.items():
+            if own_name.fullmatch(label) and fingerprints.agree(recorded, found):
+                log.record_target(label, found | recorded)
+                return label
         checksum = hashlib.sha256(files.to_json(found).encode()).hexdigest()[:_CHECKSUM_DIGITS]
-        # Older logs know a function by its name alone. The first to resume one is recorded for it.
-        if plain in log.labels and not recorded:
-            progress.tell(f"The rows of {plain} are reused. If it has changed, give a new --out.")
-            same = [plain]
-        label = same[0] if same else self._new_label(f"{ending} {checksum}", log)
-        log.record_target(label, found | log.targets.get(label, {}))
+        label = self._new_label(f"{ending} {checksum}", log)
+        log.record_target(label, found)
         return label
 
     def _fingerprint(self, trials: list[Trial]) -> fingerprints.Fingerprint:

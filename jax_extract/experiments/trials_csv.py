@@ -22,7 +22,6 @@ HEADER = f"{','.join(COLUMNS)}\n".encode()
 
 # The settings that have a default. A log of release 0.1.0 has none of their columns.
 _LATER = {name for name in SETTINGS if hasattr(Trial, name)}
-_CUT_SHORT = "# cut short"  # Release 0.3.0 added this to a row that a crash had left unfinished.
 _LINES_ABOVE_THE_HEADER = 20  # Room for a title and some notes.
 
 
@@ -61,7 +60,7 @@ def read(path: Path, trials: list[Trial]) -> list[Row]:
         )
     if not text[-1].endswith(("\r", "\n")) and text[-1].count(separator) < len(names) - 1:
         text.pop()
-    body = ["" if line.startswith("#") or _CUT_SHORT in line else line for line in text[top + 1 :]]
+    body = ["" if line.startswith("#") else line for line in text[top + 1 :]]
     reader = csv.DictReader(body, names, delimiter=separator, skipinitialspace=True, strict=True)
     asked = ((name, getattr(trial, name)) for trial in trials for name in settings.REAL_SETTINGS)
     exact = {(name, f"{value:.2E}"): value for name, value in asked if value}

@@ -111,14 +111,13 @@ def test_a_released_log_of_one_number_resumes_with_the_random_readout(released, 
     assert all(label in Path("S/summary.md").read_text() for label in released)
 
 
-def test_released_rows_of_a_function_serve_only_the_first_to_resume_them(released, labels, serve):
+def test_released_rows_of_a_function_stay_whole_and_are_never_reused(released, labels, serve):
     serve(BOX)
     outcome = cli("sweep", "--out", "S", *FUNCTION, "--max-queries", 0, "--seeds", 1)
-    assert "If it has changed" in outcome.stderr
-    assert labels(*FUNCTION) == released
-    serve(rounded(BOX))
+    assert "so it gets new ones" in outcome.stderr
     *before, added = labels(*FUNCTION)
     assert (before, added in released) == (released, False)
+    assert Path("S/trials.csv").read_text().startswith(RELEASED)
 
 
 def noisy(function, size, seed, relative=False):

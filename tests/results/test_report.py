@@ -31,6 +31,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert "Error against the weights" in page
+    assert "Error by layer and head" in pictures(page)
     assert re.findall(r'(?:src|href)="(\w+):', page) == ["data"] * 5
 
     # It is known as ours even when a copy of the folder has lost the hidden manifest.
@@ -45,6 +46,17 @@ def test_the_report_draws_each_attention_layer_of_a_trained_stack():
     assert "2 blocks on tokens of width 6" in page
     drawn = ["Singular values of each W", "Rotary angles", "Bias by distance", "Heat maps of W"]
     assert pictures(page) == ["Queries by stage", *drawn]
+
+
+def test_each_heads_error_is_drawn_by_layer_and_a_missing_head_is_left_blank():
+    errors = [[2e-9, None, 0.0], [3e-4, 5e-7, 1e-12]]
+    result = result_with(TRUTH, source={"errors_by_layer": errors})
+    *_, chart = figures.run_charts(result)
+    labels = chart.get_title(), chart.get_xlabel(), chart.get_ylabel()
+    assert labels == ("Error by layer and head", "head", "layer")
+    (image,) = chart.images
+    assert image.get_array().tolist() == [[2e-9, None, 1e-17], errors[1]]
+    assert (image.norm.vmin, image.norm.vmax) == pytest.approx((1e-17, 1e-3), rel=1e-9, abs=0)
 
 
 def test_true_heads_are_drawn_under_their_matches(monkeypatch):
