@@ -13,7 +13,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
-from jax_extract.methods.heads.lens import PostNorm, find_lens
+from jax_extract.methods.heads.token_size import PostNorm, magnify
 from jax_extract.recovery.driver import Ending
 from jax_extract.survey.causes import NotOneLayer
 from jax_extract.survey.dropout import find_dropout
@@ -65,7 +65,7 @@ def _with_advice(failure: Failure, view: View, rng: np.random.Generator) -> Fail
         advice = f"If it is a pre-norm block or model, read all its outputs and {advice}"
         return Failure(failure.status, f"{failure.message} {advice}")
     try:
-        find_lens(view, rng, None)
+        magnify(view, rng, None)
     except PostNorm as obstacle:
         return Failure(failure.status, f"{failure.message} {obstacle.message}")
     except Exception as error:

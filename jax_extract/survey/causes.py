@@ -112,7 +112,7 @@ def hides_float32(measured: Survey) -> bool:
     """Returns whether a black box that takes float64 has about the rounding of float32."""
     view = measured.view
     # A magnified view's answers are small parts of a stream that is as large as its tokens.
-    size = view.lens.size if isinstance(view, Magnified) else rms(measured.answers)
+    size = view.token_size if isinstance(view, Magnified) else rms(measured.answers)
     alike = _FLOAT32 / WIDE_MARGIN < measured.noise / (size or 1) < _FLOAT32 * WIDE_MARGIN
     return bool(view.box.dtype == "float64" and alike and not measured.rounded)
 

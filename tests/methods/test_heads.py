@@ -9,7 +9,7 @@ from benchmarks.shipped_boxes import sublayer
 from benchmarks.stacks import as_target, in_numpy, random_stack
 from benchmarks.sublayers import random_layer
 from jax_extract.checkpoints.running.folding import heads_of
-from jax_extract.engine.magnified import Lens, Magnified
+from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.heads import method
@@ -66,7 +66,7 @@ def test_the_rest_of_a_model_fades_as_the_tokens_grow(extrapolated, power):
     X, view = np.random.default_rng(0).normal(size=(9, 5, WIDTH)), View.of(Meter(oracle))
 
     def error(size):
-        seen = Magnified.through(Lens(size, np.eye(WIDTH), None, extrapolated), view).ask(X)
+        seen = Magnified.through(view, size, np.eye(WIDTH)).but(extrapolated=extrapolated).ask(X)
         return np.linalg.norm(seen - HeadDifferences.from_layer(truth, None)(X))
 
     assert error(1e3) / error(1e4) == pytest.approx(10**power, rel=0.1)

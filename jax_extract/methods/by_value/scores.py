@@ -35,14 +35,14 @@ def read_scores(sphere: Subsphere, values: np.ndarray) -> Scores:
     found = []
     for design in designs:
         design = design.with_reader(ranks=np.array([rank]))
-        scores = extend(design, read_subspace(design.during("core"), rotary, length))
+        scores = extend(design, read_subspace(design.during("subspace"), rotary, length))
         far = design.during("distances").but(distances=1 + np.arange(tokens), most_tokens=tokens)
         scores = with_drift(far, read_biases(far, scores))
-        found.append(with_columns(design.during("border"), sphere, scores))
+        found.append(with_columns(design.during("along values"), sphere, scores))
         # Heads have one size as a rule, so the largest so far is the best guess at the next.
         rank = max(each.keys.shape[2] for each in found)
     dual_step = min(reader.step for reader in readers)
-    scores = with_rows(sphere.during("border"), values, _together(found), dual_step)
+    scores = with_rows(sphere.during("along values"), values, _together(found), dual_step)
     return scores.but(positions=scores.positions.but(window=window))
 
 

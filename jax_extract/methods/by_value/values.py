@@ -30,7 +30,7 @@ _ROUGH = 0.01  # The error that rough values leave in a weight.
 
 def read_values(sphere: Subsphere) -> Values:
     """Returns every head's v, as a value map of rank 1."""
-    outside = hide_gradients(sphere.during("enclosure"))
+    outside = hide_gradients(sphere.during("gradients"))
     values = rough_values(outside.during("unmixing"))
     sphere = sphere.during("values")
     gates = _rough_gates(sphere, values, outside.hidden)

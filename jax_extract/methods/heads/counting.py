@@ -64,7 +64,7 @@ def why_too_many(problem: Problem, view: Magnified) -> Failure:
 def _copies_matter(problem: Problem, view: Magnified, q: np.ndarray) -> bool:
     """Whether copies of a token change its answer. They do with sinks, or learned positions."""
     raw = View(view.meter, view.domain, view.stage, view.checking, fresh=view.fresh)
-    X = view.lens.size * problem.width**0.5 * q[:, None]
+    X = view.token_size * problem.width**0.5 * q[:, None]
     one, several = raw.ask_each(X, X.repeat(3, axis=1))
-    change = (several - one) @ view.lens.undo * (view.lens.size if view.lens.final else 1)
+    change = (several - one) @ view.to_stream * (view.token_size if view.final_norm else 1)
     return bool(rms(change) > MISFIT_BOUND * problem.survey.noise)

@@ -1,6 +1,6 @@
 """Unmixing with tokens so large that the heads of all layers act as those of one.
 
-`engine/magnified.py` gives the identity, and `lens.py` finds the size of token at which it holds.
+`engine/magnified.py` gives the identity, and `token_size.py` finds the size at which it holds.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.methods.heads.counting import why_too_many
-from jax_extract.methods.heads.lens import ERROR_FOR_NOISE, find_lens
+from jax_extract.methods.heads.token_size import ERROR_FOR_NOISE, magnify
 from jax_extract.methods.stages.algebra import unit
 from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.sphere import Sphere
@@ -66,10 +66,10 @@ class SideBySide(Method):
         return 200_000  # Models of six layers take about this many, at widths from 128 to 768.
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
-        view = Magnified.through(find_lens(view, rng, self.tolerance), view)
+        view = magnify(view, rng, self.tolerance)
         X = rng.standard_normal((_SAMPLES, 3, view.width))
         answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
-        noise = rms(answers - view.resized(_OTHER_SIZE).ask(X))
+        noise = rms(answers - view.but(token_size=_OTHER_SIZE * view.token_size).ask(X))
         ignores_means = rms(moved - answers) < min(NOISE_BOUND * noise, rms(answers) / 2)
         norm = Norm("layer" if ignores_means else "rms", 0)
         return Survey(view, 1.0, X, answers, rms(answers), noise, False, False, norm=norm)
@@ -82,9 +82,9 @@ class SideBySide(Method):
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         found = read_in_balance(problem, _Stream, unmixed)
-        lens = cast(Magnified, problem.view).lens
-        model = HeadDifferences.from_layer(found.model, lens.final)
-        yield found.but(model=model, diagnostics={"token_size": float(lens.size)})
+        view = cast(Magnified, problem.view)
+        model = HeadDifferences.from_layer(found.model, view.final_norm)
+        yield found.but(model=model, diagnostics={"token_size": float(view.token_size)})
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -114,9 +114,11 @@ class _Stream(Sphere):
         return cast(Magnified, self.problem.view)
 
     def blind(self, q: np.ndarray) -> np.ndarray | None:
-        final = self.view.lens.final
+        final = self.view.final_norm
         return None if final is None else unit(hidden_direction(q, final) / self.noise)
 
     def pure_noise(self, count: int) -> np.ndarray:
+        """A repeated token has no difference at all here, so two sizes of token are compared."""
         X = self.draw(count, self.short)
-        return self.view.ask(X) - self.view.resized(_OTHER_SIZE).ask(X)
+        smaller = self.view.but(token_size=_OTHER_SIZE * self.view.token_size)
+        return self.view.ask(X) - smaller.ask(X)

@@ -70,7 +70,7 @@ def unmixed(sphere: Sphere) -> Estimate:
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     length, window = find_window(reader)
     design = choose_design(reader, length)
-    inside = read_subspace(design.during("core"), is_rotary(design, length), length)
+    inside = read_subspace(design.during("subspace"), is_rotary(design, length), length)
     scores = extend(design, inside)
     far = design.during("distances")
     if np.max(scores.errors / scores.sizes) > NEAR_ENOUGH * goal_for(sphere, stages=1):

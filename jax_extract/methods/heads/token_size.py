@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
-from jax_extract.engine.magnified import Lens
+from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics import geometry
@@ -65,8 +65,8 @@ class _Sweep(NamedTuple):
         return np.append(np.where(shares * norms(differences[:-1]) > 0, shares, np.inf), np.inf)
 
 
-def find_lens(view: View, rng: np.random.Generator, tolerance: float | None) -> Lens:
-    """Returns how to see the residual stream, or fails with the reason why there is no way."""
+def magnify(view: View, rng: np.random.Generator, tolerance: float | None) -> Magnified:
+    """Returns the view in which all layers act side by side, or fails with why there is none."""
     sweep = _sweep_sizes(view, rng)
     plain, cancelled = (sweep.changes(extrapolated).min() for extrapolated in (False, True))
     is_rough = ERROR_FOR_NOISE * plain / 2 > (tolerance or _GOOD_ENOUGH)
@@ -90,7 +90,8 @@ def find_lens(view: View, rng: np.random.Generator, tolerance: float | None) -> 
             "Give the Oracle the whole hidden state, or more logits.",
         )
     size = min(_ABOVE * sweep.sizes[changes.argmin() + extrapolated], sweep.sizes[-1])
-    return Lens(size, (right[:rank].T / strengths[:rank]) @ left[:, :rank].T, final, extrapolated)
+    inverse = (right[:rank].T / strengths[:rank]) @ left[:, :rank].T
+    return Magnified.through(view, size, inverse).but(final_norm=final, extrapolated=extrapolated)
 
 
 def _sweep_sizes(view: View, rng: np.random.Generator) -> _Sweep:
