@@ -61,8 +61,12 @@ class Oracle(BlackBox):
         outputs: int | None = None,
         max_token_norm: float | None = None,
         max_length: int | None = None,
+        every_position: bool = False,
     ) -> "Oracle":
         """Wraps `fn(X)`, or `fn(params, X)`, where X is one sequence [length, width].
+
+        It returns one number. With `outputs` or `every_position` it returns more axes, as in
+        [length, outputs].
 
         The function is jitted, batched and sharded over all devices. Another oracle with the
         same function, and parameters of the same shapes, compiles nothing.
@@ -73,6 +77,7 @@ class Oracle(BlackBox):
         """
         name = float_type(dtype).name
         declared = Interface(width, name, None, outputs, max_token_norm, max_length)
+        declared = dataclasses.replace(declared, every_position=every_position)
         return cls.of(function_black_box(require_function(fn), params, declared))
 
     @classmethod

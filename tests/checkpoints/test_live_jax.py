@@ -127,3 +127,18 @@ def test_a_function_that_needs_x64_gets_it():
         return X[-1, 0]
 
     np.testing.assert_array_equal(jx.Oracle.from_jax(layer, width=4)(X), X[:, -1, 0])
+
+
+def test_every_position_of_a_vector_answer_is_compared_and_the_last_is_read():
+    def causal(X):
+        return (X @ W).cumsum(0)
+
+    def drawn_at_the_first(X, rng=np.random.default_rng(0)):  # noqa: B008
+        return causal(X).at[0].add(rng.normal())
+
+    options = {"width": 4, "outputs": 4, "dtype": "float32", "every_position": True}
+    assert_same(jx.Oracle.from_jax(causal, **options), lambda X: causal(X)[-1])
+    with pytest.raises(ValueError, match="off your own call's"):
+        jx.Oracle.from_jax(drawn_at_the_first, **options)
+    last_only = jx.Oracle.from_jax(lambda X: X[-1], **options)
+    assert jx.extract(last_only, throw=False).status is jx.Status.WRONG_SHAPE

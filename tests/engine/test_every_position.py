@@ -1,5 +1,6 @@
 """A black box that answers at every position gives each prefix's answer for one query."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -18,7 +19,12 @@ def causal(X):
     return np.stack([numpy_box(TRUTH)(X[:, : end + 1]) for end in range(X.shape[1])], axis=1)
 
 
+def causal_in_jax(X):
+    return jnp.stack([TRUTH(X[None, : end + 1])[0] for end in range(len(X))])
+
+
 ORACLES = {
+    "jax": lambda: jx.Oracle.from_jax(causal_in_jax, width=3, every_position=True),
     "batched": lambda: jx.Oracle.from_batched(causal, width=3, every_position=True, max_batch=2),
     "last only": lambda: batched(TRUTH),
 }

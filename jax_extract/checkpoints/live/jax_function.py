@@ -54,7 +54,8 @@ def jax_black_box(
     settings = own_settings.allowing(dtype)
     example = np.zeros((min(LENGTH, declared.max_length or LENGTH), declared.width))
     program, arrays = _program(fn, params, example.astype(dtype), settings)
-    backend = jitted_backend(program, arrays, dtype, answer_shape(declared.outputs), settings)
+    shape = answer_shape(declared.outputs)
+    backend = jitted_backend(program, arrays, dtype, shape, settings, declared.every_position)
     box = BlackBox(**vars(declared), _backend=backend)
 
     try:
@@ -68,7 +69,7 @@ def jax_black_box(
         return box
     advice = _advice(dtype, own_dtype, turned_x64_on=settings != own_settings)
     try:
-        found = backend.answer(probes.tokens)
+        found = backend.answer(probes.tokens, declared.every_position)
     except Failure:
         return box
     except Exception as error:
