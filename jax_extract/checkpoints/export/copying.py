@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_extract.checkpoints.files.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from jax_extract.checkpoints.files.formats import is_index, shard_names
 from jax_extract.checkpoints.files.locate import FINISHED, Checkpoint
-from jax_extract.checkpoints.files.model_folder import WEIGHT_FILES, weights_file
-from jax_extract.checkpoints.files.orbax_folder import is_orbax
-from jax_extract.checkpoints.files.orbax_paths import require_restorable
+from jax_extract.checkpoints.files.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHT_FILES,
+    weights_file,
+)
+from jax_extract.checkpoints.files.orbax_folder import is_orbax, require_restorable
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
 

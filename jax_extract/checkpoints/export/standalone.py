@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from jax_extract.checkpoints.export.modules import FlaxModel, in_flax
 from jax_extract.checkpoints.export.read_back import require_same_answers
 from jax_extract.checkpoints.files.formats import reading
-from jax_extract.checkpoints.files.orbax_paths import require_restorable
+from jax_extract.checkpoints.files.orbax_folder import require_restorable
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
 from jax_extract.results.result import Result

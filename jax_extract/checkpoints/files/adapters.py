@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files import adapter_names, formats, metadata, model_folder
+from jax_extract.checkpoints.files import adapter_names, formats, model_folder
 from jax_extract.checkpoints.files.adapter_config import MERGE_FIRST, AdapterConfig
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from jax_extract.checkpoints.files.names import plain_tree
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree
 from jax_extract.disk.files import read_json
 
@@ -79,7 +80,7 @@ def _adapter_in(folder: Path, tree: Tree, assume: Assumptions) -> tuple[AdapterC
     config = AdapterConfig.of(options) if options else None
     if (folder / ADAPTER_WEIGHTS).is_file():
         contents = formats.open_file(folder / ADAPTER_WEIGHTS)
-        return config, adapter_names.unwrapped(metadata.resolved(contents, assume))
+        return config, adapter_names.unwrapped(plain_tree(contents, assume))
     if _by_module(tree):  # The factors are among the model's own arrays.
         return config, {}
     advice = f"for the model without it, give --assume ignore={ADAPTER_CONFIG}"
@@ -128,7 +129,7 @@ class _Adapter(NamedTuple):
         if is_convolution or not (parts := self._parts(tree)):
             return {}
         if is_flax:  # PyTorch's order is used from here on: A is [rank, in] and B is [out, rank].
-            parts |= {"A": _transposed(parts["A"]), "B": _transposed(parts["B"])}
+            parts |= {"A": parts["A"].transposed(), "B": parts["B"].transposed()}
         inputs_first = is_flax or self._is_table() or self._is_conv1d()
         self._require_fit(base, parts, inputs_first)
         scale = self._scale(parts["A"].shape[0], assumed_scale)
@@ -221,10 +222,6 @@ def _merged_matrix(base: Leaf, parts: _Parts, scale: float, inputs_first: bool) 
     if "magnitude" in parts:
         matrix *= (_float64(parts["magnitude"]) / np.linalg.norm(matrix, axis=1))[:, None]
     return (matrix.T if inputs_first else matrix).reshape(base.shape)
-
-
-def _transposed(leaf: Leaf) -> Leaf:
-    return Leaf(leaf.shape[::-1], leaf.dtype, lambda: leaf.read().T)
 
 
 def _float64(leaf: Leaf) -> np.ndarray:

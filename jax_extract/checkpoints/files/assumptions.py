@@ -1,10 +1,9 @@
 """What the user states, with `--assume` or `assume=`, where a checkpoint does not record it."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jax_extract.checkpoints.files.tree import CheckpointError
 
@@ -14,8 +13,7 @@ _CHOICES = {"pairs": ("halves", "neighbours"), "norm_kind": ("layer", "rms")}
 _ANY_CASE = (*_CHOICES, "layout", "activation")
 
 
-@dataclasses.dataclass(frozen=True)
-class Assumptions:
+class Assumptions(NamedTuple):
     """The stated facts. Each is None unless it was given; docs/recipes/checkpoints.md has them."""
 
     heads: int | None = None
@@ -43,7 +41,7 @@ class Assumptions:
         """Checks the user's values, which may be text, and gives each the type of its field."""
         if not isinstance(given, Mapping | None):
             raise TypeError(f"assume must be a dict, such as {{'heads': 3}}, not {given!r}")
-        types = {field.name: field.type for field in dataclasses.fields(cls)}
+        types = cls.__annotations__
         values: dict[str, Any] = {}
         for name, value in (given or {}).items():
             if name not in types:
@@ -57,7 +55,7 @@ class Assumptions:
     @property
     def given(self) -> dict[str, Any]:
         """The assumptions that were given, as `of` takes them."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     def ignores(self, *names: str) -> bool:
         """Whether the user has said that any of these has no effect."""

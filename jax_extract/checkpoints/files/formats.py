@@ -5,7 +5,6 @@ unpickled. Each reader gives every array's shape and type, and functions to load
 """
 
 import contextlib
-import dataclasses
 import functools
 import io
 import json
@@ -86,7 +85,7 @@ def open_with(reader: Callable[[Path], Contents], path: Path, kind: str) -> Cont
     """Returns `reader(path)`, with damage reported whether it shows now or as an array loads."""
     guard = reading(path, kind)
     tree, metadata = guard(reader)(path)
-    guarded = {key: dataclasses.replace(leaf, load=guard(leaf.load)) for key, leaf in tree.items()}
+    guarded = {key: leaf._replace(load=guard(leaf.load)) for key, leaf in tree.items()}
     return Contents(guarded, metadata)
 
 
@@ -130,7 +129,7 @@ def _open_shards(index: Path) -> Contents:
         entries |= contents.metadata
         holders |= dict.fromkeys(contents.tree, shard)
     # An index may list whole modules in place of their arrays.
-    held = {(prefix, shard) for key, shard in holders.items() for prefix in trees.prefixes(key)}
+    held = {(module, holders[key]) for key in holders for module in trees.prefixes(key)[1:]}
     for name, shard in weight_map.items():
         if (split(name), shard) not in held:
             holder = holders.get(split(name))
@@ -207,6 +206,11 @@ def open_npy(path: Path) -> Leaf:
 
 def _open_zip(path: Path) -> Contents:
     """A zip file is a Keras archive, an npz file, or one of PyTorch's pickles."""
+
+    def load(name: str) -> np.ndarray:
+        with np.load(path, allow_pickle=False) as archive:
+            return archive[name]
+
     arrays = []
     objects: dict[str, None] = {}  # These are never unpickled, so only their names are known.
     with zipfile.ZipFile(path) as archive:
@@ -219,18 +223,13 @@ def _open_zip(path: Path) -> Contents:
             if dtype.hasobject:
                 objects[name.removesuffix(".npy")] = None
                 continue
-            load = functools.partial(_load_from_npz, path, name)
-            leaf = _numpy_leaf(shape, dtype, load, functools.partial(_overwrite_in_npz, path, name))
-            arrays.append((split(name.removesuffix(".npy")), leaf))
+            leaf = _numpy_leaf(shape, dtype, functools.partial(load, name))
+            overwrite = functools.partial(_overwrite_in_npz, path, name)
+            arrays.append((split(name.removesuffix(".npy")), leaf._replace(overwrite=overwrite)))
     has_pickles = objects or any(name.endswith(".pkl") for name in names)
     if has_pickles and not any(len(leaf.shape) > 1 for _, leaf in arrays):
         raise CheckpointError(f"{path} {_PICKLED}")
     return Contents(trees.tree_of(arrays), objects)
-
-
-def _load_from_npz(path: Path, name: str) -> np.ndarray:
-    with np.load(path, allow_pickle=False) as archive:
-        return archive[name]
 
 
 def _overwrite_in_npz(path: Path, name: str, array: np.ndarray) -> None:
@@ -256,12 +255,10 @@ def _npy_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype]:
     return shape, dtype
 
 
-def _numpy_leaf(
-    shape: Any, dtype: np.dtype, load: Callable[[], Any], overwrite: Any = None
-) -> Leaf:
+def _numpy_leaf(shape: tuple[int, ...], dtype: np.dtype, load: Callable[[], Any]) -> Leaf:
     """Returns the leaf of an array from NumPy or h5py, which save bfloat16 as two raw bytes."""
     dtype = np.dtype("bfloat16") if dtype == np.dtype("V2") else dtype
-    return Leaf(shape, dtype.name, lambda: load().view(dtype), overwrite)
+    return Leaf(shape, dtype.name, lambda: load().view(dtype))
 
 
 def _open_hdf5(path: Path) -> Contents:

@@ -4,13 +4,12 @@ The path is a file, the folder of one model, the folder of a training run with n
 a model on the Hugging Face hub. `open_checkpoint` is the way into this package.
 """
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax_extract.checkpoints.files import addresses, formats, hub, metadata, model_folder
+from jax_extract.checkpoints.files import addresses, formats, hub, model_folder, names
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.orbax_folder import is_orbax, open_orbax, user_metadata
 from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Tree
@@ -24,8 +23,7 @@ _UNFINISHED = re.compile(r"[.-]tmp([_-]\d+)?$")
 _NO_STEP = re.compile(r"-of-|^\.|^events\.|^ocdbt\.")  # Shards, hidden files, logs, Orbax's data.
 
 
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     """An open checkpoint.
 
     Attributes:
@@ -37,8 +35,8 @@ class Checkpoint:
 
     tree: Tree
     location: Path
-    step: int | None = None
-    assume: Assumptions = dataclasses.field(default_factory=Assumptions)
+    step: int | None
+    assume: Assumptions
 
     @property
     def folder(self) -> Path:
@@ -67,7 +65,7 @@ def open_checkpoint(
         contents = _open(location)
     else:
         contents, location = hub.open_repository(location, stated)
-    return Checkpoint(metadata.resolved(contents, stated), location, step, stated)
+    return Checkpoint(names.plain_tree(contents, stated), location, step, stated)
 
 
 def checkpoint_of(
@@ -104,8 +102,8 @@ def _open(location: Path) -> Contents:
             tree |= {(item.name, *key): leaf for key, leaf in contents.tree.items()}
             entries |= contents.metadata
         return Contents(tree, entries)
-    names = [entry.name for entry in _entries(location) if entry.is_file()]
-    return formats.open_file(model_folder.only_file(location, names))
+    files = [entry.name for entry in _entries(location) if entry.is_file()]
+    return formats.open_file(model_folder.only_file(location, files))
 
 
 def _steps(folder: Path) -> dict[int, Path]:
@@ -128,9 +126,9 @@ def _may_hold_weights(entry: Path) -> bool:
     """Tells a step, even a damaged one, from an empty folder or one of logs such as `version_0`."""
     if not entry.is_dir() or any(map(is_orbax, [entry, *_entries(entry)])):
         return True
-    names = [each.name for each in entry.iterdir()]
+    files = [each.name for each in entry.iterdir()]
     suffixes = model_folder.SUFFIXES + model_folder.UNREAD_SUFFIXES
-    return model_folder.CONFIG in names or bool(model_folder.in_best_format(names, suffixes))
+    return model_folder.CONFIG in files or bool(model_folder.in_best_format(files, suffixes))
 
 
 def _finished(steps: dict[int, Path], last: Path) -> dict[int, Path]:

@@ -6,21 +6,36 @@ the tree was saved on.
 """
 
 import math
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore
 
-from jax_extract.checkpoints.files import formats, orbax_paths
+from jax_extract.checkpoints.files import formats
 from jax_extract.checkpoints.files import tree as trees
-from jax_extract.checkpoints.files.tree import Contents, Key, Leaf, Tree, split
+from jax_extract.checkpoints.files.tree import CheckpointError, Contents, Key, Leaf, Tree, split
 from jax_extract.disk.files import read_json
 
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _PLACEHOLDER = "PLACEHOLDER://"  # In an old checkpoint's tree, it comes before the name of a store.
 _TENSORFLOW = (b"model_checkpoint_path", b"all_model_checkpoint")
 _CHUNK_OVERHEAD = 2**12  # More bytes than TensorStore keeps for each chunk that it is reading.
+
+# Paths that the file system allows, and at which these libraries fail with a misleading message.
+# Each pattern is sought in the whole path, written with / between its names and after the last.
+_TENSORSTORE_LIMITS = {
+    r"\\": "TensorStore takes a backslash for a folder separator",
+    r"[\ud800-\udfff]": "TensorStore takes only names that are valid UTF-8",
+    r"\.__lock/": "TensorStore keeps names that end in .__lock for its own locks",
+}
+_ORBAX_LIMITS = {
+    r"\*\*": "Orbax takes ** for a pattern that matches other folders",
+    r"gs:/": "Orbax takes a name that ends in gs: for the start of a cloud address",
+    r"\.orbax-checkpoint-tmp[^/]*/$": "Orbax takes .orbax-checkpoint-tmp for an unfinished save",
+}
 
 
 def is_orbax(folder: Path) -> bool:
@@ -42,9 +57,22 @@ def user_metadata(folder: Path) -> dict[str, Any]:
 
 def open_orbax(folder: Path) -> Contents:
     """Returns the arrays of a folder for which `is_orbax` holds, and the user's metadata."""
-    orbax_paths.require_readable(folder.resolve())
+    _require_usable(folder.resolve(), _TENSORSTORE_LIMITS)
     metadata = user_metadata(folder)
     return formats.open_with(_open_stores, folder, "Orbax")._replace(metadata=metadata)
+
+
+def require_restorable(folder: Path) -> None:
+    """Refuses a folder that Orbax cannot write or restore, by that name or behind its links."""
+    for path in (folder, Path(os.path.realpath(folder))):
+        _require_usable(path, _TENSORSTORE_LIMITS | _ORBAX_LIMITS)
+
+
+def _require_usable(path: Path, limits: dict[str, str]) -> None:
+    for pattern, cause in limits.items():
+        if re.search(pattern, f"{path.as_posix()}/"):
+            problem = f"an Orbax checkpoint cannot be used at {path}"
+            raise CheckpointError(f"{problem}: {cause}; use another path")
 
 
 def _open_stores(folder: Path) -> Contents:

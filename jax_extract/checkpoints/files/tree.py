@@ -4,7 +4,6 @@ A name is held as the tuple of its parts, so `a.b`, `a/b` and `{"a": {"b": ...}}
 array's shape and type come from its file's header, and its numbers are read only when needed.
 """
 
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -24,8 +23,7 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be used. The message is one line, and says why."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Leaf:
+class Leaf(NamedTuple):
     """An array that is only read when it is needed.
 
     Attributes:
@@ -49,6 +47,10 @@ class Leaf:
         entries = math.prod(max(size, 1) for size in self.shape)
         require_memory(f"an array of shape {self.shape}", 8 * entries)
         return self.load()
+
+    def transposed(self) -> "Leaf":
+        """Returns the leaf of this array's transpose."""
+        return Leaf(self.shape[::-1], self.dtype, lambda: self.read().T)
 
 
 class Contents(NamedTuple):
@@ -97,16 +99,20 @@ def key_of(*names: object) -> Key:
 
 
 def prefixes(key: Key) -> list[Key]:
-    """Returns the keys of the modules that an array lies within, and then its own."""
-    return [key[: end + 1] for end in range(len(key))]
+    """Returns the modules that hold a key, from the root to the key itself."""
+    return [key[:end] for end in range(len(key) + 1)]
 
 
-def children(tree: Tree, prefix: Key) -> Tree:
-    """Returns the leaves under `prefix`, with it taken off their keys."""
-    return {key[len(prefix) :]: leaf for key, leaf in tree.items() if key[: len(prefix)] == prefix}
+def modules_of(tree: Tree) -> dict[Key, Tree]:
+    """Returns the arrays below each prefix of a key, with that taken off. The root has them all."""
+    modules: dict[Key, Tree] = {(): {}}
+    for key, leaf in tree.items():
+        for module in prefixes(key):
+            modules.setdefault(module, {})[key[len(module) :]] = leaf
+    return modules
 
 
-def natural(name: str) -> list[tuple[int, str]]:
+def natural_order(name: str) -> list[tuple[int, str]]:
     """Returns a sort key under which layer 10 follows layer 9."""
     parts = (part.lstrip("0") if part.isdecimal() else part for part in re.split(r"(\d+)", name))
     # Numbers stand at the odd places. They are compared as text, since one may have any length.

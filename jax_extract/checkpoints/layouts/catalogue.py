@@ -4,7 +4,7 @@ from typing import NamedTuple, SupportsIndex
 
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.files.names import unwrapped_name
-from jax_extract.checkpoints.files.tree import CheckpointError, natural
+from jax_extract.checkpoints.files.tree import CheckpointError, natural_order
 from jax_extract.checkpoints.layouts.code_bases import NAMING_ADVICE
 from jax_extract.checkpoints.layouts.layer import Layer, Unread, usable
 from jax_extract.checkpoints.layouts.reading import Reader, lies_in
@@ -57,7 +57,7 @@ def catalogue(checkpoint: Checkpoint) -> Catalogue:
     """Finds the checkpoint's layers. It is refused if not even the shape of one is clear."""
     reader = Reader(checkpoint)
     found = [layer for candidate in reader.candidates for layer in reader.layers_at(candidate)]
-    found.sort(key=lambda layer: natural(layer.name))
+    found.sort(key=lambda layer: natural_order(layer.name))
     if not any(isinstance(layer, Layer) for layer in found):
         if reason := found[0].obstacle if found else reader.families[None].refusal:
             raise CheckpointError(f"{checkpoint.location} cannot be extracted: {reason}")

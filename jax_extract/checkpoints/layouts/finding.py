@@ -3,16 +3,14 @@
 import itertools
 import re
 from collections import defaultdict
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from jax_extract.checkpoints.files.tree import Key, Leaf, Tree
+from jax_extract.checkpoints.files.tree import Key, Leaf, Tree, prefixes
 from jax_extract.checkpoints.layouts.axes import Match, Stacking, matches
 from jax_extract.checkpoints.layouts.code_bases import Layout
 from jax_extract.checkpoints.layouts.families import Table
 
-Modules: TypeAlias = dict[Key, Tree]
-"""The arrays below each prefix of a key, with that taken off. No layer has to search the tree."""
-
+# The names that any code base may give to its projections, such as `wq`, `to_k` or `query_dense`.
 _ENDING = r"(_?(proj|dense|lin|linear|net|layer)\w*|_w)?"
 _QUERY = re.compile(rf"_?(w_?|to_)?q(uery|ueries)?{_ENDING}", re.IGNORECASE)
 _KEY = re.compile(rf"_?(w_?|to_)?k(ey|eys|v)?{_ENDING}", re.IGNORECASE)
@@ -41,21 +39,7 @@ class Candidate(NamedTuple):
         return ("." if is_hub or is_torch else "/").join(self.prefix) or "attention"
 
 
-def modules_of(tree: Tree) -> Modules:
-    """Indexes a tree by its modules."""
-    modules: Modules = {(): {}}
-    for key, leaf in tree.items():
-        for end in range(len(key) + 1):
-            modules.setdefault(key[:end], {})[key[end:]] = leaf
-    return modules
-
-
-def prefixes(key: Key) -> list[Key]:
-    """Returns the modules that hold a key, from the root to the key itself."""
-    return [key[:end] for end in range(len(key) + 1)]
-
-
-def candidates(modules: Modules, layouts: list[Layout]) -> list[Candidate]:
+def candidates(modules: dict[Key, Tree], layouts: list[Layout]) -> list[Candidate]:
     """Returns every module that has the names of a layout, or else those of queries and keys."""
     keys = "\n".join(map("/".join, modules[()]))
     layouts = [each for each in layouts if re.search(each.signature, keys, re.MULTILINE)]
@@ -92,7 +76,7 @@ def table_of(tree: Tree, prefix: Key, table: Table | None, stacking: Stacking) -
     leaf = stacking.sliced(tree[key]) if len(tree[key].shape) > 2 else tree[key]
     if len(leaf.shape) != 2:
         return None
-    return Leaf(leaf.shape[::-1], leaf.dtype, lambda: leaf.read().T) if table.heads_first else leaf
+    return leaf.transposed() if table.heads_first else leaf
 
 
 def _matrices(tree: Tree) -> list[Key]:

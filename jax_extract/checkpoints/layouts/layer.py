@@ -8,7 +8,7 @@ import numpy as np
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree, finite, key_of
 from jax_extract.checkpoints.layouts.families import Biases, Family
-from jax_extract.checkpoints.layouts.finding import Modules, table_of
+from jax_extract.checkpoints.layouts.finding import table_of
 from jax_extract.checkpoints.layouts.storage import Storage, Weights, is_quantised
 from jax_extract.common import limits, memory
 from jax_extract_models import Buckets
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     """A layer whose shape is known. Its arrays are read only when `weights` is called.
 
     Attributes:
-        modules: The whole checkpoint, with its adapters merged.
+        modules: The whole checkpoint with its adapters merged, as `tree.modules_of` indexes it.
         adapted: The keys there that an adapter has changed or added.
         refusal: Why it cannot be read exactly, or None if it can.
         angles: The turn of each rotary pair for one token of distance.
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
     storage: Storage
     family: Family
     assume: Assumptions
-    modules: Modules
+    modules: dict[Key, Tree]
     adapted: frozenset[Key]
     refusal: str | None = None
     angles: tuple[float, ...] = ()
@@ -125,10 +125,6 @@ class Layer(NamedTuple):
         """Returns the arrays of a module in the same block, or with no name all the block's."""
         found = self.modules.get(self.prefix[:-1] + key_of(name), {})
         return {key: self.storage.stacking.sliced(leaf) for key, leaf in found.items()}
-
-    def has_sibling(self, *names: str) -> bool:
-        """Whether its block holds a module with one of these names."""
-        return any((*self.prefix[:-1], name) in self.modules for name in names)
 
     def applies_bias(self, key: Key, part: str, biases: Biases) -> bool:
         """Whether its model applies the bias that the file holds at `key`.

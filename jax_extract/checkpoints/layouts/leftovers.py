@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Set
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf
-from jax_extract.checkpoints.layouts.finding import prefixes, table_key
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, prefixes
+from jax_extract.checkpoints.layouts.finding import table_key
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.options import QK_NORM
 

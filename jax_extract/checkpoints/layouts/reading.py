@@ -15,13 +15,13 @@ import re
 
 from jax_extract.checkpoints.files.adapters import merge_adapters
 from jax_extract.checkpoints.files.locate import Checkpoint
-from jax_extract.checkpoints.files.tree import CheckpointError, Key
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, modules_of
 from jax_extract.checkpoints.layouts import choosing, leftovers, options, shapes
 from jax_extract.checkpoints.layouts.code_bases import layouts_to_try
 from jax_extract.checkpoints.layouts.config import declaration, family_of, without_ignored
 from jax_extract.checkpoints.layouts.config_file import read_config
 from jax_extract.checkpoints.layouts.families import Family
-from jax_extract.checkpoints.layouts.finding import Candidate, candidates, modules_of, table_of
+from jax_extract.checkpoints.layouts.finding import Candidate, candidates, table_of
 from jax_extract.checkpoints.layouts.layer import Layer, Unread, number_in
 from jax_extract.checkpoints.layouts.scoring import with_scoring
 from jax_extract.checkpoints.layouts.storage import Storage

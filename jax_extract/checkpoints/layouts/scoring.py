@@ -110,9 +110,10 @@ def _window(config: Config, window: Window, index: int, is_rotary: bool) -> int 
 def _as_saved(layer: Layer) -> Layer:
     """Returns the layer with notes on its code base, unless its names show that more is needed."""
     family = layer.family
-    if layer.layout == "gemma" and layer.has_sibling("post_attention_norm", "post_attn_norm"):
+    has_norm_after = layer.beside("post_attention_norm") or layer.beside("post_attn_norm")
+    if layer.layout == "gemma" and has_norm_after:
         raise CheckpointError(f"like Gemma 2's, {CAPPED}")
-    if layer.assume.rotary is None and (family.rotary or layer.has_sibling("input_layernorm")):
+    if layer.assume.rotary is None and (family.rotary or layer.beside("input_layernorm")):
         raise CheckpointError(
             "such layers have rotary positions, whose base is not recorded; give --assume "
             "rotary=BASE (often 10000), or rotary=0 for none"

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree, finite, key_of
+from jax_extract.checkpoints.files.tree import CheckpointError, Key, Tree, finite, key_of, prefixes
 from jax_extract.checkpoints.layouts.config_file import shown
 from jax_extract.checkpoints.layouts.families import MLP, PreNorm
-from jax_extract.checkpoints.layouts.finding import prefixes
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.leftovers import RECODINGS, known_cause
 from jax_extract.checkpoints.layouts.norms import norm_params
