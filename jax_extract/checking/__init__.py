@@ -4,15 +4,14 @@
 
 How accurate is the model?
     `probes.py` draws sequences on which each head shows, in each of the units of `frames.py`.
-    `comparison.py` asks them, and sets each residual beside what `allowance.py` expects from the
-    derivatives of `sensitivity.py`. `bounds.py` turns residuals into a bound on a part's error,
-    and `evidence.py` sums up. If noise is all that stands in the way, `closer_look.py` averages
-    it down, on the pairs of `steering.py`.
+    `comparison.py` asks them, and sets each residual beside what the derivatives of
+    `sensitivity.py` predict. `bounds.py` turns residuals into a bound on a part's error, and
+    `evidence.py` sums up. If noise is all that stands in the way, `closer_look.py` averages it
+    down, on the pairs of `steering.py`.
 
 Is it the right function on every input?
-    `wide.py` samples a whole domain (`coverage.py`) with the sequences of `sampling.py`.
-    `judge.py` says on which the model misses the answer, and `departures.py` narrows the domain
-    or names the cause.
+    `wide.py` samples a whole domain with the sequences of `coverage.py`. `judge.py` says on which
+    the model misses the answer, and `departures.py` narrows the domain or names the cause.
 """
 
 from jax_extract.checking.evidence import Evidence

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_extract.checking import allowance, frames, probes
+from jax_extract.checking import frames, probes
 from jax_extract.checking.probes import Prober, Probes
 from jax_extract.checking.sensitivity import random_readouts, readout_slopes, sensitivity
 from jax_extract.checking.steering import nudged
@@ -145,7 +145,7 @@ class Examiner:
         tokens = heads.normalised(X)
         found = sensitivity(heads, readout_slopes(self._model, X, readout)[..., 0], tokens)
         variances = self.estimate.errors.variances(1 / self.unit)
-        of_errors, rounding = allowance.expected(heads, variances, found, tokens)
+        of_errors, rounding = found.deviations(heads, variances, tokens)
         size = frames.size_of(problem, self._working, batch.X)
         noise = problem.survey.noise_at(size) + rounding * problem.survey.relative_noise
         noise = np.maximum(to_float(noise / self.unit) / repeats**0.5, _LEAST_NOISE)

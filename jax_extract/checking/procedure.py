@@ -7,7 +7,6 @@
 4. still explained on the whole domain.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -133,8 +132,8 @@ def _probe(
 def _capped(problem: Problem, cap: float) -> Problem:
     """Returns the problem with no token over this norm, in the black box's own units."""
     radius = cap / (1 if problem.view.units is None else problem.view.units.max())
-    survey = dataclasses.replace(problem.survey, view=problem.survey.view.capped(radius))
-    return dataclasses.replace(problem, view=problem.view.capped(radius), survey=survey)
+    survey = problem.survey.but(view=problem.survey.view.capped(radius))
+    return problem.but(view=problem.view.capped(radius), survey=survey)
 
 
 def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evidence) -> bool:

@@ -3,6 +3,8 @@
 Near one sequence, any model's answer is linear in each head's mean token, with some slopes s_h.
 So a head adds Σ_i softmax(scores)_i (s_h·x_i) to it. JAX differentiates that sum in the scores,
 for one head and one sequence to a row. The rows have the same shape whatever the model's width.
+
+Derivatives hold while scores move only a little, as on probes. `judge.py` covers any other input.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from jaxtyping import Float
 
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
+from jax_extract.model.base import Array
+from jax_extract.model.estimate import Errors
 from jax_extract.numerics import devices
 from jax_extract.numerics.arithmetic import norms
 from jax_extract.numerics.significance import TINY
@@ -38,6 +42,23 @@ class Sensitivity(NamedTuple):
     factor: Float[np.ndarray, "batch heads"]
     curvature: Float[np.ndarray, "batch heads 2"]
 
+    def deviations(self, heads: Attention, variances: Errors, tokens: Array) -> tuple[Array, Array]:
+        """Returns two standard deviations of a right model's residual on each probe.
+
+        The first is from the errors in the weights. The second is from the black box's rounding of
+        its scores, for a relative noise of 1.
+        """
+        last = tokens[:, -1] ** 2
+        # A head that is called uniform is allowed no error in W, which puts that to the test.
+        uncertain = (norms(heads.score_factors.compact()) > 0) | bool(heads.positions)
+        of_scores = self.vectors * vector_variances(variances, last) * uncertain[:, None]
+        variance = of_scores.sum(axis=(1, 2)) + linear_variance(variances, self.values, last)
+        # The black box rounds each whole score x·b(q), though only their differences matter.
+        terms = squared_vectors(heads, last) @ tokens.mT**2
+        if not heads.is_bare:  # These probes have large scores, whose terms all add up.
+            terms += unmasked(formula.scores(heads.score_factors, tokens, heads.positions)) ** 2
+        return np.sqrt(variance), np.sqrt(np.sum(self.scores**2 * terms, axis=(1, 2)))
+
 
 def sensitivity(
     heads: Attention, slopes: Float[np.ndarray, "#batch heads width"], tokens: np.ndarray
@@ -61,6 +82,23 @@ def sensitivity(
         vectors = (gradient**2 * np.clip(shares**2, 1, 1 / np.finfo(float).eps)) @ tokens**2
     mean_steps = formula.softmax(scores) @ steps
     return Sensitivity(gradient, vectors, mean_steps**2, np.vecdot(gradient, unbiased), curvature)
+
+
+def linear_variance(variances: Errors, values: Array, last: Array) -> Float[Array, " batch"]:
+    """Returns what errors in v, skip and offset give, from the squares that multiply them."""
+    of_values = (values * variances.v).sum(axis=(1, 2))
+    return of_values + (last * variances.linear).sum(axis=1) + variances.offset
+
+
+def vector_variances(variances: Errors, last: Array) -> Float[Array, "batch heads #width"]:
+    """Returns the variance of each entry of b_h(q), from the squares of q."""
+    last = last.sum(axis=1, keepdims=True) if variances.W.shape[2] == 1 else last
+    return (variances.W @ last.T).transpose(2, 0, 1) + variances.w
+
+
+def squared_vectors(heads: Attention, last: Array) -> Float[Array, "batch heads width"]:
+    """Returns the square to expect of each entry of b_h(q), were its terms of random sign."""
+    return formula.score_vectors(jax.tree.map(lambda each: each**2, heads.score_factors), last)
 
 
 def readout_slopes(model: Any, X: np.ndarray, readouts: np.ndarray) -> np.ndarray:

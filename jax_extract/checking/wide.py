@@ -10,13 +10,12 @@ import math
 import ml_dtypes
 import numpy as np
 
-from jax_extract.checking import frames, sampling
+from jax_extract.checking import frames
 from jax_extract.checking.comparison import Examiner
-from jax_extract.checking.coverage import Coverage
+from jax_extract.checking.coverage import Coverage, Sampler, UsualSizes, sampled_lengths
 from jax_extract.checking.departures import Departure, without_the_unanswered
 from jax_extract.checking.judge import Judge, Outcome
 from jax_extract.checking.probes import SHORT
-from jax_extract.checking.sampling import Sampler, UsualSizes
 from jax_extract.common import limits
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.magnified import Magnified
@@ -83,7 +82,7 @@ def _sample(judge: Judge, sampler: Sampler, coverage: Coverage) -> list[Outcome]
     per_octave = 1 if view.meter.on_device or exact else 2
     rng = np.random.default_rng(0) if view.meter.on_device else sampler.rng
     counts = {}
-    for length in sampling.lengths(coverage.length, per_octave, rng):
+    for length in sampled_lengths(coverage.length, per_octave, rng):
         wanted = _SHORT_COUNT if length <= SHORT else _OCTAVE_COUNT // per_octave
         counts[length] = min(wanted, max((_EXACT_TOKENS if exact else _MOST_TOKENS) // length, 1))
     view.require(int(_LEAST_SHARE * sum(counts.values())))

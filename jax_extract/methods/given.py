@@ -21,15 +21,17 @@ from jax_extract.checking.probes import informative_sizes
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.queries import largest_token
+from jax_extract.engine.store import Samples, legal_copies
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
-from jax_extract.methods.refine import fitting
+from jax_extract.methods.refine.polish import fit_heads, unknowns
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import as_sequences
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, to_float
+from jax_extract.numerics.gauss_newton import Options
 from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, Z_USUAL
 from jax_extract.survey import causes
 from jax_extract.survey.identities import Traits
@@ -40,7 +42,7 @@ from jax_extract.survey.units import in_natural_units
 
 _SUBSPACE_WIDTH = 3  # The least in which random heads still have clearly different gates.
 _SAMPLES_AN_UNKNOWN = 3  # So that a fit cannot absorb a missing head.
-_STEPS = 60  # The fit starts near its end, and needs far fewer if there is one.
+_DESCENT = Options(steps=60)  # The fit starts near its end, and needs far fewer if there is one.
 _SCORES = (0.5, 10)  # From soft attention, which shows W, to saturated attention, which shows v.
 _NOT_ONLY_NOISE = 100  # An error in W is claimed to be at least this many times the noise.
 
@@ -139,7 +141,7 @@ def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
     basis = geometry.rotation(problem.rng, model.width)[:_SUBSPACE_WIDTH]
     W, w, v = basis @ model.W @ basis.T, model.w @ basis.T, model.v @ basis.T
     start = Attention(W, v, w=w, skip=basis @ model.skip, offset=model.offset)
-    fitted, misfit = fitting.fit(start, _samples(problem, start, basis), steps=_STEPS)
+    fitted, misfit = fit_heads(start, _samples(problem, start, basis), _DESCENT)
     if not misfit < NOISE_BOUND:
         return None
     sizes, values, _ = fitted.reference_sizes
@@ -148,19 +150,18 @@ def _distance_to_fit(problem: Problem, model: Attention) -> float | None:
     return float(np.max(np.maximum(of_scores, of_values) - Z_USUAL * fitted.head_errors, initial=0))
 
 
-def _samples(problem: Problem, start: Attention, basis: np.ndarray) -> fitting.Samples:
+def _samples(problem: Problem, start: Attention, basis: np.ndarray) -> Samples:
     """Asks pairs in the span of the rows of `basis`, at the size of each head of `start`."""
     rng, view, survey = problem.rng, problem.view, problem.survey
-    count = _SAMPLES_AN_UNKNOWN * fitting.unknowns(start.heads, start.width) + NOISE_FREEDOM
+    count = _SAMPLES_AN_UNKNOWN * unknowns(start.heads, start.width) + NOISE_FREEDOM
     sizes = informative_sizes(start, survey.scale)[rng.integers(start.heads, size=count)]
     sizes[:, 0] *= np.exp(rng.uniform(*np.log(_SCORES), count))
     tokens = sizes.T[:, :, None] * rng.standard_normal((2, count, start.width))
     u, q = view.domain.shrink_pairs(*tokens)
-    copies = rng.choice(fitting.legal_copies(view), count)
-    replies = view.ask_each(*fitting.by_length(u @ basis, q @ basis, copies))
-    answers = to_float(fitting.in_order(replies, copies))
+    copies = rng.choice(legal_copies(view), count)
     size = np.hypot(norms(u), norms(q)) / view.width**0.5
+    asked = Samples.ask(view, u @ basis, q @ basis, copies, survey.noise_at(size))
+    answers = to_float(asked.answers)
     # The fit itself is in float64, whatever the black box's precision.
     rounding = np.finfo(np.float64).eps * (abs(answers) + survey.spread * size / survey.scale)
-    noise = to_float(survey.noise_at(size)) + NOISE_BOUND * rounding
-    return fitting.Samples(u, q, copies, answers, noise)
+    return Samples(u, q, copies, answers, to_float(asked.noise) + NOISE_BOUND * rounding)

@@ -30,6 +30,7 @@ from jax_extract.numerics.arithmetic import to_float
 from jax_extract.numerics.significance import TINY
 
 Point: TypeAlias = Any  # The unknowns: a float64 array, or a pytree of them.
+Residual: TypeAlias = Callable[[Point, Any], Array]  # Of a point and one sample.
 LinearMap: TypeAlias = Callable[[Any], Any]
 
 MOST_DENSE = 3000  # At two samples for each unknown, the Jacobian then takes 150 MB.
@@ -151,18 +152,13 @@ class SampleWise(Objective):
         residual: A function of the point and one sample. Pass the same function each time, or it
             is compiled again.
         samples: A pytree of arrays [samples, ...].
-        penalty: What `step_penalty` returns, or None.
     """
 
-    residual: Callable[[Point, Any], Array] = eqx.field(static=True)
+    residual: Residual = eqx.field(static=True)
     samples: Any
-    penalty: Any = None
 
     def residuals(self, point: Point) -> Array:
         return jax.vmap(self.residual, (None, 0))(point, self.samples)
-
-    def step_penalty(self) -> Array | float:
-        return 0.0 if self.penalty is None else self.penalty
 
     def jacobian(self, at: Evaluation) -> Float[Array, "residuals unknowns"]:
         gradient = jax.grad(self.residual)
@@ -223,13 +219,13 @@ class Solution(NamedTuple):
 def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
     """Minimises an objective from a start, and returns the best point found, in NumPy arrays."""
     objective = jax.device_put(objective)
-    best = _run(_evaluate, options, objective, start)
+    best = _run(type(objective).evaluate, options, objective, start)
     least_damping = _EPSILON * _unknowns(start, options)  # Less would not factorise.
     damping = np.full(best.cost.shape, max(options.damping, least_damping))
     active = np.ones(best.cost.shape, dtype=bool)
     for _ in range(options.steps):
         step = _step(objective, best, best.residuals, damping, options)
-        trial = _run(_evaluate, options, objective, step.point)
+        trial = _run(type(objective).evaluate, options, objective, step.point)
         cost = np.asarray(best.cost)
         gain = cost - np.asarray(trial.cost)
         better = active & (gain > 0)
@@ -272,27 +268,16 @@ def standard_errors(objective: Objective, solution: Evaluation, options: Options
 
 
 @_in_float64
-def minimise(
-    residual: Callable[[Point, Any], Array],
-    starts: Point,
-    samples: Any,
-    *,
-    penalty: Float[np.ndarray, "problems unknowns"] | None = None,
-    batched: bool = True,
-    **settings: Any,
-) -> Solution:
-    """Solves `SampleWise` problems, and measures their noise and their standard errors.
+def minimise(residual: Residual, starts: Point, samples: Any, options: Options) -> Solution:
+    """Solves a `SampleWise` problem, and measures its noise and its standard errors.
 
     Args:
         residual: A function of one point and one sample. Pass the same function each time.
-        starts: Each problem's first point: an array [problems, unknowns], or a pytree of arrays.
-        samples: A pytree of arrays [problems, samples, ...].
-        penalty: See `Objective.step_penalty`.
-        batched: If false, there is one problem, and nothing has an axis of problems.
-        settings: The other fields of `Options`.
+        starts: The first point: an array, or a pytree of arrays.
+        samples: A pytree of arrays [samples, ...].
+        options: If they say `batched`, starts and samples have a first axis of problems too.
     """
-    options = Options(batched=batched, **settings)
-    objective = jax.device_put(SampleWise(residual, samples, penalty))
+    objective = jax.device_put(SampleWise(residual, samples))
     found = solve(objective, jax.tree.map(to_float, starts), options)
     freedom = max(found.residuals.shape[-1] - _unknowns(found.point, options), 1)
     misfits = np.sqrt(found.cost / freedom)
@@ -330,7 +315,7 @@ def _step(
 
 def _undamped_step(objective: Objective, point: Point, right: Any, options: Options) -> _Step:
     objective = jax.device_put(objective)
-    at = _run(_evaluate, options, objective, point)
+    at = _run(type(objective).evaluate, options, objective, point)
     no_cost = np.zeros(at.cost.shape)  # This turns off any penalty.
     least_damping = np.full(at.cost.shape, _EPSILON * _unknowns(point, options))
     return _step(objective, at._replace(cost=no_cost), right, least_damping, options)
@@ -345,10 +330,6 @@ def _run(function: Callable[..., Any], options: Options, *arrays: Any, **static:
 def _compiled(function: Callable[..., Any], batched: bool, **static: Any) -> Any:
     function = functools.partial(function, **static)
     return jax.jit(jax.vmap(function) if batched else function)
-
-
-def _evaluate(objective: Objective, point: Point) -> Evaluation:
-    return objective.evaluate(point)
 
 
 def _dense_step(objective: Objective, at: Evaluation, right: Array, damping: Array) -> _Step:

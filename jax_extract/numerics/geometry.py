@@ -9,6 +9,8 @@ import functools
 import numpy as np
 from jaxtyping import Float
 
+from jax_extract.numerics.arithmetic import rms
+
 _LARGEST_FRESH = 64  # Up to this size, a QR decomposition is faster than a call of a black box.
 
 
@@ -57,6 +59,18 @@ def centred_basis(
 def simplex(rng: np.random.Generator, size: int) -> Float[np.ndarray, "size+1 size"]:
     """Draws the corners of a regular simplex about 0, with entries of RMS 1."""
     return centred_basis(rng, np.eye(1, size + 1, size)[0])[:, :size]
+
+
+def fit_plane(moves: np.ndarray, answers: np.ndarray) -> tuple[float, np.ndarray, float]:
+    """Returns the mean and the gradient of an affine function, and its RMS misfit.
+
+    The first moves are the corners of a `simplex`, which fix the function. Any others are held out
+    to measure the misfit.
+    """
+    corners = moves.shape[1] + 1
+    mean = answers[:corners].mean()
+    gradient = answers[:corners] @ moves[:corners] / corners
+    return mean, gradient, rms(answers[corners:] - mean - moves[corners:] @ gradient)
 
 
 def squeezed(points: np.ndarray, direction: np.ndarray, factor: float) -> np.ndarray:

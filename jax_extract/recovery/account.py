@@ -15,8 +15,7 @@ from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.heads.token_size import PostNorm, magnify
 from jax_extract.recovery.driver import Ending
-from jax_extract.survey.causes import NotOneLayer
-from jax_extract.survey.dropout import find_dropout
+from jax_extract.survey.causes import NotOneLayer, find_dropout
 from jax_extract.survey.natural import NARROWEST
 
 _BROKEN = (Status.WRONG_SHAPE, Status.NON_FINITE_ANSWER)

@@ -19,7 +19,7 @@ from jax_extract.survey.identities import Traits, find_window
 from jax_extract.survey.noise import WIDE_MARGIN
 from jax_extract.survey.survey import Survey
 
-BEYOND_ROUNDING = 1e-5  # Of the spread. A GPU may round float32 differently at each call, by less.
+_BEYOND_ROUNDING = 1e-5  # Of the spread. A GPU's float32 varies from call to call by less.
 _UNRELATED = 0.3  # Repeats that differ by this share of the spread have next to nothing in common.
 _ERRATIC = 1 / WIDE_MARGIN  # Of the spread. A smaller scatter is noise, whatever its cause.
 _FLOAT32 = 2.0**-24  # Its unit roundoff.
@@ -34,6 +34,10 @@ _READERS = (
 _AVERAGING = (
     "Averaging more answers can get past that: give a large max_queries, or raise the tolerance."
 )
+
+_DROPOUT_QUERIES = 4096  # At a rate of 0.1% on a single output, none is hit once in sixty.
+_BADLY = 1e-2  # Of the spread. Drift and rounding change answers by less from call to call.
+_MOST_HIT = 0.9  # Where nearly all answers change, dropout cannot be told from added noise.
 
 
 class _NotAttention(Failure):
@@ -174,7 +178,7 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
             "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
         )
     share = float(scatter / spread)
-    matters = share > BEYOND_ROUNDING and failure.status is not Status.NOT_ATTENTION
+    matters = share > _BEYOND_ROUNDING and failure.status is not Status.NOT_ATTENTION
     if not (matters or scatter > Z_USUAL * measured.noise):
         return None
     # Dropout spares some answers entirely, which added noise never does.
@@ -215,4 +219,32 @@ def _two_tokens_only(measured: Survey) -> Failure | None:
     return Ordered(
         "The black box attends only to its last 2 tokens: it has a sliding window. So few do not "
         "determine the heads."
+    )
+
+
+def find_dropout(measured: Survey) -> Failure | None:
+    """Makes one large call twice, within the budget. Returns a failure if that shows dropout.
+
+    At a low rate, dropout spoils a few answers badly and leaves all the others exact. The survey's
+    few hundred queries may well miss it, and a method then fails in any number of misleading ways.
+    """
+    view = measured.view
+    count = int(min(_DROPOUT_QUERIES, view.remaining) // 2)
+    if view.box.digits is not None or count < len(measured.sample):
+        return None
+    X = np.resize(measured.sample, (count, *measured.sample.shape[1:]))
+    first = view.ask(X)
+    changes = abs(first - view.ask(X)).max(axis=1)
+    rounding = NOISE_BOUND * view.box.epsilon * abs(first).max()
+    rounding += _BEYOND_ROUNDING * measured.spread
+    share_hit = np.mean(changes > rounding)
+    # Noise under the step of rounded answers also changes only some of them, by that one step.
+    step = min(np.diff(np.unique(first)), default=0) if measured.rounded else 0
+    spoiled = changes.max() > max(rounding, NOISE_BOUND * step, _BADLY * measured.spread)
+    if not spoiled or share_hit > _MOST_HIT:
+        return None
+    return _NotAttention(
+        f"The black box has dropout, or something like it: the same query gets different answers "
+        f"in {share_hit:.1%} of repeats, and exactly the same in the rest. Put the model in "
+        "evaluation mode."
     )

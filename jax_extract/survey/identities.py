@@ -43,9 +43,8 @@ def measure_traits(measured: Survey, rng: np.random.Generator) -> Traits:
     )
     linear = not _differ(measured, (at_a + at_b) / 2, between)
     norm = None if linear or measured.norm else _norm_far_out(measured, rng)
-    return Traits(
-        not _differ(measured, at_a, twice), linear, _differ(measured, whole, swapped), norm
-    )
+    averages = not _differ(measured, at_a, twice)
+    return Traits(averages, linear, _differ(measured, whole, swapped), norm)
 
 
 def has_biases(measured: Survey, rng: np.random.Generator) -> bool:

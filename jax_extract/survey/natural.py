@@ -4,7 +4,6 @@ Behind a norm, and in most trained layers, that means entries of about 1. A laye
 linear there must be meant for larger tokens.
 """
 
-import dataclasses
 import math
 
 import numpy as np
@@ -31,14 +30,13 @@ def natural_survey(view: View, rng: np.random.Generator) -> Survey:
     """Surveys a black box with any norm that it has, and caps its view near the natural size."""
     modest = _capped(view, 1.0)
     if front := find_norm(modest, rng):
-        measured = survey(view, rng, front.size)
-        return dataclasses.replace(measured, norm=front.norm, residual=front.residual)
+        return survey(view, rng, front.size).but(norm=front.norm, residual=front.residual)
     measured = survey(modest, rng)
     if max(_bend(measured, size, rng) for size in (1.0, measured.scale)) > _SOFT:
         return measured
     measured = survey(view, rng)
     if measured.scale != guessed_scale(view.domain):
-        return dataclasses.replace(measured, view=_capped(view, max(measured.scale, 1)))
+        return measured.but(view=_capped(view, max(measured.scale, 1)))
     # A layer for large tokens may bend through the noise only at the largest that it takes.
     if view.box.max_token_norm is not None and view.domain.room > _LARGEST:
         at_cap = survey(view, rng, view.domain.room)

@@ -5,12 +5,13 @@ from typing import Self
 
 import numpy as np
 
+from jax_extract.common.immutable import Immutable
 from jax_extract.engine.view import View
 from jax_extract.survey.survey import Survey
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(Immutable):
     """One extraction, as a method sees it.
 
     Attributes:
@@ -38,4 +39,4 @@ class Problem:
 
     def through(self, view: View) -> Self:
         """Returns the problem with another view of the same black box."""
-        return dataclasses.replace(self, view=view)
+        return self.but(view=view)

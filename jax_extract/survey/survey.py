@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from jax_extract.common.immutable import Immutable
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import Real, rms
@@ -20,7 +21,7 @@ _SAMPLES = 24  # Enough to give the spread of the answers to 15%.
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class Survey(Immutable):
     """What the first queries showed of a black box.
 
     Attributes:

@@ -5,7 +5,8 @@ nothing else. So the change measures the coordinate's *gain*, free of the values
 """
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
+from numpy.random import Generator
 
 from jax_extract.numerics.arithmetic import row_rms
 from jax_extract.numerics.significance import NOISE_BOUND, OUTLIER, Z_USUAL
@@ -20,7 +21,7 @@ _ORDINARY = 4  # Coordinates near the median, to compare the suspects with.
 _WEAKEST = 1e-9  # A coordinate whose gain is under this share of the strongest is taken as unused.
 
 
-def in_natural_units(measured: Survey, rng: np.random.Generator) -> Survey:
+def in_natural_units(measured: Survey, rng: Generator) -> Survey:
     """Returns the survey of a view in which no coordinate is an outlier. Mostly, the given one."""
     for _ in range(0 if measured.silent or measured.view.width == 1 else _PASSES):
         units = _balancing_units(measured, rng)
@@ -37,7 +38,7 @@ def in_natural_units(measured: Survey, rng: np.random.Generator) -> Survey:
     return measured
 
 
-def has_outliers(measured: Survey, suspects: np.ndarray, rng: np.random.Generator) -> bool:
+def has_outliers(measured: Survey, suspects: np.ndarray, rng: Generator) -> bool:
     """Returns whether any of the coordinates in this mask moves the scores far more than most."""
     ordinary = rng.permutation(np.flatnonzero(~suspects))[:_ORDINARY]
     both = np.append(ordinary, np.flatnonzero(suspects))
@@ -45,7 +46,7 @@ def has_outliers(measured: Survey, suspects: np.ndarray, rng: np.random.Generato
     return bool(gains.max() > _SUSPECT * np.median(gains[: len(ordinary)]))
 
 
-def _balancing_units(measured: Survey, rng: np.random.Generator) -> np.ndarray:
+def _balancing_units(measured: Survey, rng: Generator) -> np.ndarray:
     """Returns the units that bring outliers to the median gain."""
     units = np.ones(measured.view.width)
     gains, moves = _rough_gains(measured, rng)
@@ -62,7 +63,7 @@ def _balancing_units(measured: Survey, rng: np.random.Generator) -> np.ndarray:
     return np.clip(np.nan_to_num(units, nan=1), _WEAKEST, 1 / _WEAKEST)
 
 
-def _rough_gains(measured: Survey, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _rough_gains(measured: Survey, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     """Returns each coordinate's gain, or zero, and the move that showed it through the noise.
 
     Rounding grows with the move, so a large move counts only if half of it gives half the change.
@@ -89,11 +90,7 @@ def _rough_gains(measured: Survey, rng: np.random.Generator) -> tuple[np.ndarray
 
 
 def _changes(
-    measured: Survey,
-    coordinates: np.ndarray,
-    moves: np.ndarray | float,
-    repeats: int,
-    rng: np.random.Generator,
+    measured: Survey, coordinates: np.ndarray, moves: ArrayLike, repeats: int, rng: Generator
 ) -> Float[np.ndarray, "coordinates repeats*outputs"]:
     """Returns how f([q+u, q]) − f([q, q]) changes as each coordinate of q makes its move."""
     view = measured.view

@@ -5,7 +5,7 @@ import pytest
 
 import jax_extract as jx
 from checking.boxes import NUMBER, VECTOR, claiming
-from jax_extract.checking import allowance, frames
+from jax_extract.checking import frames, judge
 from jax_extract.checking.sensitivity import random_readouts, readout_slopes, sensitivity
 from jax_extract.model.canonical import replace
 from jax_extract.model.formula import Factored
@@ -44,7 +44,7 @@ def perturbed(estimate, rng):
 
 def limit_of(estimate, tolerance):
     model = estimate.model
-    return allowance.Limit(
+    return judge.Limit(
         model=model,
         variances=estimate.errors.variances(1),
         error=estimate.error,
@@ -75,7 +75,7 @@ def test_the_expected_error_is_the_scatter_of_models_with_the_claimed_errors():
     rng, estimate = np.random.default_rng(0), claiming(NUMBER, 1e-4)
     X = rng.normal(size=(20, 3, 8))
     found = sensitivity(NUMBER, readout_slopes(NUMBER, X, np.ones((1, 1)))[..., 0], X)
-    expected, _ = allowance.expected(NUMBER, estimate.errors.variances(1), found, X)
+    expected, _ = found.deviations(NUMBER, estimate.errors.variances(1), X)
     scatter = np.std([perturbed(estimate, rng)(X) for _ in range(400)], axis=0)
     np.testing.assert_allclose(scatter, expected, rtol=0.2)  # That is over five deviations.
 
@@ -97,9 +97,9 @@ def test_the_compiled_limit_on_padded_sequences_equals_the_plain_one(monkeypatch
     limit = limit_of(claiming(FACTORED, 1e-4), tolerance=1e-2)
     arguments = X, 1.01 * FACTORED(X), np.full(2, 1e-6), UNCLIPPED
     plain = limit.ratios(*arguments)
-    monkeypatch.setattr(allowance, "_ENTRIES_AT_ONCE", 0)
+    monkeypatch.setattr(judge, "_ENTRIES_AT_ONCE", 0)
     np.testing.assert_allclose(limit.ratios(*arguments), plain, rtol=1e-9)
-    monkeypatch.setattr(allowance, "_COMPILED_WIDTH", 0)
+    monkeypatch.setattr(judge, "_COMPILED_WIDTH", 0)
     np.testing.assert_allclose(limit.ratios(*arguments), plain, rtol=1e-9)
 
 

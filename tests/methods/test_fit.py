@@ -8,12 +8,11 @@ from benchmarks.boxes import layer
 from benchmarks.targets import arrays_of
 from jax_extract.common.status import Failure
 from jax_extract.engine.store import Samples
-from jax_extract.methods.fit import effort, epsilon
+from jax_extract.methods.fit import effort, hidden
 from jax_extract.methods.fit.assembly import estimate_of
-from jax_extract.methods.fit.descent import Student
-from jax_extract.methods.fit.design import Design
 from jax_extract.methods.fit.method import Finishing
-from jax_extract.methods.fit.selection import grown
+from jax_extract.methods.fit.search import grown
+from jax_extract.methods.fit.student import Design, Student
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.norm import Norm
 from jax_extract.survey.problem import Problem
@@ -158,7 +157,7 @@ def test_epsilon_is_read_again_through_noise():
     heads = secret(1, skip=0)
     problem = pose(boxed(lambda X: layer(heads, Norm("rms", 1e-5)(X))).with_noise(1e-3))
     start = Estimate(heads.but(normalisation=problem.survey.norm), Errors.even(WIDTH))
-    estimate, error = epsilon.with_better_epsilon(problem, start)
+    estimate, error = hidden.with_better_epsilon(problem, start)
     assert abs(estimate.model.normalisation.epsilon / 1e-5 - 1) < 2 * error < 1e-2
 
 

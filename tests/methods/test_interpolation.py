@@ -8,9 +8,9 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.methods.interpolation import exact_path, float_decoding, float_path
+from jax_extract.methods.interpolation import exact_path, float_path
 from jax_extract.methods.interpolation.schedule import Schedule
-from jax_extract.methods.isolation.residual import predict
+from jax_extract.methods.isolation.probes import predict
 from jax_extract.model.canonical import canonicalise, replace
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.devices import full_precision
@@ -48,7 +48,7 @@ def samples(scores, values):
 def test_a_float_decoding_gives_the_scores_and_values(heads):
     scores, values = np.array([[-1.0, 0.2, 1.5], [0.7, -1.1, 2.0]])[:, :heads]
     with full_precision():
-        found = jax.jit(float_decoding.decode, static_argnums=1)(samples(scores, values), heads)
+        found = jax.jit(float_path.decode, static_argnums=1)(samples(scores, values), heads)
     np.testing.assert_allclose(found, [scores, values], rtol=1e-7)
 
 

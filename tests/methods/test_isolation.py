@@ -8,7 +8,7 @@ from benchmarks.targets import HARD, flax_truth, flax_weights, gaussian, stock_n
 from jax_extract.common.status import Failure
 from jax_extract.methods.isolation import boundaries, leftovers, search
 from jax_extract.methods.isolation.method import typical_queries, unknowns
-from jax_extract.methods.isolation.residual import read_linear_part
+from jax_extract.methods.isolation.probes import read_linear_part
 from jax_extract.model.canonical import replace
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey

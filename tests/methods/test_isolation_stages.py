@@ -9,17 +9,16 @@ from jax_extract.engine.queries import Pairs
 from jax_extract.methods.isolation.boundaries import (
     ERROR_SLACK,
     Boundary,
+    Step,
     find_boundaries,
+    sweep,
     unexplained,
 )
-from jax_extract.methods.isolation.probes import fit_plane, fit_size
+from jax_extract.methods.isolation.probes import Residual, fit_size, predict, read_linear_part
+from jax_extract.methods.isolation.reading import centre_of, read_head
 from jax_extract.methods.isolation.region import open_region
-from jax_extract.methods.isolation.residual import Residual, predict, read_linear_part
-from jax_extract.methods.isolation.site import find_site
-from jax_extract.methods.isolation.steps import Step, sweep
-from jax_extract.methods.isolation.table import centre_of, read_head
-from jax_extract.methods.isolation.values import read_values
-from jax_extract.numerics.geometry import simplex
+from jax_extract.methods.isolation.site import find_site, read_values
+from jax_extract.numerics.geometry import fit_plane, simplex
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey
 from support import batched, numpy_box, view_of
@@ -45,7 +44,7 @@ def region_of_the_first_head(problem, residual, spoil=lambda site: site):
     z = problem.rng.standard_normal(6) + 2 * TRUTH.v[0]
     z /= np.sqrt(np.mean(z**2))
     own, *others = (Boundary(row[:-1], row[-1], 1e-12) for row in z @ TRUTH.scoring)
-    site = find_site(z, own, others, problem.rng)
+    site = find_site(z, own, others, problem.rng, avoid=None)
     values = run(problem, read_values(problem, residual, site))
     return run(problem, open_region(problem, residual, spoil(site), values, 1))
 

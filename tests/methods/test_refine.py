@@ -1,17 +1,15 @@
 """The polish."""
 
-import functools
-
 import numpy as np
 import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, gaussian
-from jax_extract.methods.refine import fitting
+from jax_extract.methods.refine import polish as polishing
 from jax_extract.methods.refine.polish import polish
 from jax_extract.model.canonical import replace
 from jax_extract.model.estimate import Errors, Estimate
-from jax_extract.numerics import gauss_newton
+from jax_extract.numerics.gauss_newton import Options
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import survey
 from support import batched, view_of
@@ -38,8 +36,8 @@ def test_a_rough_strong_head_is_polished_beside_far_weaker_ones(seed):
 
 
 def test_a_large_rough_model_is_polished_by_conjugate_gradients(monkeypatch):
-    monkeypatch.setattr(gauss_newton, "MOST_DENSE", 0)
-    monkeypatch.setattr(fitting, "fit", functools.partial(fitting.fit, most_dense=0))
+    monkeypatch.setattr(polishing, "MOST_DENSE", 0)
+    monkeypatch.setattr(polishing, "_COSTLY_DESCENT", Options(steps=5, most_dense=0))
     truth = gaussian(6, 2, 0)
     polished = polish(pose(truth, tolerance=1e-6), roughened(truth, np.full(2, 1e-4), 0))
     assert jx.compare(polished.model, truth) < 10 * polished.error < 1e-6

@@ -18,6 +18,10 @@ def line(point, sample):
     return sample[:-1] @ point - sample[-1]
 
 
+def fitted(lines, **settings):
+    return minimise(line, np.zeros((2, UNKNOWNS)), lines, Options(batched=True, **settings))
+
+
 @pytest.fixture
 def lines():
     """Two regressions whose columns span six decades. The last column is the target."""
@@ -27,7 +31,7 @@ def lines():
 
 @pytest.mark.parametrize("most_dense", [UNKNOWNS, 0])
 def test_points_and_errors_agree_with_linear_algebra(lines, most_dense):
-    found = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=8, most_dense=most_dense)
+    found = fitted(lines, steps=8, most_dense=most_dense)
     for k, samples in enumerate(lines):
         A = samples[:, :-1]
         point, (cost,), _, _ = np.linalg.lstsq(A, samples[:, -1])
@@ -39,29 +43,38 @@ def test_points_and_errors_agree_with_linear_algebra(lines, most_dense):
 
 def test_an_unknown_that_the_samples_do_not_fix_has_no_finite_error(lines):
     lines[0, :, 1] = lines[0, :, 2]
-    deviations = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=4).deviations
+    deviations = fitted(lines, steps=4).deviations
     assert np.argwhere(np.isinf(deviations)).tolist() == [[0, 1], [0, 2]]
 
 
 def test_iterations_that_stop_short_claim_no_error(lines):
-    found = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=1, most_dense=0, cg_iterations=2)
+    found = fitted(lines, steps=1, most_dense=0, cg_iterations=2)
     assert np.isinf(found.deviations).all()
 
 
 def test_a_problem_without_finite_data_spoils_no_other(lines):
-    alone = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=4)
+    alone = fitted(lines, steps=4)
     lines[1, 0, -1] = np.nan
-    found = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=4)
+    found = fitted(lines, steps=4)
     np.testing.assert_allclose(found.points[0], alone.points[0])
     assert found.misfits[1] == np.inf
 
 
+class PenalisedLine(gauss_newton.Objective):
+    samples: jax.Array
+
+    def residuals(self, point):
+        return self.samples[:, :-1] @ point - self.samples[:, -1]
+
+    def step_penalty(self):
+        return 1e-2
+
+
 def test_a_penalty_shortens_the_step_as_a_prior_would(lines):
-    penalty = np.full((2, UNKNOWNS), 1e-2)
-    found = minimise(line, np.zeros((2, UNKNOWNS)), lines, steps=1, penalty=penalty)
+    found = solve(PenalisedLine(lines[0]), np.zeros(UNKNOWNS), Options(steps=1))
     A, y = lines[0, :, :-1], lines[0, :, -1]
-    expected = np.linalg.solve(A.T @ A + np.diag(y @ y * penalty[0]), A.T @ y)
-    np.testing.assert_allclose(found.points[0], expected, rtol=1e-6)
+    expected = np.linalg.solve(A.T @ A + y @ y * 1e-2 * np.eye(UNKNOWNS), A.T @ y)
+    np.testing.assert_allclose(found.point, expected, rtol=1e-6)
 
 
 class Network(gauss_newton.Separable):

@@ -13,7 +13,7 @@ from jax_extract.model.norm import Norm
 from jax_extract.numerics import arithmetic
 from jax_extract.survey import causes
 from jax_extract.survey.cap import find_bend, find_cap
-from jax_extract.survey.dropout import find_dropout
+from jax_extract.survey.causes import find_dropout
 from jax_extract.survey.identities import find_window, has_biases, measure_traits
 from jax_extract.survey.natural import natural_survey, shows_a_norm
 from jax_extract.survey.survey import survey, survey_odd_part

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.methods.fit.descent import Student, Weights
+from jax_extract.methods.fit.student import Student, Weights
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.formula import Factored

@@ -14,12 +14,10 @@ from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.store import Samples
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method, is_capped
-from jax_extract.methods.fit import asking, effort, epsilon, order
+from jax_extract.methods.fit import asking, effort, hidden
 from jax_extract.methods.fit.assembly import estimate_of
-from jax_extract.methods.fit.descent import Student
-from jax_extract.methods.fit.design import Design
-from jax_extract.methods.fit.search import HEADS
-from jax_extract.methods.fit.selection import STEPS, grown
+from jax_extract.methods.fit.search import HEADS, STEPS, grown
+from jax_extract.methods.fit.student import Design, Student
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import rms
@@ -77,19 +75,16 @@ class Fit(Method):
 
     def admit(self, problem: Problem, traits: Traits) -> None:
         if problem.survey.norm and problem.width < natural.NARROWEST:
-            raise Failure(
-                Status.LIMIT_EXCEEDED,
-                f"Behind a norm, tokens of width under {natural.NARROWEST} do not determine the "
-                "heads.",
-            )
+            cause = f"tokens of width under {natural.NARROWEST} do not determine the heads"
+            raise Failure(Status.LIMIT_EXCEEDED, f"Behind a norm, {cause}.")
         causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         problem = problem.through(problem.view.but(readout=None))
-        length = order.longest(problem.during("order"))
+        length = hidden.length_to_test(problem.during("order"))
         student, samples = _find_heads(problem.during("search"), self._start(problem))
         estimate = _refined(problem.during("refining"), student, samples)
-        yield _with_hidden_errors(problem, estimate, length)
+        yield hidden.with_hidden_errors(problem, estimate, length)
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -150,9 +145,8 @@ def _find_heads(problem: Problem, start: np.ndarray) -> tuple[Student, Samples]:
         before = student
         student = grown(student, problem.rng).descended(2 * STEPS)
         size = student.design.size
-        count = int(
-            min(size, view.remaining / 2, effort.most_samples(view.box, student.heads) - size)
-        )
+        room = effort.most_samples(view.box, student.heads) - size
+        count = int(min(size, view.remaining / 2, room))
         # A search that leaves most of the cost, or uses all of its heads, is only mimicking.
         stalled = student.cost > before.cost / 2 or student.heads >= before.heads + HEADS
         if _misfit(problem.survey, student) < NOISE_MARGIN or stalled or count < 1:
@@ -189,18 +183,3 @@ def _refined(problem: Problem, student: Student, samples: Samples) -> Estimate:
         estimate = estimate_of(problem, student)
     larger = grown(student, problem.rng) if student.design.size > first else student
     return estimate if larger is student else estimate_of(problem, larger)
-
-
-def _with_hidden_errors(problem: Problem, estimate: Estimate, length: int) -> Estimate:
-    """Adds the errors that short sequences of full-sized tokens cannot show: ε and positions."""
-    if not (estimate.model.heads and estimate.error <= problem.tolerance):
-        return estimate
-    estimate, epsilon_error = epsilon.with_better_epsilon(problem.during("epsilon"), estimate)
-    # The verdict rests on these answers, so they may not come from a journal.
-    afresh = problem.through(problem.view.during("order").but(fresh=True))
-    drifts, bounds = order.drifts(afresh, estimate, length)
-    hidden = np.maximum(drifts, epsilon_error)
-    growth = np.maximum(1, hidden / (estimate.head_errors + TINY))[:, None]
-    W, w, v, *_ = estimate.errors
-    errors = estimate.errors._replace(W=W * growth[..., None], w=w * growth, v=v * growth)
-    return estimate.but(errors=errors, diagnostics={"position_floor": float(bounds.max())})

@@ -11,9 +11,8 @@ from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
-from jax_extract.methods.interpolation.counting import count_heads, sampled_degree
 from jax_extract.methods.interpolation.schedule import Schedule
-from jax_extract.methods.interpolation.solving import run_schedule
+from jax_extract.methods.interpolation.solving import count_heads, run_schedule, sampled_degree
 from jax_extract.model.estimate import Estimate
 from jax_extract.survey.identities import has_biases
 from jax_extract.survey.problem import Problem

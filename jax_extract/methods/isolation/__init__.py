@@ -8,15 +8,14 @@ Take u = K·z for a random z and a huge K. Every gate is then 0 or 1, except nea
 a head: the hyperplane of q on which z·b_h(q) = 0. Near one boundary and far from the others, one
 head is soft, and the answer gives its score.
 
-    steps       finds where a line in q crosses the boundaries
-    boundaries  measures each boundary there
-    site        picks a point on one boundary, far from the others
-    values      reads v_h as the jump across the boundary
+    probes      subtracts what is known from the answers, and turns gates into scores
+    boundaries  finds where a line in q crosses the boundaries, and measures each there
+    site        picks a point on one boundary, and reads v_h as the jump across it
     region      finds and tests the u and q for which only that head is soft
-    table       reads [W_h | w_h] from scores in that region
-    visit       takes one head through the last three
+    reading     reads [W_h | w_h] from scores in that region
+    head        holds what was read, and corrects it from later readings
     search      repeats all this with fresh z, until the heads explain the black box
-    leftovers   fits the heads that have no boundary of their own
+    leftovers   fits the heads that have no boundary of their own, by `small_fit` and `extension`
 """
 
 from jax_extract.methods.isolation.method import Isolation

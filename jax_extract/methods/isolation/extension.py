@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_extract.methods.isolation.residual import Residual
-from jax_extract.methods.refine import fitting
+from jax_extract.engine.store import legal_copies
+from jax_extract.methods.isolation.probes import Residual
 from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
-from jax_extract.numerics.gauss_newton import minimise
+from jax_extract.numerics.gauss_newton import Options, minimise
 from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 from jax_extract.survey.problem import Problem
 
@@ -22,9 +22,11 @@ _ENTRIES_AT_ONCE = 2**21  # The problems that are asked and solved together take
 _MOVES = (1, 1 / 2, 1 / 4, 1 / 8)  # A problem that fits badly is asked again, with a smaller move.
 _SAMPLES_AN_UNKNOWN = 3  # Fewer leave wrong solutions that fit as well.
 _SPARE_SAMPLES = 6  # These leave enough residual to measure the error by.
-_STEPS = 40  # From zero, a problem that converges at all takes fewer.
-_DAMPING = 0.1  # Heavy damping at first keeps the steps where the linearisation holds.
 _UNIFORM = 3**0.5  # The bound of a uniform draw with an RMS of 1. Such draws fit under a cap.
+
+# From zero, a problem that converges at all takes fewer steps. Heavy damping at first keeps them
+# where the linearisation holds.
+_DESCENT = Options(steps=40, damping=0.1, batched=True)
 
 
 class _Sample(NamedTuple):
@@ -64,12 +66,11 @@ def extend(
         for tokens, moved in ((u, rows[:, 0]), (q, columns[:, 0])):
             tokens[..., :inner] = size * problem.rng.uniform(-_UNIFORM, _UNIFORM, (*shape, inner))
             if moved[0] >= inner:
-                tokens[range(len(rows)), :, moved] = (
-                    size * move * problem.rng.choice([-1, 1], shape)
-                )
+                signs = problem.rng.choice([-1, 1], shape)
+                tokens[range(len(rows)), :, moved] = size * move * signs
         u = u[..., :width] * problem.rng.choice([1, 2], (*shape, 1))
         q[..., width] = 1
-        copies = np.broadcast_to(np.resize(fitting.legal_copies(problem.view), count), shape)
+        copies = np.broadcast_to(np.resize(legal_copies(problem.view), count), shape)
         sent_u, sent_q = (tokens[..., :width].reshape(-1, width) @ frame for tokens in (u, q))
         answers = residual.ask_mixed(sent_u, sent_q, copies.ravel()).reshape(shape)
         known = np.tensordot(u, entries, (2, 1))
@@ -86,7 +87,7 @@ def extend(
         typical = np.inf
         for move in [*_MOVES[1:], None]:
             # A retry solves the whole batch again, and so needs no new compilation.
-            *found, misfits = minimise(_misfit, starts, samples, steps=_STEPS, damping=_DAMPING)
+            *found, misfits = minimise(_misfit, starts, samples, _DESCENT)
             typical = min(typical, np.quantile(misfits, 0.25))  # At least a quarter converge.
             bad = ~(misfits < NOISE_BOUND * typical)
             if move is None or not bad.any():

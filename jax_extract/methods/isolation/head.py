@@ -84,9 +84,8 @@ class Head(Immutable):
         distance = self.read_on.distance(other.q)
         miss = other.b - score_vectors(self.scoring, other.q[None])[0, 0]
         # The miss is c times the distance, but it also holds the table's error and the centre's.
-        noise = other.b_error**2 + self.table_error**2 * (
-            rms(other.q) ** 2 + self.read_on.q_size**2
-        )
+        of_table = self.table_error * np.hypot(rms(other.q), self.read_on.q_size)
+        noise = other.b_error**2 + of_table**2
         total = noise + (self.normal_error * distance) ** 2
         c = miss * self.normal_error**2 * distance / total
         row = np.append(self.read_on.normal, self.read_on.constant)

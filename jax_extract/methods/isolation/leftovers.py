@@ -12,10 +12,9 @@ import numpy as np
 from jax_extract import checking
 from jax_extract.engine import together
 from jax_extract.engine.domain import Domain
+from jax_extract.engine.store import Samples, legal_copies
 from jax_extract.methods.isolation import extension, small_fit
-from jax_extract.methods.isolation.probes import PILOT, fit_plane
-from jax_extract.methods.isolation.residual import Residual
-from jax_extract.methods.refine import fitting
+from jax_extract.methods.isolation.probes import PILOT, Residual
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.formula import Factored, score_vectors
 from jax_extract.numerics import geometry
@@ -70,7 +69,7 @@ async def _uniform_head(problem: Problem, known: Estimate) -> Estimate | None:
     if not NOISE_BOUND * rms(first - second) < rms(first):
         return None
     corners = geometry.simplex(problem.rng, width)
-    _, v, _ = fit_plane(corners, await values(corners))
+    _, v, _ = geometry.fit_plane(corners, await values(corners))
     error = max(rms(first - pilot @ v), survey.relative_noise * norm(v))
     # The fit's own misfit must not excuse a residual that is not really linear.
     most = NOISE_BOUND * (norm(known.errors.norms(width)[2]) + survey.noise / survey.scale)
@@ -108,14 +107,14 @@ def fit_leftovers(problem: Problem, known: Estimate) -> tuple[Estimate | None, f
 
     sizes = scale * np.exp(rng.uniform(_LOG_SMALLEST, _LOG_LARGEST, (_SAMPLES, 2))).T[..., None]
     u, q = view.domain.shrink_pairs(*sizes * rng.standard_normal((2, _SAMPLES, len(basis))))
-    copies = rng.choice(fitting.legal_copies(view), _SAMPLES)
+    copies = rng.choice(legal_copies(view), _SAMPLES)
     answers = residual.ask_mixed(u @ basis, q @ basis, copies)
     # The errors of the known heads are noise here.
     inherited = norm(known.head_errors * norms(known.model.v))
     inherited += known.errors.norms(problem.width)[3]
     size = norms(np.hstack([u, q])) / problem.width**0.5
     noise = problem.survey.noise_at(size) + inherited * size
-    fits = small_fit.add_heads(fitting.Samples(u, q, copies, answers, noise), scale, rng)
+    fits = small_fit.add_heads(Samples(u, q, copies, answers, noise), scale, rng)
 
     # Any misfit draws a fit into close pairs, but only real ones explain so much more.
     leaps = [b.estimate.model for a, b in itertools.pairwise(fits) if b.misfit * _LEAP < a.misfit]

@@ -11,7 +11,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.methods.isolation import boundaries, leftovers
-from jax_extract.methods.isolation.residual import read_linear_part
+from jax_extract.methods.isolation.probes import read_linear_part
 from jax_extract.methods.isolation.search import Search, require_room
 from jax_extract.methods.refine.polish import is_cheap, polish
 from jax_extract.methods.refine.values import read_values
@@ -28,6 +28,7 @@ _FITS = 3  # Of the leftovers, each on a fresh subspace. Likewise.
 _CREDIBLE = 1e-2  # A fit with a larger error has found the wrong heads.
 _ROUGH = 3e-4  # From this relative noise, isolation starts to lose heads.
 _CLOSE_FIT = 0.03  # Unrelated heads of a fit are this close under once in a thousand.
+_TOO_CLOSE = "are too close to part at this precision"
 
 # Caps to fall back on after an overflow, in units of the natural size. Scores then stay exact in
 # float32, then finite in float16, and then small enough for a softmax that skips the maximum.
@@ -67,7 +68,7 @@ class Isolation(Method):
                     raise
             domain = domain.capped(share * min(domain.radius, view.meter.largest_token))
         measured = in_natural_units(survey(view, rng, scale), rng)
-        return dataclasses.replace(measured, cap=find_cap(measured, rng))
+        return measured.but(cap=find_cap(measured, rng))
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         # Huge scores overflow a softmax that skips subtracting the maximum, and also one whose
@@ -79,8 +80,7 @@ class Isolation(Method):
                 if fallback is None or failure.status is not Status.NON_FINITE_ANSWER:
                     raise
             cap = min(problem.survey.cap, fallback * problem.survey.scale * problem.width**0.5)
-            measured = dataclasses.replace(problem.survey, cap=cap)
-            problem = dataclasses.replace(problem, view=problem.view.capped(cap), survey=measured)
+            problem = problem.but(view=problem.view.capped(cap), survey=problem.survey.but(cap=cap))
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None
@@ -90,21 +90,17 @@ class Isolation(Method):
         found = estimate.diagnostics if estimate else {}
         noise = problem.survey.relative_noise
         if gap := found.get("closest_heads"):
-            cause = "Two heads are too close to part at this precision: their W differ by about "
-            cause += (
-                f"{gap:.0e} or less. Run the black box in higher precision; mpmath parts any two."
-            )
+            cause = f"Two heads {_TOO_CLOSE}: their W differ by about {gap:.0e} or less."
+            advice = "Run the black box in higher precision; mpmath parts any two."
         elif "cancelling_heads" in found:
-            cause = (
-                "Some heads are too close to part at this precision: their values cancel, and they "
-            )
-            cause += "attend to the same tokens. Run the black box in mpmath, which parts any two."
+            cause = f"Some heads {_TOO_CLOSE}: their values cancel, and they attend alike."
+            advice = "Run the black box in mpmath, which parts any two."
         elif noise > _ROUGH:
-            cause = f"With relative noise of {noise:.0e} in the answers, some heads could not be "
-            cause += "isolated. Run the black box in float32 or better."
+            cause = f"With relative noise of {noise:.0e}, some heads could not be isolated."
+            advice = "Run the black box in float32 or better."
         else:
             return failure
-        return Failure(Status.INSUFFICIENT_PRECISION, cause)
+        return Failure(Status.INSUFFICIENT_PRECISION, f"{cause} {advice}")
 
 
 def _recover(problem: Problem) -> Iterator[Estimate]:

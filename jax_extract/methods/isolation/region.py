@@ -18,12 +18,10 @@ from scipy.special import expit
 from jax_extract.common.immutable import Immutable
 from jax_extract.engine.together import gather
 from jax_extract.methods.isolation import probes
-from jax_extract.methods.isolation.probes import PILOT, WIDER, fit_plane, fit_size
-from jax_extract.methods.isolation.residual import Residual
-from jax_extract.methods.isolation.site import Site
-from jax_extract.methods.isolation.values import Values
+from jax_extract.methods.isolation.probes import PILOT, WIDER, Residual, fit_size
+from jax_extract.methods.isolation.site import Site, Values
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.geometry import simplex, squeezed
+from jax_extract.numerics.geometry import fit_plane, simplex, squeezed
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_RARE, Z_USUAL
 from jax_extract.survey.problem import Problem
 

@@ -17,9 +17,9 @@ from jax_extract.engine import together
 from jax_extract.methods.isolation import boundaries, leftovers
 from jax_extract.methods.isolation.boundaries import NEAR, USABLE_ERROR, Boundary
 from jax_extract.methods.isolation.head import Head
-from jax_extract.methods.isolation.residual import Residual
+from jax_extract.methods.isolation.probes import Residual
+from jax_extract.methods.isolation.reading import visit
 from jax_extract.methods.isolation.site import find_site
-from jax_extract.methods.isolation.visit import visit
 from jax_extract.methods.refine import polish
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import norm, rms

@@ -4,17 +4,17 @@ A head is added at a time until only noise is left. Most starts keep the best fi
 descent has only one head to find.
 """
 
-import functools
 import itertools
 import operator
 
 import numpy as np
 
-from jax_extract.methods.refine import fitting
-from jax_extract.methods.refine.fitting import Fit, Samples
+from jax_extract.engine.store import Samples
+from jax_extract.methods.refine.polish import Fitted, fit_heads
 from jax_extract.model import canonical
 from jax_extract.model.attention import Attention
 from jax_extract.numerics.arithmetic import norm, norms, rms
+from jax_extract.numerics.gauss_newton import Options
 from jax_extract.numerics.significance import Z_RARE, Z_USUAL
 
 _MOST_HEADS = 8  # Beyond these, a random start hardly ever succeeds.
@@ -30,11 +30,11 @@ _LOOSE = 0.01  # Only a head whose own error is over this can be spare.
 _NO_WORSE = 1.5  # A fit that misses by less than this factor more without a head did not need it.
 
 # A random start is far from any minimum, so the first step is damped.
-_descend = functools.partial(fitting.fit, steps=80, damping=1e-2)
+_DESCENT = Options(steps=80, damping=1e-2)
 _misfit = operator.attrgetter("misfit")
 
 
-def add_heads(samples: Samples, scale: float, rng: np.random.Generator) -> list[Fit]:
+def add_heads(samples: Samples, scale: float, rng: np.random.Generator) -> list[Fitted]:
     """Returns the best fit for each number of heads, even if the last leaves more than noise."""
     width = samples.u.shape[1]
 
@@ -47,13 +47,13 @@ def add_heads(samples: Samples, scale: float, rng: np.random.Generator) -> list[
 
     best = random_heads(0)
     misfits = [rms(samples.answers / samples.noise)]
-    series: list[Fit] = []
+    series: list[Fitted] = []
     while misfits[-1] >= Z_RARE and best.heads < _MOST_HEADS:
         fits = []
         for k in range(_STARTS):
             grown = _with_one_more(best, random_heads(1), rng if k % 2 else None)
             start = grown if k < _GROWN_STARTS else random_heads(best.heads + 1)
-            fits.append(_descend(start, samples))
+            fits.append(fit_heads(start, samples, _DESCENT))
             fit = min(fits, key=_misfit)
             # A misfit that three starts agree on is the least that so many heads can leave.
             if fit.misfit < Z_RARE or sum(each.misfit < _SAME * fit.misfit for each in fits) > 2:
@@ -91,7 +91,7 @@ def _with_mirror_redrawn(heads: Attention, new: Attention) -> Attention | None:
     return None
 
 
-def _descend_soft_first(start: Attention, samples: Samples) -> Fit:
+def _descend_soft_first(start: Attention, samples: Samples) -> Fitted:
     """Descends on the samples with small scores, and then on all.
 
     A pair (W, v) and (−W, v) shows only the size of each score. No descent can change the sign of
@@ -99,15 +99,17 @@ def _descend_soft_first(start: Attention, samples: Samples) -> Fit:
     """
     squares = (norms(samples.u) * norms(samples.q)) ** 2
     soft = samples._replace(noise=samples.noise * (1 + squares / np.quantile(squares, _SOFT_SHARE)))
-    return _descend(_descend(start, soft).estimate.model, samples)
+    return fit_heads(fit_heads(start, soft, _DESCENT).estimate.model, samples, _DESCENT)
 
 
-def _pruned(fit: Fit, samples: Samples) -> Fit:
+def _pruned(fit: Fitted, samples: Samples) -> Fitted:
     """Drops any head that the fit can do without: it was a copy, or had no value."""
     model = fit.estimate.model
     for h in np.flatnonzero(~(fit.estimate.head_errors < _LOOSE)) if model.heads > 1 else ():
         rest = model.of_heads(np.arange(model.heads) != h)
-        smaller = _descend(canonical.replace(rest, skip=model.skip + model.v[h]), samples)
+        smaller = fit_heads(
+            canonical.replace(rest, skip=model.skip + model.v[h]), samples, _DESCENT
+        )
         if smaller.misfit < _NO_WORSE * fit.misfit:
             return _pruned(smaller, samples)
     return fit

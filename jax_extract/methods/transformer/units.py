@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from jax_extract.common.status import Failure, Status
-from jax_extract.methods.transformer import conditions, kinks
+from jax_extract.methods.transformer import kinks
 from jax_extract.model import canonical
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.transformer import Transformer
@@ -32,6 +32,11 @@ _SPARE_PROBES = 5  # On top of 9/8 of the unknowns, so that even a tiny fit show
 _SOFT_SCORES = 2  # Scores at which attention is soft.
 _SCORE_ERROR = 1e-3  # Saturating scores are as large as leaves this error in them,
 _LARGEST_SCORES = 1e7  # but no larger than float32 holds exactly.
+
+HIDDEN_HEAD = (
+    "The answer depends on more than the heads that were found, so a head is absent from the "
+    "odd part (its Σ_k a_k b_k is zero). Only the attention part can be recovered."
+)
 
 
 def read_units(problem: Problem, heads: Estimate) -> Estimate:
@@ -93,7 +98,7 @@ class _Reader:
         # If the answer is nowhere linear in Y, a head is missing from Y. One kink may be bad luck.
         nowhere_linear = not any(before or after for before, after, _ in sides)
         if nowhere_linear and len(sides) > (1 if len(self.a) else 0):
-            raise Failure(Status.HIDDEN_HEAD, conditions.HIDDEN_HEAD)
+            raise Failure(Status.HIDDEN_HEAD, HIDDEN_HEAD)
         for before, after, sign in sides:
             if before and after:
                 self.a = np.append(self.a, sign)

@@ -1,22 +1,30 @@
-"""Reads [W | w] in a head's region, at one query for each unknown.
+"""Reads one head: its values, its region, and then [W | w] at one query for each unknown.
 
 The scores of d tokens u_i against d+1 tokens q_j form the table S = U·[W | w]·[Q | 1]ᵀ, whose
 rank is the head's. Whole columns are read until they show that rank. The other columns then need
 only as many rows, each for a combination of the u_i that lies in the column space.
+
+The head's gate shows in the answers times z·v_h, so a z with a small z·v_h gives noisy scores.
+Waiting for the next z then costs less than reading the table twice.
 """
 
 import numpy as np
 
 from jax_extract.engine.queries import Pairs
 from jax_extract.engine.together import gather
-from jax_extract.methods.isolation.boundaries import Boundary
+from jax_extract.methods.isolation.boundaries import USABLE_ERROR, Boundary
 from jax_extract.methods.isolation.head import Centre, Head
-from jax_extract.methods.isolation.probes import PILOT, READABLE, as_at_zero, fit_plane
-from jax_extract.methods.isolation.region import BILINEAR_RMS, Region
+from jax_extract.methods.isolation.probes import PILOT, READABLE, Residual, as_at_zero
+from jax_extract.methods.isolation.region import BILINEAR_RMS, Region, open_region
+from jax_extract.methods.isolation.site import Site, read_values
+from jax_extract.methods.refine import polish
 from jax_extract.model.formula import Factored, score_vectors
 from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.significance import NOISE_BOUND
+from jax_extract.numerics.significance import NOISE_BOUND, SAFETY, Z_USUAL
+from jax_extract.survey.problem import Problem
+
+_USELESS = 0.1  # A reading with a larger error could be taken for another head's.
 
 _SPARE_COLUMNS = 6  # With p columns beyond the rank, noise in their space grows by √(rank/(p−1)).
 _LEAST_RANK = 4  # Looking for a lower one first would save less than a call costs.
@@ -27,6 +35,53 @@ _SHRINKS = (4, 16, 64)  # Of a probe whose score was too large. They add less no
 _ENTRIES_AT_ONCE = 2**18  # Of a table, which bounds the memory that their indices take.
 
 
+async def visit(
+    problem: Problem, residual: Residual, site: Site, earlier: Head | None, rounds: int
+) -> tuple[Head | None, np.ndarray | None]:
+    """Returns the head as it is now known; or else, perhaps, a v for the next z to lean towards.
+
+    Args:
+        earlier: What is known of this head already.
+        rounds: How many rounds came before. Later ones are less choosy, and use a larger K.
+    """
+    if not site.is_certain() or Z_USUAL * norm(site.q) > problem.view.domain.radius:
+        return None, None
+    values = await read_values(problem, residual.during("values"), site)
+    if values is None or not abs(site.z @ values.rise) > NOISE_BOUND * values.error:
+        return None, None
+    boost = 2 ** (rounds // 2)
+    region = await open_region(problem, residual.during("regions"), site, values, boost)
+    if region is None:
+        return None, values.rise
+
+    # Over a table, the noise is some three times that at the centre.
+    noise = Z_USUAL * region.noise / site.own.gain
+    normal_error, error = _errors_of(region, noise, problem.width)
+    can_polish = polish.is_cheap(len(site.others) + 1, problem.width)
+    corrected = earlier and earlier.corrected(centre_of(region))
+    if earlier and (can_polish or not earlier.needs_table(problem.aim) or error > _USELESS):
+        return corrected, None
+    if not earlier:
+        height = abs(site.z @ values.rise) / norm(values.rise)  # About 1 for a typical z.
+        shortfall = error * SAFETY / problem.aim
+        # Beyond an error of 1, the reading would be noise, and could not even judge itself.
+        useless = error > (_USELESS if height < 1 else 1)
+        worth_waiting = shortfall > 1
+        if can_polish:
+            # A head that is too rough to give its boundary must be sought again anyway. But one
+            # head in four has a height under a third, so unless such pass, a polish will come.
+            worth_waiting |= normal_error > USABLE_ERROR
+            worth_waiting &= Z_USUAL * shortfall * height <= 1
+        if useless or (worth_waiting and rounds == 0 and height <= 1):
+            return None, values.rise
+
+    region.residual = residual.during("scores")
+    head = await read_head(region, problem.rng)
+    if head is None or not head.table_error < _USELESS * site.own.gain:
+        return corrected, None
+    return earlier.merged(head) if earlier else head, None
+
+
 def centre_of(region: Region) -> Centre:
     """Returns what a region has measured already. b(q₀) came from scores with twice the noise."""
     b = region.sign * region.u.gradient
@@ -35,7 +90,7 @@ def centre_of(region: Region) -> Centre:
     return Centre(region.q.centre, b, b_error, v, region.values.error)
 
 
-def errors_of(region: Region, noise: float, rank: int) -> tuple[float, float]:
+def _errors_of(region: Region, noise: float, rank: int) -> tuple[float, float]:
     """Returns a head's `normal_error` and `table_error`, if each score has this noise.
 
     The short axis of each ellipsoid is read less well, and is one of `rank` directions.
@@ -77,7 +132,7 @@ async def read_head(region: Region, rng: np.random.Generator) -> Head | None:
         return None
     normal = gradient / norm(gradient)
     read_on = Boundary(normal, -normal @ centre, 0.0, rms(centre) + region.q.size)
-    errors = errors_of(region, max(misfit, region.noise), rank)
+    errors = _errors_of(region, max(misfit, region.noise), rank)
     return Head(scoring, centre_of(region), read_on, *errors)
 
 
@@ -88,7 +143,10 @@ async def _row_is_affine(
     moves = np.vstack([y, _held_out(rng, PILOT, len(u))])
     row = await region.scores(u, region.q.points(moves))
     saturated = abs(row[: len(y)]).max() > 2 * READABLE  # That proves nothing either way.
-    return saturated or fit_plane(moves, row)[2] < _TABLE_NOISE * NOISE_BOUND * region.whole_noise
+    return (
+        saturated
+        or geometry.fit_plane(moves, row)[2] < _TABLE_NOISE * NOISE_BOUND * region.whole_noise
+    )
 
 
 async def _read_table(

@@ -1,22 +1,31 @@
-"""Gauss–Newton steps on the heads' scores, with everything else solved for exactly at each.
+"""The *student*: heads that are fitted to a black box's answers by Gauss–Newton steps.
 
-Answers are linear in the values, the skip and the offset, so this is variable projection. Heads
-and samples are padded to a few sizes, each of which is compiled once.
+In the pair [q + u, q, …, q] with m copies of q, head h has the gate g_h = σ(u·b_h(q) − log m),
+where b_h(q) = W_h q + w_h. Given the gates, an answer is linear in each head's mean token
+q + g_h·u, in the token that a residual connection carries, and in 1.
+
+So only the scores take steps, and the values, the skip and the offset are solved for exactly at
+each. That is variable projection. Heads and samples are padded to a few sizes, each of which is
+compiled once.
 """
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
-from jax_extract.methods.fit.design import FEW_HEADS, Design
+from jax_extract.engine.store import Samples
+from jax_extract.model.base import Array
 from jax_extract.numerics import gauss_newton
 from jax_extract.numerics.gauss_newton import Evaluation, LinearMap, inverse_root
 from jax_extract.numerics.significance import TINY
+from jax_extract.survey.survey import Survey
+
+FEW_HEADS = 4  # What a small layer is taken to have, before its heads are known.
 
 _DESCENT = gauss_newton.Options(
     steps=0,
@@ -33,6 +42,77 @@ _ERRORS = dataclasses.replace(_DESCENT, cg_tolerance=1e-4, cg_iterations=400)
 _LEAST_GAIN = 0.02  # Of the cost that fitting noise saves. Such a step moves by 1/7 of the error.
 _FREE_ENTRIES = 2**16  # Padding with tokens of so many entries costs less than a compilation.
 _NULL = 1e-5  # Of the top eigenvalue of a float32 Gram matrix. No token has a weaker direction.
+
+
+class Design(NamedTuple):
+    """Samples whose tokens have entries of about 1, with answers in units of the survey's noise.
+
+    Its formulas run in NumPy and in JAX.
+
+    Attributes:
+        u: The first token less the last, both after any norm.
+        q: The last token after any norm, followed by a 1 for the bias to act on.
+        bypass: The last token before any norm, or zeros if there is no residual connection.
+        weights: One over the noise of each answer.
+    """
+
+    u: Float[Array, "count width"]
+    q: Float[Array, "count width+1"]
+    log_copies: Float[Array, "count 1"]
+    bypass: Float[Array, "count width"]
+    answers: Float[Array, "count outputs"]
+    weights: Float[Array, "count 1"]
+
+    @classmethod
+    def of(cls, samples: Samples, survey: Survey, searching: bool = False) -> Self:
+        """Returns the design of some samples.
+
+        While `searching`, a residual connection round a norm is allowed even if the survey found
+        none. Without it, a head of the wrong sign could only be made up for by spurious heads.
+        """
+        tokens = np.stack([samples.q + samples.u, samples.q])
+        x, q = survey.norm(tokens) if survey.norm else tokens / survey.scale
+        has_bypass = searching or survey.residual or not survey.norm
+        return cls(
+            u=x - q,
+            q=np.insert(q, q.shape[1], 1, axis=1),
+            log_copies=np.log(samples.copies)[:, None],
+            bypass=has_bypass * samples.q / survey.scale,
+            answers=samples.answers / survey.noise,
+            weights=survey.noise / samples.noise[:, None],
+        )
+
+    @property
+    def size(self) -> int:
+        """The number of samples."""
+        return len(self.u)
+
+    @property
+    def width(self) -> int:
+        """The length of a token."""
+        return self.u.shape[1]
+
+    def share_fitted(self, heads: int) -> float:
+        """Returns the share of pure noise that a fit of so many heads may absorb."""
+        # Outputs that share a gate share its rounding too, so only a few count as independent.
+        outputs = min(self.answers.shape[1], FEW_HEADS)
+        return heads * self.width * ((self.width + 1) / outputs + 1) / self.size
+
+    def rows(self, chosen: Any) -> Self:
+        """Returns the samples that an index or a slice picks."""
+        return type(self)(*(column[chosen] for column in self))
+
+    def gates(self, scoring: Float[Array, "heads width width+1"]) -> Float[Array, "count heads"]:
+        """Returns the weight that each head gives each sample's first token."""
+        b = self.q @ scoring.reshape(-1, self.width + 1).T
+        scores = (b.reshape(self.size, -1, self.width) * self.u[:, None]).sum(axis=2)
+        return (1 + self.u.__array_namespace__().tanh((scores - self.log_copies) / 2)) / 2
+
+    def features(self, scoring: Float[Array, "heads width width+1"]) -> Array:
+        """Returns [count, features]: the heads' mean tokens, the bypass and 1, all weighted."""
+        means = self.q[:, None, :-1] + self.gates(scoring)[..., None] * self.u[:, None]
+        parts = [means.reshape(self.size, -1), self.bypass, self.q[:, -1:]]
+        return self.weights * self.u.__array_namespace__().concatenate(parts, axis=1)
 
 
 class Weights(NamedTuple):

@@ -1,8 +1,13 @@
-"""Whether a token's position matters. A fit has no positions, and noise would hide slight ones.
+"""The errors that a fit's own queries cannot show: slight positions, and a norm's ε.
 
-Copies of x stand among copies of q, once at the front and once as late as they can. Without
-positions the two answers are the same, whatever the errors of the model. A *drift* is the relative
-change in a head's scores that would explain a difference between them.
+A fit has no positions, and noise would hide slight ones. So copies of x stand among copies of q,
+once at the front and once as late as they can. Without positions the two answers are the same,
+whatever the errors of the model. A *drift* is the relative change in a head's scores that would
+explain a difference between them.
+
+The survey takes too few answers for ε, if those are rough. The odd part of the answer to one token
+x is skip·x + norm(x)·Σ_h v_h. The fit has given the skip and the values, so tokens of about the
+size √ε leave ε as the only unknown.
 """
 
 import numpy as np
@@ -12,6 +17,7 @@ from jax_extract.checking import steering
 from jax_extract.checking.probes import MIDDLE
 from jax_extract.methods.fit.asking import random_pairs, token_size
 from jax_extract.model.estimate import Estimate
+from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norms, rms
 from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
@@ -31,8 +37,27 @@ _ORDERED = (
     "all of the layer's outputs, and IsolationByValue from one number in float32 or better."
 )
 
+_EPSILON_TOKENS = 512  # They give ε to about half the relative noise, even from one output.
+_NEWTON_STEPS = 4  # From a start within a factor of two.
+_NUDGE = 1e-3  # The relative step of the finite difference. A smaller change in ε is ignored.
 
-def longest(problem: Problem) -> int:
+
+def with_hidden_errors(problem: Problem, estimate: Estimate, length: int) -> Estimate:
+    """Adds the errors that short sequences of full-sized tokens cannot show: ε and positions."""
+    if not (estimate.model.heads and estimate.error <= problem.tolerance):
+        return estimate
+    estimate, epsilon_error = with_better_epsilon(problem.during("epsilon"), estimate)
+    # The verdict rests on these answers, so they may not come from a journal.
+    afresh = problem.through(problem.view.during("order").but(fresh=True))
+    drifts, bounds = _all_drifts(afresh, estimate, length)
+    unseen = np.maximum(drifts, epsilon_error)
+    growth = np.maximum(1, unseen / (estimate.head_errors + TINY))[:, None]
+    W, w, v, *_ = estimate.errors
+    errors = estimate.errors._replace(W=W * growth[..., None], w=w * growth, v=v * growth)
+    return estimate.but(errors=errors, diagnostics={"position_floor": float(bounds.max())})
+
+
+def length_to_test(problem: Problem) -> int:
     """Returns the length to test at. Raises `Ordered` if positions plainly matter there."""
     view = problem.view
     X = random_pairs(problem, 2 * _PROBES)
@@ -47,12 +72,12 @@ def longest(problem: Problem) -> int:
     return length
 
 
-def cost(heads: int) -> int:
-    """Returns the fewest queries that `drifts` takes: two for each probe, in three layouts."""
-    return 2 * 3 * _PROBES * _REPEATS * heads
+def fewest_queries(heads: int) -> int:
+    """Returns what `with_hidden_errors` takes: two for each probe in three layouts, and ε's."""
+    return 2 * 3 * _PROBES * _REPEATS * heads + _EPSILON_TOKENS
 
 
-def drifts(problem: Problem, estimate: Estimate, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _all_drifts(problem: Problem, estimate: Estimate, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns each head's drift as seen, and the largest steady one that the answers allow.
 
     Raises:
@@ -73,7 +98,7 @@ def drifts(problem: Problem, estimate: Estimate, length: int) -> tuple[np.ndarra
 def _drifts(
     problem: Problem, estimate: Estimate, length: int, copies: int, thorough: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `drifts`, for one layout: so many copies of x in a sequence of this length."""
+    """As `_all_drifts`, for one layout: so many copies of x in a sequence of this length."""
     model = estimate.model
     owners = np.arange(model.heads).repeat(_PROBES)
     X = steering.steered_pairs(model, token_size(problem), owners, problem.rng).X
@@ -131,3 +156,30 @@ def _effect_of_moving(problem: Problem, X: np.ndarray, length: int, copies: int)
     parts = np.array_split(X, -(-len(X) // LONG))  # Long sequences are written out few at a time.
     asked = (problem.view.ask_each(part[:, early], part[:, late]) for part in parts)
     return np.concatenate([first - second for first, second in asked])
+
+
+def with_better_epsilon(problem: Problem, estimate: Estimate) -> tuple[Estimate, float]:
+    """Returns the estimate with ε read again, and the error of ε as `compare` counts it."""
+    norm = problem.survey.norm
+    if norm is None:
+        return estimate, 0.0
+    view = problem.view
+    unit = norm.epsilon + SMALLEST_SQUARE
+    X = view.box.as_received(view.domain.draw(problem.rng, unit**0.5, _EPSILON_TOKENS // 2, 1))
+    from_heads = view.but(odd=True).ask(X) / 2 - X[:, 0] @ estimate.model.skip_weights
+    values = estimate.model.value_factors.dense().sum(axis=0)
+
+    def misses_at(epsilon: float) -> np.ndarray:
+        return from_heads - Norm(norm.kind, epsilon)(X[:, 0]) @ values
+
+    epsilon = norm.epsilon
+    for _ in range(_NEWTON_STEPS):
+        misses = misses_at(epsilon)
+        slope = (misses - misses_at(epsilon + _NUDGE * unit)) / _NUDGE
+        epsilon = max(epsilon + unit * np.sum(slope * misses) / (np.sum(slope**2) + TINY), 0)
+    error = rms(misses) / (np.linalg.norm(slope) + TINY)
+    agrees = abs(epsilon - norm.epsilon) < _NUDGE * unit + Z_USUAL * error
+    if agrees and problem.survey.relative_noise < error:
+        return estimate, 0.0
+    better = estimate.model.but(normalisation=Norm(norm.kind, float(epsilon)))
+    return estimate.but(model=better), float(Z_USUAL * error)
