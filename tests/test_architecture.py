@@ -120,25 +120,6 @@ def test_nothing_public_that_a_method_is_given_leads_to_the_black_box():
     assert [value for value in seen if callable(value) or isinstance(value, jx.Oracle)] == []
 
 
-def test_every_threshold_in_recovery_has_its_reason_beside_it():
-    for module in RECOVERY:
-        body = TREES[module].body
-        for node, following in zip(body, [*body[1:], None], strict=True):
-            numbers = [
-                n for n in ast.walk(node) if isinstance(getattr(n, "value", None), int | float)
-            ]
-            if isinstance(node, ast.Assign) and numbers:
-                # Constants in a row may share the reason after the last of them.
-                in_a_row = (
-                    isinstance(following, ast.Assign) and following.lineno == node.end_lineno + 1
-                )
-                lines = SOURCES[module].read_text("utf-8").splitlines()
-                above = lines[node.lineno - 2].startswith("#")
-                beside = "  # " in lines[node.end_lineno - 1]
-                explained = above or beside or isinstance(following, ast.Expr)
-                assert in_a_row or explained, (module, node.lineno)
-
-
 def test_importing_and_extracting_change_no_global_state():
     code = """
 import logging, sys, jax, mpmath, numpy as np

@@ -56,6 +56,11 @@ class MLP(Model):
         return self.up.kernel.shape[-2]
 
     @property
+    def outputs(self) -> int:
+        """The length of an answer."""
+        return self.down.kernel.shape[-1]
+
+    @property
     def units(self) -> int:
         """The number of hidden units."""
         return self.up.kernel.shape[-1]

@@ -3,10 +3,11 @@
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Float
 
 from jax_extract.model.attention import Attention
-from jax_extract.model.base import Array, Model
+from jax_extract.model.base import Array, Model, require_axes
 from jax_extract.model.mlp import MLP, Linear
 from jax_extract.model.norm import Norm
 
@@ -37,11 +38,11 @@ class Block(Model):
         return joint.join(part.describe() for part in self._parts)
 
     def require_valid(self) -> None:
-        if len({part.width for part in self._parts}) != 1:
-            raise ValueError("a block needs attention or an MLP, of one width")
+        if len({size for part in self._parts for size in (part.width, part.outputs)}) != 1:
+            raise ValueError("a block needs attention or an MLP, which read and write one width")
 
     @property
-    def _parts(self) -> list[Model]:
+    def _parts(self) -> list[Attention | MLP]:
         return [part for part in (self.attention, self.mlp) if part]
 
 
@@ -78,3 +79,8 @@ class Stack(Model):
     def require_valid(self) -> None:
         if len({block.width for block in self.blocks}) != 1:
             raise ValueError("a stack needs at least one block, and all of one width")
+        require_axes(
+            stream=(np.zeros(self.width), "width"),
+            position_embeddings=(self.position_embeddings, "length width"),
+            readout=(self.readout and self.readout.kernel, "width outputs"),
+        )

@@ -78,7 +78,14 @@ class _Attention(nn.Module):
 class SubLayer(_Attention):
     """A target: a norm, attention with any kind of positions, and a residual connection.
 
-    `alibi_scale` multiplies ALiBi's usual slopes. Falcon divides them by √k, as it does its scores.
+    Attributes:
+        key_heads: The number of heads of keys and values, if groups of queries share them.
+        norm: None, "rms" or "layer". `residual` goes round both it and the attention.
+        rotary: A `Rotary`, such as `Rotary.geometric(dimensions, base)`.
+        alibi, buckets, window: ALiBi, T5's bias, and a sliding window of so many tokens.
+        alibi_scale: Multiplies ALiBi's usual slopes. Falcon divides them by √k.
+        last_only: Whether to answer at the last position alone, which is faster.
+        causal: If False, later tokens are seen too.
 
     >>> import jax
     >>> layer = SubLayer(heads=4, head_size=2, key_heads=2, norm="rms", rotary=Rotary.geometric(2))
