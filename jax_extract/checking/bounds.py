@@ -73,8 +73,8 @@ class PartResiduals(NamedTuple):
     def least_factor(self, error: float, probes: float) -> float:
         """Returns the standard error that so many probes leave in the common factor.
 
-        More probes are not let narrow it, since in a sharp head other errors can cancel the factor
-        however many there are. A real head was 7% too large, and 400 probes put that at 1 ± 1%.
+        Further probes do not count, since in a sharp head other errors can cancel the factor
+        however many there are. For one real head that was 7% too large, 400 probes gave 1 ± 1%.
         """
         shown = rms(self.factor)
         return error * rms(self.sensitivity) / (shown * probes**0.5) if shown else 0.0

@@ -8,7 +8,7 @@ gives x the weight g in the pair [x, q], with u = x − q:
 - If all other heads ignore x, an error in v_h is all that is wrong with f([x, q]) − f([q]).
 """
 
-import functools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,18 +47,19 @@ def part_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
     Args:
         repeats: How often each probe is asked at first. It is two or more.
     """
-    model, pairs = estimate.model, _Pairs(problem, estimate)
-    kinds = pairs.of_scores, pairs.of_values
-    parts = [functools.partial(kind, head) for kind in kinds for head in range(model.heads)]
+    model = estimate.model
+    asker = _PartProbes(problem, estimate)
+    kinds = asker.of_scores, asker.of_values
+    parts = [partial(kind, head) for kind in kinds for head in range(model.heads)]
     count = _first_count(model.heads)
     if model.norm:  # Then the usual probes must bound the linear part, and ε with it.
-        bounds = np.append(_settled(problem, parts, count, repeats), np.inf)
+        bounds = np.append(_refined_bounds(problem, parts, count, repeats), np.inf)
     else:
-        bounds = _settled(problem, [*parts, pairs.of_linear_part], count, repeats)
+        bounds = _refined_bounds(problem, [*parts, asker.of_linear_part], count, repeats)
     for head in np.flatnonzero(bounds[: model.heads] > problem.tolerance):
         affordable = int(min(repeats, problem.view.remaining / (2 * count)))
         if model.outputs and affordable:
-            again = pairs.of_scores_in_vectors(head, count, affordable)
+            again = asker.of_scores_in_vectors(head, count, affordable)
             bounds[head] = min(bounds[head], MARGIN * again.error())
     return bounds
 
@@ -67,7 +68,7 @@ def _first_count(heads: int) -> int:
     return max(_PROBES, _FEWEST_IN_ALL // max(heads, 1))
 
 
-def _settled(problem: Problem, parts: list[Any], count: int, repeats: int) -> np.ndarray:
+def _refined_bounds(problem: Problem, parts: list[Any], count: int, repeats: int) -> np.ndarray:
     """Returns each part's bound. Those that may yet pass get more probes, the worst first.
 
     Args:
@@ -97,7 +98,7 @@ def _settled(problem: Problem, parts: list[Any], count: int, repeats: int) -> np
     return np.array([bound(k) for k in range(len(parts))])
 
 
-class _Pairs:
+class _PartProbes:
     """Each method draws `count` probes of one part, and asks `repeats` close copies of each."""
 
     def __init__(self, problem: Problem, estimate: Estimate) -> None:
@@ -153,7 +154,7 @@ class _Pairs:
         """Asks pairs whose first token only this head attends to, and their last tokens alone."""
         model, view = self._model, self._view
         wanted = np.where(np.arange(model.heads) == head, _DECIDED, -_DECIDED)
-        X = steering.pushed(model, self._copies(self._random(count), repeats), wanted)
+        X = steering.with_scores(model, self._copies(self._random(count), repeats), wanted)
         residuals = residuals_of(view, model, X) - residuals_of(view, model, X[:, 1:])
         steps = row_rms(steering.pair_steps(model, X))
         moves = expit(steering.pair_scores(model, X)[:, head]) * steps * self._value_sizes[head]
@@ -175,7 +176,7 @@ class _Pairs:
         """
         model = self._model
         X = self._copies(pairs, repeats)
-        X = steering.pushed(model, X, wanted, which=np.arange(model.heads) == head)
+        X = steering.with_scores(model, X, wanted, which=np.arange(model.heads) == head)
         scores, along = steering.derivatives(model, X, np.full(len(X), head))
         slopes = np.sqrt(np.vecdot(along, along) + TINY)
         return X, scores, slopes, np.vecdot(residuals_of(self._view, model, X), along) / slopes

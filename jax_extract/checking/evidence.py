@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from itertools import combinations, zip_longest
-from typing import Any
 
 import numpy as np
 
@@ -64,7 +63,9 @@ class Evidence(Immutable):
         return self.coverage.length if self.coverage else max(self.excess)
 
 
-def weigh(examiners: list[Examiner], deviations: float, closer: Any = None) -> Evidence:
+def weigh(
+    examiners: list[Examiner], deviations: float, closer: np.ndarray | None = None
+) -> Evidence:
     """Returns the evidence of all frames, the working one first.
 
     Args:
@@ -78,8 +79,9 @@ def weigh(examiners: list[Examiner], deviations: float, closer: Any = None) -> E
     main = tables[0]
 
     bounds = [np.array([part.bound(deviations) for part in _parts(each)]) for each in tables]
-    unseen = NOISE_BOUND  # A missed head is within what is allowed,
-    if closer is not None:  # or after a closer look, within what was found.
+    # A head goes unseen if it adds under so many times the allowed residual.
+    unseen = NOISE_BOUND
+    if closer is not None:  # Averaging has shown how large the residual really is.
         unseen = min(NOISE_BOUND, NOISE_MARGIN * max(1, *excess.values()))
         bounds[0] = np.minimum(bounds[0], closer / unit)
     claim = max(each.estimate.error for each in examiners)

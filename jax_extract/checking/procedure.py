@@ -36,10 +36,12 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     """Runs the final check. With a tight budget it uses fewer queries, down to `RESERVE`.
 
     Args:
+        problem: Its view must give fresh answers, and not a journal's.
+        estimate: The model, with the errors that its method claims.
         inputs: Batches of the user's own sequences, in working units.
     """
     problem.view.require(RESERVE + sum(map(len, inputs)))
-    examiners = _probe(problem, estimate, inputs, spared=wide.FULL_COUNT)
+    examiners = _probe(problem, estimate, inputs, kept_back=wide.FULL_COUNT)
     evidence = weigh(examiners, _DEVIATIONS)
     excess = max(evidence.excess.values())
     short = max(evidence.excess[length] for length in probes.SHORT_COUNTS)
@@ -51,7 +53,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     try:
         coverage = wide.cover(examiners, excess if explained else 1)
         if not explained and coverage.is_capped_above_ordinary(problem.width):
-            examiners = _probe(_capped(problem, coverage.token_cap), estimate, inputs, spared=0)
+            examiners = _probe(_capped(problem, coverage.token_cap), estimate, inputs, kept_back=0)
             evidence = weigh(examiners, _DEVIATIONS)
     except Failure as departure:
         return evidence.but(departure=departure)
@@ -113,12 +115,12 @@ def verdict(problem: Problem, evidence: Evidence) -> Failure | None:
 
 
 def _probe(
-    problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray], spared: int
+    problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray], kept_back: int
 ) -> list[Examiner]:
-    """Asks the probes of every frame, and leaves up to `spared` queries for the domain."""
+    """Asks the probes of every frame, and leaves up to `kept_back` queries for the domain."""
     every = frames.frames(problem, estimate)
     left = problem.view.remaining - sum(map(len, inputs))
-    left -= spared * min(1, left / (probes.FULL_COUNT + spared))
+    left -= kept_back * min(1, left / (probes.FULL_COUNT + kept_back))
     wanted = max(1, estimate.model.heads / probes.SHORT_COUNTS[2])  # Each head needs its probes.
     share = min(wanted, left / (len(every) * probes.FULL_COUNT))
     counts = {length: max(int(share * count), 1) for length, count in probes.SHORT_COUNTS.items()}

@@ -14,20 +14,22 @@ from jax_extract.model import formula
 from jax_extract.model.attention import Attention
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import turned
-from jax_extract.numerics.arithmetic import norms, rms
+from jax_extract.numerics.arithmetic import norms, rms, row_rms
 from jax_extract.numerics.significance import TINY
 
 NATURAL = Norm("rms", 0.0)  # Gives a token entries of RMS 1, and leaves a zero as it is.
 
-# The least and the most of the squares of (x, q) that go along a head's values. Under 0 is 0.
-# A third of each is best for random weights. A head that matches like with like wants q left alone.
-_SHARES = (0.2, -0.3), (0.8, 0.4)
+# The share of each token's square that goes along a head's values is drawn from a range. A third is
+# best for random weights. A head that matches like with like wants q left alone, as a draw under 0
+# leaves it.
+_LEAST_SHARES = (0.2, -0.3)  # Of x and of q.
+_MOST_SHARES = (0.8, 0.4)  # Likewise.
 # The range of RMS scores that pairs are drawn in to. Gates are steepest at 0, but only their bend
 # parts soft heads, and the turn costs some of the step.
-_SCORES = 0.5, 3.0
+_SCORE_RANGE = (0.5, 3.0)
 _TRIES = 3  # More would make the pairs so alike that some errors of the model went unseen.
 _NUDGE = 0.05  # Moving entries by this share changes their rounding, even in bfloat16.
-_PUSHES = 4  # Newton steps. Each is undone a little by the return to natural size.
+_NEWTON_STEPS = 4  # Each is undone a little by the return to natural size.
 
 
 class SteeredPairs(NamedTuple):
@@ -64,7 +66,7 @@ def steered_pairs(
     model: Attention, size: float, owners: Int[np.ndarray, " pairs"], rng: np.random.Generator
 ) -> SteeredPairs:
     """Returns one pair for each owner, with entries of RMS `size`. Each is the best of a few."""
-    tries = [_tried(model, size, owners, rng) for _ in range(_TRIES)]
+    tries = [_candidates(model, size, owners, rng) for _ in range(_TRIES)]
     best = np.argmax([norms(each.along) * each.random for each in tries], axis=0)
     fields = zip(*tries, strict=True)
     return SteeredPairs(*(np.array(each)[best, np.arange(len(best))] for each in fields))
@@ -80,8 +82,8 @@ def derivatives(
     return scores, _by_owner(_by_owner(steps, left, owners), right, owners)
 
 
-def pushed(
-    model: Attention, X: np.ndarray, wanted: Any, which: Any = True, steps: int = _PUSHES
+def with_scores(
+    model: Attention, X: np.ndarray, wanted: Any, which: Any = True, steps: int = _NEWTON_STEPS
 ) -> Float[np.ndarray, "pairs 2 width"]:
     """Returns the pairs with x turned until the heads score it about as wanted.
 
@@ -106,7 +108,7 @@ def pushed(
     return X
 
 
-def _tried(
+def _candidates(
     model: Attention, size: float, owners: np.ndarray, rng: np.random.Generator
 ) -> SteeredPairs:
     """Moves x and q apart along the owner's values, and then turns x to draw in large scores.
@@ -117,13 +119,13 @@ def _tried(
     count = len(owners)
     directions = _by_owner(rng.standard_normal((count, right.shape[2])), right.mT, owners)
     directions = _by_owner(directions, None if left is None else left.mT, owners)
-    shares = np.maximum(rng.uniform(*_SHARES, (count, 2)), 0)[..., None]
+    shares = np.maximum(rng.uniform(_LEAST_SHARES, _MOST_SHARES, (count, 2)), 0)[..., None]
     apart = NATURAL(directions)[:, None] * np.array([[1], [-1]])
     X = NATURAL(rng.standard_normal((count, 2, model.width)))
     X = size * NATURAL((1 - shares) ** 0.5 * X + shares**0.5 * apart)
     scores = pair_scores(model, X)
-    shrinking = rng.uniform(*_SCORES, (count, 1)) / (np.sqrt(np.mean(scores**2, axis=0)) + TINY)
-    X = pushed(model, X, scores * np.minimum(1, shrinking), steps=1)
+    shrinking = rng.uniform(*_SCORE_RANGE, (count, 1)) / (row_rms(scores.T) + TINY)
+    X = with_scores(model, X, scores * np.minimum(1, shrinking), steps=1)
     random = np.sqrt((1 - shares.mean(axis=(1, 2))) * (1 - shares[:, 1, 0]))
     return SteeredPairs(X, *derivatives(model, X, owners), random)
 

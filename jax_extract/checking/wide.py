@@ -31,8 +31,8 @@ _SHORT_COUNT = 29  # For each of the lengths 1, 2 and 3: an ordinary one, and fo
 _OCTAVE_COUNT = 16  # For each octave of other lengths: two ordinary ones, and two of every shape.
 _MOST_TOKENS = 2**13  # Of one length. A black box may hold length² scores for each head.
 _EXACT_TOKENS = 2**7  # The same in mpmath, where a long sequence takes seconds.
-_LEAST_SHARE = 0.4  # Of those queries, under a tight budget: a little under the half reserved.
-_ROUNDS = 4  # A length, a cap, and a second try at either.
+_LEAST_SHARE = 0.4  # Of a round, under a tight budget. Methods must leave half of one.
+_ROUNDS = 4  # Enough to shorten the domain, cap it, narrow either once more, and confirm it.
 
 FULL_COUNT = 3 * _SHORT_COUNT + 9 * _OCTAVE_COUNT  # One round's queries, up to 1,024 tokens.
 

@@ -14,9 +14,9 @@ from jax_extract.survey.noise import WIDE_MARGIN
 from jax_extract.survey.survey import Survey
 
 _DIRECTIONS = 4  # Enough that one of them gets an answer of typical size.
-_RATIO_TO_DETECT = 1e4  # Between sizes, in seeing whether there is a cap,
-_RATIO_TO_LOCATE = 2  # in finding where it is,
-_RATIO_TO_REPORT = 2**0.25  # and in telling the user where.
+_RATIO_TO_DETECT = 1e4  # Between sizes. Four such steps show whether there is any cap.
+_RATIO_TO_LOCATE = 2  # Recovery keeps well under a cap, so it needs no finer steps.
+_RATIO_TO_REPORT = 2**0.25  # The user is told where the cap is to within 10%.
 _FURTHEST = 1e16  # Times the scale: beyond all of isolation's tokens but the most extreme.
 
 

@@ -1,4 +1,4 @@
-"""The true cause of a failure, in words. Owners judge their defences by it.
+"""Names the true cause of a failure, since a model's owner judges a defence by it.
 
 Some causes show in the survey, and stop a run at once. Others are sought only after a failure,
 with a few more queries.

@@ -1,4 +1,4 @@
-"""Identities that every bare attention layer obeys, whatever its weights, and which are broken.
+"""Tests the identities that every bare attention layer obeys, whatever its weights.
 
 A repeated token is answered as a single one, the answer to one token is affine in it, and the
 order of the earlier tokens does not matter.

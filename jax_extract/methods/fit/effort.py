@@ -68,7 +68,10 @@ def next_count(problem: Problem, estimate: Estimate, size: int, first: int) -> i
 
 
 def _within_budget(problem: Problem, estimate: Estimate, size: int) -> tuple[float, float]:
-    """Returns the queries that may still be spent on the aim, and on the tolerance."""
+    """Returns the queries that may still be spent on the aim, and on the tolerance.
+
+    The rest are left to the check. Its `difficulty` is 1 where it must average all that it can.
+    """
     view = problem.view
     heads = estimate.model.heads
     outputs = min(view.box.outputs or 1, FEW_HEADS)

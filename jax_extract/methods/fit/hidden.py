@@ -105,7 +105,7 @@ def _drifts(
     even_score = np.log(length / copies - 1)  # At this score, x gets half of the attention.
     if even_score > 1:
         is_owner = owners[:, None] == np.arange(model.heads)
-        X = steering.pushed(model, X, np.array(even_score), is_owner)
+        X = steering.with_scores(model, X, np.array(even_score), is_owner)
     slopes = steering.derivatives(model, X, owners, even_score)[1].reshape(model.heads, _PROBES, -1)
     directions = slopes / (np.linalg.norm(slopes, axis=2, keepdims=True) + TINY)
     # An error in a bias moves a score by itself, and one in W by the square of a token's size.

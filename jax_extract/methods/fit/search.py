@@ -24,7 +24,7 @@ from jax_extract.numerics.significance import TINY, Z_USUAL
 
 STEPS = 10  # Of a descent from where Adam or the loss of a head left off. Soft heads need most.
 _TRIAL_STEPS = 3  # After a head is dropped, to see whether the others can take over.
-_LASTING = 0.4  # If those steps leave this share of the harm done, the head was real.
+_LASTING = 0.4  # If those steps leave this share of the rise in cost, the head was real.
 _ROUNDING = 2.3e-14  # Relative: a hundred times float64's. The fit's own rounding is under this.
 _RIDGE = 1e-11  # Just over a Gram matrix's rounding, so that twin heads can be factorised.
 _BLOCK = 512  # The features of so many samples stay in a CPU's cache.

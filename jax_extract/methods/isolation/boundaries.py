@@ -42,8 +42,8 @@ CLOSE = 1e-4  # Unrelated heads show this gap on one line in thousands, and hard
 NEAR = NOISE_BOUND * CLOSE  # Heads with this gap may be close, and are read with more care.
 
 _SWEEPS = 5  # A line misses a head only if its step is very far out or on another's.
-_OVER_RESOLUTION = 30  # A softened step is this much wider than the error of its place,
-_UNDER_GAP = 20  # and at least this much narrower than its gap, so neighbours stay saturated.
+_OVER_RESOLUTION = 30  # A softened step is this many times wider than the error of its place.
+_UNDER_GAP = 20  # It is this many times narrower than its gap, so that neighbours stay saturated.
 _WEAKEST_NEIGHBOUR = 1e-4  # If it can be this share of the gap, far weaker neighbours do too.
 _SMOOTH = 1e-5  # With this rounding in its scores, a step gains nothing from being softer.
 _NEIGHBOUR_SCORE = 1e-2  # A neighbour that adds this to a score adds its cube at three times the K.
@@ -158,8 +158,8 @@ class Boundary:
 
     normal: np.ndarray
     constant: float
-    error: float  # The normal's relative error. It tilts the plane about where it was measured,
-    q_size: float = 0.0  # at a q with entries of this RMS.
+    error: float  # The normal's relative error. It tilts the plane about where it was measured.
+    q_size: float = 0.0  # The RMS entry of the q at which it was measured.
 
     @property
     def gain(self) -> float:

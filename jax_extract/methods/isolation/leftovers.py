@@ -25,8 +25,8 @@ from jax_extract.survey.scale import find_scale
 
 _SUBSPACE = 3  # The least width in which random heads still have clearly different boundaries.
 _SAMPLES = 512  # Four for each unknown of the most heads that a fit takes.
-_LOG_SMALLEST = (-1.0, -0.7)  # Of the sizes of u and q, where attention is nearly uniform,
-_LOG_LARGEST = (2.5, 1.0)  # and where it is saturated.
+_LOG_SMALLEST = (-1.0, -0.7)  # The log sizes of u and of q at which attention is nearly uniform.
+_LOG_LARGEST = (2.5, 1.0)  # Those at which it is saturated.
 _LEAP = 20  # A head that mimics what is not attention cuts the misfit less. A real one, far more.
 _SCORE_ERROR = 0.01  # A uniform head is read at tokens so large that known heads' scores err so.
 _SATURATING = 1e4  # Times the natural size: tokens at which nearly every gate is 0 or 1.

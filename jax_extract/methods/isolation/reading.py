@@ -38,9 +38,10 @@ _ENTRIES_AT_ONCE = 2**18  # Of a table, which bounds the memory that their indic
 async def visit(
     problem: Problem, residual: Residual, site: Site, earlier: Head | None, rounds: int
 ) -> tuple[Head | None, np.ndarray | None]:
-    """Returns the head as it is now known; or else, perhaps, a v for the next z to lean towards.
+    """Returns the head as it is now known, or None. If it must wait for a better z, also its v.
 
     Args:
+        residual: The answers, less the linear part and any far weaker heads.
         earlier: What is known of this head already.
         rounds: How many rounds came before. Later ones are less choosy, and use a larger K.
     """

@@ -32,8 +32,8 @@ _CENTRED = 1.0  # From this score, one move lands on the boundary.
 _RECENTRINGS = 8  # Each move before that gains a digit, and float32 has seven.
 _PROFILE = np.linspace(-2.5, 2.5, PILOT)  # Test scores. At the ends, noise is four times as large.
 _ROUGHEST = 0.02  # With noisier scores, a head's two signs cannot be told: they differ by 0.05.
-_FIRST_JITTER = 0.01  # The moves that measure noise start at this share of a real probe,
-_MOST_JITTER = 0.05  # and grow up to this one.
+_FIRST_JITTER = 0.01  # Of a real probe: the moves that measure noise start small, not to saturate.
+_MOST_JITTER = 0.05  # Likewise. That changes the rounding, and leaves the scores linear.
 _UNEVEN = 0.618  # The move back, over the move out. Equal moves would cancel in their rounding too.
 _MOST_GROWTH = 1.3  # Of x, once K has been chosen for it. More would use up K's own margin.
 
@@ -83,7 +83,7 @@ class Region:
         return self.to_scores(await self.residual.ask(u, q), np.atleast_2d(u), slice(None))
 
     async def fit_x_size(self, x: np.ndarray, q: np.ndarray, *sizes: float) -> float:
-        """Returns the size for the moves x that `fit_size` finds from these arguments."""
+        """Returns `fit_size` for the moves x. `sizes` are its start, its target and its most."""
         return await fit_size(lambda size: self.scores(self.u.centre + size * x, q), *sizes)
 
 

@@ -2,6 +2,9 @@
 
 A round chooses a z, finds the boundaries, and visits every head that is new or too rough. Known
 heads give their boundaries for free. The visits run together, and share calls of the black box.
+
+A head is *rough* while its error is short of the aim. A *gap* is the relative distance between two
+heads' boundaries, and a small one means that the heads are close.
 """
 
 import dataclasses
@@ -27,8 +30,8 @@ from jax_extract.numerics.significance import NOISE_BOUND, SAFETY
 from jax_extract.survey.problem import Problem
 
 _ROUNDS = 8  # Each is a fresh draw that seldom fails where it can succeed.
-_IDLE_SEARCHES = 2  # After so many rounds that gain nothing, unread steps are given up,
-_IDLE_READINGS = 3  # and after so many, rough heads.
+_IDLE_SEARCHES = 2  # After so many rounds that gain nothing, unread steps are given up.
+_IDLE_READINGS = 3  # After so many, rough heads are left as they are.
 _WEAK = 10  # A known head this many times weaker is subtracted. Saturating it would cost digits.
 _GROUP_ENTRIES = 2**25 // 6  # Heads that are read together take six tables each, in 256 MB.
 _POLISHABLE = 0.1  # From this error, a polish is still sure to find its way.
@@ -50,7 +53,7 @@ class Search:
     heads: list[Head] = dataclasses.field(default_factory=list)
     rounds: int = 0
     unread: int = 0  # How many steps the last round found and did not read.
-    leaning: tuple[np.ndarray, ...] = ()  # The v of heads that wait for a z with a larger z·v.
+    waiting_values: tuple[np.ndarray, ...] = ()  # The v of heads that need a larger z·v.
     too_rough: bool = False  # Whether the heads failed to explain the black box, while rough.
     incomplete: bool = False  # Whether the black box is known to hold more than these heads.
     gap: float = 1.0  # The least gap between heads that sweeps showed, and boundaries left open.
@@ -76,7 +79,7 @@ class Search:
             if self.unread:
                 self.incomplete |= idle > 0
                 # Many unread steps are not a group that a fit could take, but bad luck with z.
-                unlucky = (self.unread > 2) + bool(self.leaning and self.rounds <= 2)
+                unlucky = (self.unread > 2) + bool(self.waiting_values and self.rounds <= 2)
                 if idle >= _IDLE_SEARCHES + unlucky:
                     break
             elif sweep or self.rounds == _ROUNDS:
@@ -130,11 +133,12 @@ class Search:
     def _round(self, sweep: bool) -> Iterator[Estimate]:
         """Yields the estimate after each group of heads. Without `sweep`, none new is sought."""
         rough = self._rough_heads()
-        z = choose_z(self.problem, [*self.leaning, *(self.heads[h].centre.v for h in rough)])
-        known, new = self._survey_boundaries(z, sweep)
+        favoured = [*self.waiting_values, *(self.heads[h].centre.v for h in rough)]
+        z = choose_z(self.problem, favoured)
+        known, new = self._find_boundaries(z, sweep)
         first_round = self.rounds == 0
         self.rounds += 1
-        self.leaning = ()
+        self.waiting_values = ()
         yield self.estimate
         if first_round and self.unread > len(new):
             return  # A step with no boundary would spoil the others. Another z may give it one.
@@ -161,7 +165,7 @@ class Search:
             group = [b for b in waiting[:most] if b.gain <= _WEAK * weakest]
             del waiting[: len(group)]
             outcomes = together.run(self.problem.view.meter, together.gather(map(read, group)))
-            self.leaning += tuple(v for _, v in outcomes if v is not None)
+            self.waiting_values += tuple(v for _, v in outcomes if v is not None)
             for own, (head, _) in zip(group, outcomes, strict=True):
                 if head and own in known:
                     self.heads[known[own]] = head
@@ -171,7 +175,7 @@ class Search:
                     self.unread -= 1
             yield self.estimate
 
-    def _survey_boundaries(
+    def _find_boundaries(
         self, z: np.ndarray, sweep: bool
     ) -> tuple[dict[Boundary, int], list[Boundary]]:
         """Returns the boundaries of known heads with their numbers, and the new boundaries."""
@@ -216,12 +220,12 @@ class Search:
         return {b: h for h, b in enumerate(every) if b.error < USABLE_ERROR * room[h]}
 
 
-def choose_z(problem: Problem, leaning: list[np.ndarray]) -> np.ndarray:
+def choose_z(problem: Problem, values: list[np.ndarray]) -> np.ndarray:
     """Draws a z with entries of RMS 1, and a large product with each of these vectors."""
     z = problem.rng.standard_normal(problem.width)
     z /= norm(z)
-    for v in leaning:
-        z += np.copysign(1, z @ v) * v / norm(v) / len(leaning) ** 0.5
+    for v in values:
+        z += np.copysign(1, z @ v) * v / norm(v) / len(values) ** 0.5
     return z / rms(z)
 
 
