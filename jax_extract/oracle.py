@@ -146,7 +146,7 @@ class Oracle(BlackBox):
         `assume` states what the file does not record, as in `{"heads": 3, "rotary": 10_000}`.
         """
         from jax_extract.checkpoints.files.locate import open_checkpoint
-        from jax_extract.checkpoints.running.scopes import scope_of  # Flax is slow to import.
+        from jax_extract.checkpoints.running.stacks import scope_of  # Flax is slow to import.
 
         target = scope_of(open_checkpoint(path, step, assume), scope, layer, readout, seed)
         box = target.black_box(dtype, digits)
@@ -180,8 +180,7 @@ class Oracle(BlackBox):
 
         Ten short sequences are compared with the module's own call, as in `from_jax`.
         """
-        from jax_extract.checkpoints.live.flax_module import flax_black_box
-        from jax_extract.checkpoints.live.submodules import part_of
+        from jax_extract.checkpoints.live.flax_module import flax_black_box, part_of
 
         name = float_type(dtype).name
         declared = Interface(width, name, max_token_norm=max_token_norm, max_length=max_length)

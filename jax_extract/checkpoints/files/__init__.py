@@ -1,5 +1,5 @@
 """Finds a checkpoint, and reads its files into a tree of named arrays.
 
-Start at `locate.open_checkpoint`. Nothing here knows of attention: `layouts` finds the layers in
-the tree. Whatever a file holds is used, is known to have no effect, or is refused by its name.
+Start at `locate.open_checkpoint`. It is for `layouts` to find the attention layers in that tree.
+Whatever a file holds is used, is known to have no effect, or is refused by its name.
 """

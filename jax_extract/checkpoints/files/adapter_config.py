@@ -107,20 +107,26 @@ class AdapterConfig(msgspec.Struct, frozen=True):
         )
 
     def _number(self, module: str, general: str, by_pattern: str) -> tuple[str, Any]:
-        """Returns which of the two options applies to the module, and the number that it gives."""
+        """Returns the name and the value of the option that gives a module its rank or its alpha.
+
+        Args:
+            general: The option for all modules, such as `r`.
+            by_pattern: The option that overrules it for some, such as `rank_pattern`.
+        """
         for pattern, number in (getattr(self, by_pattern) or {}).items():
             if _matches(by_pattern, rf"(.*\.)?({pattern})", module):
                 return by_pattern, number
         return general, getattr(self, general)
 
     def _selects(self, option: str, module: str) -> bool:
-        """A string is a pattern for the whole name, and a list holds names or their ends."""
+        """Whether an option names the module: by one pattern, or in a list of ends of names."""
         value = getattr(self, option) or []
         if isinstance(value, str):
             return _matches(option, value, module)
         return any(f".{module}".endswith(f".{name}") for name in value)
 
     def _in_layers(self, module: str) -> bool:
+        """Whether the module lies in one of the `layers_to_transform`."""
         if self.layers_to_transform in (None, []):
             return True
         lists = _any_of(self.layers_pattern or r"[^.]*")
@@ -129,7 +135,7 @@ class AdapterConfig(msgspec.Struct, frozen=True):
 
 
 def _require_plain_lora(options: dict[str, Any]) -> None:
-    """Refuses any of these options, which are not used, that may have an effect."""
+    """Refuses the adapter if one of these options, which merging leaves out, may matter."""
     if (kind := options.pop("peft_type", "LORA")) != "LORA":
         raise CheckpointError(f"its adapter's peft_type is {kind!r:.100}, and only LoRA is merged")
     start = options.pop("init_lora_weights", True)

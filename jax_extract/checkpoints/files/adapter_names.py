@@ -61,6 +61,7 @@ def placed(adapter: Tree, model: Tree) -> dict[Key, Key]:
 
 
 def _respelled(module: Key) -> Key:
+    """Returns a module's name as `transformers` 5 has it in memory."""
     name = ".".join(("", *module, ""))
     for old, new in _RENAMED.items():
         name = name.replace(old, new)
@@ -68,6 +69,7 @@ def _respelled(module: Key) -> Key:
 
 
 def _moved(module: Key, dropped: Key, added: Key) -> Key:
+    """Returns the name with `added` in place of its first parts, if those are `dropped`."""
     return added + module[len(dropped) :] if module[: len(dropped)] == dropped else module
 
 

@@ -19,7 +19,7 @@ from jax_extract.checkpoints.files.names import plain_tree
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree
 from jax_extract.disk.files import read_json
 
-_MATRICES = ("weight", "kernel", "in_proj_weight")
+_MATRICES = ("weight", "kernel", "in_proj_weight")  # What a module may call its matrix.
 _CONV1D = ("c_attn", "c_proj", "c_fc", "q_attn")  # GPT-2 keeps their matrices as [inputs, outputs].
 _ROLES = {"lora_a": "A", "lora_b": "B", "lora_magnitude_vector": "magnitude"}
 _SAME_SCALE = 1e-5  # An assumed scale agrees with the recorded one if typed to six digits.
@@ -142,7 +142,7 @@ class _Adapter(NamedTuple):
         return changed
 
     def _merged_bias(self, tree: Tree, added: Leaf, scale: float) -> Leaf:
-        """PEFT adds the adapter's bias even to a projection that has none of its own."""
+        """Returns the module's bias plus the adapter's. PEFT adds it even where there was none."""
         own = tree.get((*self.module, "bias")) or Leaf.of(np.zeros(added.shape, added.dtype))
         if own.shape != added.shape:
             raise CheckpointError(f"the lora_bias of {self.name} does not fit its bias {own.shape}")
@@ -183,12 +183,17 @@ class _Adapter(NamedTuple):
         return any("lora_embedding_A" in key for key in self.keys)
 
     def _is_conv1d(self) -> bool:
-        """PEFT goes by the module's class and overrules its option, so that is the last resort."""
+        """Whether the module is a Conv1D of GPT-2, whose matrix is [inputs, outputs].
+
+        PEFT tells that by the module's class, whatever `fan_in_fan_out` says. So the option counts
+        only if the model's type is not known.
+        """
         if self.model_type is None:
             return bool(self.config and self.config.fan_in_fan_out)
         return self.model_type == "gpt2" and self.module[-1] in _CONV1D
 
     def _require_fit(self, base: Leaf, parts: _Parts, inputs_first: bool) -> None:
+        """Refuses arrays whose shapes or types do not allow adding B·A to the matrix."""
         A, B = parts["A"].shape, parts["B"].shape
         # Flax's kernels may have several axes of inputs or outputs, which the factors have flat.
         shape = base.shape if inputs_first else base.shape[::-1]
@@ -203,6 +208,7 @@ class _Adapter(NamedTuple):
             raise CheckpointError(f"the adapter of {self.name} is not stored in floating point")
 
     def _scale(self, rank: int, assumed: float | None) -> float | None:
+        """Returns s as it is recorded, or else as it is assumed, or None if it is neither."""
         recorded = self.config.scale(self.name, rank) if self.config else None
         if recorded is None:
             return assumed
@@ -216,6 +222,7 @@ class _Adapter(NamedTuple):
 
 @np.errstate(all="ignore")  # Weights that come out infinite or NaN are refused when they are read.
 def _merged_matrix(base: Leaf, parts: _Parts, scale: float, inputs_first: bool) -> np.ndarray:
+    """Returns W + s·B·A in W's own shape, with DoRA's lengths if the adapter has them."""
     product = scale * _float64(parts["B"]) @ _float64(parts["A"])
     matrix = _float64(base).reshape(product.T.shape).T if inputs_first else _float64(base)
     matrix += product

@@ -13,6 +13,7 @@ from jax_extract.disk.files import PathLike, absolute
 
 _HUB = re.compile(r"hf:/*|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
 _REVISION = r"(?P<revision>refs/\w+/[^/]+|[^/]+)"
+# The two ways to name a revision: ORG/NAME/tree/REVISION/REST, and ORG/NAME@REVISION/REST.
 _IN_A_LINK = re.compile(rf"(?P<name>[^/]+/[^/]+)/(?:tree|blob|resolve)/{_REVISION}(?P<rest>/.*)?")
 _AFTER_AN_AT = re.compile(rf"(?P<name>[^@]*)@{_REVISION}(?P<rest>/.*)?")
 _COPY_COMMANDS = {"gs": "gcloud storage cp -r", "s3": "aws s3 cp --recursive"}

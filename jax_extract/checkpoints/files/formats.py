@@ -147,7 +147,7 @@ def numpy_name(name: str) -> str:
 
 
 def _open_safetensors(path: Path) -> Contents:
-    """The library checks the header. It does not tell where an array lies, so we read that."""
+    """Reads the header itself, since the library checks it but does not say where arrays lie."""
     with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
@@ -205,7 +205,7 @@ def open_npy(path: Path) -> Leaf:
 
 
 def _open_zip(path: Path) -> Contents:
-    """A zip file is a Keras archive, an npz file, or one of PyTorch's pickles."""
+    """Reads a Keras archive or an npz file. PyTorch's pickles are zip files too."""
 
     def load(name: str) -> np.ndarray:
         with np.load(path, allow_pickle=False) as archive:
@@ -233,6 +233,7 @@ def _open_zip(path: Path) -> Contents:
 
 
 def _overwrite_in_npz(path: Path, name: str, array: np.ndarray) -> None:
+    """Writes the archive anew with one array replaced, since a zip file cannot be edited."""
     fresh = path.with_name(f"{path.name}.new")
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(fresh, "w") as new:
         for entry in old.namelist():
@@ -262,7 +263,7 @@ def _numpy_leaf(shape: tuple[int, ...], dtype: np.dtype, load: Callable[[], Any]
 
 
 def _open_hdf5(path: Path) -> Contents:
-    """Its attributes count as metadata, of which only the names matter."""
+    """Returns the datasets of an HDF5 file, and as its metadata the names of all attributes."""
 
     def load(name: str) -> np.ndarray:
         with _hdf5_file(path) as file:

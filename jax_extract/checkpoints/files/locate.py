@@ -123,7 +123,7 @@ def _steps(folder: Path) -> dict[int, Path]:
 
 
 def _may_hold_weights(entry: Path) -> bool:
-    """Tells a step, even a damaged one, from an empty folder or one of logs such as `version_0`."""
+    """Whether this is a step, even a damaged one, and not an empty folder or one of logs."""
     if not entry.is_dir() or any(map(is_orbax, [entry, *_entries(entry)])):
         return True
     files = [each.name for each in entry.iterdir()]

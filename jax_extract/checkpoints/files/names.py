@@ -28,6 +28,7 @@ _NO_EFFECT = re.compile(
 )
 _MOST_NAMED = 8  # So many names fit in a message of a few lines.
 
+# The parts that PyTorch's wrappers add to names.
 _WRAPPERS = {
     "_orig_mod",  # torch.compile
     "_checkpoint_wrapped_module",  # Activation checkpointing and offloading
@@ -72,7 +73,10 @@ def unwrapped_name(name: object) -> Key:
 
 
 def _without_boxes(tree: Tree) -> Tree:
-    """A box of Flax holds one array. One called `value` with others beside it keeps that name."""
+    """Drops the last part of the name of each array that a Flax variable holds, such as `value`.
+
+    A variable holds nothing else, so an array that has others beside it keeps its name.
+    """
     modules = trees.modules_of(tree)
 
     def is_boxed(key: Key) -> bool:

@@ -9,7 +9,7 @@ from jax_extract.checkpoints.layouts.code_bases import NAMING_ADVICE
 from jax_extract.checkpoints.layouts.layer import Layer, Unread, usable
 from jax_extract.checkpoints.layouts.reading import Reader, lies_in
 
-_AVERAGE = r"(?i)(.*_)?ema(_.*)?"
+_AVERAGE = r"(?i)(.*_)?ema(_.*)?"  # What a tree of moving averages is called.
 
 
 class Catalogue(NamedTuple):
@@ -41,6 +41,7 @@ class Catalogue(NamedTuple):
         return same[0] if len(same) == 1 else None
 
     def _matching(self, wanted: int | str) -> list[Layer | Unread]:
+        """Returns the layer with this name, or else this index, or else all whose names end so."""
         if named := [layer for layer in self.layers + self.averaged if layer.name == wanted]:
             return named[:1]
         if str(wanted).lstrip("-").isdecimal():

@@ -7,10 +7,10 @@ import math
 
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError
-from jax_extract.checkpoints.layouts.axes import Match
 from jax_extract.checkpoints.layouts.code_bases import NAMING_ADVICE, UNCONFIRMED, Layout
 from jax_extract.checkpoints.layouts.families import Family
 from jax_extract.checkpoints.layouts.finding import Candidate
+from jax_extract.checkpoints.layouts.shapes import Match
 
 _UNSCALED_FLAX = ("t5x", "maxtext")  # Both have stock Flax's names, no biases, and scan on axis 1.
 

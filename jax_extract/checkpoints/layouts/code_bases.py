@@ -154,7 +154,7 @@ def _torch(modules: str, *axes: str) -> tuple[Projection, ...]:
     return _saved(modules, ("{}.weight", "{}.bias"), *(axes or ("Hk d", "o Hk")))
 
 
-def hub(modules: str, inner: str = "Hk", unrelated: Key | None = None) -> list[Layout]:
+def hf_layouts(modules: str, inner: str = "Hk", unrelated: Key | None = None) -> list[Layout]:
     """Returns a layout of `transformers` as PyTorch saves it, and as Flax does.
 
     Args:
@@ -176,19 +176,19 @@ _GEMMA_FUSED = ("3 H d k", "H k o")
 _GEMMA_GROUPED = ("H d k", "2 H d k", "H k o")
 
 # The layouts that several model types share, or that are also read without a config.
-BART = hub("q_proj k_proj v_proj out_proj")
-BERT = hub("self.query self.key self.value output.dense", unrelated=("output", "LayerNorm"))
-DISTILBERT = hub("q_lin k_lin v_lin out_lin")
-GPT_NEOX = hub("query_key_value dense", "H3k")
-LLAMA = hub("q_proj k_proj v_proj o_proj")
-T5 = hub("q k v o")
-VIT = hub("attention.query attention.key attention.value output.dense")
+BART = hf_layouts("q_proj k_proj v_proj out_proj")
+BERT = hf_layouts("self.query self.key self.value output.dense", unrelated=("output", "LayerNorm"))
+DISTILBERT = hf_layouts("q_lin k_lin v_lin out_lin")
+GPT_NEOX = hf_layouts("query_key_value dense", "H3k")
+LLAMA = hf_layouts("q_proj k_proj v_proj o_proj")
+T5 = hf_layouts("q k v o")
+VIT = hf_layouts("attention.query attention.key attention.value output.dense")
 TIMM = Layout("timm", _torch("qkv proj", "3Hk d", "o Hk"), _Timm)
 # GPT-2 keeps its matrices the other way round, in both frameworks. Its ports do not.
 GPT2 = [
     Layout("transformers", _torch("c_attn c_proj", "d 3Hk", "Hk o")),
     Layout("transformers", _flax("c_attn c_proj", "3Hk d", "o Hk")),
-    *hub("c_attn c_proj", "3Hk"),
+    *hf_layouts("c_attn c_proj", "3Hk"),
 ]
 
 # Of several with the same projections, the first whose signature matches is taken.

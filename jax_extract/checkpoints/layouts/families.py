@@ -35,7 +35,13 @@ class PreNorm(NamedTuple):
 
 
 class Biases(NamedTuple):
-    """Which projections have a bias: the `parts` if `option` is on, and the rest if `others`."""
+    """Which projections have a bias.
+
+    Attributes:
+        option: The config's switch for the biases of `parts`.
+        default: Whether those have one, if the config lacks the switch.
+        others: Whether the remaining projections have one.
+    """
 
     option: str = ""
     default: bool = True
@@ -78,11 +84,12 @@ class Rope(NamedTuple):
 
     Attributes:
         base: The base of the angles, unless the config gives another as `base_option`.
-        share: The same for the share of a head that turns. None if all of it must.
+        share: The share of a head's dimensions that rotate, unless the config gives another as
+            `share_option`. With None they all do, and a config that says otherwise is refused.
         scalings: The values of `rope_type` that are read.
-        dimensions: An option that counts the turning dimensions, with its default. A family that
+        dimensions: An option that counts the rotating dimensions, with its default. A family that
             has one reads no other option.
-        neighbours: Whether neighbouring dimensions turn together, and not the two halves.
+        neighbours: Whether neighbouring dimensions make a pair, and not the two halves.
         skips_layers: Whether `no_rope_layers` leaves some layers without.
     """
 
@@ -140,7 +147,7 @@ class Family:
     final_norm = ""  # Without it, the whole model is not read.
     position_embeddings = ""
 
-    # The config's names for these, with spaces between. In a declared model the first one wins.
+    # The options that may give each size, or the activation. In a declared model the first wins.
     heads_options = options.HEAD_COUNTS
     key_heads_options = ""
     head_size_options = "head_dim"
@@ -148,7 +155,7 @@ class Family:
     layers_options = ""
     activation_options = options.ACTIVATIONS
 
-    # Why a scope is not read: any scope, or else `normed`, `block` or `model` and those beyond.
+    # Why the family is not read: in any scope, or from `normed`, `block` or `model` upwards.
     refusal: str | None = None
     norm_refusal = ""
     block_refusal = ""

@@ -6,9 +6,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from jax_extract.checkpoints.files.tree import Key, Leaf, Tree, prefixes
-from jax_extract.checkpoints.layouts.axes import Match, Stacking, matches
 from jax_extract.checkpoints.layouts.code_bases import Layout
 from jax_extract.checkpoints.layouts.families import Table
+from jax_extract.checkpoints.layouts.shapes import Match, Stacking, matches
 
 # The names that any code base may give to its projections, such as `wq`, `to_k` or `query_dense`.
 _ENDING = r"(_?(proj|dense|lin|linear|net|layer)\w*|_w)?"

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_extract.checkpoints.files import tree as trees
 from jax_extract.checkpoints.files.assumptions import Assumptions
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, Tree, finite, key_of
 from jax_extract.checkpoints.layouts.families import Biases, Family
 from jax_extract.checkpoints.layouts.finding import table_of
 from jax_extract.checkpoints.layouts.storage import Storage, Weights, is_quantised
-from jax_extract.common import limits, memory
+from jax_extract.common import limits
 from jax_extract_models import Buckets
 
 
@@ -29,7 +30,7 @@ class Layer(NamedTuple):
         modules: The whole checkpoint with its adapters merged, as `tree.modules_of` indexes it.
         adapted: The keys there that an adapter has changed or added.
         refusal: Why it cannot be read exactly, or None if it can.
-        angles: The turn of each rotary pair for one token of distance.
+        angles: The angle by which each rotary pair rotates for one token of distance.
         neighbours: Whether neighbouring dimensions make a pair, and not the two halves.
         alibi: What ALiBi's usual slopes are multiplied by, or 0 for none.
         buckets: How distances map to the rows of its `table` of biases.
@@ -149,11 +150,11 @@ class Layer(NamedTuple):
     def weights(self) -> Weights:
         """Returns float64 weights, with every bias present and a key and value for every head."""
         usable(self)
-        # Four kernels, and the truth: a matrix of scores and one of values for each head.
+        # Memory must hold four kernels, and for each head a matrix of scores and one of values.
         numbers = self.heads * (self.width + self.outputs) * (4 * self.head_size + self.width)
-        if shortage := memory.shortage(8 * numbers):
-            raise CheckpointError(f"layer {self.name} {shortage}")
-        # Zeros bring keys and values to one size, by whose root the scores are then divided.
+        trees.require_memory(f"layer {self.name}", 8 * numbers)
+        # Keys and values are padded with zeros to one size. Flax divides scores by the root of that
+        # size, so the queries make up for it.
         factor = (self.head_size / self.storage.shape.key_size) ** 0.5
         weights: Weights = {}
         for part, arrays in self.storage.read().items():
@@ -164,6 +165,7 @@ class Layer(NamedTuple):
             if part == "out":
                 weights[part] = {"kernel": np.pad(kernel, ((0, 0), gap, (0, 0))), "bias": bias}
                 continue
+            # The bias goes along as one more row of the kernel.
             both = np.pad(np.append(kernel, bias[None], axis=0), ((0, 0), (0, 0), gap))
             both = both.repeat(self.heads // len(bias), axis=1) * (factor if part == "query" else 1)
             weights[part] = {"kernel": both[:-1], "bias": both[-1]}
@@ -177,7 +179,7 @@ def usable(layer: Layer | Unread) -> Layer:
     return layer
 
 
-def number_in(prefix: Key) -> int | None:
+def layer_number(prefix: Key) -> int | None:
     """Returns a layer's place in its stack, if its name gives that."""
     numbered = [pair for pair in itertools.pairwise(("", *prefix)) if pair[1].isdecimal()]
     last = dict(numbered)

@@ -18,7 +18,9 @@ from jax_extract.checkpoints.layouts.options import QK_NORM
 
 # Random keys, caches and constants that a layer may hold.
 _NO_EFFECT = r"(rngs|cache\w*|cached_\w+|masked_bias|IGNORE)(/.*)?|.*(dropout|seed_generator)\w*/.*"
+# Where a layer may keep its causal mask.
 _MASKS = (("bias",), ("mask",), ("causal_mask",))
+# The first parts of a key that only say what its tree is for.
 _ROOTS = re.compile(r"(\w+_)?(params|model)|target|default|items|optimizer|state|variables")
 _ADAPTER = r"(?is:.*(lora|adapter|ia3).*)"
 _QK_NORM = r"(?is:_?(q|k|qk|query|key)_?(layer_?)?(norm|ln).*)"
@@ -49,7 +51,11 @@ _ADAPTERS = {
 
 
 class Outside:
-    """The arrays that lie within no layer, indexed by the layers that they could bear on."""
+    """The arrays that lie within no layer, indexed by the layers that they could affect.
+
+    There are two kinds. One repeats a layer's name in another tree, as an adapter or the scales of
+    quantised weights do. The other has a name such as `rotary`, and lies beside or above the layer.
+    """
 
     def __init__(self, keys: Iterable[Key], layers: Set[Key]) -> None:
         names = set(map(_without_root, layers))

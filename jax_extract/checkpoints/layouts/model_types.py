@@ -232,7 +232,7 @@ class Gpt2(_GptLike, types="gpt2"):
 
 
 class GptBigCode(Gpt2, types="gpt_bigcode"):
-    layouts = code_bases.hub("c_attn c_proj", "Gk")
+    layouts = code_bases.hf_layouts("c_attn c_proj", "Gk")
     no_effect = (
         "num_key_value_heads inference_runner max_batch_size pad_key_length "
         "pre_allocate_kv_cache validate_runner_input"
@@ -263,7 +263,7 @@ class GptNeoX(Declared, types="gpt_neox"):
 class Falcon(Declared, types="falcon"):
     """Its older blocks have one key head or all. New ones have groups, and often two norms."""
 
-    layouts = code_bases.hub("query_key_value dense", "Gk")
+    layouts = code_bases.hf_layouts("query_key_value dense", "Gk")
     norm = PreNorm("input_layernorm", option="layer_norm_epsilon")
     mlp = GptNeoX.mlp
     final_norm = "ln_f"
@@ -343,7 +343,7 @@ class Olmo(_LlamaLike, types="olmo"):
 
 
 class Phi(_LlamaLike, types="phi"):
-    layouts = code_bases.hub("q_proj k_proj v_proj dense")
+    layouts = code_bases.hf_layouts("q_proj k_proj v_proj dense")
     norm = GptNeoX.norm
     mlp = MLP("input_layernorm", "mlp.fc1", "mlp.fc2")
     activation = "gelu_new"
@@ -354,7 +354,7 @@ class Phi(_LlamaLike, types="phi"):
 
 
 class Phi3(_LlamaLike, types="phi3"):
-    layouts = code_bases.hub("qkv_proj o_proj", "Fk")
+    layouts = code_bases.hf_layouts("qkv_proj o_proj", "Fk")
     norm = _LlamaLike.norm._replace(epsilon=1e-5)
     mlp = _LlamaLike.mlp._replace(up="mlp.gate_up_proj", gate="mlp.gate_up_proj")
     rotary = Rope(share=1.0, scalings=("default",))  # Its library takes "yarn" to mean "longrope".

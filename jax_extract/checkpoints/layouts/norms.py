@@ -19,6 +19,7 @@ _FIRST_NORMS = (
     "LayerNorm_0 RMSNorm_0 ln_1 ln1 norm1 norm_1 input_layernorm attention_norm attn_norm "
     "pre_attention_norm pre_attention_layer_norm pre_self_attention_layer_norm"
 )
+# What each library calls a norm's gain, and its bias.
 _GAINS = (("scale",), ("weight",), ("w",), ("gamma",), ("vars", "0"))
 _BIASES = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
 _FLAX_EPSILON = 1e-6  # Flax's default.

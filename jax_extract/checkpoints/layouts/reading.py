@@ -22,7 +22,7 @@ from jax_extract.checkpoints.layouts.config import declaration, family_of, witho
 from jax_extract.checkpoints.layouts.config_file import read_config
 from jax_extract.checkpoints.layouts.families import Family
 from jax_extract.checkpoints.layouts.finding import Candidate, candidates, table_of
-from jax_extract.checkpoints.layouts.layer import Layer, Unread, number_in
+from jax_extract.checkpoints.layouts.layer import Layer, Unread, layer_number
 from jax_extract.checkpoints.layouts.scoring import with_scoring
 from jax_extract.checkpoints.layouts.storage import Storage
 from jax_extract.common import limits
@@ -31,7 +31,9 @@ CROSS_ATTENTION = "it is cross-attention, whose keys come from another sequence"
 
 # The modules that may have options of their own. The first that a layer lies in counts.
 _STACKS = ("text_model", "vision_model", "decoder", "encoder")
+# The trees of an optimiser's state and of caches, which repeat the names of the model's arrays.
 _OPTIMISER = r"opt(imi[sz]er)?_?states?|(param|inner)_states?|mu|nu|trace|(acc_)?grads|cache"
+# What cross-attention is called.
 _CROSS = r"(?i)cross|enc(oder)?_?(dec(oder)?_?)?att|x_?attn|src_attn|^MAPHead"
 _MERGED = "Its adapters were merged into its weights."
 _UNBIASED = "The file holds biases that its model does not apply. They are left out."
@@ -83,6 +85,7 @@ class Reader:
             return [Unread(candidate.name, prefix, refusal or str(error))]
 
     def _cross_refusal(self, prefix: Key) -> str | None:
+        """Returns a refusal if the layer, or the module that holds it, is named cross-attention."""
         names = [part for part in prefix[-2:] if re.search(_CROSS, part)]
         # PyTorch's decoder layer calls its cross-attention `multihead_attn`.
         if prefix[-1:] == ("multihead_attn",) and (*prefix[:-1], "self_attn") in self.modules:
@@ -116,7 +119,7 @@ class Reader:
             choosing.require_known_order(layer.storage.layout, self.unknown_type, self.assume)
         option = layer.family.config.given(layer.family.layers_options)
         count = layer.family.config.whole(option)
-        if count and (number_in(layer.prefix) or 0) >= count:
+        if count and (layer_number(layer.prefix) or 0) >= count:
             raise CheckpointError(
                 f"its config sets {option} to {count}, so its model never runs this layer; give "
                 f"--assume ignore={option} to read it anyway"

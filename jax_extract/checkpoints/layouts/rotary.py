@@ -69,6 +69,7 @@ def angles_and_gain(config: Config, rope: Rope, size: int) -> tuple[np.ndarray, 
 
 
 def _geometric(config: Config, option: str, base: float, dimensions: int, size: int) -> np.ndarray:
+    """Returns the angles before any scaling. `option` is the one that gave `dimensions`."""
     if dimensions % 2 or dimensions > size:
         raise CheckpointError(
             f"{config.path} turns {dimensions} of a head's {size} dimensions, which do not make "
@@ -152,6 +153,7 @@ def _yarn(angles: np.ndarray, base: float, parameters: Config) -> tuple[np.ndarr
 
 
 def _yarn_amplitude(factor: float, parameters: Config) -> float:
+    """Returns what YaRN multiplies the rotating dimensions by."""
     if parameters.given("attention_factor"):
         return parameters.number("attention_factor")
     growth = 0.1 * math.log(max(factor, 1))  # The rule of the YaRN paper.

@@ -10,7 +10,7 @@ from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts import rotary
 from jax_extract.checkpoints.layouts.config_file import Config
 from jax_extract.checkpoints.layouts.families import Window
-from jax_extract.checkpoints.layouts.layer import Layer, number_in
+from jax_extract.checkpoints.layouts.layer import Layer, layer_number
 from jax_extract.checkpoints.layouts.options import CAPPED
 from jax_extract_models.positions import Buckets, Rotary, alibi_slopes
 
@@ -55,13 +55,14 @@ def with_scoring(layer: Layer) -> Layer:
 
 
 def _with_factor(layer: Layer, factor: float | np.ndarray) -> Layer:
+    """Returns the layer with its scores multiplied by `factor`, besides the usual 1/√k."""
     return layer._replace(storage=layer.storage._replace(factor=factor))
 
 
 def _as_declared(layer: Layer) -> Layer:
     """Returns the layer with what its config records."""
     family = layer.family
-    index = number_in(layer.prefix) or 0
+    index = layer_number(layer.prefix) or 0
     size = layer.storage.shape.key_size
     factor = layer.storage.factor / (1 + index if family.scaled_by_depth else 1)
     if family.name == "gpt2" and layer.storage.layout.projections[0].kernel[-1] == "kernel":

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jax_extract.checkpoints.files.tree import Key, Tree
-from jax_extract.checkpoints.layouts.axes import Stacking
 from jax_extract.checkpoints.layouts.code_bases import Layout
 from jax_extract.checkpoints.layouts.families import PARTS
-from jax_extract.checkpoints.layouts.shapes import Shape
+from jax_extract.checkpoints.layouts.shapes import Shape, Stacking
 
 Weights: TypeAlias = dict[str, dict[str, np.ndarray]]
 """query, key, value and out, each with a kernel and perhaps a bias, on the axes that Flax uses."""

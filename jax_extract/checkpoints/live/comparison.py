@@ -64,6 +64,7 @@ class Probes(NamedTuple):
             return float(np.median(np.abs(answers[finite]).mean(axis=-1)))
 
         plain, nudged = ours if ours_is_coarser else own
+        # Below this size, float32 no longer holds an answer's digits.
         underflow = float(np.finfo(np.float32).tiny) / self.epsilon
         size = max(typical(own[0]), underflow)
         allowed = _ALLOWED_NUDGES * typical(nudged - plain) + self.epsilon**_SHARED_DIGITS * size

@@ -1,17 +1,19 @@
-"""A black box from a Flax module that is in memory.
+"""A black box from a Flax module that is in memory, or from a named part of one.
 
 The module becomes a JAX function of one sequence. What is left to find is whether it wants a batch
 axis. Most modules run either way, and the wrong way may compute something else without failing.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 
+from jax_extract.checkpoints.files.tree import Key, split
 from jax_extract.checkpoints.live import comparison, flax_modes
 from jax_extract.checkpoints.live.axes import BATCH_FIRST, UNBATCHED, Axes, Call, each_that_runs
 from jax_extract.checkpoints.live.jax_function import jax_black_box
@@ -46,6 +48,7 @@ def flax_black_box(
 
 
 def _parameters(state: Any) -> list[Any]:
+    """Returns the trained arrays among a module's variables."""
     is_nnx = isinstance(state, nnx.State)
     return jax.tree.leaves(nnx.filter_state(state, nnx.Param) if is_nnx else state["params"])
 
@@ -101,4 +104,58 @@ def _choose(call: Call, declared: Interface, plain: Axes, batched: Axes) -> Axes
     raise ValueError(
         f"the module computes one function on [length, {declared.width}] and another on "
         f"[1, length, {declared.width}]. Pass batched=False or batched=True, as you call it"
+    )
+
+
+def part_of(model: Any, variables: Any, name: str, width: int, example: Any) -> tuple[Any, Any]:
+    """Returns a part of a model, and its variables.
+
+    Args:
+        name: The part's path, with dots or slashes; or the end of it, if no other part has that.
+        example: An input for a linen model. Without one, embeddings and token ids are tried.
+    """
+    if isinstance(model, nnx.Module):
+        parts = {tuple(map(str, path)): each for path, each in nnx.iter_modules(model)}
+        return parts[_named_path(parts, name)], variables
+    apply, variables = flax_modes.evaluating(model, variables)
+    parts = _linen_parts(functools.partial(apply, variables), width, example)
+    path = _named_path(parts, name)
+    for step in path:  # Each collection, such as `params`, is nested as the modules are.
+        variables = {kind: tree[step] for kind, tree in variables.items() if step in tree}
+    return parts[path], {"params": {}, **variables}
+
+
+def _named_path(parts: dict[Key, Any], name: str) -> Key:
+    """Returns the path that is `name`, or else the only one that ends in it."""
+    wanted = split(name)[1:] if split(name)[:1] == ("params",) else split(name)
+    ending = [path for path in parts if path[-len(wanted) :] == wanted]
+    if wanted in parts or len(ending) == 1:
+        return min(ending, key=len)
+    listing = ", ".join("/".join(path) for path in (ending or parts) if path)
+    raise ValueError(f"no one submodule is named {name!r}; choose from {listing[:2000]}")
+
+
+def _linen_parts(call: Any, width: int, example: Any) -> dict[Key, Any]:
+    """Returns a model's parts by path. It is traced, since it may make them only as it runs."""
+
+    def parts_on(X: Any) -> dict[Key, Any]:
+        parts = {}
+
+        def note(call: Any, arguments: Any, options: Any, context: Any) -> Any:
+            if context.method_name == "__call__":
+                parts[context.module.path] = context.module.clone(parent=None, name=None)
+            return call(*arguments, **options)
+
+        with linen.intercept_methods(note):
+            jax.eval_shape(call, X)
+        return parts
+
+    if example is not None:
+        return parts_on(example)
+    for tokens in ((1, comparison.LENGTH), (comparison.LENGTH,)):
+        for shape, dtype in (((*tokens, width), "float32"), (tokens, "int32")):
+            with contextlib.suppress(Exception):  # Whatever it raises, this input did not suit it.
+                return parts_on(jax.ShapeDtypeStruct(shape, dtype))
+    raise ValueError(
+        "the model runs on neither embeddings nor token ids; give an input as example="
     )

@@ -82,6 +82,7 @@ def jax_black_box(
 
 
 def _advice(dtype: np.dtype, own_dtype: np.dtype, turned_x64_on: bool) -> str:
+    """Returns the likeliest cause of a difference from the user's own call, and its remedy."""
     if turned_x64_on:
         return (
             "float64 needs x64, which you have off. With x64 on, a key draws other numbers and "

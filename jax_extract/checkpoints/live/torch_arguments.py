@@ -73,6 +73,7 @@ def takes_embeddings(module: Any) -> bool:
 
 
 def _with_arguments(module: Any, last_only: bool) -> Call:
+    """Returns a function of tokens alone, which gives the module whatever else it needs."""
     model = unwrapped(module)
     named = _arguments(model)
     if takes_embeddings(module):

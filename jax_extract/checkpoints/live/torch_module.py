@@ -111,7 +111,8 @@ def _faithful_copy(original: _Original, dtype: str, max_batch: int | None) -> Ca
     batches = np.split(probes, range(max_batch, len(probes), max_batch)) if max_batch else [probes]
     is_coarser = comparison.spacing(dtype) > comparison.spacing(original.dtype)
     troubles = []
-    for buffers in _BUFFER_RULES[: 1 if dtype == original.dtype else None]:
+    # The rules differ only if the type changes.
+    for buffers in _BUFFER_RULES[:1] if dtype == original.dtype else _BUFFER_RULES:
         dtype_of = functools.partial(_type_in_copy, original.dtype, dtype, buffers)
         copy = torch_copy.copied(original.module, dtype_of)
         transformers_parts.adjust_copy(copy, dtype)

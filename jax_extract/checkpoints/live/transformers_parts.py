@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+# What a layer may call its first argument, and the other arguments that are made here.
 _TOKEN_NAMES = ("hidden_states", "hidden_state", "x")
 _SUPPLIED = ("attention_mask", "position_ids", "cache_position", "position_embeddings")
 # Caches, further outputs, padding and cross-attention, which one whole sequence goes without.
@@ -19,6 +20,7 @@ _WITHOUT_EFFECT = (
     *("mask", "head_mask", "layer_head_mask", "cross_attn_layer_head_mask", "key_value_states"),
     *("encoder_hidden_states", "encoder_attention_mask", "encoder_decoder_position_bias"),
 )
+# The options in which a config may give the longest sequence.
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 

@@ -1,4 +1,7 @@
-"""A whole block or model of a checkpoint as a black box, and its heads as the truth."""
+"""A whole block or model of a checkpoint as a black box, and its heads as the truth.
+
+Both run as a Flax `Stack` of pre-norm blocks. `scope_of` opens any scope, a single layer too.
+"""
 
 import dataclasses
 from typing import Any
@@ -9,11 +12,11 @@ from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts.catalogue import Catalogue, catalogue
 from jax_extract.checkpoints.layouts.families import MLP, Family
-from jax_extract.checkpoints.layouts.layer import Layer, number_in, usable
+from jax_extract.checkpoints.layouts.layer import Layer, layer_number, usable
 from jax_extract.checkpoints.layouts.norms import form_of_norm, norm_params
 from jax_extract.checkpoints.running import blocks
 from jax_extract.checkpoints.running.folding import heads_of
-from jax_extract.checkpoints.running.target import forward_of, target_of
+from jax_extract.checkpoints.running.target import Target, forward_of, target_of
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax
 from jax_extract.model.heads import Heads
 from jax_extract_models import Stack
@@ -54,6 +57,15 @@ class StackTarget:
     def truth(self, digits: None = None) -> Heads:
         """Returns the heads of all the layers, in order. Recovery never sees them."""
         return heads_of(self.stack, self.params)
+
+
+def scope_of(
+    checkpoint: Checkpoint, scope: str, layer: int | str | None, readout: Any, seed: int
+) -> Target | StackTarget:
+    """Returns the target that the arguments of `Oracle.from_checkpoint` describe."""
+    if scope in WHOLE_SCOPES:
+        return stack_of(checkpoint, layer, scope, readout)
+    return target_of(checkpoint, catalogue(checkpoint).choose(layer), readout, seed, False, scope)
 
 
 def stack_of(
@@ -119,10 +131,10 @@ def _layers_that_run(found: Catalogue, first: Layer) -> list[Layer]:
     config = first.family.config
     option = config.given(first.family.layers_options)
     count = config.whole(option, len(found.layers))
-    layers = [usable(each) for each in found.layers if (number_in(each.prefix) or 0) < count]
+    layers = [usable(each) for each in found.layers if (layer_number(each.prefix) or 0) < count]
     if len({each.prefix[:-2] for each in layers}) != 1:
         raise CheckpointError("the layers are not one stack of blocks")
-    if [number_in(each.prefix) for each in layers] != list(range(count)):
+    if [layer_number(each.prefix) for each in layers] != list(range(count)):
         declared = f"the model has {count} layers ({option or 'num_hidden_layers'})"
         raise CheckpointError(f"{declared}, and the file does not hold each of them once")
     if len({each.storage.shape for each in layers}) != 1:

@@ -66,7 +66,11 @@ class Target:
         return from_jax(forward_of(module), state, self.layer.width, dtype, outputs)
 
     def truth(self, digits: int | None = None) -> Attention | Transformer:
-        """Returns the checkpoint's own canonical form. Recovery never sees it."""
+        """Returns the checkpoint's own canonical form. Recovery never sees it.
+
+        For a bare layer that is W = K·Qᵀ/√k, w = K·b/√k with the query's bias b, and v = V·O, for
+        each head. With `digits`, those products are taken in mpmath.
+        """
         if self.norm or self.layer.positions:
             whole = folded(*self.sublayer())
             return whole if self.readout is None else read_out(whole, self.readout)
