@@ -55,7 +55,8 @@ class Assumptions(NamedTuple):
     @property
     def given(self) -> dict[str, Any]:
         """The assumptions that were given, as `of` takes them."""
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        values = zip(self._fields, self, strict=True)
+        return {name: value for name, value in values if value is not None}
 
     def ignores(self, *names: str) -> bool:
         """Whether the user has said that any of these has no effect."""

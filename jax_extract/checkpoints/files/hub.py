@@ -108,7 +108,7 @@ def _fetch_if_present(repository: Repository, name: str) -> Path | None:
         cause = (is_uncached and error.__cause__) or error
         kinds = [kind for kind in _REASONS if isinstance(cause, getattr(client.errors, kind))]
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        was_absent = is_uncached and _cached(repository, name) is client._CACHED_NO_EXIST
+        was_absent = is_uncached and not isinstance(_cached(repository, name), str | None)
         if was_absent or (status == 404 and not kinds):
             return None
         said = " ".join(str(cause).split())[:200] or type(cause).__name__
@@ -120,7 +120,7 @@ def _fetch_if_present(repository: Repository, name: str) -> Path | None:
 
 
 def _cached(repository: Repository, name: str) -> Any:
-    """Returns a file's path in the cache, `_CACHED_NO_EXIST` if it is known absent, or None."""
+    """Returns a file's path in the cache, None if that knows nothing, or else a mark of absence."""
     file = posixpath.join(repository.within, name)
     return _client().try_to_load_from_cache(repository.name, file, revision=repository.revision)
 

@@ -31,7 +31,7 @@ def borrowed(model: Any) -> Iterator[None]:
                     vars(part)[name] = copy.copy(value)
             if type(attributes.get("_buffers")) in _DICTS:  # TorchScript keeps its own elsewhere.
                 for name, buffer in list(part.named_buffers(recurse=False, remove_duplicate=False)):
-                    part._buffers[name] = buffer.clone()
+                    vars(part)["_buffers"][name] = buffer.clone()
             part.training = False
         yield
     finally:
