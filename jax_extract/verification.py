@@ -4,18 +4,16 @@ The checkpoint's layer is run in mpmath, so that its own rounding plays no part.
 """
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_extract.checking.probes import informative_sizes
-from jax_extract.checkpoints.files.locate import Checkpoint, checkpoint_of
+from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
 from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.common import limits
-from jax_extract.disk.files import PathLike
 from jax_extract.model import canonical, comparison
 from jax_extract.model.heads import Heads
 from jax_extract.model.transformer import Transformer
@@ -51,28 +49,19 @@ class Verification:
 
 
 def verify_result(
-    result: Result,
-    path: PathLike,
-    *,
-    layer: str | None,
-    step: int | None,
-    digits: int | None,
-    assume: Mapping[str, Any],
+    result: Result, checkpoint: Checkpoint, layer: str | None = None, digits: int | None = None
 ) -> Verification:
     """Compares a result with a checkpoint.
 
     Args:
         result: The result of one layer, or the heads of a whole model.
-        path: The checkpoint.
-        layer: The layer in it, or None for the one that the result came from.
-        step: The step in a run's folder, or None for the one that the result came from.
-        digits: The precision of the fresh queries, or None for 20 digits beyond the result's.
-        assume: Assumptions about the checkpoint, besides those that the result recorded.
+        layer: The layer to compare with. By default, the one that the result came from.
+        digits: The precision of the fresh queries. By default, 20 digits beyond the result's.
     """
     model = result.model
     if not hasattr(model, "heads"):
         raise ValueError(f"the result holds no model of one layer to verify ({result.status})")
-    target = _same_target(result, checkpoint_of(result.source, path, step, assume), layer)
+    target = _same_target(result, checkpoint, layer)
     truth = target.truth(model.digits)
     if truth.width != model.width:
         raise ValueError(f"the result has width {model.width} and the layer {truth.width}")
@@ -86,6 +75,7 @@ def verify_result(
 
     length = judged_length(result)
     rng = np.random.default_rng([result.seed, 1])
+    # Each query has tokens of a size at which some head is neither even nor saturated.
     sizes = informative_sizes(canonical.in_floats(truth.attention), 1.0)
     sizes = np.sqrt(sizes.prod(axis=1)) if len(sizes) else np.ones(1)
     shapes = [(_BATCH, each, model.width) for each in _LENGTHS if each <= length]

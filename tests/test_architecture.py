@@ -92,7 +92,7 @@ def test_recovery_imports_nothing_that_holds_weights_or_answers_uncounted():
         "jax_extract.oracle",
     )
     forbidden += ("jax_extract.experiments", "jax_extract.engine.blackbox.BlackBox")
-    forbidden += ("jax_extract.engine.hosted", "jax_extract.engine.jitted")
+    forbidden += ("jax_extract.engine.blackbox.from_", "jax_extract.engine.jitted")
     assert len(RECOVERY) > 20
     assert [
         name for module in RECOVERY for name in imports(module) if name.startswith(forbidden)

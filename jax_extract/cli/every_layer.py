@@ -79,8 +79,7 @@ class _AllLayers:
         """
         if not (result.ok or "checksum" in result.source):
             return False
-        # The layer may now be unreadable, or gone.
-        with contextlib.suppress(CheckpointError, KeyError):
+        with contextlib.suppress(CheckpointError, KeyError):  # The layer is unreadable, or gone.
             _, origin = self.job.open_layer(self.checkpoint, self.layers[name].name)
             if "checksum" in result.source:
                 if result.source["checksum"] == origin.source["checksum"]:
@@ -131,13 +130,10 @@ class _AllLayers:
         return summary
 
 
-def results_in(folder: Path, *, unconfirmed: bool = False) -> list[jx.Result]:
-    """Loads the recovered layers of a `--layer all` folder. Any other folder gives none.
-
-    With `unconfirmed`, layers that fit the answers but could not be confirmed are loaded too.
-    """
+def results_in(folder: Path) -> list[jx.Result]:
+    """Loads the recovered and the unconfirmed layers of a `--layer all` folder, if this is one."""
     summary = _read_summary(folder)
-    wanted = [jx.Status.RECOVERED, jx.Status.UNCONFIRMED] if unconfirmed else [jx.Status.RECOVERED]
+    wanted = (jx.Status.RECOVERED, jx.Status.UNCONFIRMED)
     rows = [row for row in summary["layers"] if row.get("status") in wanted] if summary else []
     return [jx.load(folder / Path(row["folder"]).name) for row in rows]
 

@@ -18,7 +18,7 @@ def export(
     unconfirmed: Annotated[bool, "Export a model that fits but was not confirmed."] = False,
 ) -> int:
     """Write a recovered model as an Orbax checkpoint for Flax, or into a copy of your own."""
-    layers = every_layer.results_in(files.absolute(folder), unconfirmed=True)
+    layers = every_layer.results_in(files.absolute(folder))
     if layers and into is None:
         raise ValueError(f"{folder} holds a result for each layer; name one, or give --into")
     # With no recovered layer, the unconfirmed ones go on to be refused with the remedy.

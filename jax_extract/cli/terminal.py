@@ -8,10 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from jax_extract.disk import files
-from jax_extract.experiments import progress
-from jax_extract.results.summary import printable
-
-tell = progress.tell  # One line on stderr, as a sweep's notices are.
+from jax_extract.engine.progress import printable
+from jax_extract.engine.progress import tell as tell
 
 
 def show_json(record: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import jax_extract as jx
 from jax_extract.checkpoints.files.assumptions import from_flags
+from jax_extract.checkpoints.files.locate import checkpoint_of
 from jax_extract.cli import options, terminal
 from jax_extract.verification import verify_result
 
@@ -19,8 +20,8 @@ def verify(
 ) -> int:
     """Compare a result with its checkpoint, on fresh queries in mpmath and weight by weight."""
     result = jx.load(folder)
-    assumed = from_flags(assume)
-    found = verify_result(result, path, layer=layer, step=step, digits=digits, assume=assumed)
+    checkpoint = checkpoint_of(result.source, path, step, from_flags(assume))
+    found = verify_result(result, checkpoint, layer, digits)
     facts = [
         ("Fresh queries", f"{found.queries} at {found.digits} digits, off by {found.residual:.1e}"),
         ("Error against the weights", f"{found.error:.1e}"),

@@ -34,13 +34,16 @@ def require_regular(path: Path) -> int:
     return found.st_size
 
 
-def lock_beside(path: Path) -> filelock.BaseFileLock:
-    """Returns a lock for the writer of `path`. Taking a held one raises `filelock.Timeout`."""
+def lock_beside(path: Path) -> filelock.AcquireReturnProxy:
+    """Takes the lock of the one writer of `path`, and returns a context that releases it."""
     lock = path.with_name(f".{path.name}.lock")
     # Taking a lock empties its file, so one with any content is not ours to take.
     if lock.is_symlink() or (lock.exists() and require_regular(lock)):
         raise FileExistsError(f"{lock} was not written by jax-extract; move it away")
-    return filelock.FileLock(lock, timeout=0)
+    try:
+        return filelock.FileLock(lock).acquire(timeout=0)
+    except filelock.Timeout:
+        raise ValueError(f"another run is writing {path}") from None
 
 
 def read_bytes(path: Path) -> bytes:

@@ -1,7 +1,12 @@
-"""A black box as the engine sees it: how to get its answers, and what it accepts."""
+"""A black box as the engine sees it: what it accepts, and how to get its answers.
 
+One is made from a function in JAX, on NumPy batches, or on mpmath numbers.
+"""
+
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -9,14 +14,16 @@ import mpmath
 import numpy as np
 
 from jax_extract.common import limits
-from jax_extract.engine.hosted import batched_backend, mpmath_backend
 from jax_extract.engine.jitted import jitted_backend
 from jax_extract.engine.noise import Distortion
-from jax_extract.engine.queries import Backend
-from jax_extract.numerics.arithmetic import Real
+from jax_extract.engine.queries import Backend, Batch, Pairs, written_out, wrong_shape
+from jax_extract.numerics.arithmetic import Real, to_exact
 from jax_extract.numerics.devices import Settings
 
-_DTYPES = ("float64", "float32", "float16", "bfloat16")
+DTYPES = ("float64", "float32", "float16", "bfloat16")
+
+_FLOAT_ENTRIES = 2**20  # A call holds 8 MB of tokens at most.
+_EXACT_ENTRIES = 2**16  # A second's work in mpmath, which is the most that an interruption loses.
 _Box = TypeVar("_Box", bound="BlackBox")
 
 
@@ -88,35 +95,55 @@ def from_jax(
 
 
 def from_batched(
-    fn: Callable[..., Any],
-    width: int,
-    dtype: Any,
-    outputs: int | None,
-    every_position: bool = False,
+    fn: Callable, width: int, dtype: Any, outputs: int | None, every_position: bool = False
 ) -> BlackBox:
+    """Wraps a function of sequences of one length. It gets its own copy, and never any padding."""
     kind = float_type(dtype)
-    backend = batched_backend(require_function(fn), kind, answer_shape(outputs), every_position)
-    return BlackBox(
-        width, kind.name, None, outputs, every_position=every_position, _backend=backend
-    )
+    require_function(fn)
+
+    def answer(batch: Batch, all_wanted: bool) -> np.ndarray:
+        X = written_out(batch).astype(kind, order="C")
+        leading = X.shape[:2] if every_position else X.shape[:1]
+        answers = _as_floats(fn(X), (*leading, *answer_shape(outputs)))
+        if every_position and not all_wanted:
+            answers = answers[:, -1]
+        return answers.reshape(len(X), -1)
+
+    box = BlackBox(width, kind.name, None, outputs, _backend=Backend(answer, _FLOAT_ENTRIES))
+    return dataclasses.replace(box, every_position=every_position)
 
 
 def from_mpmath(fn: Callable[..., Any], width: int, digits: int, outputs: int | None) -> BlackBox:
-    backend = mpmath_backend(require_function(fn), digits, answer_shape(outputs))
-    return BlackBox(width, None, digits, outputs, _backend=backend)
+    """Wraps a function of one sequence, which is called with mpmath set to `digits`."""
+    require_function(fn)
+    shape = answer_shape(outputs)
+
+    def ask(sequence: list[list[Any]]) -> np.ndarray:
+        with mpmath.workdps(digits):
+            returned = fn([list(token) for token in sequence])
+        answer = np.array(returned, dtype=object)
+        is_real = all(isinstance(each, mpmath.mpf | numbers.Real) for each in answer.flat)
+        if answer.shape != shape or not is_real:
+            raise wrong_shape(f"a {type(returned).__name__} of shape {answer.shape}", shape)
+        return to_exact(answer).ravel()
+
+    def answer(batch: Batch, all_wanted: bool) -> np.ndarray:
+        return np.stack([ask(sequence) for sequence in _exact_sequences(batch)])
+
+    return BlackBox(width, None, digits, outputs, _backend=Backend(answer, _EXACT_ENTRIES))
 
 
 def distorted(box: _Box, distortion: Distortion) -> _Box:
+    """Returns the black box with one more distortion, which acts after the others."""
     return dataclasses.replace(box, _distortions=(*box._distortions, distortion))
 
 
 def float_type(dtype: Any) -> np.dtype:
-    try:
-        if np.dtype(dtype).name in _DTYPES:
+    """Returns the NumPy type that `dtype` names, if a black box may compute in it."""
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype).name in DTYPES:
             return np.dtype(dtype)
-    except TypeError:
-        pass
-    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
 def answer_shape(outputs: int | None) -> tuple[int, ...]:
@@ -127,3 +154,27 @@ def require_function(fn: Any) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(f"the black box must be a function, not {type(fn).__name__}")
     return fn
+
+
+def _as_floats(answers: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns what a function gave as float64, if it is real numbers of this shape."""
+    try:
+        array = np.asarray(answers)
+        if answers is not None and array.dtype.kind not in "cSU" and array.shape == shape:
+            return array.astype(np.float64)
+        found = f"{array.dtype} of shape {array.shape}" if array.shape else repr(answers)
+    except (TypeError, ValueError):
+        found = f"a {type(answers).__name__}"
+    raise wrong_shape(found, shape)
+
+
+def _exact_sequences(batch: Batch) -> Iterator[list[list[Any]]]:
+    """Yields a pair's lengths in a row, from the same numbers, so that a black box can cache."""
+    if not isinstance(batch, Pairs):
+        yield from (to_exact(sequence).tolist() for sequence in batch)
+        return
+    lasts = {column: to_exact(batch.q[column]).tolist() for column in np.unique(batch.columns)}
+    for row, column in zip(batch.rows, batch.columns, strict=True):
+        first = to_exact(batch.u[row] + batch.q[column]).tolist()
+        for copies in batch.copies:
+            yield [first] + [lasts[column]] * copies

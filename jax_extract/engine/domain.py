@@ -21,6 +21,7 @@ class Domain:
 
     @classmethod
     def of(cls, box: Interface) -> Self:
+        """Returns the queries that a black box's declared limits allow."""
         radius = cls.just_inside(box.max_token_norm or math.inf)
         return cls(box.width, radius, box.max_length or math.inf)
 
@@ -35,6 +36,7 @@ class Domain:
         return self.radius / self.width**0.5
 
     def capped(self, radius: float) -> Self:
+        """Returns the part of the domain whose tokens have at most this norm."""
         return dataclasses.replace(self, radius=min(self.radius, radius))
 
     def shrink(self, X: np.ndarray, headroom: float = 1.0) -> np.ndarray:

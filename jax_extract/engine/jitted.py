@@ -22,10 +22,10 @@ _LAUNCHES = 4  # Of one size for the rest of a batch, so padding at most doubles
 _CALL_ENTRIES = 2**26  # The tokens of one call, whose chunks are all launched before any is read.
 
 
-@functools.partial(jax.jit, static_argnames=("fn", "owed", "last"))
+@functools.partial(jax.jit, static_argnames=("fn", "wanted", "last"))
 def answer_chunk(
     fn: Callable[[Any, Array], Any],
-    owed: tuple[int, ...],
+    wanted: tuple[int, ...],
     last: bool,
     params: Any,
     X: Float[Array, "chunk length width"],
@@ -33,17 +33,17 @@ def answer_chunk(
     """Runs the black box on one chunk. Parameters are an argument, so new ones do not recompile.
 
     Args:
-        owed: The shape that `fn` must return for one sequence.
+        wanted: The shape that `fn` must return for one sequence.
         last: Whether to keep only the last position of that.
     """
 
     def one(sequence: Array) -> Array:
         answer = fn(params, sequence)
         if not isinstance(answer, jax.Array | np.ndarray | np.number | float | int):
-            raise wrong_shape(f"a {type(answer).__name__}", owed)
+            raise wrong_shape(f"a {type(answer).__name__}", wanted)
         answer = jnp.asarray(answer)
-        if answer.shape != owed or jnp.iscomplexobj(answer):
-            raise wrong_shape(f"{answer.dtype} of shape {answer.shape}", owed)
+        if answer.shape != wanted or jnp.iscomplexobj(answer):
+            raise wrong_shape(f"{answer.dtype} of shape {answer.shape}", wanted)
         return answer[-1] if last else answer
 
     return jax.vmap(one)(X)
@@ -128,9 +128,9 @@ def jitted_backend(
 
     def launch(X: jax.Array, every_position: bool) -> jax.Array:
         X = X if mesh is None else devices.place_on_mesh(X, mesh)
-        owed = (X.shape[1], *answer_shape) if gives_every_position else answer_shape
+        wanted = (X.shape[1], *answer_shape) if gives_every_position else answer_shape
         with settings.applied():
-            return answer_chunk(fn, owed, gives_every_position and not every_position, params, X)
+            return answer_chunk(fn, wanted, gives_every_position and not every_position, params, X)
 
     def answer(batch: Batch, every_position: bool = False) -> np.ndarray:
         with devices.full_precision():

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import filelock
 import numpy as np
 
 from jax_extract.disk import files, staging
@@ -36,7 +35,11 @@ class Witness(NamedTuple):
 
 
 class Journal:
-    """A request's answers are filed under its key, in parts that follow one another."""
+    """A request's answers are filed under its key, in parts that follow one another.
+
+    Attributes:
+        refusals: For each request that the black box refused, the queries spent on learning that.
+    """
 
     def __init__(self, file: BinaryIO, path: Path, box: Interface) -> None:
         self.path = path
@@ -44,7 +47,7 @@ class Journal:
         self._exact = box.digits is not None
         self.witnesses: list[Witness] = []
         self._parts: dict[str, list[int]] = collections.defaultdict(list)
-        self._refusals: dict[str, int] = {}
+        self.refusals: dict[str, int] = {}
         shape = {"width": int(box.width), "dtype": box.dtype, "outputs": int(box.outputs or 1)}
         self._scan(shape | {"digits": box.digits and int(box.digits)})
 
@@ -58,11 +61,8 @@ class Journal:
         about = {"key": key, "shape": answers.shape}
         self._append(about | ({} if witness is None else {"witness": witness.tolist()}), data)
 
-    def refusal(self, key: str) -> int | None:
-        """Returns the queries spent on learning that this request is refused, if it was."""
-        return self._refusals.get(key)
-
     def keep_refusal(self, key: str, spent: int) -> None:
+        """Puts on disk that a request was refused."""
         self._append({"key": key, "refused": spent})
 
     def _scan(self, shape: dict[str, Any]) -> None:
@@ -75,12 +75,11 @@ class Journal:
         place = len(_MAGIC)
         size = os.fstat(self._file.fileno()).st_size
         while place < size:
-            try:
-                about, data = self._read(place)
-                self._index(place, about, data, shape)
-            except _TornError:
+            about, data = self._read(place)
+            if not about:
                 self._drop_torn_end(place)
                 break
+            self._index(place, about, data, shape)
             place = self._file.tell()
         if not self.witnesses:  # Nothing could tell whose answers these are.
             self._parts.clear()
@@ -91,13 +90,12 @@ class Journal:
         if about.get("black box", shape) != shape:
             raise another_black_box(self.path, f"it was kept for {about['black box']}")
         if "refused" in about:
-            self._refusals[about["key"]] = about["refused"]
+            self.refusals[about["key"]] = about["refused"]
         elif "key" in about:
             self._parts[about["key"]].append(place)
         if "witness" in about:
-            self.witnesses.append(
-                Witness(np.array(about["witness"]), self._answers(about, data)[0])
-            )
+            answers = self._answers(about, data)
+            self.witnesses.append(Witness(np.array(about["witness"]), answers[0]))
 
     def _drop_torn_end(self, place: int) -> None:
         """Only the last record can be torn. Damage before it is refused, and nothing is cut."""
@@ -107,14 +105,14 @@ class Journal:
         self._file.truncate(place)
 
     def _read(self, place: int) -> tuple[dict[str, Any], bytes]:
+        """Returns a record's JSON and its answers' bytes. Both are empty if it is not whole."""
         self._file.seek(place)
         frame = self._file.read(_FRAME.size).ljust(_FRAME.size, b"\xff")
         mark, length, checksum = _FRAME.unpack(frame)
-        if mark != _MARK or length > os.fstat(self._file.fileno()).st_size:
-            raise _TornError
-        content = self._file.read(length)
+        plausible = mark == _MARK and length <= os.fstat(self._file.fileno()).st_size
+        content = self._file.read(length) if plausible else b""
         if not content or zlib.crc32(content) != checksum:
-            raise _TornError
+            return {}, b""
         about, _, data = content.partition(b"\n")
         return json.loads(about), data
 
@@ -129,11 +127,8 @@ class Journal:
         os.fsync(self._file.fileno())
 
 
-class _TornError(Exception):
-    """A record is not whole."""
-
-
 def another_black_box(path: Path, evidence: str) -> ValueError:
+    """Returns the refusal of a journal, whose message starts with its path."""
     return ValueError(
         f"{path} is the journal of another black box, or this one has changed: {evidence}. "
         "Choose another folder for the journal"
@@ -148,15 +143,12 @@ def open_journal(folder: files.PathLike | None, box: Interface) -> Iterator[Jour
         return
     path = files.absolute(folder) / NAME
     path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(files.lock_beside(path))
-        except filelock.Timeout:
-            raise ValueError(f"another run is writing {path}") from None
+    with files.lock_beside(path):
         if not os.path.lexists(path):
             staging.clear_abandoned(path.parent)
             with staging.scratch_in(path.parent) as scratch:
                 (scratch / NAME).write_bytes(_MAGIC)
                 (scratch / NAME).rename(path)
         files.require_regular(path)
-        yield Journal(stack.enter_context(path.open("a+b")), path, box)
+        with path.open("a+b") as file:
+            yield Journal(file, path, box)

@@ -23,7 +23,7 @@ from jax_extract.numerics import arithmetic
 # Seconds before a retry. A busy service recovers within moments, and a restart takes a minute.
 _PAUSES = tenacity.wait_exponential(multiplier=0.1, max=30)
 
-# The stage that opens a run. Its queries are mild, so a journal keeps some as witnesses.
+# The stage that opens a run. Its queries are mild, so a resumed run can know the black box by them.
 SURVEY = "survey"
 
 
@@ -124,7 +124,7 @@ class Meter:
         """
         key = self._key(request.batch, [request])
         spent_before = self.spent
-        if self._journal and key and (spent := self._journal.refusal(key)) is not None:
+        if self._journal and key and (spent := self._journal.refusals.get(key)) is not None:
             self._count(request, spent)
             return None
         try:
@@ -139,6 +139,7 @@ class Meter:
         return None
 
     def _refuses_again(self, request: Request) -> bool:
+        """Whether the black box answers one token, and then raises on the request once more."""
         short = queries.written_out(request.batch)[:1, -1:]
         # It may be the size of the tokens that is refused, so this one has entries under 1.
         mild = short / max(1.0, queries.largest_token(short))
@@ -153,8 +154,7 @@ class Meter:
 
     def _ask_together(self, requests: list[Request], retries: int) -> list[np.ndarray]:
         """Answers requests as one batch: first from the journal, then from the black box."""
-        first = requests[0]
-        batch = first.batch
+        batch = requests[0].batch
         if len(requests) > 1 or self._is_small(batch):
             batch = np.concatenate([queries.written_out(request.batch) for request in requests])
         self.require(queries.count(batch))
@@ -169,13 +169,13 @@ class Meter:
             noise_seed = None if self._seed is None else (self._seed, self.spent)
             self._count_range(requests, done, done + queries.count(piece))
             done += queries.count(piece)
-            answers = self._call(piece, first.every_position, retries)
+            answers = self._call(piece, requests[0].every_position, retries)
             for distort in self._box._distortions:
                 answers = distort(answers, noise_seed)
             if not (arithmetic.is_finite(answers) or any(r.may_overflow for r in requests)):
                 raise _not_finite(largest)
             if self._journal and key:
-                self._journal.keep(key, answers, None if parts else _witness(first, piece))
+                self._journal.keep(key, answers, None if parts else _witness(requests[0], piece))
             parts.append(answers)
         if key:
             self._times_asked[key.partition(":")[0]] += 1

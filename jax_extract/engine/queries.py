@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -39,6 +39,7 @@ class Pairs:
         return dataclasses.replace(self, u=self.u * units, q=self.q * units)
 
     def sequences(self, copies: int) -> Float[np.ndarray, "pairs copies+1 width"]:
+        """Writes out the tokens, with so many copies of q."""
         X = self.q[np.repeat(self.columns[:, None], copies + 1, axis=1)]
         X[:, 0] += self.u[self.rows]
         return X
@@ -56,13 +57,13 @@ class Backend:
     """How a black box is called.
 
     Attributes:
-        answer: Makes one call with a batch, and returns [queries, outputs]. With
-            `every_position`, it returns [queries, length·outputs].
+        answer: Makes one call with a batch, and returns [queries, outputs]. If its second
+            argument asks for every position, it returns [queries, length·outputs].
         entries: The most numbers that the tokens of one call should hold.
         on_device: Whether the black box runs in JAX.
     """
 
-    answer: Callable[..., np.ndarray]
+    answer: Callable[[Batch, bool], np.ndarray]
     entries: int
     on_device: bool = False
 
@@ -73,6 +74,7 @@ def lengths_each(batch: Batch) -> int:
 
 
 def count(batch: Batch) -> int:
+    """Returns the number of queries."""
     return len(batch) * lengths_each(batch)
 
 
@@ -87,6 +89,7 @@ def tokens_each(batch: Batch) -> int:
 
 
 def is_small(batch: Batch) -> bool:
+    """Whether the batch is worth merging with others of its length."""
     width = batch.q.shape[1] if isinstance(batch, Pairs) else batch.shape[2]
     return count(batch) * length(batch) * width < _SMALL_ENTRIES
 
@@ -128,19 +131,8 @@ def largest_token(batch: Batch) -> float:
     return float(np.maximum(first, last).max(initial=0)) ** 0.5
 
 
-def checked_answers(answers: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns what a floating-point black box gave, as float64 of the shape that it owes."""
-    try:
-        array = np.asarray(answers)
-        if answers is not None and array.dtype.kind not in "cSU" and array.shape == shape:
-            return array.astype(np.float64)
-        found = f"{array.dtype} of shape {array.shape}" if array.shape else repr(answers)
-    except (TypeError, ValueError):
-        found = f"a {type(answers).__name__}"
-    raise wrong_shape(found, shape)
-
-
 def wrong_shape(found: str, shape: tuple[int, ...]) -> Failure:
+    """Returns the failure for an answer that is described as `found`, and should have `shape`."""
     return Failure(
         Status.WRONG_SHAPE,
         f"The black box returned {found} where real numbers of shape {shape} were expected. "

@@ -1,7 +1,7 @@
 """Whether a journal was kept for this black box, found without repeating any query.
 
-Fresh points on a short line through a sequence in the journal predict its answer, to within the
-noise that they show themselves.
+The journal keeps a few sequences with their answers, as witnesses. Fresh points on a short line
+through a witness predict its answer, to within the noise that they show themselves.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ from jax_extract.engine.blackbox import BlackBox
 from jax_extract.engine.domain import Domain
 from jax_extract.engine.journal import Journal, another_black_box
 from jax_extract.engine.meter import Meter, Request
+from jax_extract.engine.queries import largest_token
 from jax_extract.numerics.arithmetic import rms, to_float
 
 _WITNESSES = 3  # With six points and a parabola each, they leave nine degrees of freedom.
@@ -25,13 +26,9 @@ def require_same_black_box(journal: Journal, box: BlackBox) -> int:
     Returns the queries that this took.
     """
     domain = Domain.of(box)
-    inside = [
-        witness
-        for witness in journal.witnesses
-        if len(witness.sequence) <= domain.max_length
-        and np.linalg.norm(witness.sequence, axis=1).max() <= domain.radius
-    ]
-    witnesses = (inside * _WITNESSES)[-_WITNESSES:]
+    short = [each for each in journal.witnesses if len(each.sequence) <= domain.max_length]
+    legal = [each for each in short if largest_token(each.sequence) <= domain.radius]
+    witnesses = (legal * _WITNESSES)[-_WITNESSES:]  # The latest, repeated if there are too few.
     if not witnesses:
         if journal.witnesses:
             raise another_black_box(journal.path, "its queries are over this one's limits")
@@ -54,7 +51,6 @@ def require_same_black_box(journal: Journal, box: BlackBox) -> int:
     gap = rms(curves[-1] - recorded)
     size = max(rms(recorded), rms(answers))
     if gap > _MOST_GAP * (noise + max(float(box.epsilon), np.finfo(float).eps) * size):
-        raise another_black_box(
-            journal.path, f"its answers differ by {gap / size:.0e} of their size"
-        )
+        evidence = f"its answers differ by {gap / size:.0e} of their size"
+        raise another_black_box(journal.path, evidence)
     return meter.spent

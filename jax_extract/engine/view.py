@@ -43,6 +43,7 @@ class View(Immutable):
 
     @classmethod
     def of(cls, meter: Meter) -> Self:
+        """Returns the black box as it is, within its declared limits."""
         return cls(meter, Domain.of(meter.box))
 
     @property
@@ -59,6 +60,7 @@ class View(Immutable):
         return (self.meter.remaining - self.reserve) / (1 + self.odd)
 
     def require(self, count: int) -> None:
+        """Stops the run now if the budget does not allow `count` more answers."""
         self.meter.require(count * (1 + self.odd), self.reserve)
 
     def during(self, stage: str) -> Self:
@@ -70,6 +72,7 @@ class View(Immutable):
         return self.but(stage=stage, checking=True)
 
     def capped(self, radius: float) -> Self:
+        """Returns the view whose tokens have at most this norm."""
         return self.but(domain=self.domain.capped(radius))
 
     def in_units(self, units: np.ndarray) -> Self:
@@ -78,6 +81,10 @@ class View(Immutable):
         return self.but(units=units if self.units is None else self.units * units, domain=domain)
 
     def ask(self, batch: Batch) -> np.ndarray:
+        """Returns answers [batch, outputs], or [pairs, lengths, outputs] for `Pairs`.
+
+        With a readout there is no last axis.
+        """
         return self.ask_each(batch)[0]
 
     def ask_each(self, *batches: Batch) -> list[np.ndarray]:

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_extract.disk import files
-from jax_extract.experiments import progress, trials_csv
+from jax_extract.engine import progress
+from jax_extract.experiments import trials_csv
 from jax_extract.experiments.settings import COLUMNS, Row, Trial
 
 DATABASE = "trials.sqlite"

@@ -4,10 +4,10 @@ import dataclasses
 
 from jax_extract.common import limits
 from jax_extract.common.status import Status
+from jax_extract.engine.blackbox import DTYPES
 from jax_extract.recovery.choice import IN_FLOATS
 
 METHODS = tuple(sorted(["auto", "interpolation", *IN_FLOATS]))
-DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 _LARGEST = 2**63 - 1  # The most that SQLite holds.
 # The least and the most of each field that is a whole number.

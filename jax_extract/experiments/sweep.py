@@ -1,5 +1,6 @@
 """Extractions over a grid of settings. Each is logged as it ends, so that a sweep can resume."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -8,7 +9,7 @@ from typing import Any
 
 from jax_extract.common import limits
 from jax_extract.engine.blackbox import Interface
-from jax_extract.experiments import progress
+from jax_extract.engine.progress import Progress, tell
 from jax_extract.experiments.log import open_log
 from jax_extract.experiments.settings import SETTINGS, Row, Trial
 from jax_extract.experiments.targets import RandomLayers, SweepTarget
@@ -36,7 +37,7 @@ def possible_trials(target: SweepTarget, grid: dict[str, Any]) -> list[Trial]:
     if all(obstacles.values()):
         raise ValueError(f"no trial can be run: {'; '.join(reasons)}")
     for reason in reasons:
-        progress.tell(f"Some trials are left out: {reason}.")
+        tell(f"Some trials are left out: {reason}.")
     return [trial for trial in trials if not obstacles[trial]]
 
 
@@ -64,8 +65,14 @@ def run_sweep(target: SweepTarget, trials: list[Trial], folder: Path, quiet: boo
         done = {Trial(*(getattr(row, name) for name in SETTINGS)) for row in log.rows}
         labelled = (dataclasses.replace(trial, target=label) for trial in trials)
         missing = [trial for trial in labelled if trial not in done]
-        for trial in missing if quiet else progress.track(missing):
-            log.add(run_trial(target, trial))
+        progress = Progress("trials")
+        progress.expect("sweep", len(missing))
+        if not quiet:
+            tell(f"Trials to run: {len(missing):,}.")
+        with contextlib.nullcontext() if quiet else progress.shown():
+            for trial in missing:
+                log.add(run_trial(target, trial))
+                progress.advance("sweep", 1)
         return log.rows
 
 

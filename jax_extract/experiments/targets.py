@@ -20,9 +20,8 @@ from jax_extract.checkpoints.running.stacks import StackTarget
 from jax_extract.checkpoints.running.target import Target
 from jax_extract.common import memory
 from jax_extract.disk import files
-from jax_extract.engine import blackbox
-from jax_extract.engine.blackbox import BlackBox
-from jax_extract.experiments import checksums, fingerprints, progress
+from jax_extract.engine import blackbox, progress
+from jax_extract.experiments import checksums, fingerprints
 from jax_extract.experiments.log import Log
 from jax_extract.experiments.settings import Trial
 from jax_extract.model.attention import Attention
@@ -57,7 +56,7 @@ class SweepTarget(abc.ABC):
         return Oracle.of(box, max_token_norm=trial.max_token_norm, **self.accepts), truth
 
     @abc.abstractmethod
-    def build(self, trial: Trial) -> tuple[BlackBox, Any]:
+    def build(self, trial: Trial) -> tuple[blackbox.BlackBox, Any]:
         """Returns the same as `oracle`, with no limits."""
 
     @abc.abstractmethod
@@ -78,7 +77,7 @@ class RandomLayers(SweepTarget):
     def label(self, trials: list[Trial], log: Log) -> str:
         return (f"random {self.outputs} outputs" if self.outputs else "random") + self.label_ending
 
-    def build(self, trial: Trial) -> tuple[BlackBox, Attention]:
+    def build(self, trial: Trial) -> tuple[blackbox.BlackBox, Attention]:
         width = trial.width
         heads = trial.heads or 1
         if shortage := memory.shortage(_COPIES * 8 * heads * width * (width + (self.outputs or 1))):
@@ -123,7 +122,7 @@ class CheckpointPart(SweepTarget):
         fields |= {"widths": [layers[0].width], "heads": [sum(each.heads for each in layers)]}
         return cls(name=f"{file_name}:{part.name}", part=part, **fields)
 
-    def build(self, trial: Trial) -> tuple[BlackBox, Any]:
+    def build(self, trial: Trial) -> tuple[blackbox.BlackBox, Any]:
         digits: Any = trial.digits
         return self.part.black_box(trial.precision, digits), self.part.truth(digits)
 
@@ -152,7 +151,7 @@ class UserFunction(SweepTarget):
 
     ask: Callable[[np.ndarray], Any]
 
-    def build(self, trial: Trial) -> tuple[BlackBox, None]:
+    def build(self, trial: Trial) -> tuple[blackbox.BlackBox, None]:
         return blackbox.from_batched(self.ask, trial.width, trial.precision, self.outputs), None
 
     def label(self, trials: list[Trial], log: Log) -> str:

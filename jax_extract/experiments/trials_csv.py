@@ -15,7 +15,8 @@ from pathlib import Path
 import msgspec
 
 from jax_extract.disk import files
-from jax_extract.experiments import progress, settings
+from jax_extract.engine import progress
+from jax_extract.experiments import settings
 from jax_extract.experiments.settings import COLUMNS, SETTINGS, Row, Trial
 
 HEADER = f"{','.join(COLUMNS)}\n".encode()

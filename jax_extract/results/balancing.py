@@ -53,9 +53,8 @@ def token_sizes(model: Attention) -> list[np.ndarray]:
     outlying values. Each is scaled so that the sharpest head's x·W·q is about 1.
     """
     gains = np.sqrt(np.sum(model.value_factors.dense() ** 2, axis=(0, 2)))
-    value_units = np.where(
-        gains > OUTLIER * _typical(gains), _typical(gains) * reciprocal(gains), 1
-    )
+    typical = _typical(gains)
+    value_units = np.where(gains > OUTLIER * typical, typical * reciprocal(gains), 1)
     found = []
     for units in (np.ones(model.width), _score_units(model), value_units):
         sharpest = max((norm(units[:, None] * W * units) for W in model.W), default=0.0)

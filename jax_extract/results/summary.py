@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jax_extract.common.status import Status
+from jax_extract.engine.progress import printable
 from jax_extract.model.heads import ONLY_HEADS, Heads
 from jax_extract.results.outcome import Outcome
 
@@ -13,11 +14,6 @@ _STABILITY = "error ≤ {stability_constant:.1e} × noise, for noise under {nois
 def paper_queries(width: int, heads: int) -> int:
     """Returns the paper's count of queries for a layer without biases."""
     return 4 * heads * width**2 - 2 * heads + 1
-
-
-def printable(text: object) -> str:
-    """Spells out control characters, so that a checkpoint's names cannot drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def headline(result: Outcome) -> str:

@@ -47,18 +47,18 @@ def judged(result: _Outcome, truth: Any) -> _Outcome:
     source = result.source | {"error": None if error == math.inf else error}
     if error is None:
         return dataclasses.replace(result, source=source)
-    if error <= result.tolerance and not result.ok and _is_whole(result, truth):
+    tolerance = result.tolerance
+    if error <= tolerance and not result.ok and _is_whole(result, truth):
         status = Status.RECOVERED
         message = (
             f"Recovered: the model is within {error:.1e} of the true weights. The answers alone "
             f"did not confirm it ({result.status.replace('_', ' ')})."
         )
-    elif error > result.tolerance and result.status in (Status.RECOVERED, Status.UNCONFIRMED):
+    elif error > tolerance and result.status in (Status.RECOVERED, Status.UNCONFIRMED):
         status = Status.WRONG_MODEL
-        gap = (
-            f"it is {error:.1e} from the true weights, over the tolerance of {result.tolerance:.1e}"
-        )
-        gap = gap if error < math.inf else "its heads, norm or window are not the true ones"
+        gap = f"it is {error:.1e} from the true weights, over the tolerance of {tolerance:.1e}"
+        if error == math.inf:
+            gap = "its heads, norm or window are not the true ones"
         message = (
             f"The model fits the answers, but {gap}. More queries, more digits or another seed may "
             "do better. A failure is no proof that the model is safe."

@@ -235,9 +235,8 @@ def test_a_layer_is_still_found_by_its_wrapped_name(tmp_path):
     assert safetensors.numpy.load_file(copy / "model.safetensors").keys() == mine.arrays.keys()
     assert_reads(copy, mine, 0)
     assert jx.compare(open_target(copy, layer=1, readout="all").truth(), truth) < 1e-9
-    as_saved = {"layer": None, "step": None, "digits": None, "assume": {}}
-    assert verify_result(result, copy, **as_saved).ok
-    assert not verify_result(result, tmp_path / "M", **as_saved).ok
+    assert verify_result(result, open_checkpoint(copy)).ok
+    assert not verify_result(result, open_checkpoint(tmp_path / "M")).ok
 
 
 @pytest.mark.parametrize("other", ["a/weight", "a._orig_mod.weight"])

@@ -177,9 +177,8 @@ def test_unconfirmed_layers_are_an_outcome_of_their_own(
     for _ in range(2):
         outcome = cli(*small)
         assert (outcome.exit_code, outcome.stdout.startswith(headline)) == (exit_status, True)
-    recovered = statuses.count("recovered")
-    assert len(every_layer.results_in(tmp_path / "R")) == recovered
-    assert len(every_layer.results_in(tmp_path / "R", unconfirmed=True)) == recovered + 1
+    fitting = [status for status in statuses if status != "budget_spent"]
+    assert [each.status for each in every_layer.results_in(tmp_path / "R")] == fitting
 
 
 def test_a_layer_that_the_check_refused_counts_if_it_is_right(small, ends_as):

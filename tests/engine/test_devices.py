@@ -1,11 +1,19 @@
-import json
+"""Work on several devices and hosts, and on an accelerator as far as a CPU can show it."""
 
+import functools
+import importlib
+import json
+import re
+import sys
+
+import jax
 import numpy as np
 import pytest
 
+import jax_extract as jx
 from benchmarks.targets import gaussian, oracle_of
 from jax_extract.engine import jitted
-from jax_extract.numerics import devices
+from jax_extract.numerics import devices, gauss_newton, kernels
 from support import finish, start_python, view_of
 
 WORKER = """
@@ -70,6 +78,47 @@ def test_two_processes_stay_in_step(free_address):
         for process in processes:
             process.kill()
     assert first == second
+
+
+@pytest.fixture
+def cuda_programs(monkeypatch):
+    """A dict that gains the CUDA form of each jitted function, at the first call of its name."""
+    programs = {}
+
+    def watched(compiled):
+        def call(*arguments, **options):
+            nested = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+            name = getattr(compiled.__wrapped__, "func", compiled).__name__
+            if not nested and name not in programs:
+                traced = compiled.trace(*arguments, **options)
+                programs[name] = traced.lower(lowering_platforms=("cuda",)).as_text()
+            return compiled(*arguments, **options)
+
+        return call
+
+    # Some functions were jitted when their modules were imported, and others will be on demand.
+    importlib.import_module("jax_extract.extraction")
+    for module in [each for name, each in sys.modules.items() if name.startswith("jax_extract.")]:
+        for name, value in vars(module).items():
+            if isinstance(value, jax.stages.Wrapped):
+                monkeypatch.setattr(module, name, watched(value))
+    monkeypatch.setattr(jax, "jit", lambda *a, jit=jax.jit, **k: watched(jit(*a, **k)))
+    monkeypatch.setattr(
+        gauss_newton, "_compiled", functools.cache(gauss_newton._compiled.__wrapped__)
+    )
+    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0)
+    return programs
+
+
+def test_a_runs_programs_lower_for_cuda_at_full_precision_with_no_host_callback(cuda_programs):
+    oracle = oracle_of(gaussian(2, 1, 0), "float32", max_length=3)
+    assert jx.extract(oracle, jx.Isolation(), tolerance=1e-4).ok
+    kernels.svd(np.ones((2, 3, 4)))
+    assert cuda_programs.keys() >= {"answer_chunk", "_dense_step", "_svd"}
+    for name, program in cuda_programs.items():
+        assert not re.search(r"custom_call @\w*(callback|lapack)", program), name
+        products = re.findall(r"stablehlo\.dot_general.*", program)
+        assert all("HIGHEST" in product for product in products), name
 
 
 def test_chunks_follow_an_accelerators_memory():

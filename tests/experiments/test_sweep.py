@@ -4,7 +4,6 @@ import dataclasses
 import io
 import itertools
 import math
-import types
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,7 +13,7 @@ from matplotlib.figure import Figure
 import jax_extract as jx
 from benchmarks.targets import gaussian
 from checkpoints.writers import written
-from jax_extract.experiments import plots, progress, sweep
+from jax_extract.experiments import plots, sweep
 from jax_extract.experiments.settings import Trial
 from jax_extract.experiments.targets import RandomLayers, UserFunction
 from support import cli, numpy_box
@@ -125,26 +124,14 @@ def test_each_defence_reaches_the_black_box(defence, deviation, monkeypatch):
         sweep.run_trial(target, Trial(1, None, "auto", "float64", **settings))
 
 
-def test_progress_off_a_terminal_comes_at_most_every_ten_seconds(monkeypatch, capsys):
-    clock = types.SimpleNamespace(now=0)
-    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-    for _ in progress.track(list(range(8))):
-        clock.now += 4
-    out, errors = capsys.readouterr()
-    assert out == ""
-    assert errors.splitlines() == [
-        "Trials to run: 8.",
-        "3 of 8 trials done; about 0:00:20 left.",
-        "6 of 8 trials done; about 0:00:08 left.",
-    ]
-
-
-def test_a_terminal_gets_a_bar_and_quiet_gets_nothing(tmp_path, monkeypatch, no_plots):
+def test_a_terminal_gets_the_count_of_trials_and_quiet_gets_nothing(
+    tmp_path, monkeypatch, no_plots
+):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     command = "sweep", "--out", tmp_path, *SMALL, "--max-queries", 0
-    assert "━" in cli(*command).stderr
-    assert cli(*command, "--seeds", 2, "--quiet").stderr == ""
+    assert "sweep: 2 trials in" in cli(*command, "--seeds", 2).stderr
+    assert cli(*command, "--seeds", 3, "--quiet").stderr == ""
 
 
 def test_a_changed_or_foreign_table_or_plot_stays(tmp_path, monkeypatch):

@@ -84,9 +84,8 @@ def weights_for_layer(factors: Factors, offset: np.ndarray, target: Target) -> W
     gain, shift = _gain_and_shift(target)
     # The values' bias reaches the output through the O of every head that shares those values.
     groups, _, size = factors.values.shape
-    through = (
-        factors.out.reshape(groups, -1, size, len(offset)).sum(axis=1).reshape(-1, len(offset))
-    )
+    by_group = factors.out.reshape(groups, -1, size, len(offset)).sum(axis=1)
+    through = by_group.reshape(-1, len(offset))
     weights = factors.in_flax(offset - factors.values[:, -1].ravel() @ through)
     inverse_gain = reciprocal(gain)[:, None, None]
     for name in _INPUTS:
