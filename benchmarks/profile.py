@@ -3,18 +3,24 @@
 A float32 layer is recovered twice in a fresh process with no compilation cache. The second run has
 other weights and another seed.
 
-The black box is a Flax layer. Its compilations are counted, but its time is measured around each
-call and left out. XLA runs and compiles on threads of its own, while NumPy and Python use only the
-main thread once BLAS is held to one. So the main thread's CPU time is NumPy's and Python's, and the
-rest of the process's is XLA's. Tracing, and any work that XLA does on the main thread, thereby
-count as Python. The second run is the fair one for that share, as compiling does not swell it.
+The black box is a Flax layer, given to `Oracle.from_jax`. Its compilations are counted, but its
+time is measured around each call and left out. (Hidden behind `from_batched`, it would be checked
+at other lengths for each seed, and would compile about a dozen of those in every run.)
+
+XLA runs and compiles on threads of its own, while NumPy and Python use only the main thread once
+BLAS is held to one. So the main thread's CPU time is NumPy's and Python's, and the rest of the
+process's is XLA's. Tracing, and any work that XLA does on the main thread, thereby count as Python.
+The second run is the fair one for that share, as compiling does not swell it.
 """
 
+import dataclasses
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+import scipy.linalg  # noqa: F401  It brings the BLAS that XLA uses, which must be held to one too.
 import threadpoolctl
 
 import jax_extract as jx
@@ -46,13 +52,13 @@ def one_run(width: int, heads: int, seed: int) -> Row:
     layer, truth = as_target(*random_layer(width, heads, seed, "layer"), "float32")
     in_black_box = np.zeros(2)
 
-    def black_box(X: np.ndarray) -> np.ndarray:
+    def timed(*arguments: Any) -> np.ndarray:
         started = clocks()
-        answers = layer(X)
+        answers = layer._backend.answer(*arguments)
         in_black_box[:] += clocks() - started
         return answers
 
-    oracle = jx.Oracle.from_batched(black_box, width=width, outputs=width, dtype="float32")
+    oracle = dataclasses.replace(layer, _backend=dataclasses.replace(layer._backend, answer=timed))
     started = clocks()
     result = jx.extract(oracle, seed=seed)
     own, on_main_thread = map(float, clocks() - started - in_black_box)
