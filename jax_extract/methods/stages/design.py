@@ -1,8 +1,9 @@
-"""The design of queries for scores: how many tokens share one, and how far from q they lie.
+"""Trials that decide how to ask for scores.
 
 Such a query is [x_p, …, x_1, q, q], with each x_i turned from q by one angle. A small angle leaves
 the scores in the noise, and a large one saturates the sharp heads. More tokens give more scores an
-answer, but noisier ones. So both are chosen by trial.
+answer, but noisier ones. So both are chosen by trial. Two more trials show how far back the heads
+look, and whether their scores turn with distance.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ from jax_extract.methods.stages.algebra import tilted
 from jax_extract.methods.stages.effort import NEEDED, ROUGHEST_START, Measured, goal_for
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.weights import OVERLAP_SAMPLES, Reader, VectorReader
-from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
+from jax_extract.model.positions import LONG
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 
 _MOST_TOKENS = 16  # The work of reading a query goes as the square. More would save few queries.
 _MOST_INFLATION = 16  # Beyond this the weights' variances grow much faster than their number.
@@ -32,6 +34,10 @@ _UNEVEN = 2.4
 # How far from q steered tokens lie, when a step is added to them. Any further, and a head that
 # favours q itself could no longer be made to look at them.
 STEERED_SINE = 0.65
+
+# The sines between x and q in the search for a window. Wide angles stand out of the noise, and
+# narrow ones suit sharp heads. The sum of eight weights shows one token in 256, even in bfloat16.
+_WINDOW_SINES = np.geomspace(1, 0.3, 8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,7 +92,7 @@ class Design(Immutable):
         return tilted(q[:, None, None], towards, sines[:, None, None]), q
 
 
-def between_repeats(scores: Measured) -> Measured:
+def _between_repeats(scores: Measured) -> Measured:
     """Returns the differences between the two repeats of a trial, in which the constants cancel."""
     return scores.at(np.s_[:, 1]).less(scores.at(np.s_[:, 0]))
 
@@ -134,7 +140,7 @@ def _with_best_angles(design: Design) -> Design:
         return array.swapaxes(1, 2).reshape(len(sines), heads, -1)
 
     scores = design.with_reader(rounding=np.zeros(1)).scores(*design.trial(_SINES))
-    value, variance = map(by_angle, between_repeats(scores))
+    value, variance = map(by_angle, _between_repeats(scores))
     needed = np.quantile(by_angle(scores.variance), NEEDED, axis=2, method="lower")
 
     # A head's sharpness is taken at the widest angle that leaves most of its scores in sight.
@@ -164,3 +170,56 @@ def _with_best_angles(design: Design) -> Design:
 def score_rounding(sphere: Sphere, sharpness: np.ndarray) -> np.ndarray:
     """Returns the error of a score within the black box, for heads with scores of this RMS."""
     return sphere.view.box.epsilon + sphere.problem.survey.relative_noise * sharpness / 2
+
+
+def find_window(reader: Reader) -> tuple[int, int | None]:
+    """Returns the length of the longest sequence worth reading, and the sliding window if any.
+
+    A window cuts off a token that showed clearly one place later. A bias only fades it.
+    """
+    sphere = reader.sphere
+    longest = int(min(LONG, sphere.view.domain.max_length))
+    trial = sphere.radius * sphere.draw(1, longest)
+    checking = sphere.view.checks("finding the longest sequence")
+    if checking.ask_unless_refused(trial, expected=False) is None:
+        longest = checking.longest_accepted(trial, sphere.short)
+    # Long sums round more than the short ones that the noise was measured on.
+    faint = min(float(sphere.problem.survey.relative_noise) ** (2 / 3), 1 / (4 * LONG))
+
+    def visibility(distance: int) -> float:
+        """Returns the weight from this distance back, over what noise could pass for."""
+        q, towards = sphere.draw(2, len(_WINDOW_SINES))
+        places = (np.arange(longest)[None, ::-1] >= distance).astype(int)
+        x = tilted(q, towards, _WINDOW_SINES)
+        weights, variances = reader.weights(x[:, None], q, places)
+        by_head = (weights / variances**0.5).sum(axis=0) / len(_WINDOW_SINES) ** 0.5
+        z_score = max(by_head.max(), by_head.sum() / len(by_head) ** 0.5)
+        return min(z_score / (Z_RARE * sphere.correlation), weights.mean(axis=0).max() / faint)
+
+    # Bisection, from the far end since most layers have no window.
+    found = {1: math.inf, longest: 0.0}
+    seen = 1
+    unseen = longest
+    distance = longest - 1
+    while unseen - seen > 1:
+        found[distance] = visibility(distance)
+        seen, unseen = (distance, unseen) if found[distance] > 1 else (seen, distance)
+        distance = (seen + unseen) // 2
+    # The nearest distance is never asked about, and so cannot vouch for a window.
+    if seen > 1 and unseen < longest and found[seen] > Z_USUAL * max(Z_USUAL * found[unseen], 1):
+        return unseen, unseen
+    return longest, None
+
+
+def is_rotary(design: Design, length: int) -> bool:
+    """Whether the difference between two tokens' scores depends on their distance from q."""
+    x, q = design.trial(np.array([design.sine]))
+    near = _between_repeats(design.scores(x, q))
+    nearby = np.roll(design.distances, 1) + (design.tokens == 1)
+    for distances in (nearby, length - 1 - np.arange(design.tokens)):
+        change, variance = _between_repeats(design.but(distances=distances).scores(x, q)).less(near)
+        # A turn moves nearly all of a head's scores. Noise that passes for a weight moves a few.
+        moved = np.sum(change**2 > Z_USUAL**2 * variance, axis=(0, 2))
+        if np.any(moved > np.isfinite(variance).sum(axis=(0, 2)) / 4 + Z_RARE):
+            return True
+    return False

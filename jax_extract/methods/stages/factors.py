@@ -55,6 +55,11 @@ class Scores(Immutable):
         return or_largest(norms(triangle(self.keys) @ self.queries.mT) / self.dimensions**0.5)
 
     @property
+    def worst_error(self) -> float:
+        """The largest error of any head, relative to its size."""
+        return np.max(self.errors / self.sizes)
+
+    @property
     def scoring(self) -> formula.Factored:
         """The factors in the model's own form, which takes q in place of its features."""
         return formula.Factored(self.keys, self.queries.mT * self.features(np.ones(self.width)))

@@ -1,4 +1,8 @@
-"""What unmixing and isolation by value share as methods: their survey, and the model they make."""
+"""What unmixing and isolation by value share as methods.
+
+They differ in how they find the values, and in how they then see attention weights. Their survey,
+the way from weights to scores, and the model that they make of it all are the same.
+"""
 
 import math
 from typing import ClassVar
@@ -7,7 +11,11 @@ import numpy as np
 
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
+from jax_extract.methods.stages.design import Design
+from jax_extract.methods.stages.effort import NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.factors import Scores, or_largest
+from jax_extract.methods.stages.positions import biases, drift
+from jax_extract.methods.stages.scores import extension, polish, subspace
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.values.maps import Values
 from jax_extract.model.attention import Attention
@@ -36,7 +44,29 @@ class NaturalSizeMethod(Method):
         causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
 
 
-def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
+def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -> Scores:
+    """Returns the keys, queries and positions of the heads that a design's reader sees.
+
+    Args:
+        design: How to ask for the keys and queries.
+        for_biases: How to ask for the biases by distance, which takes several tokens a query.
+        rotary: Whether the scores turn with distance.
+        length: That of the longest sequence to read.
+    """
+    inside = subspace.read_subspace(design.during("subspace"), rotary, length)
+    scores = extension.extend(design, inside)
+    for_biases = for_biases.during("distances")
+    goal = goal_for(design.sphere, stages=1)
+    if design.can_polish and scores.worst_error > NEAR_ENOUGH * goal:
+        # The polish steers its tokens, which takes rough biases at all the distances that it uses.
+        used = length if scores.angles.any() else min(design.most_tokens + 2, length)
+        rough = biases.read_biases(for_biases, scores.but(length=used)).positions
+        floors = scores.sizes * subspace.lasting_errors(inside, design)
+        scores = polish.polish(design.during("polish"), scores.but(positions=rough), floors)
+    return drift.with_drift(for_biases, biases.read_biases(for_biases, scores))
+
+
+def estimate_of(sphere: Sphere, values: Values, scores: Scores, window: int | None) -> Estimate:
     """Returns the model and its errors, from values and scores that are for unit tokens."""
     norm = sphere.problem.survey.norm
     width = sphere.view.width
@@ -49,8 +79,10 @@ def estimate_of(sphere: Sphere, values: Values, scores: Scores) -> Estimate:
     maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)
     skip = sphere.skip if norm else sphere.slope / radius - maps.dense().sum(axis=0)
     is_scalar = sphere.view.box.outputs is None
-    model = Attention.of(scoring, maps, skip, sphere.offset, norm, scores.positions, is_scalar)
+    positions = scores.positions.but(window=window)
+    model = Attention.of(scoring, maps, skip, sphere.offset, norm, positions, is_scalar)
 
+    # The errors, in the units of the model.
     noise = rms(sphere.noise)
     of_v = values.errors * noise / radius / sphere.outputs**0.5
     of_linear = noise / size

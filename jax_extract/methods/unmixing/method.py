@@ -4,20 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar
 
-import numpy as np
-
 from jax_extract.engine.blackbox import Interface
 from jax_extract.methods.base import ROUGH, is_capped
-from jax_extract.methods.stages.design import choose_design, most_tokens
-from jax_extract.methods.stages.effort import NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.design import choose_design, find_window, is_rotary, most_tokens
 from jax_extract.methods.stages.gains import read_in_balance
-from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of
-from jax_extract.methods.stages.positions.biases import read_biases
-from jax_extract.methods.stages.positions.drift import with_drift
-from jax_extract.methods.stages.positions.probes import find_window, is_rotary
-from jax_extract.methods.stages.scores.extension import extend
-from jax_extract.methods.stages.scores.polish import polish
-from jax_extract.methods.stages.scores.subspace import lasting_errors, read_subspace
+from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of, read_scores
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.values.maps import read_values
 from jax_extract.methods.stages.values.spans import OUTPUTS_A_HEAD, first_count
@@ -70,17 +61,8 @@ def unmixed(sphere: Sphere) -> Estimate:
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     length, window = find_window(reader)
     design = choose_design(reader, length)
-    inside = read_subspace(design.during("subspace"), is_rotary(design, length), length)
-    scores = extend(design, inside)
-    far = design.during("distances")
-    if np.max(scores.errors / scores.sizes) > NEAR_ENOUGH * goal_for(sphere, stages=1):
-        # Tokens can be steered only where the biases are roughly known.
-        polished = length if scores.angles.any() else min(design.most_tokens + 2, length)
-        scores = scores.but(positions=read_biases(far, scores.but(length=polished)).positions)
-        floors = scores.sizes * lasting_errors(inside, design)
-        scores = polish(design.during("polish"), scores, floors)
-    scores = with_drift(far, read_biases(far, scores))
-    return estimate_of(sphere, values, scores.but(positions=scores.positions.but(window=window)))
+    scores = read_scores(design, design, is_rotary(design, length), length)
+    return estimate_of(sphere, values, scores, window)
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:

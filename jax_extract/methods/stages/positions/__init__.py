@@ -1,1 +1,1 @@
-"""How scores depend on distance: a window, rotary positions, biases, and slow drift."""
+"""How scores depend on distance: rotary positions, biases, and a bound on any slow drift."""
