@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_extract.numerics import devices
 
-_WORTH_COMPILING = 2**29  # Floating-point operations. NumPy does fewer in hundredths of a second.
+_WORTH_COMPILING = 2**27  # Floating-point operations. NumPy does fewer in a hundredth of a second.
 _WORK_A_BYTE = 256  # Of a device's chunk. A CPU then gets 2^30 operations a launch, in its cache.
 _LAUNCHES_IN_FLIGHT = 4  # Enough to keep a device busy while the host cuts the next chunk.
 
@@ -55,6 +55,15 @@ class Kernel:
 def svd(matrices: np.ndarray) -> tuple[np.ndarray, ...]:
     """Returns the thin singular value decomposition of each matrix of a stack."""
     return Kernel(_svd)(matrices, work=20 * matrices[0].size * min(matrices.shape[1:]))
+
+
+def triangle(matrices: np.ndarray) -> np.ndarray:
+    """Returns the R of the QR decomposition of each matrix of a stack."""
+    return Kernel(_triangle)(matrices, work=2 * matrices[0].size * matrices.shape[2])[0]
+
+
+def _triangle(_: Any, matrices: Any) -> tuple[Any, ...]:
+    return (matrices.__array_namespace__().linalg.qr(matrices, mode="r"),)
 
 
 def _svd(_: Any, matrices: Any) -> tuple[Any, ...]:

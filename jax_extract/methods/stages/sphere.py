@@ -152,6 +152,7 @@ class Sphere(Immutable):
         places = np.broadcast_to(places, (count, places.shape[1]))
         answers = np.empty((count, self.outputs))
         for part in chunks(count, max(places.shape[1] * width, self.view.meter.box.outputs or 1)):
+            # Scaling straight into the black box's type rounds once, and makes no float64 copy.
             sent = np.empty((len(q[part]), 1 + tokens, width), self.dtype)
             np.multiply(q[part], self.radius, out=sent[:, 0])
             np.multiply(x[part], self.radius, out=sent[:, 1:])

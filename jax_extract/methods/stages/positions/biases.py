@@ -23,7 +23,8 @@ from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.steering import BOLD, Target
 from jax_extract.methods.stages.weights import places_at
 from jax_extract.model.positions import Positions, turned
-from jax_extract.numerics.arithmetic import joined, triangle
+from jax_extract.numerics.arithmetic import joined
+from jax_extract.numerics.kernels import triangle
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_RARE, Z_USUAL
 
 # A bias that no answer has shown is taken to be that of its neighbours, give or take this. A larger
@@ -83,7 +84,7 @@ class _Equations(NamedTuple):
             rows = np.concatenate([of_key_bias, of_table, samples.value[:, h, :, None]], axis=2)
             weights = 1 / samples.variance[:, h, :, None]
             rows = np.vstack(np.sqrt(weights) * centred(rows, weights, axis=1))
-            triangles.append(triangle(np.vstack([self.triangles[h], rows])))
+            triangles.append(triangle(np.vstack([self.triangles[h], rows])[None])[0])
         freedom = np.maximum(np.isfinite(samples.variance).sum(axis=2) - 1, 0).sum(axis=0)
         return self._replace(triangles=np.stack(triangles), freedom=self.freedom + freedom)
 

@@ -80,10 +80,12 @@ def _read_keys(design: Design, inside: Scores, effort: float) -> Measured:
     member_at = (np.arange(tokens) + np.arange(count)[:, None]) % tokens
     towards = sphere.rng.standard_normal((count, 1, tokens, size))
     bases, _, step = _base_tokens(design, inside, q, towards)
+    asked = np.arange(groups + mirrored) % groups  # The first groups come again, reversed.
+    lengths = step * np.append(signs, -signs[:, :mirrored], axis=1)
     parts = []
     for part in chunks(count, (groups + mirrored) * tokens * sphere.view.width):
-        steps = step * signs[part] * beyond[members[:, member_at[part]].swapaxes(0, 1)]
-        x = np.append(steps, -steps[:, :mirrored], axis=1)
+        x = beyond[members[:, member_at[part]].swapaxes(0, 1)[:, asked]]
+        x *= lengths[part]
         x += (1 - step**2) ** 0.5 * bases[part] @ within
         parts.append(design.scores(x, q[part] @ within))
     value, variance = _less_constants(joined(parts), mirrored)
