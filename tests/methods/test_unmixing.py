@@ -182,17 +182,18 @@ def test_failures_behind_a_norm_name_their_cause(options, status, words):
     assert words in result.message
 
 
-def test_noise_that_hides_every_head_is_named():
+def test_rounding_that_hides_every_head_is_named():
     layer, params = random_layer(WIDTH, HEADS, 0, "rms", residual=True)
-    params["out"]["kernel"] *= 1e-7
-    result = jx.extract(of_params(layer, params)[0].with_noise(1e-5), jx.Unmixing(), throw=False)
+    params["out"]["kernel"] *= 1e-9
+    result = jx.extract(of_params(layer, params, "float32")[0], jx.Unmixing(), throw=False)
     assert (result.status, "no head" in result.message) == ("insufficient_precision", True)
 
 
 def test_rough_answers_under_a_tight_budget_give_an_honest_error():
+    """One reading of everything takes about 5,000 queries, and the values could use up the rest."""
     oracle, truth, box = target(heads=4)
-    result = jx.extract(oracle.with_noise(1e-3), jx.Unmixing(), max_queries=4000, throw=False)
-    assert len(box.lengths) <= 4000
+    result = jx.extract(oracle.with_noise(1e-3), jx.Unmixing(), max_queries=16_000, throw=False)
+    assert len(box.lengths) <= 16_000
     assert jx.compare(result.model, truth, length=LENGTH) < 2 * result.error_estimate < 1
 
 

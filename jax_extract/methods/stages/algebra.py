@@ -9,9 +9,7 @@ import numpy as np
 from jax_extract.numerics import geometry
 from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 
-_ENTRIES_AT_ONCE = (
-    2**22
-)  # 32 MB of tokens. Larger arrays are fresh memory each time, which is slow.
+_ENTRIES_AT_ONCE = 2**22  # 32 MB of tokens. Larger arrays get fresh pages each time, and are slow.
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

@@ -50,10 +50,11 @@ def read_values(sphere: Sphere) -> Values:
     trial.sphere = sphere.during("values")
     spans = Spans(trial.sphere, patterns, heads, linking.grouped(basis, size))
     spans.ask(first_count(heads))
+    for_scores = sphere.view.remaining / 2  # Better values are of no use if the scores get nothing.
     span_goal = _ROUGHEST
     effort = 1
     for _ in range(_PASSES):
-        spans.top_up(span_goal)
+        spans.top_up(span_goal, for_scores)
         # Every group leans on the first direction, so it is asked as often as a whole group.
         trial.ask(size * int(np.median(spans.samples)) - trial.samples[0], np.array([0]))
         mixed, covariance = linking.link(trial.vectors[0, :heads], spans, size)
@@ -69,7 +70,9 @@ def read_values(sphere: Sphere) -> Values:
 
         error = np.max(values.errors / norms(values.maps.right))
         goal = goal_for(sphere, error / BEST_GAIN, stages=1)
-        if error <= NEAR_ENOUGH * goal:
+        # Another pass would ask at least as many triples again, at two queries each.
+        is_affordable = for_scores + 2 * len(triples.alpha) <= sphere.view.remaining
+        if error <= NEAR_ENOUGH * goal or not is_affordable:
             break
         span_goal = min(NEAR_ENOUGH * span_error * goal / error, _ROUGHEST)
         # The leaks shrink with the spans' errors too, and should end under half of the goal.

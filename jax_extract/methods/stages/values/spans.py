@@ -135,14 +135,17 @@ class Spans:
                 self.samples[at] += now
             count -= now
 
-    def top_up(self, goal: float) -> None:
-        """Asks again along the directions whose error is over the goal, or far over most."""
+    def top_up(self, goal: float, reserve: float) -> None:
+        """Asks again along the directions whose error is over the goal, or far over most.
+
+        It leaves at least `reserve` queries of the budget.
+        """
         for _ in range(_TOP_UPS):
             lacking = np.flatnonzero(self.errors > min(goal, Z_USUAL * np.median(self.errors)))
             if not len(lacking):
                 return
             count = math.ceil(_GROWTH * np.median(self.samples[lacking]))
-            if count * len(lacking) > self.sphere.affordable:
+            if count * len(lacking) + reserve > self.sphere.view.remaining:
                 return
             self.ask(count, lacking)
 
