@@ -69,9 +69,11 @@ def find_window(measured: Survey, length: int, rng: np.random.Generator) -> int 
         return None
     window = 1 + bisect.bisect_left(range(2, length), True, key=ignores_the_first)
     # Chunks, or padding, also cut a first token off. A window does the same at every length.
-    for longer in {min(each, length) for each in (window + 1, window + 2, 2 * window, length)}:
+    lengths = [window + 1, window + 2, min(2 * window, length), length]
+    for longer in np.unique(np.minimum(lengths, view.domain.max_length)).astype(int):
         X = view.domain.draw(rng, measured.scale, _SAMPLES, longer)
-        if _differ(measured, *view.ask_each(X, X[:, -window:])):
+        whole = view.ask_unless_refused(X, expected=False)  # It may be longer than any so far.
+        if whole is not None and _differ(measured, whole, view.ask(X[:, -window:])):
             return None
     return window
 

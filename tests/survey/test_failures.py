@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import jax.numpy as jnp
@@ -16,8 +17,16 @@ TRUTH = gaussian(4, 2, 0)
 METHODS = [jx.Isolation(), jx.Interpolation(heads=2)]
 
 
-@pytest.mark.parametrize("method", METHODS, ids=str)
-@pytest.mark.parametrize("name", OUTSIDE)
+def outside_cases():
+    """Isolation fits up to eight heads before it gives up, and compiles each fit and length."""
+    costly = {"scores capped by tanh", "bfloat16", "a window of 8 tokens"}
+    for name, method in itertools.product(OUTSIDE, METHODS):
+        is_slow = name in costly and method.name == "isolation"
+        marks = [pytest.mark.slow] if is_slow else []
+        yield pytest.param(name, method, marks=marks, id=f"{name}, {method.name}")
+
+
+@pytest.mark.parametrize(("name", "method"), list(outside_cases()))
 def test_black_boxes_outside_the_model_are_refused(name, method):
     result = jx.extract(OUTSIDE[name](TRUTH), method, throw=False)
     status, words = {

@@ -135,6 +135,20 @@ def test_a_window_is_measured(window, rng):
     assert find_window(surveyed(boxed(lambda X: f(X[:, -window:]))), 20, rng) == window
 
 
+def test_a_token_that_is_dropped_at_one_length_only_is_no_window(rng):
+    measured = surveyed(boxed(lambda X: f(X[:, 1:] if X.shape[1] == 9 else X)))
+    assert find_window(measured, 9, rng) is None
+
+
+def test_a_window_is_measured_at_the_longest_length_that_is_accepted(rng):
+    def refusing(X):
+        if X.shape[1] > 9:
+            raise ValueError("too long")
+        return f(X[:, -8:])
+
+    assert find_window(surveyed(boxed(refusing)), 9, rng) == 8
+
+
 def test_chunks_are_not_taken_for_a_window(rng):
     measured = surveyed(boxed(lambda X: f(X[:, (X.shape[1] - 1) // 8 * 8 :])))
     assert "treats long sequences differently" in causes.length_effect(measured, 8, 20, rng).message
