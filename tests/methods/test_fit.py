@@ -118,10 +118,12 @@ def test_noise_does_not_pass_for_the_bend_of_a_layer_that_takes_large_tokens(see
     assert size / 4 < measured.scale < size * 1.1
 
 
-def test_a_layer_that_takes_large_tokens_is_recovered_through_noise():
+def test_a_layer_that_takes_large_tokens_is_fitted_through_noise():
+    """Its W is so small that a slight bias by distance would count, so the fit is unconfirmed."""
     truth = jx.Attention(secret(0).W / 20**2, secret(0).v)
     oracle = boxed(truth, max_token_norm=20 * CAP).with_noise(1e-2)
-    result = jx.extract(oracle, jx.Fit(), max_queries=8000)
+    result = jx.extract(oracle, jx.Fit(), max_queries=8000, throw=False)
+    assert result.status is jx.Status.UNCONFIRMED
     assert result.largest_token > 20
     assert jx.compare(result.model, truth) < 1e-2
 
