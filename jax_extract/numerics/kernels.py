@@ -16,13 +16,18 @@ import numpy as np
 from jax_extract.numerics import devices
 
 _WORTH_COMPILING = 2**27  # Floating-point operations. NumPy does fewer in a hundredth of a second.
-_WORK_A_BYTE = 256  # Of a device's chunk. A CPU then gets 2^30 operations a launch, in its cache.
+_WORK_A_BYTE = 256  # Operations a launch, for each byte of a chunk. That makes 2^30 on a CPU.
 _LAUNCHES_IN_FLIGHT = 4  # Enough to keep a device busy while the host cuts the next chunk.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """`function(shared, *rows)`, with the shared arrays uploaded once and kept on the device."""
+    """`function(shared, *rows)`, with the shared arrays uploaded once and kept on the device.
+
+    Attributes:
+        function: It returns a tuple of arrays, each with one entry for each row.
+        shared: A pytree of the arrays that all rows use.
+    """
 
     function: Callable[..., tuple[Any, ...]]
     shared: Any = ()
@@ -43,7 +48,7 @@ class Kernel:
             for start in range(0, count, size):
                 chosen = np.arange(start, start + size).clip(max=count - 1)
                 parts.append(compiled(self._on_device, *(each[chosen] for each in rows)))
-                if len(parts) >= _LAUNCHES_IN_FLIGHT:
+                if len(parts) >= _LAUNCHES_IN_FLIGHT:  # Older results leave the device.
                     parts[-_LAUNCHES_IN_FLIGHT] = jax.device_get(parts[-_LAUNCHES_IN_FLIGHT])
             return tuple(np.concatenate(each)[:count] for each in zip(*parts, strict=True))
 

@@ -33,19 +33,15 @@ class Regression(NamedTuple):
 
     Attributes:
         solution: The unknowns, with a last axis for the columns if the targets have one.
-        covariance: That of the solution, if the variances are right. All columns share it.
+        variances: The squared standard error of each unknown, if those of the samples are right.
+            All columns share them.
         misfit: The sum of the squared residuals, each over its variance. It is about the number
             of samples less the number of unknowns, if the variances are right.
     """
 
     solution: Float[np.ndarray, "*batch unknowns #columns"]
-    covariance: Float[np.ndarray, "*batch unknowns unknowns"]
+    variances: Float[np.ndarray, "*batch unknowns"]
     misfit: Float[np.ndarray, "*batch #columns"]
-
-    @property
-    def variances(self) -> Float[np.ndarray, "*batch unknowns"]:
-        """The squared standard error of each unknown."""
-        return abs(np.linalg.diagonal(self.covariance))
 
 
 def regress(
@@ -66,9 +62,8 @@ def regress(
     columns = targets if has_columns else targets[..., None]
     weights = 1 / np.broadcast_to(variances, columns.shape[:-1])[..., None]
     solution, covariance, misfit = least_squares(features, columns, weights)
-    if has_columns:
-        return Regression(solution, covariance, misfit)
-    return Regression(solution[..., 0], covariance, misfit[..., 0])
+    kept = slice(None) if has_columns else 0
+    return Regression(solution[..., kept], abs(np.linalg.diagonal(covariance)), misfit[..., kept])
 
 
 class Regressions(NamedTuple):
@@ -114,6 +109,7 @@ def regress_many(
     padding = -samples % max(2 ** samples.bit_length() // (2 * _SIZES_AN_OCTAVE), 1)
 
     def flat(array: np.ndarray) -> np.ndarray:
+        """Returns one row for each problem. The samples that pad it have a weight of 0."""
         return np.pad(array.reshape(-1, samples), ((0, 0), (0, padding)))
 
     columns = flat(features.mT).reshape(-1, unknowns, samples + padding)
@@ -131,12 +127,14 @@ def regress_many(
 def within_range(variances: np.ndarray, unknowns: int) -> np.ndarray:
     """Returns the variances [..., samples], with any raised that would swamp a needed sample."""
     finite = np.isfinite(variances)
+    # Samples that are left out sort first. The next `unknowns` of them are those that a fit needs.
     ranked = np.sort(np.where(finite, variances, 0), axis=-1)
     needed = np.minimum((~finite).sum(axis=-1, keepdims=True) + unknowns, finite.shape[-1]) - 1
     return np.maximum(variances, np.take_along_axis(ranked, needed, axis=-1) / _WEIGHT_RANGE)
 
 
 def _regress_rows(shared: Any, owners: Any, targets: Any, weights: Any) -> tuple[Any, ...]:
+    """The kernel of `regress_many`. A row is one target, and `owners` has the index of its set."""
     columns, metric = (each[owners] for each in shared)
     solution, covariance, misfit = least_squares(columns.mT, targets[..., None], weights[..., None])
     wanted = metric.shape[1]
@@ -145,7 +143,7 @@ def _regress_rows(shared: Any, owners: Any, targets: Any, weights: Any) -> tuple
 
 
 def least_squares(features: Any, targets: Any, weights: Any = 1.0) -> tuple[Any, Any, Any]:
-    """Returns the fields of a `Regression`, for NumPy or JAX stacks of matrices."""
+    """Returns the solution, its covariance and the misfit, for NumPy or JAX stacks of matrices."""
     xp = features.__array_namespace__()
     weighted = (weights * features).mT
     normal = weighted @ features

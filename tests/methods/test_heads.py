@@ -87,7 +87,7 @@ def test_only_a_tolerance_makes_the_polish_spend_more_than_its_allowance(monkeyp
     oracle = oracle.rounded(digits=9)
     monkeypatch.setattr(method.SideBySide, "aim", lambda *_: 1.5e-4)
     unbounded = jx.extract_heads(oracle)
-    monkeypatch.setattr(method._Stream, "most_for_aim", 0)
+    monkeypatch.setattr(method._MagnifiedSphere, "most_for_aim", 0)
     bounded, asked = (jx.extract_heads(oracle, tolerance=each) for each in (None, 1.5e-4))
     spent = [each.queries_by_stage["polish"] for each in (bounded, unbounded, asked)]
     assert spent[0] < min(spent[1:])

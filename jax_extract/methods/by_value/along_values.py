@@ -20,7 +20,7 @@ from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.regression import Regressions, regress_many
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_USUAL
 
-_LONGEST = 0.5  # Of a step along the values. It leaves room for a dual, and for steering.
+_LONGEST = 0.5  # The longest step along the values. It leaves room for a dual, and for steering.
 _TRIAL_TOKENS = 4  # They give the steepness along one value to a factor of 2.
 
 # These samples are random, and so need more to spare than the orthogonal ones elsewhere.
@@ -79,6 +79,7 @@ def with_rows(sphere: Subsphere, values: np.ndarray, scores: Scores, dual_step: 
         variance = np.sum(found.variance * np.maximum(found.excess(axis=1), 1), axis=1)
         return np.sqrt(scores.errors**2 + variance / scores.dimensions)
 
+    # First as mixtures of the head's own rows: a regression on z.
     if scores.angles.any() or rank < scores.dimensions:
         q, measured = ask(rank)
         features = turned(scores.project(q), scores.angles[:, None])
@@ -88,6 +89,7 @@ def with_rows(sphere: Subsphere, values: np.ndarray, scores: Scores, dual_step: 
         if scores.angles.any() or is_tolerable or found.excess(axis=1).max() < MISFIT_BOUND**2:
             return scores.but(keys=scores.keys + hidden.T @ found.solution, errors=errors)
 
+    # That did not fit, so the rows are new: a regression on q itself, and matrices of full rank.
     q, measured = ask(width + 1)
     basis = np.vstack([sphere.basis, hidden])
     features = np.tile(scores.features(q @ basis.T), (heads, 1, 1))

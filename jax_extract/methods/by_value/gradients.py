@@ -20,13 +20,13 @@ from jax_extract.methods.stages.values.spans import Patterns, require_a_head
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_USUAL
 
 _SHARPEST = 10.0  # Central differences suit heads whose random scores are up to this, as GPT-2's.
-_CANDIDATES = 20  # Points for each gradient. It is taken at the one
-_GLIMPSES = 3  # where so many random slopes show the most that is new.
+_CANDIDATES = 20  # Points for each gradient. It is taken at the one with the most new in it.
+_TRIAL_SLOPES = 3  # Random slopes at each point, which show that.
 _MISSES = 2  # Gradients in a row that are only noise, after which the space is taken to be whole.
 _NEAREST = 0.01  # The least sine between x and q, at which scores of ±100 are soft.
 _LEAST_LEFT = 4  # Dimensions must remain outside the space, for tokens there to move the gates.
 _PATTERNS_A_DIRECTION = 3  # The singular values of noise then lie within a factor of 4.
-_EFFORT = 0.6  # Of the samples for a precise mixture: a fifth more than its regression needs.
+_EFFORT = 0.6  # The share of unmixing's samples for the mixture: a fifth over its unknowns.
 
 
 def hide_gradients(sphere: Subsphere) -> Subsphere:
@@ -62,8 +62,8 @@ def _without_gradients(sphere: Subsphere, x: np.ndarray, q: np.ndarray) -> Subsp
     misses = 0
     while misses < _MISSES:
         points = np.vstack([points_around(sphere, sphere.hidden[before:], q, _CANDIDATES), x])
-        glimpses = sphere.slopes(points[:, None], q, PAIR, sphere.draw(_GLIMPSES))
-        point = points[np.linalg.norm(glimpses, axis=1).argmax(), None, None]
+        trials = sphere.slopes(points[:, None], q, PAIR, sphere.draw(_TRIAL_SLOPES))
+        point = points[np.linalg.norm(trials, axis=1).argmax(), None, None]
         gradient = sphere.slopes(point, q, PAIR, sphere.basis) @ sphere.basis
         # Along a true gradient the slope is its length. Along noise it is far less.
         again = sphere.slopes(point, q, PAIR, unit(gradient)).item()
@@ -89,6 +89,7 @@ def rough_values(sphere: Subsphere) -> np.ndarray:
     patterns = Patterns.random(sphere, _PATTERNS_A_DIRECTION * len(rows))
 
     def decomposed_slopes(directions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns the SVD of the slopes [patterns, directions], for fresh tokens."""
         q, towards = sphere.draw(2, len(patterns.steps))
         x = tilted(q, towards, np.minimum(patterns.steps, 1))
         slopes = sphere.slopes(x[:, None], q, patterns.places, directions)

@@ -18,10 +18,10 @@ _STEPS = 40  # A start from the algebra takes about ten, and the rest are a guar
 _FIRST_DAMPING = 1e-3  # As a share of the diagonal of the normal equations.
 _LOW_DAMPING = 1e-6  # Under this, a small gain means that the fit has ended.
 _RIDGE = 1e-14  # Just over the rounding of those equations.
-_RELAX = 100  # The damping falls so many times after a good step,
-_TIGHTEN = 1000  # and rises so many after a bad one.
-_LEAST_GAIN = 0.01  # Of the cost. A step that gains less moves by a tenth of the standard error.
-_SPREAD = 1.5  # Of the scores of samples. Gates then vary widely, and their slopes do too.
+_RELAX = 100  # The damping falls so many times after a good step.
+_TIGHTEN = 1000  # It rises so many times after a bad one.
+_LEAST_GAIN = 0.01  # A step that gains less of the cost moves by a tenth of the standard error.
+_SPREAD = 1.5  # The RMS of the samples' scores. Gates then vary widely, and their slopes do too.
 
 
 class Linear(NamedTuple):
@@ -44,6 +44,7 @@ def fit_network(
     split = scores.features.shape[2]
 
     def linearised(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the residuals, and the Jacobian of the network."""
         gates = expit(scores.known + scores.features @ unknowns[..., :split].mT)
         value = values.known + values.features @ unknowns[..., split:].mT
         of_scores = (gates * (1 - gates) * value)[..., None] * scores.features[:, :, None]
@@ -83,6 +84,7 @@ class Gates(NamedTuple):
     constants: np.ndarray
 
     def scores(self, x: np.ndarray) -> np.ndarray:
+        """Returns the scores [..., samples, heads] of tokens [..., samples, width]."""
         return x @ self.vectors.mT + self.constants[..., None, :]
 
     def plus(self, unknowns: np.ndarray, rows: np.ndarray, q: np.ndarray) -> "Gates":

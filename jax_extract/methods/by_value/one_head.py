@@ -71,7 +71,7 @@ class HeadReader(Reader):
         return self.logits(weights).at(np.s_[:, 0, 0])
 
     def scores(self, x: np.ndarray, q: np.ndarray, distances: np.ndarray) -> Measured:
-        """Takes one query for each score. The dual's own score is part of the constant."""
+        """Reads the scores at one query each. The dual's own score is part of their constant."""
         found = []
         for i in range(len(distances)):
             tokens, factor = self.isolating(x[:, i], q)
@@ -81,7 +81,7 @@ class HeadReader(Reader):
         return joined(found, axis=2)
 
     def weights(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Measured:
-        """Takes three queries for each weight, and interpolates to no step along the dual.
+        """Reads each weight at three steps along the dual, and interpolates to a step of 0.
 
         As a token turns by θ towards the dual, its logit is a·cos θ + b·sin θ + c.
         """
@@ -101,6 +101,7 @@ class HeadReader(Reader):
 
     @property
     def _error(self) -> float:
+        """The standard error of one weight."""
         return float(np.hypot(self.noise / (self.step * self.gain), self.sphere.view.box.epsilon))
 
     def _weights(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Measured:

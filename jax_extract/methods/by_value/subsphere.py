@@ -23,7 +23,7 @@ class Subsphere(Sphere):
     """A sphere without the orthonormal rows of `hidden`."""
 
     hidden: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 1)))
-    step: float = 0.0  # That of a central difference.
+    step: float = 0.0  # The step of the central differences that give `slopes`.
 
     # A query gives one score, so every sample counts. Isolated heads leave digits to spare.
     sampling: ClassVar[Sampling] = Sampling(
@@ -48,7 +48,7 @@ class Subsphere(Sphere):
         return self.differences(x.reshape(len(flat_q), 1, -1), flat_q, PAIR).reshape(x.shape[:-1])
 
     def typical_difference(self) -> float:
-        """Returns that of random pairs, in units of the noise, and so at least 1."""
+        """Returns the RMS difference of random pairs, in units of the noise, and at least 1."""
         return max(float(rms(self.pair_differences(*self.draw(2, _SAMPLES)))), 1.0)
 
     def slopes(

@@ -129,6 +129,7 @@ def _split(rows: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
 
 
 def _require_fit(misfit: float, heads: int) -> None:
+    """Fails if the network misses its answers by far more than their noise."""
     # Tokens in so small a space have large scores and values, and so more than the usual noise.
     if not misfit < MISFIT_BOUND * NOISE_BOUND:
         raise Failure(

@@ -28,6 +28,7 @@ def why_too_many(problem: Problem, view: Magnified) -> Failure:
     width = problem.width
     drawn = rng.standard_normal((width, width // _KNOWN_SHARE + 1 + _NEW))
     basis = np.linalg.qr(np.column_stack([np.ones(width), drawn]))[0].T
+    # The rows are the mean's direction, u, those that the first q span, and a few new ones.
     _, step, known, new = np.split(basis, [1, 2, -_NEW])
     beside = np.concatenate([rng.standard_normal((_SAMPLES * width, len(known))) @ known, new])
 

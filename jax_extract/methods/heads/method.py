@@ -36,8 +36,8 @@ _LEAST_AIM = 2e-4  # Each query runs the whole model, so a first reading this go
 # The check blames the errors of all heads on each in turn. Among eight, that triples its bound.
 _MOST_AIM = limits.DEFAULT_TOLERANCE / 3
 
-# Times the size of the tokens. It is rounded afresh, and lets in half as much again of the rest of
-# the model, so the two answers differ by about as much as each errs.
+# The noise is measured against tokens of this share of the size. Those are rounded afresh, and let
+# in half as much again of the rest of the model, so two answers differ by about what each errs.
 _OTHER_SIZE = 0.7
 
 _LOOK_ALIKE = "Attention sinks, or a norm after the attention, would look the same."
@@ -68,6 +68,7 @@ class SideBySide(Method):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         view = magnify(view, rng, self.tolerance)
         X = rng.standard_normal((_SAMPLES, 3, view.width))
+        # LayerNorm ignores a constant that is added to the earlier tokens, and RMSNorm does not.
         answers, moved = view.ask_each(X, X + np.array([[1], [1], [0]]))
         noise = rms(answers - view.but(token_size=_OTHER_SIZE * view.token_size).ask(X))
         ignores_means = rms(moved - answers) < min(NOISE_BOUND * noise, rms(answers) / 2)
@@ -81,7 +82,7 @@ class SideBySide(Method):
         """Admits all, since the survey has already seen that the differences settle."""
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        found = read_in_balance(problem, _Stream, unmixed)
+        found = read_in_balance(problem, _MagnifiedSphere, unmixed)
         view = cast(Magnified, problem.view)
         model = HeadDifferences.from_layer(found.model, view.final_norm)
         yield found.but(model=model, diagnostics={"token_size": float(view.token_size)})
@@ -99,8 +100,12 @@ class SideBySide(Method):
         return {}
 
 
-class _Stream(Sphere):
-    """Each token passes through every layer, so sequences are short, and share their last token."""
+class _MagnifiedSphere(Sphere):
+    """The sphere of a whole model.
+
+    Every token passes through every layer, and every new last token costs a query of its own. So
+    sequences are short, and several share their last token.
+    """
 
     short_length = 3
     directions_a_q = 3

@@ -20,10 +20,10 @@ from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, rms
 from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, TINY, Z_USUAL
 
-ERROR_FOR_NOISE = 2e3  # About the error of a first reading, over the differences' relative noise.
+ERROR_FOR_NOISE = 2e3  # A first reading errs by about so many times the relative noise.
 _GOOD_ENOUGH = 1e-3  # With no tolerance, queries are doubled to cancel O(1/t) only beyond this.
-_RATIO = 4.1  # Between sizes. It is no power of 2, so that each is rounded afresh.
-_ABOVE = 3.0  # Times the best size. The rest of the model is then under the random rounding.
+_RATIO = 4.1  # From one size to the next. It is no power of 2, so that each is rounded afresh.
+_ABOVE = 3.0  # At so many times the best size, O(1/t) is under the rounding, which averages out.
 _SEQUENCES = 6  # Every output of each gives a difference, so a few suffice.
 _SMALL = 1e-2  # A share of an answer that is negligible beside a real change of it.
 _VERY_SMALL = 1e-3  # The same, where a smooth effect must not pass for none.
@@ -95,7 +95,7 @@ def magnify(view: View, rng: np.random.Generator, tolerance: float | None) -> Ma
 
 
 def _sweep_sizes(view: View, rng: np.random.Generator) -> _Sweep:
-    """Goes up to where the stream's rounding hides all that is added, or to a cap or overflow."""
+    """Asks at rising sizes, up to a cap, an overflow, or rounding that hides all that is added."""
     largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
     top = min(1 / (_SMALL * view.box.epsilon), largest, view.domain.room / 2)
     sizes = top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]

@@ -6,7 +6,9 @@ answer, but noisier ones. So both are chosen by trial. Two more trials show how 
 look, and whether their scores turn with distance.
 """
 
+import bisect
 import dataclasses
+import functools
 import math
 from typing import Self
 
@@ -45,7 +47,7 @@ class Design(Immutable):
     """A way to ask for scores."""
 
     reader: Reader
-    distances: np.ndarray  # Those of the tokens of a query.
+    distances: np.ndarray  # From each of a query's tokens x back to its last position.
     most_tokens: int  # How many one answer could tell apart, if there were no noise.
     sine: float = 1.0  # The length of a step from q that shows the scores.
     steered_step: float = 1.0  # The length of such a step from a steered token.
@@ -61,7 +63,7 @@ class Design(Immutable):
 
     @property
     def can_polish(self) -> bool:
-        """A polish compares the tokens of one query. Without one, first readings must do."""
+        """Whether a query can hold several tokens, which the polish needs to compare."""
         return self.most_tokens > 1
 
     def with_reader(self, **changes: object) -> Self:
@@ -109,7 +111,7 @@ def choose_design(reader: VectorReader, length: int) -> Design:
     nearest = 2 if length > 3 else 1
     most = most_tokens(len(reader.ranks), int(reader.ranks.min()), sphere.outputs)
     most = max(min(most, length - nearest), 2)
-    while most > 2:
+    while most > 2:  # Fewer tokens share a query while their values overlap too much.
         inflation = reader.inflation(sphere.draw(OVERLAP_SAMPLES, most))
         if np.median(inflation, axis=(0, 2)).max() <= _MOST_INFLATION:
             break
@@ -118,8 +120,10 @@ def choose_design(reader: VectorReader, length: int) -> Design:
     goal = min(NOISE_BOUND * goal_for(sphere), ROUGHEST_START)
 
     def repeats(design: Design) -> float:
+        """Returns how often each score must be asked to meet the goal."""
         return max(_FIT_GROWTH * design.noise / goal, 1) ** 2
 
+    # The tokens are halved for as long as that lowers the queries for each score.
     best = _with_best_angles(Design(reader, nearest + np.arange(most), most))
     while best.tokens > 2 and not repeats(best) < _FEW_REPEATS:
         fewer = _with_best_angles(best.but(distances=best.distances[: max(best.tokens // 2, 2)]))
@@ -186,6 +190,7 @@ def find_window(reader: Reader) -> tuple[int, int | None]:
     # Long sums round more than the short ones that the noise was measured on.
     faint = min(float(sphere.problem.survey.relative_noise) ** (2 / 3), 1 / (4 * LONG))
 
+    @functools.cache
     def visibility(distance: int) -> float:
         """Returns the weight from this distance back, over what noise could pass for."""
         q, towards = sphere.draw(2, len(_WINDOW_SINES))
@@ -196,18 +201,12 @@ def find_window(reader: Reader) -> tuple[int, int | None]:
         z_score = max(by_head.max(), by_head.sum() / len(by_head) ** 0.5)
         return min(z_score / (Z_RARE * sphere.correlation), weights.mean(axis=0).max() / faint)
 
-    # Bisection, from the far end since most layers have no window.
-    found = {1: math.inf, longest: 0.0}
-    seen = 1
-    unseen = longest
-    distance = longest - 1
-    while unseen - seen > 1:
-        found[distance] = visibility(distance)
-        seen, unseen = (distance, unseen) if found[distance] > 1 else (seen, distance)
-        distance = (seen + unseen) // 2
+    if visibility(longest - 1) > 1:
+        return longest, None
+    window = bisect.bisect(range(longest - 1), False, lo=2, key=lambda at: visibility(at) <= 1)
     # The nearest distance is never asked about, and so cannot vouch for a window.
-    if seen > 1 and unseen < longest and found[seen] > Z_USUAL * max(Z_USUAL * found[unseen], 1):
-        return unseen, unseen
+    if window > 2 and visibility(window - 1) > Z_USUAL * max(Z_USUAL * visibility(window), 1):
+        return window, window
     return longest, None
 
 

@@ -17,10 +17,10 @@ _Found = TypeVar("_Found")
 
 NEEDED = 0.75  # A first fit has a third more samples than unknowns, so it rests on this share.
 MOST_EFFORT = 32  # A stage that needs more is left at the tolerance, or given up.
-NEAR_ENOUGH = 1.15  # Times a goal. The aim's margin has room for that, and it saves a reading.
+NEAR_ENOUGH = 1.15  # An error of so many times a goal meets it. The aim's margin allows for that.
 ROUGHEST_START = 0.2  # The relative error of the scores from which the polish still converges.
 RETRIES = 3  # Requests after the first. Each is sized from those before it.
-MOST_GROWTH = 8  # Of a request over all those before it, whose error is only roughly known.
+MOST_GROWTH = 8  # A request is at most so many times all before it, which only roughly size it.
 
 
 class Measured(NamedTuple):
@@ -39,6 +39,7 @@ class Measured(NamedTuple):
         return type(self)(self.value - other.value, self.variance + other.variance)
 
     def at(self, index: Any) -> Self:
+        """Indexes the values and the variances alike."""
         return type(self)(self.value[index], self.variance[index])
 
 

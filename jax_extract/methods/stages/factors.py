@@ -43,10 +43,12 @@ class Scores(Immutable):
 
     @property
     def angles(self) -> np.ndarray:
+        """The turn of each pair for each token of distance, [heads, rank/2]."""
         return self.positions.angles
 
     @property
     def ranks(self) -> np.ndarray:
+        """The number of columns that each head uses."""
         return np.count_nonzero(self.keys.any(axis=1), axis=1)
 
     @functools.cached_property

@@ -26,7 +26,7 @@ from jax_extract.survey.units import has_outliers, in_natural_units
 
 _Sphere = TypeVar("_Sphere", bound=Sphere)
 
-_ROUGHEST = 1e-2  # Relative noise, most of which comes from the huge scores themselves.
+_ROUGHEST = 1e-2  # The most relative noise at which to try. The huge scores cause most of it.
 
 
 def read_in_balance(

@@ -38,22 +38,24 @@ _RESIDUAL_GROWTH = 256
 class Sampling(NamedTuple):
     """How many samples a first reading takes. The defaults suit vector answers.
 
-    Fewer would save little and cost much. On SmolLM2's heads 8 far distances left rotary pairs
-    mixed up, 12 served, and 15 still fit in one query.
+    Fewer samples would save few queries and lose much accuracy. On SmolLM2's heads, 8 far distances
+    left rotary pairs mixed up, and 12 were enough. 15 still fit in one query.
     """
 
     oversampling: float = 1.3  # Samples for each unknown.
     waste: float = 1  # Variance goes as 1/(samples − waste·unknowns). Orthogonal samples waste 0.
     spare: int = 4  # Samples and dimensions beyond the multiples, for tiny problems.
-    room: float = 1.5  # The subspace over the rank. Its error grows by rank/(size − rank).
+    room: float = 1.5  # The subspace's size over the rank. Errors grow as rank/(size − rank).
     near: int = 8  # Consecutive distances that show a rotation.
     far: int = 15  # Evenly spaced distances that show its slow pairs.
-    every_distance: bool = True  # Whether all are asked about before any sign of a table of biases.
+    every_distance: bool = True  # Whether to try each distance before any sign of biases is seen.
 
     def samples(self, unknowns: int, effort: float = 1.0) -> int:
+        """Returns how many samples to take for a regression with so many unknowns."""
         return math.ceil(self.oversampling * effort * unknowns) + self.spare
 
     def subspace(self, rank: int) -> int:
+        """Returns the dimensions of the subspace on which to read heads of this rank."""
         return math.ceil(self.room * rank) + self.spare
 
 
@@ -73,8 +75,8 @@ class Sphere(Immutable):
     sampling: ClassVar[Sampling] = Sampling()
     # Three earlier places give heads that attend by position enough ways to differ.
     short_length: ClassVar[int] = 4
-    directions_a_q: ClassVar[int] = 1  # How many should be asked with the same last tokens.
-    most_for_aim: ClassVar[float] = np.inf  # The polish's queries, once within the tolerance.
+    directions_a_q: ClassVar[int] = 1  # Directions of the values that share their last tokens.
+    most_for_aim: ClassVar[float] = np.inf  # Queries for a polish that has met the tolerance.
 
     @classmethod
     def measure(cls, problem: Problem) -> Self:
@@ -87,10 +89,10 @@ class Sphere(Immutable):
         basis = geometry.rotation(problem.rng, problem.width)
         if norm and norm.kind == "layer":
             # A reflection makes the last row the direction of the mean, which is then left out.
-            mirror = unit(basis[-1] + np.copysign(problem.width**-0.5, basis[-1].sum()))
-            basis = (basis - 2 * np.outer(basis @ mirror, mirror))[:-1]
-        mirrored = basis[:NOISE_FREEDOM, None]
-        plus, minus = problem.view.ask_each(radius * basis[:, None], -radius * mirrored)
+            mirror = basis[-1] + np.copysign(problem.width**-0.5, basis[-1].sum())
+            basis = geometry.squeezed(basis, mirror, -1)[:-1]
+        tokens = radius * basis[:, None]
+        plus, minus = problem.view.ask_each(tokens, -tokens[:NOISE_FREEDOM])
         offset = (plus[: len(minus)] + minus).mean(axis=0) / 2
         slope = basis.T @ (plus - offset)
         skip = _read_skip(problem, radius, offset)
@@ -160,7 +162,10 @@ class Sphere(Immutable):
         return (answers - self.offset - q @ self.slope) / self.noise
 
     def blind(self, q: np.ndarray) -> np.ndarray | None:
-        """Returns the unit vector along which a final norm hides each q's differences, if any."""
+        """Returns each q's *blind direction*, along which a final norm hides its differences.
+
+        Only whole models have a final norm, so by default there is none.
+        """
         return None
 
     def pure_noise(self, count: int) -> np.ndarray:
@@ -169,6 +174,7 @@ class Sphere(Immutable):
         return self.differences(q[:, None], q, np.zeros((1, self.short), dtype=int))
 
     def _with_noise(self) -> Self:
+        """Measures each output's noise, and fails if it is far more than the survey found."""
         found = self.pure_noise(2 * NOISE_FREEDOM)
         noise = np.sqrt(np.mean(found**2, axis=0))
         expected = self.problem.survey.noise_at(self.radius / self.view.width**0.5)

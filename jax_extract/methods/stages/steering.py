@@ -16,17 +16,22 @@ from jax_extract.methods.stages.effort import NEEDED
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.numerics.significance import TINY
 
-# Of the scores about their even level. With none they would not show the size of a head, and with
-# more the weights would be uneven.
+# How far steered scores still vary about their even level. With no spread they would not show the
+# size of a head, and with more the weights would be uneven.
 SPREAD = 0.6
 
 _NEWTON_STEPS = 4  # The last mends what the sphere's curve left of those before.
-_GENTLE = 0.2  # The step at which a head can take 70% of a token, and the rest stays random.
-BOLD = 0.5  # The step at which it can take all.
+_GENTLE = 0.2  # With steps this long, one head's score can use 70% of a token. The rest is random.
+BOLD = 0.5  # With steps this long it can use the whole token.
 
 
 class Target(NamedTuple):
-    """The products `wanted` [..., heads] of tokens with `vectors` [..., heads, width]."""
+    """What steering aims at: a token x with `vectors`·x = `wanted` in every head.
+
+    Attributes:
+        vectors: The part of each head's score that is linear in x, [..., heads, width].
+        wanted: The value that this part should have, [..., heads].
+    """
 
     vectors: np.ndarray
     wanted: np.ndarray
@@ -50,6 +55,7 @@ class Target(NamedTuple):
         return cls(vectors[:, None], (level.T[:, None] - constants)[:, None])
 
     def products(self, x: np.ndarray) -> np.ndarray:
+        """Returns `vectors`·x."""
         return (self.vectors @ x[..., None])[..., 0]
 
     def unevenness(self, x: np.ndarray) -> float:

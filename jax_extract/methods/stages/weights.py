@@ -129,6 +129,7 @@ class VectorReader(Reader):
         work = 2 * size * (rank * (x.shape[2] + outputs) + size * (rank + size))
         found = self.kernel(*rows, work=work)
         weights, squared_lengths, misfit = (each.astype(np.float64) for each in found)
+        # The outputs that are to spare show each answer's noise. None is taken to be under average.
         noise = np.maximum(misfit / (outputs - size), np.nanmedian(misfit) / outputs)
         variance = noise[:, None, None] * self.inflation(steps)
         variance = variance + self.leak**2 * np.mean(weights**2 * squared_lengths, 1, keepdims=True)
@@ -158,12 +159,15 @@ def _solve(maps: _Maps, steps: Any, differences: Any, blind: Any = None) -> tupl
     by_query = inner.swapaxes(0, 1)
 
     def visible(rows: Any) -> Any:
+        """Removes each row's part along its blind direction."""
         return rows if blind is None else rows - (rows * blind).sum(axis=1, keepdims=True) * blind
 
     def predict(weights: Any) -> Any:
+        """Returns the differences that these weights would give."""
         return visible((weights.reshape(by_head)[:, :, None] @ by_query).reshape(count, -1) @ out)
 
     def products(rows: Any) -> Any:
+        """Returns each row's products with all of its query's (x_i − q)·M_h."""
         return (by_query @ (rows @ out.T).reshape(by_head)[..., None]).reshape(count, -1, 1)
 
     gram = maps.gram(inner)

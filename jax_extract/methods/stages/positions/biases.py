@@ -106,6 +106,7 @@ class _Equations(NamedTuple):
         excess = np.maximum(excess, 1 / Z_USUAL)
 
         def improves(fuller: _Form, simpler: _Form) -> bool:
+            """Whether the fuller form explains more than chance would, in any head."""
             # The noise of a long sequence is only inferred, from the few outputs that are to spare.
             more = fuller.root.shape[2] - simpler.root.shape[2]
             by_chance = NOISE_BOUND * excess * (more + Z_RARE**2)

@@ -29,6 +29,7 @@ def with_drift(design: Design, scores: Scores) -> Scores:
     far_noise = design.noise * max(scores.length / (design.tokens + 2), 1)
     if SAFETY * Z_USUAL * 2**0.5 * far_noise <= tolerance:  # Two far scores would have shown it.
         return scores
+    # The squared error that each head can still afford.
     room = (tolerance * scores.sizes) ** 2 - scores.errors**2
     tokens = math.isqrt(design.tokens * design.most_tokens)
     allowed = min(sphere.view.meter.spent, sphere.affordable)
@@ -39,12 +40,13 @@ def with_drift(design: Design, scores: Scores) -> Scores:
         sphere.view.require(count)
         # Mostly the longest sequences. Shorter ones serve heads that do not look so far.
         for length in (scores.length, scores.length, math.isqrt(scores.length * (tokens + 1))):
-            marks = np.linspace(1, length, tokens + 1).astype(int)
+            bounds = np.linspace(1, length, tokens + 1).astype(int)
             for part in chunks(count // 3, length * scores.keys[:, 0].size):
-                parts.append(_ask(design, scores, part.stop - part.start, marks))
+                parts.append(_ask(design, scores, part.stop - part.start, bounds))
         asked += count
         total, squares, weight = map(sum, zip(*parts, strict=True))
         scale = (scores.length / np.where(weight > 0, weight, 1)) ** 2
+        # ‖ΣG‖² − Σ‖G‖² keeps only the products of different queries, in which the noise averages 0.
         found = np.maximum(np.sum(total**2, axis=(1, 2)) - squares, 0) * scale
         margin = Z_USUAL * 2**0.5 * squares * scale / np.maximum(scores.ranks, 1)
         margin = np.where(weight > 0, margin, scores.sizes**2)
@@ -56,22 +58,23 @@ def with_drift(design: Design, scores: Scores) -> Scores:
     return scores.but(errors=np.sqrt(scores.errors**2 + claimed))
 
 
-def _ask(design: Design, scores: Scores, count: int, marks: np.ndarray) -> tuple[np.ndarray, ...]:
+def _ask(design: Design, scores: Scores, count: int, bounds: np.ndarray) -> tuple[np.ndarray, ...]:
     """Returns the sums of some queries' weighted estimates of G, their squares and their weights.
 
-    Each token fills the stretch between two `marks`, so that it has weight in any sequence.
+    Each token fills the stretch between two `bounds`, so that it has weight in any sequence.
     """
-    every = np.arange(marks[-1])
+    every = np.arange(bounds[-1])
     q = design.sphere.draw(count)
-    target = Target.even(scores, q, (marks[None, :-1] + marks[1:]) // 2, length=1)
-    x = target.tokens(q, design.sphere.draw(count, 1, len(marks) - 1), design.sine)[:, 0]
-    places = np.searchsorted(marks, every[None, ::-1], "right")
+    target = Target.even(scores, q, (bounds[None, :-1] + bounds[1:]) // 2, length=1)
+    x = target.tokens(q, design.sphere.draw(count, 1, len(bounds) - 1), design.sine)[:, 0]
+    places = np.searchsorted(bounds, every[None, ::-1], "right")
     logs = design.reader.logs(design.reader.weights(x, q, places))
     own_share = variety(x)
     x = np.append(x, q[:, None], axis=1)
 
+    # The log weight that the model gives each stretch, and the mean distance within it.
     expected, distances = np.empty((2, *logs.value.shape))
-    for k, stretch in enumerate([*np.split(every, marks)[1:-1], every[:1]]):
+    for k, stretch in enumerate([*np.split(every, bounds)[1:-1], every[:1]]):
         own = scores.at(x[:, k : k + 1], q, stretch[None])
         expected[..., k] = logsumexp(own, axis=2)
         distances[..., k] = softmax(own) @ stretch

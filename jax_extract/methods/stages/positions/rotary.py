@@ -35,6 +35,7 @@ class RotaryHead(NamedTuple):
         return RotaryHead((*self.readings, new), best)
 
     def _starts(self, far: Matrices) -> list[Rotation]:
+        """Returns the rotations from which to fit, now that far matrices have been read."""
         near = self.readings[0]
         if far.distances[0] != near.distances[0]:
             far = joined([near._make(each[:1] for each in near), far])
@@ -104,6 +105,7 @@ def best_stride(heads: list[RotaryHead], longest: int) -> int:
     """Returns a stride near the longest at which aliased pairs stay clear of all the others."""
 
     def clearance(head: RotaryHead, stride: int) -> float:
+        """Returns the least gap on the unit circle between an aliased pair and any other."""
         phases = stride * np.append(head.rotation.angles, -head.rotation.angles)
         turns = np.exp(1j * phases)
         gaps = abs(turns[:, None] - turns) + 2 * np.eye(len(turns))

@@ -50,6 +50,7 @@ class Rotation(NamedTuple):
         return self._replace(queries=self.queries_at(distance))
 
     def squared_residuals(self, found: Matrices) -> np.ndarray:
+        """Returns the squared norm of what this rotation leaves of each matrix."""
         return np.sum((found.values - self.at(found.distances)) ** 2, axis=(1, 2))
 
     def misfit(self, found: Matrices) -> float:

@@ -33,12 +33,14 @@ def extend(design: Design, inside: Scores) -> Scores:
     # From the variance of a new row to the squared relative error of a score. The subspace's
     # factors stand in for the whole ones, and hide errors along their weak sides.
     scale = size / np.maximum(size - inside.ranks, 1) / len(basis) / inside.sizes**2
-    useless = 1 / (len(basis) * scale[:, None, None])
+    useless = 1 / (len(basis) * scale[:, None, None])  # An error as large as a typical row.
 
     def new_rows(stage: str, ask: Callable[[Design, Scores, float], Measured]) -> Measured:
+        """Returns the rows of K or of Q beyond the subspace, as accurately as is needed."""
+
         def read(effort: float, _: object) -> Measured:
-            """A direction that was lost in the noise is better taken as zero."""
             value, variance = ask(design.during(stage), inside, effort)
+            # A direction that was lost in the noise is better taken as zero.
             return Measured(value * (variance < useless), np.minimum(variance, useless))
 
         def with_error(rows: Measured) -> tuple[Measured, float]:
@@ -76,6 +78,7 @@ def _read_keys(design: Design, inside: Scores, effort: float) -> Measured:
     sphere.view.require(count * (groups + mirrored))
     q = _informative(sphere.rng, inside.queries[:, :-1], count)
     signs = sphere.rng.choice([-1.0, 1.0], (count, groups, tokens, 1))
+    # The directions in each group, and the member that stands at each distance for each q.
     members = np.arange(groups * tokens).reshape(groups, tokens) % len(beyond)
     member_at = (np.arange(tokens) + np.arange(count)[:, None]) % tokens
     towards = sphere.rng.standard_normal((count, 1, tokens, size))
@@ -94,6 +97,7 @@ def _read_keys(design: Design, inside: Scores, effort: float) -> Measured:
     places = np.argsort(member_at, axis=1).T
     phases = design.distances[places, None] * inside.angles[:, None, None]
     features = step * turned(inside.project(q)[:, None], phases)
+    # From [q, groups, heads, distances] to [heads, members, groups, q].
     by_member = (each.T[places, :, :, np.arange(count)] for each in (value * signs.mT, variance))
     targets, variances = (each.transpose(2, 0, 3, 1) for each in by_member)
     metric = inside.metric(inside.queries, inside.angles)[:, None]
@@ -170,10 +174,11 @@ def _base_tokens(
     q = q[:, None, None]
 
     def target(step: float) -> Target:
-        """A token is shortened to make room for the step."""
+        """Returns the target for tokens that are shortened to make room for such a step."""
         return Target((1 - step**2) ** 0.5 * vectors, wanted)
 
     def noise(option: tuple[np.ndarray, float, float]) -> float:
+        """Returns the logarithm of the noise to expect in a score, up to a constant."""
         tokens, sine, step = option
         return target(step).unevenness(tokens) - math.log(math.hypot(sine, step))
 

@@ -78,6 +78,7 @@ def tokens_a_query(design: Design, known: Scores | None, distances: np.ndarray) 
         return most
 
     def cost(tokens: int) -> float:
+        """Returns the queries that a given accuracy takes, up to a factor, from a trial."""
         q = spread_out(design.sphere.rng, known.width, _TRIAL_SCORES // tokens)
         towards = spread_out(design.sphere.rng, known.width, len(q), 1, tokens)
         _, scores = _ask(design.but(distances=distances[-tokens:]), known, q, towards, design.sine)

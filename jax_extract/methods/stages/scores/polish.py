@@ -22,7 +22,7 @@ _TRIAL_SCORES = 512  # They show the noise of a design, or the error that a roun
 _ROUNDS = 8  # Enough to go from the roughest start to the rounding of float64.
 _MOST_GAIN = 30  # A round divides the error by no more, so that scores stay nearly linear in it.
 _MOST_BYTES = 2**30  # Of one round's tokens. Smaller rounds forget more, and need more queries.
-_MARGIN = 1.15  # Times the queries of an exact fit. A descent that stops early needs so many.
+_MARGIN = 1.15  # A descent that stops early needs so many times the queries of an exact fit.
 _COUNTS = range(2**31)  # More queries than any run could ask.
 
 
@@ -36,12 +36,13 @@ def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
     known = Posterior.of(scores, design.distances)
     known = known.with_errors(known.errors * known.excess(trials[choices[0]]) ** 0.5)
 
+    # The goal follows from the least error that all the allowed queries could reach.
     allowed = min(MOST_EFFORT * known.unknowns.max() / 2, sphere.affordable)
     at_best = (known.plus(allowed * _of_a_query(known, t, floors)) for t in trials.values())
     least = min(np.max(np.hypot(each.errors, floors) / scores.sizes) for each in at_best)
     goal = goal_for(sphere, least, stages=1) * scores.sizes
     wanted = np.sqrt(np.maximum(goal**2 - floors**2, floors**2))
-    excess = np.ones(1)
+    excess = np.ones(1)  # The factor by which the last trial's variance exceeded that expected.
     for _ in range(_ROUNDS):
         if SAFETY * max(np.hypot(known.errors, floors) / scores.sizes) <= sphere.problem.tolerance:
             allowed = min(allowed, sphere.most_for_aim)
@@ -79,6 +80,7 @@ def _needed(known: Posterior, trial: list[Batch], aims: np.ndarray, excess: np.n
 
 
 def _updated(known: Posterior, batches: list[Batch], aims: np.ndarray) -> Posterior:
+    """Returns the posterior after these answers, if their variances are right."""
     after = known.with_errors(aims)
     for _ in range(_ROUNDS):  # What the answers tell depends on the error that they leave.
         after = known.plus(known.information(batches, after.errors) / _MARGIN)
@@ -86,7 +88,10 @@ def _updated(known: Posterior, batches: list[Batch], aims: np.ndarray) -> Poster
 
 
 def _discounted(before: Posterior, hoped: Posterior, excess: np.ndarray) -> Posterior:
-    """A small excess is noise, which lessens only this round's gain. A large one is error."""
+    """Corrects the `hoped` posterior for a fresh trial that missed by `excess` times its variance.
+
+    A small excess is taken for noise, which lessens only this round's gain. A large one is error.
+    """
     gain = (hoped.precision - before.precision) / excess[:, None, None]
     noisier = hoped._replace(precision=before.precision + gain)
     seen = hoped.errors * (excess / NOISE_MARGIN) ** 0.5
@@ -107,13 +112,14 @@ def _ask(design: Design, scores: Scores, tokens: int, count: int | None = None) 
     batches = []
     for length in lengths:
         # Each token takes a place in its own stretch of the sequence.
-        marks = np.linspace(1, length, tokens + 1).astype(int)
-        distances = design.sphere.rng.integers(marks[:-1], marks[1:])
+        bounds = np.linspace(1, length, tokens + 1).astype(int)
+        distances = design.sphere.rng.integers(bounds[:-1], bounds[1:])
         batches.append(_ask_batch(design, scores, distances, math.ceil(count / len(lengths))))
     return batches
 
 
 def _ask_batch(design: Design, scores: Scores, distances: np.ndarray, count: int) -> Batch:
+    """Asks `count` queries with steered tokens at these distances."""
     sphere = design.sphere
     q = sphere.draw(count)
     directions = sphere.draw(count, 1, len(distances))

@@ -66,12 +66,13 @@ class Posterior(NamedTuple):
 
     @property
     def scores(self) -> Scores:
+        """The likeliest scores, with their errors."""
         keys = self.factors[0, :, :-1] * self.start.dimensions**0.5
         return self.start.but(keys=keys, queries=self.factors[1], errors=self.errors)
 
     @property
     def unknowns(self) -> np.ndarray:
-        """How many each head has."""
+        """The number of unknowns in each head."""
         return 2 * self.start.ranks * self.start.dimensions
 
     @property
@@ -86,6 +87,7 @@ class Posterior(NamedTuple):
         return self._replace(precision=self.precision * change[:, None, None])
 
     def plus(self, precision: np.ndarray) -> Self:
+        """Returns the posterior with more precision, and the same factors."""
         return self._replace(precision=self.precision + precision)
 
     def information(self, batches: Sequence[Batch], errors: np.ndarray) -> np.ndarray:
@@ -154,7 +156,7 @@ def _misfit(factors: Any, x: Any, q: Any, scores: Any, weights: Any, phases: Any
         predicted = (own_keys * turned(z[:, None], phases)).sum(axis=3)
     residuals = predicted - scores
     # Each query has a free constant, and so has each distance, whose bias is known only roughly.
-    for axis in (1, 0, 1, 0, 1):
+    for axis in (1, 0, 1, 0, 1):  # Centring along each axis in turn removes both.
         residuals = centred(residuals, weights, axis)
     return (weights * residuals**2).sum(axis=(0, 1))
 

@@ -106,6 +106,7 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
         return refine(design.sphere, read, fit, _STEERABLE if steer_to else None, heads)
 
     def strided(heads: list[RotaryHead], end: int) -> np.ndarray:
+        """Returns evenly spaced distances under `end`."""
         stride = best_stride(heads, max((end - 1 - nearest) // (sampling.far - 1), 1))
         # If tokens share a query, it has room for the nearest distance again.
         return np.arange(nearest, end, stride)[design.tokens == 1 : sampling.far]
@@ -122,6 +123,7 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
 
 
 def _as_scores(heads: list[RotaryHead], length: int) -> Scores:
+    """Returns all heads' rotations as scores, with their errors on sequences of this length."""
     keys, queries, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
     errors = np.array([head.error(length) for head in heads]) / keys.shape[1] ** 0.5
     found = Scores.unbiased(keys, queries, errors, length)

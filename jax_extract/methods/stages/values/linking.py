@@ -16,6 +16,7 @@ import numpy as np
 
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.values.spans import Spans
+from jax_extract.numerics.geometry import squeezed
 from jax_extract.numerics.kernels import Kernel
 from jax_extract.numerics.regression import least_squares
 from jax_extract.numerics.significance import Z_USUAL
@@ -65,6 +66,7 @@ def link(start: np.ndarray, spans: Spans, size: int) -> tuple[np.ndarray, np.nda
 
 
 def _split(shared: Any, strengths: Any, vectors: Any) -> tuple[Any, Any]:
+    """Splits √T·start among each group's spans. Returns M' along its new rows, and a covariance."""
     start, reflection = shared
     groups, size, heads, outputs = vectors.shape
     features = vectors.reshape(groups, size * heads, outputs).mT
@@ -78,5 +80,4 @@ def _split(shared: Any, strengths: Any, vectors: Any) -> tuple[Any, Any]:
 
 def _reflection(size: int) -> np.ndarray:
     """Returns the symmetric matrix that takes the first axis to the diagonal."""
-    mirror = np.eye(1, size)[0] - size**-0.5
-    return np.eye(size) - 2 * np.outer(mirror, mirror) / (mirror @ mirror)
+    return squeezed(np.eye(size), np.eye(size)[0] - size**-0.5, -1)

@@ -42,6 +42,8 @@ def read_values(sphere: Sphere) -> Values:
     heads, patterns = count_heads(sphere.during("heads"))
     basis = sphere.basis
     limits.require_memory(_ARRAYS * 8 * heads * len(basis) * max(sphere.outputs, len(basis)))
+
+    # A trial on a few directions shows how many can be linked at once.
     some = basis[: min(linking.LARGEST_GROUP, sphere.outputs // heads)]
     trial = Spans(sphere.during("heads"), patterns, heads, some)
     trial.ask(2 * first_count(heads))
@@ -59,12 +61,13 @@ def read_values(sphere: Sphere) -> Values:
         trial.ask(size * int(np.median(spans.samples)) - trial.samples[0], np.array([0]))
         mixed, covariance = linking.link(trial.vectors[0, :heads], spans, size)
 
+        # Rough spans need more samples of the mixture.
         span_error = float(np.median(spans.errors))
         effort = max(effort, math.ceil(min(span_error, _ROUGHEST) / _SMOOTH))
         reader = VectorReader.of(sphere.during("unmixing"), Factored(None, mixed))
-        of_weights = np.linalg.inv(reader.gram(sphere.draw(OVERLAP_SAMPLES, 1))).mean(axis=0)
+        weight_covariance = np.linalg.inv(reader.gram(sphere.draw(OVERLAP_SAMPLES, 1))).mean(axis=0)
         triples = ask_triples(reader.sphere, reader.weights, heads, patterns, effort)
-        mixture, leaks = find_mixture(triples, of_weights, sphere.rng)
+        mixture, leaks = find_mixture(triples, weight_covariance, sphere.rng)
         noise = np.sqrt(np.vecdot(mixture @ covariance, mixture))
         values = _truncated(sphere, np.tensordot(mixture, mixed, axes=1), noise, leaks)
 
@@ -83,11 +86,13 @@ def read_values(sphere: Sphere) -> Values:
 def _truncated(sphere: Sphere, maps: np.ndarray, noise: np.ndarray, leaks: np.ndarray) -> Values:
     """Returns each map at the rank that stands out of its noise and the other heads' leaks."""
     left, strengths, right = kernels.svd(maps)
-    shape = rows, columns = len(sphere.basis), sphere.outputs
+    rows = len(sphere.basis)
+    columns = sphere.outputs
     sizes = norms(strengths)
     leaked = np.sqrt(leaks @ sizes**2)
     floors = sphere.correlation * np.hypot(noise, leaked)
-    ranks = np.maximum([rank_of(*each, shape) for each in zip(strengths, floors, strict=True)], 2)
+    seen = [rank_of(*each, (rows, columns)) for each in zip(strengths, floors, strict=True)]
+    ranks = np.maximum(seen, 2)
     kept = np.arange(strengths.shape[1]) < ranks[:, None]
     share_kept = ranks * (rows + columns - ranks) / (rows * columns)
     # What is dropped beyond the expected noise is signal, and so is an error too.

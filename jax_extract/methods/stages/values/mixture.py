@@ -40,6 +40,7 @@ class Triples(NamedTuple):
     noise: np.ndarray
 
     def in_basis(self, basis: np.ndarray) -> "Triples":
+        """Returns the mixtures of these weights that the columns of `basis` give."""
         return Triples(self.alpha @ basis, self.beta @ basis, self.gamma @ basis, self.noise)
 
     def signal(self) -> np.ndarray:
@@ -99,6 +100,7 @@ def find_mixture(
         pool = np.append(pool, columns[:, is_a_head], axis=1)
         if pool.shape[1] < heads:
             continue
+        # Pivoting picks the columns whose weights differ most.
         _, order = scipy.linalg.qr(unit((signal @ pool).T).T, mode="r", pivoting=True)
         basis = pool[:, order[:heads]]
         own = triples.in_basis(basis)

@@ -25,9 +25,9 @@ _LONGEST_STEP = 1.6  # It still leaves q room to vary.
 _COUNTING_DIRECTIONS = 3  # One alone might have no value in some head.
 _FIRST_PATTERNS = 24  # They count up to three heads in one request.
 _PATTERNS_A_HEAD = 4  # So that a head which seldom attends is seen too.
-_TOP_UPS = 8  # These many rounds
-_GROWTH = 0.5  # each add this share more samples, to about 25 times the first number.
-BEST_GAIN = (1 + _GROWTH) ** (_TOP_UPS / 2)  # The most by which they can divide an error.
+_GROWTH = 0.5  # The share by which a top-up adds to a direction's samples.
+_TOP_UPS = 8  # Together they give about 25 times the first number of samples.
+BEST_GAIN = (1 + _GROWTH) ** (_TOP_UPS / 2)  # The most by which top-ups can divide an error.
 
 
 class Patterns(NamedTuple):
@@ -43,6 +43,7 @@ class Patterns(NamedTuple):
         rng = sphere.rng
         steps = np.exp(rng.uniform(math.log(_SHORTEST_STEP), math.log(_LONGEST_STEP), count))
         steps[::2] = rng.uniform(_LONGEST_STEP / 2, _LONGEST_STEP, len(steps[::2]))
+        # The binary digits of a random number say where x stands.
         bits = 2 * rng.integers(1, 2 ** (sphere.short - 1), (count, 1))  # The last place is q's.
         return cls(steps, bits >> np.arange(sphere.short)[::-1] & 1, np.ones(count))
 
@@ -57,8 +58,8 @@ class Patterns(NamedTuple):
 
     def sample(self, rng: np.random.Generator, count: int) -> Self:
         """Draws evenly by leverage, so that heads which few patterns show are still shown."""
-        marks = (rng.random() + np.arange(count)) / count * self.leverage.sum()
-        chosen = np.searchsorted(np.cumsum(self.leverage), marks)
+        quantiles = (rng.random() + np.arange(count)) / count
+        chosen = np.searchsorted(np.cumsum(self.leverage), quantiles * self.leverage.sum())
         return self._make(each.take(chosen, axis=0, mode="clip") for each in self)
 
 
@@ -190,7 +191,7 @@ def _ask(
 
     Each q is random, but for half a step along u. Then x, its mirror image, is on the sphere too.
     """
-    sharing = sphere.directions_a_q
+    sharing = sphere.directions_a_q  # So many directions take their half steps in the same q.
     u = np.pad(directions, ((0, -len(directions) % sharing), (0, 0)))
     halves = sphere.rng.choice([0.5, -0.5], (len(u), len(patterns.steps))) * patterns.steps
     u = u.reshape(-1, sharing, sphere.view.width)
@@ -217,6 +218,7 @@ def require_a_head(heads: int) -> None:
 
 
 def _require_readable(heads: int, outputs: int) -> None:
+    """Fails if there are no heads, or more than unmixing can tell apart."""
     require_a_head(heads)
     if OUTPUTS_A_HEAD * heads > outputs:
         raise Failure(
