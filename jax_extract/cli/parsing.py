@@ -68,7 +68,8 @@ def _flat_parameters(function: Any) -> Iterator[inspect.Parameter]:
             details.metavar = metavar[0] if metavar else None
         for number in (int, float):
             if kind in (number, number | None):
-                details.parser = functools.partial(commas.one_number, kind=number)
+                # Click reads a parser's `__name__`, which `functools.partial` would not have.
+                details.parser = lambda text, kind=number: commas.one_number(text, kind)
                 details.metavar = "N" if number is int else "X"
         yield parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=Annotated[kind, details])
 

@@ -70,6 +70,7 @@ def test_work_is_spread_over_four_devices():
     right_report(start(4), 4)
 
 
+@pytest.mark.slow
 def test_two_processes_stay_in_step(free_address):
     processes = [start(1, free_address, rank) for rank in range(2)]
     try:

@@ -14,6 +14,7 @@ import jax_extract as jx
 from benchmarks.targets import gaussian
 from jax_extract.engine.journal import NAME, open_journal
 from jax_extract.model.canonical import replace
+from results.stored import blank_report  # noqa: F401
 from support import batched, cli, cli_json, exact, finish, numpy_box, start_python
 
 TRUTH = gaussian(4, 2, 0, biases=True)
@@ -23,12 +24,10 @@ class Service:
     """Records each sequence that it answers, and raises at one call."""
 
     def __init__(self, stop_at=None, error=ConnectionError):
-        self.answered, self.calls, self.stop_at, self.error = (
-            collections.Counter(),
-            0,
-            stop_at,
-            error,
-        )
+        self.answered = collections.Counter()
+        self.calls = 0
+        self.stop_at = stop_at
+        self.error = error
 
     def __call__(self, X):
         self.calls += 1
@@ -187,7 +186,7 @@ def test_the_journal_of_another_black_box_is_refused(other, budget, tmp_path):
     [
         lambda: batched(TRUTH).with_noise(1e-6, relative=True),
         lambda: batched(TRUTH).rounded(digits=6),
-        lambda: batched(TRUTH, dtype="float32", max_token_norm=40),
+        lambda: batched(TRUTH, dtype="float32", max_token_norm=40, max_length=8),
         lambda: exact(gaussian(2, 2, 0), 60),
     ],
 )
@@ -207,8 +206,10 @@ def test_one_run_holds_a_journal_at_a_time(tmp_path):
         jx.extract(jx.Oracle.from_batched(reentrant, width=4), journal=tmp_path)
 
 
+@pytest.mark.usefixtures("blank_report")
 def test_the_command_line_resumes_with_the_journal_inside_its_output(checkpoint, tmp_path):
-    arguments = ("extract", checkpoint, "--out", tmp_path / "R", "--journal", tmp_path / "R" / "J")
+    folders = ("--out", tmp_path / "R", "--journal", tmp_path / "R" / "J")
+    arguments = ("extract", checkpoint, *folders, "--max-length", 8)
     assert cli(*arguments, "--max-queries", 900).exit_code == 1
     found = cli_json(*arguments, "--force")
     assert found["diagnostics"]["replayed_queries"] > 500
