@@ -1,6 +1,6 @@
 """`jax-extract demo`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ def demo(
         if whole_model:
             terminal.tell("Querying a random three-layer model through its embeddings and logits.")
             box, origin = _whole_model()
-            extract = jx.extract_heads
+            extract: Any = jx.extract_heads
         else:
             name = "transformer" if transformer else "attention"
             terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
