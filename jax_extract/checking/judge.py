@@ -68,7 +68,9 @@ class Outcome(NamedTuple):
 
 
 class Judge:
-    """Works in floats and in the black box's own units, whatever recovery worked in.
+    """Asks sequences, and marks those whose answers the model misses.
+
+    It works in floats and in the black box's own units, whatever recovery worked in.
 
     Args:
         excess: How many times the claimed errors the residual was on ordinary sequences.

@@ -24,8 +24,8 @@ from jax_extract.survey.problem import Problem
 SHORT_COUNTS = {1: 24, 2: 72, 3: 72}
 SHORT = max(SHORT_COUNTS)
 MIDDLE = 16  # A length between the short ones and the longest.
-MIDDLE_COUNT = 40  # Longer probes need only catch what changes with the length, which is gross
-LONG_COUNT = 8  # if it is there at all.
+MIDDLE_COUNT = 40  # Longer probes need only catch what changes with the length, which is gross.
+LONG_COUNT = 8  # Fewer still, since each is costly.
 FULL_COUNT = sum(SHORT_COUNTS.values()) + MIDDLE_COUNT + LONG_COUNT
 
 SOFT = 1.5  # An error in proportion to a score s shows most at this s, the peak of s·g(1 − g).

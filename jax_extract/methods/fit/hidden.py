@@ -25,8 +25,8 @@ from jax_extract.survey.causes import Ordered
 from jax_extract.survey.problem import Problem
 
 _PROBES = 8  # Pairs for each head and layout.
-_REPEATS = 4  # Of each probe. One test in twenty then raises a false alarm,
-_REPEATS_AFTER_ALARM = 16  # so an alarm is tested again with more.
+_REPEATS = 4  # Of each probe. One test in twenty then raises a false alarm.
+_REPEATS_AFTER_ALARM = 16  # An alarm is therefore tested again, with more.
 _BUDGET_SHARE = 0.4  # Of what is left. The rest is the check's.
 _GROWTH = 1.5  # Of the repeats in each round, while positions could still hide in the noise.
 _DEVIATIONS = 2  # By which a measured change is raised to a bound, as in the check.

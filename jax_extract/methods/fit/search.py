@@ -22,6 +22,7 @@ from jax_extract.numerics import devices
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import TINY, Z_USUAL
 
+# Choosing among heads.
 STEPS = 10  # Of a descent from where Adam or the loss of a head left off. Soft heads need most.
 _TRIAL_STEPS = 3  # After a head is dropped, to see whether the others can take over.
 _LASTING = 0.4  # If those steps leave this share of the rise in cost, the head was real.
@@ -29,6 +30,7 @@ _ROUNDING = 2.3e-14  # Relative: a hundred times float64's. The fit's own roundi
 _RIDGE = 1e-11  # Just over a Gram matrix's rounding, so that twin heads can be factorised.
 _BLOCK = 512  # The features of so many samples stay in a CPU's cache.
 
+# Adam's training.
 HEADS = 8  # In each start. With heads to spare, training is seldom trapped.
 _STARTS = 2  # They are trained side by side, and the better one is kept.
 _LEAST_RANK = 8  # Otherwise half the width: twice the rank of one of four heads.

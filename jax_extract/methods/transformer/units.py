@@ -30,8 +30,8 @@ _STEPS = 4.0 ** -np.arange(2, 6)  # Of probes, as shares of that. The first seld
 _PROBE_LENGTH = 5  # Enough tokens for a few heads each to pick another.
 _SPARE_PROBES = 5  # On top of 9/8 of the unknowns, so that even a tiny fit shows its misfit.
 _SOFT_SCORES = 2  # Scores at which attention is soft.
-_SCORE_ERROR = 1e-3  # Saturating scores are as large as leaves this error in them,
-_LARGEST_SCORES = 1e7  # but no larger than float32 holds exactly.
+_SCORE_ERROR = 1e-3  # Saturating scores are as large as leaves this error in them.
+_LARGEST_SCORES = 1e7  # Float32 holds no larger score exactly.
 
 HIDDEN_HEAD = (
     "The answer depends on more than the heads that were found, so a head is absent from the "
