@@ -56,7 +56,7 @@ def part_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
         bounds = np.append(_refined_bounds(problem, parts, count, repeats), np.inf)
     else:
         bounds = _refined_bounds(problem, [*parts, asker.of_linear_part], count, repeats)
-    for head in np.flatnonzero(bounds[: model.heads] > problem.tolerance):
+    for head in np.flatnonzero(bounds[: model.heads] > problem.tolerance).tolist():
         affordable = int(min(repeats, problem.view.remaining / (2 * count)))
         if model.outputs and affordable:
             again = asker.of_scores_in_vectors(head, count, affordable)

@@ -43,7 +43,8 @@ from jax_extract.survey.units import in_natural_units
 _SUBSPACE_WIDTH = 3  # The least in which random heads still have clearly different gates.
 _SAMPLES_AN_UNKNOWN = 3  # So that a fit cannot absorb a missing head.
 _DESCENT = Options(steps=60)  # The fit starts near its end, and needs far fewer if there is one.
-_SCORES = (0.5, 10)  # From soft attention, which shows W, to saturated attention, which shows v.
+_SOFT = 0.5  # The smallest scores that are sampled. They show W.
+_SATURATED = 10  # The largest. They show v.
 _NOT_ONLY_NOISE = 100  # An error in W is claimed to be at least this many times the noise.
 
 
@@ -155,7 +156,7 @@ def _samples(problem: Problem, start: Attention, basis: np.ndarray) -> Samples:
     rng, view, survey = problem.rng, problem.view, problem.survey
     count = _SAMPLES_AN_UNKNOWN * unknowns(start.heads, start.width) + NOISE_FREEDOM
     sizes = informative_sizes(start, survey.scale)[rng.integers(start.heads, size=count)]
-    sizes[:, 0] *= np.exp(rng.uniform(*np.log(_SCORES), count))
+    sizes[:, 0] *= np.exp(rng.uniform(np.log(_SOFT), np.log(_SATURATED), count))
     tokens = sizes.T[:, :, None] * rng.standard_normal((2, count, start.width))
     u, q = view.domain.shrink_pairs(*tokens)
     copies = rng.choice(legal_copies(view), count)

@@ -1,6 +1,5 @@
 """`ok` holds on the whole stated domain. A limit inside it is reported, or fails the result."""
 
-import dataclasses
 import re
 
 import numpy as np
@@ -318,5 +317,16 @@ def test_a_journal_never_answers_the_final_check(changed, tmp_path):
 
 def test_a_cap_that_only_the_survey_met_bounds_the_domain():
     problem = posed(oracle(NUMBER, max_length=3))
-    problem = dataclasses.replace(problem, survey=dataclasses.replace(problem.survey, cap=50.0))
+    problem = problem.but(survey=problem.survey.but(cap=50.0))
     assert 49 < checking.examine(problem, claiming(NUMBER, 1e-12)).coverage.token_cap < 50
+
+
+@pytest.mark.parametrize("error", [0, 0.02])
+def test_probes_that_clipping_spoiled_are_asked_again_and_clear_only_a_right_model(error):
+    problem = posed(oracle(NUMBER, max_length=16))
+    view = view_of(oracle(lambda X: NUMBER(X.clip(-20, 20)), max_length=16)).but(readout=None)
+    problem = problem.but(view=view, survey=problem.survey.but(cap=1e4))
+    estimate = claiming(jx.Attention(NUMBER.W * (1 + error), NUMBER.v), 1e-12)
+    evidence = checking.examine(problem, estimate)
+    assert (checking.verdict(problem, evidence) is None) == (error == 0)
+    assert error or evidence.coverage.token_cap == pytest.approx(20, rel=0.01)

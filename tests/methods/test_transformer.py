@@ -57,6 +57,12 @@ def test_float64_transformers(shape, units, budget):
     assert model.units in units
 
 
+def test_units_are_read_from_the_shortest_sequences_that_determine_the_heads():
+    network = jx.Transformer(*random_network(6, 3, 5))
+    model = jx.extract_transformer(jx.Oracle.from_batched(network, width=6, max_length=3)).model
+    assert_same_function(model, network)
+
+
 def test_proportional_heads_and_units_on_one_hyperplane():
     W, a, b = random_network(6, 2, 3)
     W[1], b[1] = 2 * W[0], -3 * b[0]

@@ -50,8 +50,8 @@ def next_count(problem: Problem, estimate: Estimate, size: int, first: int) -> i
     if not (estimate.model.heads and error < 1):
         return 0
     if problem.view.remaining == math.inf:
-        for_aim = _MOST_FOR_AIM * first - size
-        possible = _MOST_FOR_TOLERANCE * first - size
+        for_aim: float = _MOST_FOR_AIM * first - size
+        possible: float = _MOST_FOR_TOLERANCE * first - size
     else:
         for_aim, possible = _within_budget(problem, estimate, size)
     possible = min(possible, most_samples(problem.view.box, estimate.model.heads) - size)

@@ -179,7 +179,7 @@ def _trained_heads(
     state = optax.ScaleByAdamState(np.zeros(_STARTS, np.int32), zeros, zeros)
     schedule = np.cos(np.linspace(0, np.pi / 2, rank, endpoint=False)) ** 2
     with devices.full_precision():
-        for rate in np.float32(_LEARNING_RATE / width**0.5 * schedule):
+        for rate in (_LEARNING_RATE / width**0.5 * schedule).astype(np.float32):
             batches = design.rows(rng.integers(design.size, size=(_ADAM_STEPS, _BATCH)))
             (heads, state), losses = _train((heads, state), batches, rate)
     best = np.argmin(np.nan_to_num(np.asarray(losses).mean(axis=1), nan=np.inf))

@@ -152,7 +152,7 @@ class Search:
             residual = Residual(self.problem.view, subtracted.model)
             others = [b for b in every if b is not own and b not in weak]
             earlier = heads.get(own)
-            site = find_site(z, own, others, self.problem.rng, earlier and earlier.read_on)
+            site = find_site(z, own, others, self.problem.rng, earlier.read_on if earlier else None)
             return await visit(self.problem, residual, site, earlier, self.rounds - 1)
 
         # Far weaker heads come first, so that they can then be subtracted.

@@ -44,7 +44,7 @@ def fit_heads(start: Attention, samples: Samples, options: Options) -> Fitted:
     point = start.W, start.w, start.v, start.skip + start.v.sum(axis=0), start.offset
     samples = Samples(*(column.astype(float) for column in samples))
     point, errors, misfit = minimise(_residual, point, samples, options)
-    estimate = Estimate(_model_at(point), Errors(*errors[:-1], float(errors[-1])))
+    estimate = Estimate(_model_at(point), Errors(*errors)._replace(offset=float(errors[-1])))
     return Fitted(estimate, float(misfit))
 
 

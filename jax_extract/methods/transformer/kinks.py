@@ -49,7 +49,7 @@ def find_pieces(ask: Callable, noise: Real, resolution: float) -> list[Piece]:
             wide = [j for j in range(a, b) if t[j + 1] - t[j] > max(_FINEST, 4 * resolution)]
             fresh += [(t[j] + t[j + 1]) / 2 for j in wide]
         if not fresh or len(t) > _MOST_SAMPLES:
-            return [Piece(*t[run], slope) for run, slope in zip(runs, slopes, strict=True)]
+            return [Piece(t[a], t[b], slope) for (a, b), slope in zip(runs, slopes, strict=True)]
         places = np.round(np.array(fresh) * _GRID) / _GRID
         y = np.append(y, ask(places))[np.argsort(np.append(t, places))]
         t = np.sort(np.append(t, places))

@@ -156,7 +156,8 @@ class _Reader:
         """
         problem = self.problem
         unknowns = len(self.v)
-        shape = (3 * unknowns + _SPARE_PROBES, _PROBE_LENGTH, len(token))
+        length = int(min(_PROBE_LENGTH, problem.view.domain.max_length))
+        shape = (3 * unknowns + _SPARE_PROBES, length, len(token))
         X = token + step * problem.rng.standard_normal(shape)
         X[:, -1] = token
         largest = np.clip(float(_SCORE_ERROR / self.head_error), _SOFT_SCORES, _LARGEST_SCORES)
