@@ -112,7 +112,7 @@ class HeadReader(Reader):
 
 def _slope(up: Measured, down: Measured) -> float:
     """Returns the RMS slope between logits a trial step either way, or 0 if noise hides it."""
-    changes = up.less(down)
-    changes, variances = changes.at(np.isfinite(changes.variance))
+    every = up.less(down)
+    changes, variances = every.at(np.isfinite(every.variance))
     is_clear = np.sum(changes**2 / variances) > Z_USUAL * len(changes)
     return rms(changes) / (2 * TRIAL_STEP) if is_clear else 0.0

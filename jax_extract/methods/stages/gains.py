@@ -39,7 +39,8 @@ def read_in_balance(
     balanced = _balanced(sphere, norm) if norm else None
     if not (norm and balanced):
         return read(sphere)
-    bare = read(kind.measure(balanced.during("one token"))).rescaled(1 / balanced.view.units)
+    units = np.asarray(balanced.view.units)
+    bare = read(kind.measure(balanced.during("one token"))).rescaled(1 / units)
     scoring = in_pairs(bare.model.score_factors)
     model = bare.model.but(score_factors=scoring, skip_weights=sphere.skip, normalisation=norm)
     model = centred(model) if norm.kind == "layer" else model

@@ -38,7 +38,7 @@ class RotaryHead(NamedTuple):
         """Returns the rotations from which to fit, now that far matrices have been read."""
         near = self.readings[0]
         if far.distances[0] != near.distances[0]:
-            far = joined([near._make(each[:1] for each in near), far])
+            far = joined([Matrices(*(each[:1] for each in near)), far])
         if len(far.values) == 1:
             return [self.rotation]
         if not len(far.values) == len(near.values) == 2:

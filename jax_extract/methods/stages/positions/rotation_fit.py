@@ -108,8 +108,8 @@ def swept(now: Rotation, found: Matrices, sweeps: int = _SWEEPS) -> Rotation:
     """Returns the rotation after least squares for K, Q and the angles. An angle of zero stays."""
     for _ in range(sweeps):
         for _ in range(2):  # Transposed, the model has the same form with the angles reversed.
-            features = np.vstack(now.queries_at(found.distances))
-            residuals = np.vstack(found.values.mT) - features @ now.keys.T
+            features = np.concatenate(now.queries_at(found.distances))
+            residuals = np.concatenate(found.values.mT) - features @ now.keys.T
             step = regress(features, residuals, found.variances.repeat(len(now.queries))).solution
             now = Rotation(now.queries, now.keys + step.T, -now.angles)
             found = found._replace(values=found.values.mT)

@@ -97,7 +97,7 @@ def _between_neighbours(found: Matrices) -> Rotation:
     """Returns the rotation that takes each matrix to the next, from their block Hankel matrix."""
     count, size, _ = found.values.shape
     blocks = np.add.outer(np.arange(count // 2), np.arange(count - count // 2))
-    hankel, following = (np.hstack(np.hstack(found.values[blocks + k])) for k in (0, 1))
+    hankel, following = (np.block([list(r) for r in found.values[blocks + k]]) for k in (0, 1))
     left, strengths, right = np.linalg.svd(hankel, full_matrices=False)
     rank = rank_of(strengths, _WHITER * found.variances[blocks].sum() ** 0.5, hankel.shape)
     roots = strengths[:rank] ** 0.5
@@ -118,7 +118,7 @@ def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
     for _ in range(_PROJECTIONS if len(step) else 0):
         values, right = np.linalg.eig(step)
         left = np.linalg.inv(right)
-        harm = np.linalg.norm(scales * ((right * (values - values / abs(values))) @ left))
+        harm = float(np.linalg.norm(scales * ((right * (values - values / abs(values))) @ left)))
         tried.append((harm, step))
         # Each row has the gradient of an eigenvalue's logarithm, and then that logarithm.
         slopes = left[:, :, None] * right.T[:, None] / (values[:, None, None] * scales)

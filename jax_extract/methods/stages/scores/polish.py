@@ -50,7 +50,7 @@ def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
             break
         aims = np.clip(wanted, known.errors / _MOST_GAIN, known.errors)
         count, tokens = min((_needed(known, trials[t], aims, excess), t) for t in choices)
-        count = min(count, allowed)
+        count = int(min(count, allowed))
         rounds = math.ceil(count * trials[tokens][0].x[0].nbytes / _MOST_BYTES)
         count = math.ceil(count / rounds)
         allowed -= count

@@ -139,8 +139,8 @@ class Posterior(NamedTuple):
     def _arguments(self, batch: Batch, errors: np.ndarray) -> tuple[Any, ...]:
         """Returns the arguments of `_misfit` after the factors, in the type of the tokens."""
         phases = np.multiply.outer(batch.distances, self.start.angles)
-        arguments = batch.x, batch.q, batch.scores, batch.weights(errors), phases
-        arguments = tuple(each.astype(batch.x.dtype, copy=False) for each in arguments)
+        arrays = batch.x, batch.q, batch.scores, batch.weights(errors), phases
+        arguments = tuple(each.astype(batch.x.dtype, copy=False) for each in arrays)
         return arguments if phases.any() else arguments[:-1]
 
 

@@ -29,7 +29,7 @@ def group_size(trial: Spans) -> int:
     outputs = trial.sphere.outputs
     least = min(Z_USUAL * np.median(trial.errors), 1 / Z_USUAL)
     for size in range(len(trial.directions), 1, -1):
-        strengths = np.linalg.svdvals(np.vstack(trial.vectors[:size, : trial.heads]))
+        strengths = np.linalg.svdvals(np.concatenate(trial.vectors[:size, : trial.heads]))
         adds_less_noise_than_there_is = np.sum(strengths**-2.0) < outputs
         if strengths[-1] > least and (adds_less_noise_than_there_is or size == 2):
             return size
@@ -60,7 +60,7 @@ def link(start: np.ndarray, spans: Spans, size: int) -> tuple[np.ndarray, np.nda
     vectors = spans.vectors[:, :heads].reshape(-1, size, heads, outputs)
     kernel = Kernel(_split, (start, _reflection(size)))
     values, covariances = kernel(strengths, vectors, work=2 * (size * heads) ** 2 * outputs)
-    values = np.append(start[:, None], np.hstack(values), axis=1)
+    values = np.hstack([start[:, None], *values])
     basis = spans.sphere.basis
     return basis.T @ values[:, : len(basis)], covariances.sum(axis=0)
 

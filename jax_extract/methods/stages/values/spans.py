@@ -60,7 +60,7 @@ class Patterns(NamedTuple):
         """Draws evenly by leverage, so that heads which few patterns show are still shown."""
         quantiles = (rng.random() + np.arange(count)) / count
         chosen = np.searchsorted(np.cumsum(self.leverage), quantiles * self.leverage.sum())
-        return self._make(each.take(chosen, axis=0, mode="clip") for each in self)
+        return type(self)(*(np.take(each, chosen, axis=0, mode="clip") for each in self))
 
 
 def count_heads(sphere: Sphere) -> tuple[int, Patterns]:
