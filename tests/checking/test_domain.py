@@ -164,7 +164,12 @@ def within_norm(X, radius):
 @pytest.mark.parametrize(
     ("truth", "hooks", "words"),
     [
-        (NUMBER, {"tokens": lambda X: np.clip(X, -10, 10)}, "clips the entries of tokens at ±10"),
+        pytest.param(
+            NUMBER,
+            {"tokens": lambda X: np.clip(X, -10, 10)},
+            "clips the entries of tokens at ±10",
+            marks=pytest.mark.slow,
+        ),
         (VECTOR, {"tokens": lambda X: within_norm(X, 25)}, "shrinks tokens to a norm of 25"),
         (NUMBER, {"answers": lambda y: np.clip(y, -30, 30)}, "its answers to between -30 and 30"),
     ],
@@ -329,4 +334,5 @@ def test_probes_that_clipping_spoiled_are_asked_again_and_clear_only_a_right_mod
     estimate = claiming(jx.Attention(NUMBER.W * (1 + error), NUMBER.v), 1e-12)
     evidence = checking.examine(problem, estimate)
     assert (checking.verdict(problem, evidence) is None) == (error == 0)
+    assert error or "clips the entries of tokens at ±20" in evidence.coverage.describe(8)
     assert error or evidence.coverage.token_cap == pytest.approx(20, rel=0.01)

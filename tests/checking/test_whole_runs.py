@@ -89,9 +89,8 @@ def test_close_heads_are_parted(gap):
     assert jx.compare(result.model, near(gap)) < gap / 10
 
 
-@pytest.mark.parametrize(
-    ("gap", "sign"), [(1e-8, 1), pytest.param(1e-4, -1, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("gap", "sign"), [(1e-8, 1), (1e-4, -1)])
 def test_heads_that_are_too_close_are_recovered_or_named(gap, sign):
     result = extracted(near(gap, sign), max_length=16)
     is_right = result.ok and jx.compare(result.model, near(gap, sign)) < 1e-2

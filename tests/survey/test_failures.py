@@ -18,10 +18,10 @@ METHODS = [jx.Isolation(), jx.Interpolation(heads=2)]
 
 
 def outside_cases():
-    """Isolation fits up to eight heads before it gives up, and compiles each fit and length."""
-    costly = {"scores capped by tanh", "bfloat16", "a window of 8 tokens"}
+    """The slow ones compile many lengths, or isolation's fits of up to eight heads."""
     for name, method in itertools.product(OUTSIDE, METHODS):
-        is_slow = name in costly and method.name == "isolation"
+        is_slow = name in ("bfloat16", "a window of 8 tokens")
+        is_slow |= (name, method.name) == ("scores capped by tanh", "isolation")
         marks = [pytest.mark.slow] if is_slow else []
         yield pytest.param(name, method, marks=marks, id=f"{name}, {method.name}")
 
