@@ -48,6 +48,7 @@ def _describe(error: Exception) -> str:
 class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["as_json"] = "--json" in map(str.lower, args)
+        # With no arguments, the parser's "error" is the help page.
         with _errors_in_one_line(ctx.meta["as_json"]) if args else contextlib.nullcontext():
             return super().parse_args(ctx, args)
 

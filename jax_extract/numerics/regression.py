@@ -66,7 +66,7 @@ def regress(
     return Regression(solution[..., kept], abs(np.linalg.diagonal(covariance)), misfit[..., kept])
 
 
-class Regressions(NamedTuple):
+class RegressionTable(NamedTuple):
     """The outcome of `regress_many`, with an entry for each target of each set.
 
     Attributes:
@@ -94,7 +94,7 @@ class Regressions(NamedTuple):
 
 def regress_many(
     features: np.ndarray, targets: np.ndarray, variances: np.ndarray, metric: np.ndarray
-) -> Regressions:
+) -> RegressionTable:
     """Fits each target to the features of its set, with variances of its own.
 
     Args:
@@ -106,7 +106,8 @@ def regress_many(
     """
     *sets, samples, unknowns = features.shape
     metric = np.broadcast_to(metric, (*sets, *metric.shape[-2:]))
-    padding = -samples % max(2 ** samples.bit_length() // (2 * _SIZES_AN_OCTAVE), 1)
+    octave = 2 ** (samples.bit_length() - 1)  # The power of 2 at or under the number of samples.
+    padding = -samples % max(octave // _SIZES_AN_OCTAVE, 1)
 
     def flat(array: np.ndarray) -> np.ndarray:
         """Returns one row for each problem. The samples that pad it have a weight of 0."""
@@ -121,7 +122,7 @@ def regress_many(
     used = features.any(axis=-2).sum(axis=-1, keepdims=True)
     freedom = np.maximum(np.isfinite(variances).sum(axis=-1) - used, 0)
     solution, variance, misfit = (each.reshape(freedom.shape + each.shape[1:]) for each in found)
-    return Regressions(solution, variance, misfit, freedom)
+    return RegressionTable(solution, variance, misfit, freedom)
 
 
 def within_range(variances: np.ndarray, unknowns: int) -> np.ndarray:
@@ -152,8 +153,10 @@ def least_squares(features: Any, targets: Any, weights: Any = 1.0) -> tuple[Any,
     scales = scales[..., None] * scales[..., None, :]
     identity = xp.broadcast_to(xp.eye(normal.shape[-1]), normal.shape)
     covariance = solver(normal * scales + _RIDGE * identity)(identity) * scales
-    solution, left = refined(lambda y: covariance @ (weighted @ y), lambda x: features @ x, targets)
-    return solution, covariance, (weights * left**2).sum(axis=-2)
+    solution, residuals = refined(
+        solve=lambda y: covariance @ (weighted @ y), predict=lambda x: features @ x, targets=targets
+    )
+    return solution, covariance, (weights * residuals**2).sum(axis=-2)
 
 
 def refined(solve: Callable, predict: Callable, targets: Any) -> tuple[Any, Any]:

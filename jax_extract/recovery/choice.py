@@ -135,6 +135,9 @@ def _says_more(later: Ending, earlier: Ending) -> bool:
         return True
     if earlier_fits and later.is_within(earlier.method):
         return False
+    # The later method's own limit is no cause, if it found nothing that the earlier cannot read.
+    if later.status is Status.TOO_MANY_HEADS and later.is_within(earlier.method):
+        return False
     missed_positions = later.ordered and not earlier.method.reads_positions
     if missed_positions or not earlier.is_within(earlier.method):
         return True

@@ -63,7 +63,7 @@ def outcome_of(saved: dict[str, Any]) -> Outcome:
         ValueError: A field has the wrong type or range, or the verdict contradicts the figures.
         KeyError: A field is missing.
     """
-    msgspec.convert(saved, _Record)
+    msgspec.convert(saved, _Record)  # Only for the error that it raises on a wrong type.
     saved = migration.with_later_fields(saved) if saved["format_version"] < 3 else saved
     fields = {name: saved[name] for name in (*PLAIN_FIELDS, "model")}
     fields |= {name: _figure(saved[name]) for name in _FIGURES}

@@ -17,7 +17,7 @@ from jax_extract.methods.stages.sphere import Sampling
 from jax_extract.methods.stages.steering import Target
 from jax_extract.model.positions import turned
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.regression import Regressions, regress_many
+from jax_extract.numerics.regression import RegressionTable, regress_many
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_USUAL
 
 _LONGEST = 0.5  # The longest step along the values. It leaves room for a dual, and for steering.
@@ -75,7 +75,7 @@ def with_rows(sphere: Subsphere, values: np.ndarray, scores: Scores, dual_step: 
         parts = chunks(count, 4 * _SAMPLING.samples(heads * (heads + 1)) * width)
         return q, joined([_fit_gates(sphere, values, scores, q[at], soft) for at in parts], axis=2)
 
-    def errors_after(found: Regressions) -> np.ndarray:
+    def errors_after(found: RegressionTable) -> np.ndarray:
         variance = np.sum(found.variance * np.maximum(found.excess(axis=1), 1), axis=1)
         return np.sqrt(scores.errors**2 + variance / scores.dimensions)
 

@@ -1,4 +1,9 @@
-"""The `Unmixing` method: the values, the scores on a subspace and everywhere, and positions."""
+"""The `Unmixing` method, which reads every head's attention weights from one vector answer.
+
+With g_hi the weight that head h gives token i, a difference is Σ_h Σ_i g_hi (x_i − q)·v_h. Once the
+values v_h are known, that is linear in the weights, and their logarithms are the scores. So the
+values are found first, then the scores on a subspace and everywhere, and last the positions.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,6 +24,7 @@ from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey
 
 _OVERHEAD = 2_000  # The queries of the survey, trials and checks, which hardly grow with the layer.
+_SINGLE_TOKENS = 4  # About so many queries for each dimension read the linear part and the norm.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,16 +67,20 @@ def unmixed(sphere: Sphere) -> Estimate:
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     length, window = find_window(reader)
     design = choose_design(reader, length)
-    scores = read_scores(design, design, is_rotary(design, length), length)
+    scores = read_scores(design, for_biases=design, rotary=is_rotary(design, length), length=length)
     return estimate_of(sphere, values, scores, window)
 
 
 def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: bool) -> int | None:
-    """Returns about what a layer costs in float32, checks included, or None if it has no way."""
+    """Returns about what a layer costs in float32, checks included, or None if it cannot be read.
+
+    Unlike `usual_queries`, this is told the layer's shape, as `inspect` is by a checkpoint.
+    """
     if OUTPUTS_A_HEAD * heads > outputs or width < NARROWEST or rank < 2:
         return None
     tokens = most_tokens(heads, rank, outputs)
     size = min(Sphere.sampling.subspace(rank), width)
-    inside = Sphere.sampling.samples(size) ** 2 / (1 if rotary else tokens)
-    beyond = 2 * (width - size) * (Sphere.sampling.samples(rank) / tokens + 1)
-    return round(_OVERHEAD + width * (first_count(heads) + 4) + inside + beyond)
+    on_subspace = Sphere.sampling.samples(size) ** 2 / (1 if rotary else tokens)
+    beyond_it = 2 * (width - size) * (Sphere.sampling.samples(rank) / tokens + 1)
+    for_values = width * (first_count(heads) + _SINGLE_TOKENS)
+    return round(_OVERHEAD + for_values + on_subspace + beyond_it)

@@ -18,7 +18,7 @@ from jax_extract.methods.stages.scores.subspace import extended_errors
 from jax_extract.methods.stages.steering import BOLD, SPREAD, Target
 from jax_extract.model.positions import turned
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.regression import Regressions, regress_many
+from jax_extract.numerics.regression import RegressionTable, regress_many
 from jax_extract.numerics.significance import TINY
 
 # Queries that are asked again with their steps reversed, for each q. The mean of such a pair is the
@@ -103,7 +103,7 @@ def _read_keys(design: Design, inside: Scores, effort: float) -> Measured:
     metric = inside.metric(inside.queries, inside.angles)[:, None]
     found = regress_many(features, targets, variances, metric)
     group, member = np.divmod(np.arange(len(beyond)), tokens)
-    found = Regressions(*(each[:, member, group] for each in found))
+    found = RegressionTable(*(each[:, member, group] for each in found))
     return Measured(found.solution, (found.variance * found.excess(axis=1))[..., None])
 
 
