@@ -89,7 +89,7 @@ class Evaluation(NamedTuple):
         cost: The sum of the squared residuals.
         linear: The best linear part of a `Separable` objective.
         features: Its features, which stay on the device: `solve` does not return them.
-        inverse_root: The inverse square root of their Gram matrix. Nor is this returned.
+        inverse_root: Their `whitening`. Nor is this returned.
     """
 
     point: Point
@@ -129,7 +129,7 @@ class Objective(eqx.Module):
 
     def linearised(self, at: Evaluation, dtype: str) -> LinearMap:
         """Returns the product with J, computed in this precision."""
-        objective, point = _cast((self, at.point), dtype)
+        objective, point = cast((self, at.point), dtype)
         return jax.linearize(lambda point: objective.residuals(point).astype(dtype), point)[1]
 
     def projection(self, at: Evaluation, dtype: str) -> LinearMap:
@@ -181,9 +181,13 @@ class Separable(Objective):
         """Only the derivative of this in the point is used. A subclass may know a cheaper form."""
         return self.features(point) @ linear
 
+    def whitening(self, gram: Float[Array, "features features"]) -> Array:
+        """Returns R such that R·Rᵀ inverts the features' Gram matrix, as far as that can be."""
+        return inverse_root(gram)
+
     def evaluate(self, point: Point) -> Evaluation:
         features = self.features(point)
-        root = inverse_root(features.T @ features)
+        root = self.whitening(features.T @ features)
         linear = _regressed(self.targets, features, root)
         # A second pass wins back the digits that the Gram matrix lost.
         linear += _regressed(self.targets - features @ linear, features, root)
@@ -191,11 +195,11 @@ class Separable(Objective):
         return Evaluation(point, residuals, jnp.sum(residuals**2), linear, features, root)
 
     def linearised(self, at: Evaluation, dtype: str) -> LinearMap:
-        objective, point, linear = _cast((self, at.point, at.linear), dtype)
+        objective, point, linear = cast((self, at.point, at.linear), dtype)
         return jax.linearize(lambda point: objective.predictions(point, linear), point)[1]
 
     def projection(self, at: Evaluation, dtype: str) -> LinearMap:
-        basis = (at.features @ at.inverse_root).astype(dtype)
+        basis = at.features.astype(dtype) @ at.inverse_root.astype(dtype)
         return lambda residuals: residuals - basis @ (residuals.T @ basis).T
 
 
@@ -216,13 +220,24 @@ class Solution(NamedTuple):
 
 
 @_in_float64
-def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
-    """Minimises an objective from a start, and returns the best point found, in NumPy arrays."""
+def solve(
+    objective: Objective,
+    start: Point,
+    options: Options,
+    is_done: Callable[[list[float]], bool] | None = None,
+) -> Evaluation:
+    """Minimises an objective from a start, and returns the best point found, in NumPy arrays.
+
+    Args:
+        is_done: For one problem. It is told the RMS residual at the start and after each step that
+            has lowered it, and may end the solve.
+    """
     objective = jax.device_put(objective)
     best = _run(type(objective).evaluate, options, objective, start)
     least_damping = _EPSILON * _unknowns(start, options)  # Less would not factorise.
     damping = np.full(best.cost.shape, max(options.damping, least_damping))
     active = np.ones(best.cost.shape, dtype=bool)
+    history = [_rms_residual(best)]
     for _ in range(options.steps):
         step = _step(objective, best, best.residuals, damping, options)
         trial = _run(type(objective).evaluate, options, objective, step.point)
@@ -236,7 +251,8 @@ def solve(objective: Objective, start: Point, options: Options) -> Evaluation:
         damping = np.where(better, lowered, np.maximum(raised, options.retry_damping))
         settled = (-options.least_loss * cost <= gain) & (gain <= options.least_gain * cost)
         active &= ~(settled | np.asarray(step.is_rounding) | (damping > _HOPELESS_DAMPING))
-        if not active.any():
+        history += [_rms_residual(best)] if better.any() else []
+        if not active.any() or (is_done and better.any() and is_done(history)):
             break
     return jax.device_get(best._replace(features=None, inverse_root=None))
 
@@ -364,7 +380,7 @@ def _cg_step(
     preconditioner = objective.preconditioner(at)
 
     def product(move: Array) -> Array:
-        return forward(_cast(unflatten(move), dtype))
+        return forward(cast(unflatten(move), dtype))
 
     def gradient(residuals: Array) -> Array:
         return jax.linear_transpose(product, point)(project(residuals.astype(dtype)))[0]
@@ -424,12 +440,16 @@ def _linear_move(
     """Returns the change in any linear part that explains what a move leaves of `right`."""
     if at.linear is None:
         return None
-    left = right - objective.linearised(at, dtype)(_cast(move, dtype))
+    left = right - objective.linearised(at, dtype)(cast(move, dtype))
     return _regressed(left, at.features, at.inverse_root)
 
 
 def _regressed(targets: Array, features: Array, root: Array) -> Array:
-    return root @ (root @ (targets.T @ features).T)
+    return root @ (root.T @ (targets.T @ features).T)
+
+
+def _rms_residual(at: Evaluation) -> float:
+    return float(np.sqrt(np.sum(np.asarray(at.cost)) / at.residuals.size))
 
 
 def _is_rounding(move: Array, point: Array, scales: Any) -> Array:
@@ -440,7 +460,7 @@ def _unknowns(point: Point, options: Options) -> int:
     return sum(int(np.prod(leaf.shape[options.batched :])) for leaf in jax.tree.leaves(point))
 
 
-def _cast(tree: Any, dtype: str) -> Any:
+def cast(tree: Any, dtype: str) -> Any:
     """Lowers the precision of the float64 arrays in a pytree."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == float else leaf, tree)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_extract.numerics import devices
 
-_WORTH_COMPILING = 2**27  # Floating-point operations. NumPy does fewer in a hundredth of a second.
+WORTH_COMPILING = 2**27  # Floating-point operations. NumPy does fewer in a hundredth of a second.
 _WORK_A_BYTE = 256  # Operations a launch, for each byte of a chunk. That makes 2^30 on a CPU.
 _LAUNCHES_IN_FLIGHT = 4  # Enough to keep a device busy while the host cuts the next chunk.
 
@@ -38,7 +38,7 @@ class Kernel:
         Rows go in chunks of one size, a power of 2, and the last chunk repeats its final row.
         """
         count = len(rows[0])
-        if count * work < _WORTH_COMPILING:
+        if count * work < WORTH_COMPILING:
             return self.function(self.shared, *rows)
         fitting = max(_WORK_A_BYTE * devices.chunk_bytes(devices.current()) / work, 1)
         size = 2 ** min(math.floor(math.log2(fitting)), math.ceil(math.log2(count)))
