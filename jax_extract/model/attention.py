@@ -131,6 +131,8 @@ class Attention(Model):
         if self.digits is not None:
             return exact.mean_tokens(self.scoring, X)
         X = self.normalised(X)
+        if X.shape[1] == 1:  # A lone token has all the weight, and its scores need no compiling.
+            return X.repeat(self.heads, axis=1)
         q = X[:, at, None]
         weights = formula.softmax(formula.scores(self.score_factors, X, self.positions, at) + bias)
         return q + weights @ (X - q)

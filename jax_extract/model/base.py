@@ -22,6 +22,7 @@ Array: TypeAlias = Any
 """An array of JAX or of NumPy."""
 
 _ENTRIES_AT_ONCE = 2**22  # A large batch is evaluated in chunks of about 32 MB.
+_POSITIONS_AT_ONCE = 32  # Each holds a copy of the tokens, so all at once would take length².
 
 
 class Part(eqx.Module):
@@ -96,7 +97,8 @@ class Model(Part):
 @jax.jit
 def _every_position(model: Model, X: Array) -> Array:
     positions = jnp.arange(as_sequences(X, model.width, jnp.asarray).shape[1])
-    return jax.vmap(lambda at: model.answer(X, at), out_axes=1)(positions)
+    answers = jax.lax.map(lambda at: model.answer(X, at), positions, batch_size=_POSITIONS_AT_ONCE)
+    return answers.swapaxes(0, 1)
 
 
 def is_traced(*trees: Any) -> bool:

@@ -39,6 +39,8 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     0.25
     """
     length = limits.whole_number("length", length)
+    if any(hasattr(each, "blocks") for each in (model, truth)):
+        raise TypeError("a replica is judged by its answers; use check, or compare its attention")
     only_arrays = not hasattr(truth, "normalisation")
     model, truth = as_attention(model), as_attention(truth)
     if model.skip.shape != truth.skip.shape:

@@ -111,9 +111,10 @@ class Estimate(Immutable):
 
     def with_heads(self, *additions: "Estimate") -> Self:
         """Returns these heads and those of each addition, with the same answers to one token."""
+        errors = [self.errors, *(each.errors for each in additions)]
         stacked = {}
         for name in ("W", "w", "v"):
-            parts = [getattr(each.errors, name) for each in [self, *additions]]
+            parts = [getattr(each, name) for each in errors]
             shape = np.broadcast_shapes(*(part.shape[1:] for part in parts))
             stacked[name] = np.concatenate([np.broadcast_to(p, (len(p), *shape)) for p in parts])
         model = canonical.joined(self.model, *(each.model for each in additions))

@@ -12,7 +12,7 @@ from jax_extract.model.norm import NORM_NAMES, Norm
 
 ONLY_HEADS = (
     "The MLPs are not recovered, nor which layer each head is in. The heads were checked on very "
-    "large tokens only, and are no replica of the model."
+    "large tokens only, and are no replica of the model; extract_replica (--replica) makes one."
 )
 
 

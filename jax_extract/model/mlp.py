@@ -1,21 +1,33 @@
 """An MLP as a model: f(x) = down(σ(up(norm(x)))), or down(σ(gate(n))·up(n)) if it is gated."""
 
-import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
+import scipy.special
 from jaxtyping import Float
 
 from jax_extract.model.base import Array, Model, Part, require_axes
 from jax_extract.model.norm import Norm
+from jax_extract.numerics.arithmetic import matmul
 
+
+def _special(z: Array) -> Any:
+    return jax.scipy.special if isinstance(z, jax.Array) else scipy.special
+
+
+def _tanh_gelu(z: Array) -> Array:
+    return z * _special(z).expit(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))
+
+
+# Each has σ(z) − σ(−z) = z, so turning a unit over changes the MLP only by a linear map.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": jax.nn.gelu,
+    "relu": lambda z: z * (z > 0),
+    "silu": lambda z: z * _special(z).expit(z),
+    "gelu": lambda z: z * (1 + _special(z).erf(z / math.sqrt(2))) / 2,
+    "gelu_tanh": _tanh_gelu,
 }
 
 
@@ -26,7 +38,7 @@ class Linear(Part):
     bias: Float[Array, " outputs"]
 
     def __call__(self, x: Array) -> Array:
-        return x @ self.kernel + self.bias
+        return matmul(x, self.kernel) + self.bias
 
     def require_valid(self) -> None:
         require_axes(kernel=(self.kernel, "inputs outputs"), bias=(self.bias, "outputs"))
@@ -36,7 +48,8 @@ class MLP(Model):
     """One hidden layer, applied to the token at which the model answers.
 
     Attributes:
-        activation: A name in `ACTIVATIONS`.
+        up, gate, down: Each has a `kernel` and a `bias`. `gate` is None unless the units are gated.
+        activation: "relu", "silu", "gelu" or "gelu_tanh".
     """
 
     up: Linear
@@ -47,9 +60,21 @@ class MLP(Model):
 
     def answer(self, X: Array, at: Any = -1) -> Array:
         x = self.normalisation(X[:, at]) if self.normalisation else X[:, at]
+        return self.down(self.hidden(x))
+
+    def hidden(self, x: Array) -> Float[Array, "*batch units"]:
+        """Returns each unit's value for tokens that have been through the norm."""
         activation = ACTIVATIONS[self.activation]
-        hidden = activation(self.gate(x)) * self.up(x) if self.gate else activation(self.up(x))
-        return self.down(hidden)
+        return activation(self.gate(x)) * self.up(x) if self.gate else activation(self.up(x))
+
+    def of_units(self, units: Any) -> Self:
+        """Returns the MLP with only the units that an index or a mask picks."""
+
+        def reading(linear: Linear) -> Linear:
+            return Linear(linear.kernel[:, units], linear.bias[units])
+
+        down = self.down.but(kernel=self.down.kernel[units])
+        return self.but(up=reading(self.up), gate=self.gate and reading(self.gate), down=down)
 
     @property
     def width(self) -> int:

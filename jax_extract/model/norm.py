@@ -32,11 +32,7 @@ class Norm(Part):
     def __call__(self, X: Array) -> Array:
         """Normalises along the last axis."""
         epsilon = jax.lax.stop_gradient(self.epsilon) if is_traced(self) else self.epsilon
-        if self.kind == "layer":
-            X = X - X.mean(axis=-1, keepdims=True)
-        square = (X * X).mean(axis=-1, keepdims=True) + epsilon
-        # An ε that was too small to measure is held as 0, and still takes a zero token to zero.
-        return X / (square + (square == 0)) ** 0.5
+        return normalised(X, self.kind, epsilon)
 
     def describe(self) -> str:
         return f"{NORM_NAMES[self.kind]} (ε = {float(self.epsilon):.3g})"
@@ -44,3 +40,12 @@ class Norm(Part):
     def require_valid(self) -> None:
         if self.kind not in NORM_NAMES or not 0 <= self.epsilon < math.inf:
             raise ValueError(f"there is no norm of kind {self.kind!r} with epsilon {self.epsilon}")
+
+
+def normalised(X: Array, kind: str, epsilon: Array = 0.0) -> Array:
+    """The norm's formula, along the last axis."""
+    if kind == "layer":
+        X = X - X.mean(axis=-1, keepdims=True)
+    square = (X * X).mean(axis=-1, keepdims=True) + epsilon
+    # An ε that was too small to measure is held as 0, and still takes a zero token to zero.
+    return X / (square + (square == 0)) ** 0.5

@@ -9,6 +9,7 @@ from jaxtyping import Float, Shaped
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Array, Model, read_only, require_axes
 from jax_extract.model.formula import Factored
+from jax_extract.model.mlp import MLP, Linear
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import matmul, to_float
 
@@ -50,8 +51,13 @@ class Transformer(Model):
             )
 
     def answer(self, X: Array, at: Any = -1) -> Array:
-        inputs = self._unit_inputs(X, at)
-        return matmul(inputs * (inputs > 0), self.a)
+        return self.mlp.answer(self._mean_tokens(X, at)[:, None])[:, 0]
+
+    @property
+    def mlp(self) -> MLP:
+        """The ReLU network. It reads the heads' mean tokens, end to end."""
+        up = Linear(self.b.reshape(self.units, self.heads * self.width).T, 0 * self.a)
+        return MLP(up, Linear(self.a[:, None], np.zeros(1, int)), "relu")
 
     @property
     def attention(self) -> Attention:
@@ -89,7 +95,7 @@ class Transformer(Model):
     def slopes(self, X: np.ndarray) -> Float[np.ndarray, "batch heads width 1"]:
         """Returns the derivative of each answer in each head's mean token."""
         model = Transformer(to_float(self.W), to_float(self.a), to_float(self.b))
-        active = model._unit_inputs(X, -1) > 0
+        active = model.mlp.up(model._mean_tokens(X, -1)) > 0
         return np.tensordot(active * model.a, model.b, axes=1)[..., None]
 
     def require_valid(self) -> None:
@@ -98,8 +104,9 @@ class Transformer(Model):
         )
         self.attention.require_valid()
 
-    def _unit_inputs(self, X: Array, at: Any) -> Shaped[Array, "batch units"]:
-        return self._heads(self.b.transpose(1, 2, 0)).but(scalar=False).answer(X, at)
+    def _mean_tokens(self, X: Array, at: Any) -> Shaped[Array, "batch heads*width"]:
+        means = self._heads(self.W[..., :1]).mean_tokens(X, at)  # Any values will do.
+        return means.reshape(len(X), self.heads * self.width)
 
     def _heads(self, values: Shaped[Array, "heads width outputs"]) -> Attention:
         """Returns the heads with these values, and with no biases."""

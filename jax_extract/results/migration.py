@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jax_extract.common import limits
+from jax_extract.model import parts
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
 from jax_extract.model.heads import Heads
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
 from jax_extract.model.transformer import Transformer
-from jax_extract.results import parts
 
 # The kinds of version 1. Their arrays are the arguments of a constructor.
 _VERSION_1 = {

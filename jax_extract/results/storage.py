@@ -14,8 +14,9 @@ import safetensors.numpy
 from jax_extract.common import limits, memory
 from jax_extract.disk import files
 from jax_extract.disk.destination import Destination
+from jax_extract.model import parts
 from jax_extract.numerics.arithmetic import decode_exact, encode_exact, is_exact, to_float
-from jax_extract.results import migration, parts, validation
+from jax_extract.results import migration, validation
 from jax_extract.results.outcome import Outcome
 
 FORMAT_VERSION = 3

@@ -12,10 +12,10 @@ import jax_extract as jx
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
 from jax_extract.checkpoints.running.folding import folded
+from jax_extract.model import parts
 from jax_extract.model.mlp import MLP, Linear
 from jax_extract.model.norm import Norm
 from jax_extract.model.stack import Block, Stack
-from jax_extract.results import parts
 from jax_extract_models import Rotary, SubLayer
 from jax_extract_models import Stack as FlaxStack
 
