@@ -27,6 +27,7 @@ SECTIONS = (
     "shipped",
     "by_value",
     "whole",
+    "replica",
     "noise",
     "transformer",
     "baseline",

@@ -4,6 +4,7 @@ from .experiments.trials import interpolation_trials as interpolation_trials
 from .extraction import check as check
 from .extraction import extract as extract
 from .extraction import extract_heads as extract_heads
+from .extraction import extract_replica as extract_replica
 from .extraction import extract_transformer as extract_transformer
 from .methods.by_value import IsolationByValue as IsolationByValue
 from .methods.fit import Fit as Fit
@@ -12,6 +13,9 @@ from .methods.isolation import Isolation as Isolation
 from .methods.unmixing import Unmixing as Unmixing
 from .model.attention import Attention as Attention
 from .model.comparison import compare as compare
+from .model.mlp import MLP as MLP
+from .model.stack import Block as Block
+from .model.stack import Stack as Stack
 from .model.transformer import Transformer as Transformer
 from .oracle import Oracle as Oracle
 from .results.result import ExtractionError as ExtractionError

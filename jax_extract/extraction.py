@@ -13,8 +13,10 @@ from jax_extract.methods.transformer import WithUnits
 from jax_extract.methods.unmixing import Unmixing
 from jax_extract.model import canonical
 from jax_extract.model.heads import ONLY_HEADS, Heads
+from jax_extract.model.stack import Block, Stack
 from jax_extract.model.transformer import Transformer
-from jax_extract.recovery import choice
+from jax_extract.recovery import choice, replica
+from jax_extract.recovery.driver import Driver, Ending
 from jax_extract.results.result import Result
 from jax_extract.run import Run
 
@@ -83,6 +85,28 @@ def extract_heads(oracle: BlackBox, method: Method | None = None, **options: Any
     return run.deliver(dataclasses.replace(result, model=model, message=message))
 
 
+def extract_replica(oracle: BlackBox, inputs: Any = None, **options: Any) -> Result:
+    """Recovers an MLP, a pre-norm block or a whole pre-norm model, as a model that runs.
+
+    It needs no hints. The result's model is a `Stack`, whose `blocks` are in the order in which
+    they run. `ok` means that it gives the black box's answers, within the tolerance.
+
+    Args:
+        oracle: The black box, with all its outputs.
+        inputs: Sequences that you care about, such as real embeddings: an array [batch, length,
+            width], or a list of sequences or of such batches. The replica is polished on half of
+            them, and checked on the rest.
+
+    The other arguments are those of `extract`, but for `method`. A journal also keeps each finished
+    stage, so that a run which stops does not compute those again.
+    """
+    _require_types(oracle, None)
+    _require_vectors(oracle)
+    batches = [] if inputs is None else as_batches(inputs, oracle)
+    run = Run(**options)
+    return run.deliver(run.conduct(oracle, replica.replicate, batches))
+
+
 def extract_transformer(oracle: BlackBox, method: Method | None = None, **options: Any) -> Result:
     """Recovers attention followed by a bias-free ReLU network with one output.
 
@@ -115,7 +139,7 @@ def check(
     """Puts anyone's model through the final check. `ok` means what it does after `extract`.
 
     Args:
-        model: An `Attention`, a `Transformer`, or anything with arrays `W` and `v`.
+        model: An `Attention`, a `Transformer`, a replica, or anything with arrays `W` and `v`.
         oracle: The black box that it should match.
         inputs: Sequences of your own on which it must match too: an array [batch, length, width],
             or a list of sequences or of such batches.
@@ -129,17 +153,25 @@ def check(
     (True, False)
     """
     _require_types(oracle, None)
-    model = model.on_host() if isinstance(model, Transformer) else canonical.as_attention(model)
-    shapes = (model.width, model.attention.outputs), (oracle.width, oracle.outputs)
+    model = Stack((model,)) if isinstance(model, Block) else model
+    is_whole = isinstance(model, Transformer | Stack)
+    model = model.on_host() if is_whole else canonical.as_attention(model)
+    outputs = getattr(model, "attention", model).outputs
+    shapes = (model.width, outputs), (oracle.width, oracle.outputs)
     if shapes[0] != shapes[1]:
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
     if isinstance(model, Heads):
         raise ValueError(f"these heads cannot be checked as a whole function. {ONLY_HEADS}")
-    if model.norm and oracle.digits is not None:
-        raise ValueError("a model with a norm is checked against a floating-point black box")
+    if oracle.digits is not None and (isinstance(model, Stack) or model.norm):
+        raise ValueError("a replica or a model with a norm needs a floating-point black box")
     batches = [] if inputs is None else as_batches(inputs, oracle)
     run = Run(seed, throw, max_queries, tolerance)
-    result = run.attempt(oracle, [Given(model)], batches)
+
+    def examine(driver: Driver) -> Ending:
+        is_replica = isinstance(model, Stack)
+        return replica.examine(driver, model) if is_replica else driver.run(Given(model))
+
+    result = run.conduct(oracle, examine, batches, purpose=b"check")
     return run.deliver(dataclasses.replace(result, model=model))
 
 
@@ -150,4 +182,15 @@ def _require_types(oracle: object, method: object) -> None:
         raise TypeError(
             "method must be Interpolation(...), Isolation(), IsolationByValue(), Unmixing(), Fit() "
             f"or None, not {method!r}"
+        )
+
+
+def _require_vectors(oracle: BlackBox) -> None:
+    if oracle.digits is not None:
+        raise ValueError("extract_replica is for floating-point black boxes")
+    if (oracle.outputs or 1) < replica.FEWEST_OUTPUTS:
+        raise ValueError(
+            f"extract_replica needs at least {replica.FEWEST_OUTPUTS} outputs; give the Oracle all "
+            "of them (readout='all', or outputs=). For attention and a ReLU network with one "
+            "output, use extract_transformer"
         )

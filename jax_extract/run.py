@@ -5,6 +5,7 @@ import dataclasses
 import math
 import sys
 import time
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -18,6 +19,7 @@ from jax_extract.engine.journal import open_journal
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.recognition import require_same_black_box
 from jax_extract.methods.base import Method
+from jax_extract.model.stack import Stack
 from jax_extract.numerics import arithmetic, devices
 from jax_extract.numerics.arithmetic import Real
 from jax_extract.recovery import choice
@@ -46,18 +48,31 @@ class Run:
         if self.tolerance is not None:
             self.tolerance = limits.positive_number("tolerance", self.tolerance)
 
-    def attempt(
-        self, box: BlackBox, methods: list[Method], inputs: list[np.ndarray] | None = None
+    def attempt(self, box: BlackBox, methods: list[Method]) -> Result:
+        """Tries the methods on a black box, and returns the best outcome."""
+
+        def best_of_all(driver: Driver) -> Ending:
+            endings = choice.attempts(driver, methods)
+            return with_account(choice.best(endings), endings, driver.meter, driver.rng)
+
+        return self.conduct(box, best_of_all)
+
+    def conduct(
+        self,
+        box: BlackBox,
+        work: Callable[[Driver], Ending],
+        inputs: Sequence[np.ndarray] = (),
+        purpose: bytes = b"jx",
     ) -> Result:
-        """Tries the methods on a black box, and returns the best outcome.
+        """Does some work on a black box, with its queries counted, and returns how that ended.
 
         Args:
-            inputs: The user's own sequences if this run only checks a model, and otherwise None.
+            inputs: Batches of the user's own sequences.
+            purpose: Names the stream of random numbers. So a target drawn from the same seed shares
+                none with it, and a model that is checked later meets queries that it never saw.
         """
-        # A stream of its own, so that a target drawn from the same seed shares no numbers with it,
-        # and a model that is checked later meets queries that its recovery never saw.
-        stream = int.from_bytes(b"jx" if inputs is None else b"check")
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(stream,)))
+        stream = np.random.SeedSequence(self.seed, spawn_key=(int.from_bytes(purpose),))
+        rng = np.random.default_rng(stream)
         started = time.perf_counter()
         with (
             open_journal(self.journal, box) as journal,
@@ -67,10 +82,7 @@ class Run:
             resuming = require_same_black_box(journal, box) if journal else 0
             meter = Meter(box, self.max_queries, seed=self.seed, journal=journal)
             with meter.progress.shown() if self.progress else contextlib.nullcontext():
-                endings = choice.attempts(Driver(meter, rng, self.tolerance, inputs or ()), methods)
-                ending = choice.best(endings)
-                if inputs is None:
-                    ending = with_account(ending, endings, meter, rng)
+                ending = work(Driver(meter, rng, self.tolerance, inputs))
             return self._result(meter, ending, resuming, time.perf_counter() - started)
 
     def deliver(self, result: Result) -> Result:
@@ -105,7 +117,7 @@ class Run:
             error_estimate=_figure(evidence and evidence.error),
             detection_floor=_figure(evidence and evidence.floor),
             resolution=_figure(evidence and evidence.resolution),
-            noise=_figure(ending.survey and ending.survey.relative_noise),
+            noise=_figure(ending.survey.relative_noise if ending.survey else ending.noise),
             seconds=seconds,
             diagnostics=diagnostics,
             settings=self._settings(meter, ending.method),
@@ -128,14 +140,19 @@ def _success(ending: Ending) -> str:
     assert ending.evidence
     assert ending.evidence.coverage
     model, evidence = ending.estimate.model, ending.evidence
+    domain = ending.evidence.coverage.describe(model.width)
+    if isinstance(model, Stack):
+        return (
+            f"Recovered a replica: {model.describe()}. Its answers are within "
+            f"{_figure(evidence.error):.1e} of the black box's. Checked on: {domain}"
+        )
     merged = f"heads closer than {_figure(evidence.resolution):.1e} may have been merged"
     if not evidence.resolution < 1:
         merged = "heads that attend as evenly as these could not have been told apart"
     return (
         f"Recovered {model.heads} head{'' if model.heads == 1 else 's'}, to an estimated error of "
         f"{_figure(evidence.error):.1e}. A head contributing under {_figure(evidence.floor):.0e} "
-        f"of the answers would not have been seen, and {merged}. Checked on: "
-        f"{ending.evidence.coverage.describe(model.width)}"
+        f"of the answers would not have been seen, and {merged}. Checked on: {domain}"
     )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from itertools import combinations, zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,13 @@ class Evidence(Immutable):
     observed: np.ndarray
     coverage: Coverage | None = None
     departure: Failure | None = None
+
+    @classmethod
+    def of_function(cls, residual: float, error: float, **figures: Any) -> "Evidence":
+        """Returns the evidence of a check that judges answers alone, and no weights."""
+        figures |= dict.fromkeys(("claim", "error", "least_error", "function_error"), error)
+        figures |= dict.fromkeys(("over_noise", "resolution", "position_floor"), math.inf)
+        return cls(residual, excess={}, distinct=True, **figures)
 
     @property
     def length(self) -> int:

@@ -48,6 +48,7 @@ class Journal:
         self.witnesses: list[Witness] = []
         self._parts: dict[str, list[int]] = collections.defaultdict(list)
         self.refusals: dict[str, int] = {}
+        self._stages: dict[str, int] = {}
         shape = {"width": int(box.width), "dtype": box.dtype, "outputs": int(box.outputs or 1)}
         self._scan(shape | {"digits": box.digits and int(box.digits)})
 
@@ -64,6 +65,14 @@ class Journal:
     def keep_refusal(self, key: str, spent: int) -> None:
         """Puts on disk that a request was refused."""
         self._append({"key": key, "refused": spent})
+
+    def keep_stage(self, key: str, about: dict[str, Any], data: bytes) -> None:
+        """Puts on disk what a finished stage of the run has found."""
+        self._append({"stage": key} | about, data)
+
+    def recall_stage(self, key: str) -> tuple[dict[str, Any], bytes] | None:
+        """Returns what `keep_stage` was given, if that stage was finished before."""
+        return self._read(self._stages[key]) if key in self._stages else None
 
     def _scan(self, shape: dict[str, Any]) -> None:
         """Indexes every record, and refuses a journal that was kept for another `shape` of box."""
@@ -83,6 +92,7 @@ class Journal:
             place = self._file.tell()
         if not self.witnesses:  # Nothing could tell whose answers these are.
             self._parts.clear()
+            self._stages.clear()
         if place == len(_MAGIC):
             self._append({"black box": shape})
 
@@ -91,6 +101,8 @@ class Journal:
             raise another_black_box(self.path, f"it was kept for {about['black box']}")
         if "refused" in about:
             self.refusals[about["key"]] = about["refused"]
+        elif "stage" in about:
+            self._stages[about["stage"]] = place
         elif "key" in about:
             self._parts[about["key"]].append(place)
         if "witness" in about:

@@ -5,9 +5,11 @@ ones, retries calls that raise, and answers from the journal where it can.
 """
 
 import collections
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tenacity
@@ -25,6 +27,8 @@ _PAUSES = tenacity.wait_exponential(multiplier=0.1, max=30)
 
 # The stage that opens a run. Its queries are mild, so a resumed run can know the black box by them.
 SURVEY = "survey"
+
+_COUNTS = ("by_stage", "checks", "tokens", "longest", "largest_token")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Meter:
 
     Attributes:
         box: What is declared of the black box.
+        journal: Where answers are kept, if anywhere.
         by_stage, checks: The queries that were answered, in this run or in its journal.
         tokens: How many tokens those held.
         replayed: How many of those came from the journal.
@@ -73,7 +78,7 @@ class Meter:
     ) -> None:
         self._box = box
         self._seed = seed
-        self._journal = journal
+        self.journal = journal
         self._times_asked: collections.Counter[str] = collections.Counter()
         self.box = box.declared()
         self.budget = budget
@@ -91,6 +96,18 @@ class Meter:
     @property
     def remaining(self) -> float:
         return math.inf if self.budget is None else self.budget - self.spent
+
+    def counts(self) -> dict[str, Any]:
+        """Returns all that has been counted so far."""
+        return {name: copy.copy(getattr(self, name)) for name in _COUNTS}
+
+    def skip_to(self, counts: dict[str, Any]) -> None:
+        """Takes over the `counts` of an earlier run, whose work up to there is not done again."""
+        before = self.spent
+        vars(self).update({name: counts[name] for name in _COUNTS})
+        self.by_stage = collections.Counter(self.by_stage)
+        self.replayed += self.spent - before
+        self.progress.advance("resuming", self.spent - before)
 
     def require(self, count: int, reserve: int = 0) -> None:
         """Stops the run now if `count` more queries would go over the budget."""
@@ -124,7 +141,7 @@ class Meter:
         """
         key = self._key(request.batch, [request])
         spent_before = self.spent
-        if self._journal and key and (spent := self._journal.refusals.get(key)) is not None:
+        if self.journal and key and (spent := self.journal.refusals.get(key)) is not None:
             self._count(request, spent)
             return None
         try:
@@ -134,8 +151,8 @@ class Meter:
         except Exception as error:
             if not expected and not self._refuses_again(request):
                 raise error from None
-        if self._journal and key:
-            self._journal.keep_refusal(key, self.spent - spent_before)
+        if self.journal and key:
+            self.journal.keep_refusal(key, self.spent - spent_before)
         return None
 
     def _refuses_again(self, request: Request) -> bool:
@@ -161,7 +178,7 @@ class Meter:
         largest = self._require_legal(batch)
 
         key = self._key(batch, requests)
-        parts = self._journal.recall(key) if self._journal and key else []
+        parts = self.journal.recall(key) if self.journal and key else []
         done = sum(map(len, parts))
         self.replayed += done
         self._count_range(requests, 0, done)
@@ -174,8 +191,8 @@ class Meter:
                 answers = distort(answers, noise_seed)
             if not (arithmetic.is_finite(answers) or any(r.may_overflow for r in requests)):
                 raise _not_finite(largest)
-            if self._journal and key:
-                self._journal.keep(key, answers, None if parts else _witness(requests[0], piece))
+            if self.journal and key:
+                self.journal.keep(key, answers, None if parts else _witness(requests[0], piece))
             parts.append(answers)
         if key:
             self._times_asked[key.partition(":")[0]] += 1
@@ -246,7 +263,7 @@ class Meter:
 
         A batch that is asked again on purpose gets a key of its own each time.
         """
-        if not self._journal or any(request.fresh for request in requests):
+        if not self.journal or any(request.fresh for request in requests):
             return None
         digest = queries.digest(batch) + ("-all" if requests[0].every_position else "")
         return f"{digest}:{self._times_asked[digest]}"

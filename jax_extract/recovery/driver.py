@@ -35,6 +35,7 @@ class Ending(Immutable):
         ordered: Whether the order of the tokens was seen to matter.
         gave_way: Whether the method stopped after its survey, to let a likelier one go first.
         aim: The error that the method worked towards.
+        noise: The relative noise, if a method with a survey of its own has measured it.
     """
 
     method: Method
@@ -46,6 +47,7 @@ class Ending(Immutable):
     ordered: bool = False
     gave_way: bool = False
     aim: float = 0.0
+    noise: float | None = None
 
     @property
     def status(self) -> Status:

@@ -12,7 +12,7 @@ from benchmarks.transformer import function_error
 from jax_extract.checking import wide
 from jax_extract.methods.transformer import method
 from jax_extract.methods.transformer.kinks import find_pieces
-from support import Counted
+from support import Counted, cli
 
 
 def random_network(width, heads, units):
@@ -123,3 +123,9 @@ def test_two_close_kinks_are_never_taken_for_one(second):
     pairs = itertools.pairwise(find_pieces(function, 1e-14, 1e-7))
     single = [a.end for a, b in pairs if a.joins(b, 1e-7) and a.end - a.start > 1e-3]
     assert single == [pytest.approx(0.7, abs=1e-6)]
+
+
+def test_a_checkpoint_that_is_said_to_have_another_activation_is_refused(tmp_path):
+    options = ["--transformer", "--assume", "activation=gelu", "--out", tmp_path]
+    refused = cli("extract", "demo:transformer", *options)
+    assert (refused.exit_code, 'activation is "gelu"' in refused.stderr) == (2, True)

@@ -16,9 +16,9 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.magnified import Magnified
 from jax_extract.engine.view import View
 from jax_extract.model.norm import Norm
-from jax_extract.numerics import geometry
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import NOISE_BOUND, NOISE_FREEDOM, TINY, Z_USUAL
+from jax_extract.numerics.significance import NOISE_BOUND, TINY
+from jax_extract.survey.output_map import read_output_map
 
 ERROR_FOR_NOISE = 2e3  # A first reading errs by about so many times the relative noise.
 _GOOD_ENOUGH = 1e-3  # With no tolerance, queries are doubled to cancel O(1/t) only beyond this.
@@ -74,31 +74,28 @@ def magnify(view: View, rng: np.random.Generator, tolerance: float | None) -> Ma
     changes = sweep.changes(extrapolated)
     if not changes.min() < (tolerance or limits.DEFAULT_TOLERANCE):
         raise _obstacle(view, sweep, changes.min(), rng)
-    final, matrix, misfit = _read_output_map(view, sweep, extrapolated, rng)
-    if misfit > NOISE_BOUND * changes.min():
+    found = read_output_map(view, sweep.sizes[-1], sweep.is_bounded, extrapolated, rng)
+    if found.misfit > NOISE_BOUND * changes.min():
         raise Failure(
             Status.NOT_ATTENTION,
             "The answers are not linear in the last hidden state, as with probabilities, capped "
             "logits or a pooler. Give the Oracle the hidden state, or the raw logits.",
         )
-    left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
-    rank = view.width - (final == "layer")
-    if not strengths[rank - 1] > Z_USUAL * max(misfit, view.box.epsilon) * rms(strengths):
-        raise Failure(
-            Status.INSUFFICIENT_PRECISION,
-            "The answers do not show every direction of the residual stream above their noise. "
-            "Give the Oracle the whole hidden state, or more logits.",
-        )
     size = min(_ABOVE * sweep.sizes[changes.argmin() + extrapolated], sweep.sizes[-1])
-    inverse = (right[:rank].T / strengths[:rank]) @ left[:, :rank].T
-    return Magnified.through(view, size, inverse).but(final_norm=final, extrapolated=extrapolated)
+    magnified = Magnified.through(view, size, found.inverse(view.box.epsilon))
+    return magnified.but(final_norm=found.final_norm, extrapolated=extrapolated)
+
+
+def rising_sizes(view: View) -> np.ndarray:
+    """Returns token sizes from 1 up to a cap, an overflow, or rounding that hides all else."""
+    largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
+    top = min(1 / (_SMALL * view.box.epsilon), largest, view.domain.room / 2)
+    return top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]
 
 
 def _sweep_sizes(view: View, rng: np.random.Generator) -> _Sweep:
-    """Asks at rising sizes, up to a cap, an overflow, or rounding that hides all that is added."""
-    largest = float(ml_dtypes.finfo(view.box.dtype).max) / NOISE_BOUND
-    top = min(1 / (_SMALL * view.box.epsilon), largest, view.domain.room / 2)
-    sizes = top / _RATIO ** np.arange(max(math.ceil(math.log(top, _RATIO)), 3))[::-1]
+    """Asks the same sequences at rising sizes, and keeps those before any overflow."""
+    sizes = rising_sizes(view)
     X = Norm("rms", 0.0)(rng.standard_normal((_SEQUENCES, 3, view.width)))
     every = np.multiply.outer(sizes, np.stack([X, X[:, [2, 2, 2]]])).reshape(-1, *X.shape[1:])
     found = view.but(may_overflow=True).ask(every).reshape(len(sizes), 2, _SEQUENCES, -1)
@@ -114,37 +111,6 @@ def _sweep_sizes(view: View, rng: np.random.Generator) -> _Sweep:
     again = view.ask(sizes[sound - 1] * X)
     scatter = max(rms(again - found[sound - 1, 0]), view.box.epsilon * rms(again))
     return _Sweep(sizes[:sound], found[:sound, 0], found[:sound, 1], scatter)
-
-
-def _read_output_map(
-    view: View, sweep: _Sweep, extrapolated: bool, rng: np.random.Generator
-) -> tuple[str | None, np.ndarray, float]:
-    """Returns the final norm, the linear map after it, and the share of an answer that they miss.
-
-    For a huge single token, the residual stream is that token.
-    """
-    size = sweep.sizes[-1]
-    final = None
-    if sweep.is_bounded:
-        x = Norm("layer", 0.0)(rng.standard_normal((_SEQUENCES, 1, view.width)))
-        plus, minus, moved = view.ask_each(size * x, -size * x, size * (x + 1))
-        final = "layer" if rms(moved - plus) < _SMALL * rms(plus - minus) else "rms"
-
-    def ask(tokens: np.ndarray) -> np.ndarray:
-        whole = view.ask(size * tokens[:, None])
-        if not extrapolated:
-            return whole
-        # Under a cap, even the largest tokens leave some O(1/t).
-        return 2 * whole - view.ask(size / 2 * tokens[:, None]) * (1 if final else 2)
-
-    tests = Norm("rms", 0.0)(rng.standard_normal((NOISE_FREEDOM // 4, view.width)))
-    rows = geometry.basis(rng, view.width)
-    answers, plus, minus = map(ask, (rows, tests, -tests))
-    offset = np.mean(plus + minus, axis=0) / 2
-    stream = Norm(final, 0.0) if final else lambda x: size * x
-    # Under LayerNorm the rows span one dimension fewer, which only rounding would fill.
-    matrix = np.linalg.lstsq(stream(rows), answers - offset, rcond=_VERY_SMALL)[0]
-    return final, matrix, rms(stream(tests) @ matrix + offset - plus) / (rms(plus - offset) + TINY)
 
 
 def _obstacle(view: View, sweep: _Sweep, least_change: float, rng: np.random.Generator) -> Failure:
@@ -180,7 +146,7 @@ def _obstacle(view: View, sweep: _Sweep, least_change: float, rng: np.random.Gen
             f"{sweep.sizes[first_still] * view.width**0.5:.0e} are clipped or normalised before "
             "they reach the residual stream.",
         )
-    if _read_output_map(view, sweep, False, rng)[2] < _VERY_SMALL:
+    if read_output_map(view, sweep.sizes[-1], sweep.is_bounded, False, rng).misfit < _VERY_SMALL:
         return Failure(
             Status.NOT_ATTENTION,
             "The black box is no pre-norm block: it has no norm in front of its attention, or no "
