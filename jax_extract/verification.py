@@ -4,6 +4,7 @@ The checkpoint's layer is run in mpmath, so that its own rounding plays no part.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ import numpy as np
 from jax_extract.checking.probes import informative_sizes
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.layouts.catalogue import catalogue
-from jax_extract.checkpoints.running.stacks import StackTarget, stack_of
+from jax_extract.checkpoints.running.stacks import WHOLE_SCOPES, StackTarget, stack_of
 from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.common import limits
+from jax_extract.extraction import check
 from jax_extract.model import canonical, comparison
 from jax_extract.model.heads import Heads
+from jax_extract.model.stack import Stack
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.arithmetic import precision, rms
 from jax_extract.oracle import Oracle
@@ -25,6 +28,7 @@ from jax_extract.results.truth import judged_length
 _LENGTHS = (1, 2, 3, 8)  # Short, since mpmath is slow. The weights are compared at every distance.
 _BATCH = 6  # The queries at each length.
 _SLACK = 100  # A result further off than this many times its own estimate is of other weights.
+_FLOAT64_ERROR = 1e-12  # What rounding can come to through the layers of a model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Verification:
     Attributes:
         ok: Whether both the answers and the weights agree.
         residual: On fresh queries, RMS error ÷ RMS of the answers about their mean.
-        error: The error against the weights, as `compare` defines it.
+        error: The error against the weights, as `compare` has it. For a replica, the check's.
         allowed: The largest such error that the result's own estimate and tolerance allow.
         queries: The number of fresh queries.
         digits: The precision at which they were answered.
@@ -54,11 +58,13 @@ def verify_result(
     """Compares a result with a checkpoint.
 
     Args:
-        result: The result of one layer, or the heads of a whole model.
+        result: The result of one layer, the heads of a whole model, or a replica.
         layer: The layer to compare with. By default, the one that the result came from.
         digits: The precision of the fresh queries. By default, 20 digits beyond the result's.
     """
     model = result.model
+    if isinstance(model, Stack):
+        return _verify_replica(result, checkpoint, layer)
     if not hasattr(model, "heads"):
         raise ValueError(f"the result holds no model of one layer to verify ({result.status})")
     target = _same_target(result, checkpoint, layer)
@@ -90,6 +96,21 @@ def verify_result(
     allowed = min(result.tolerance, explained)
     ok = error <= allowed and residual <= explained
     return Verification(ok, residual, error, allowed, len(observed), digits)
+
+
+def _verify_replica(result: Result, checkpoint: Checkpoint, layer: str | None) -> Verification:
+    """Puts a replica through the check again, against the checkpoint as Flax runs it in float64."""
+    scope = result.source.get("scope")
+    if scope not in WHOLE_SCOPES:
+        scope = "model" if result.model.final_norm or len(result.model.blocks) > 1 else "block"
+    if scope == "block" and layer is None:
+        layer = catalogue(checkpoint).same_as(result.source.get("layer"))
+    box = stack_of(checkpoint, layer, scope).black_box()
+    oracle = Oracle.of(box, max_length=min(judged_length(result), box.max_length or math.inf))
+    allowed = min(result.tolerance, _SLACK * max(result.known_error, _FLOAT64_ERROR))
+    found = check(result.model, oracle, seed=result.seed + 1, tolerance=allowed)
+    figures = found.residual, found.error_estimate, allowed, found.check_queries
+    return Verification(found.ok, *figures, digits=16)
 
 
 def _same_target(result: Result, checkpoint: Checkpoint, layer: str | None) -> Target | StackTarget:

@@ -18,6 +18,7 @@ from jax_extract.engine.journal import NAME as ANSWERS
 from jax_extract.model.comparison import errors_by_head
 from jax_extract.model.heads import Heads
 from jax_extract.results import storage, summary
+from jax_extract.results.replica_errors import errors_by_block
 from jax_extract.results.truth import error_against, judged, judged_length
 
 NOT_SAVED = 2  # The exit status, as for bad input.
@@ -28,7 +29,8 @@ _SCOPE_NOTES = {
     "folded into the weights.",
     "block": "The black box is the whole block: both norms, attention, the MLP and the residuals.",
     "model": "The black box is the whole model, from embeddings to the last hidden state.",
-    "transformer": "The activation is assumed to be ReLU, with no LayerNorm or residual.",
+    "transformer": "The black box is the layer and a ReLU network, with no LayerNorm or residual. "
+    "Unless a config names the activation, the checkpoint does not show that it is ReLU.",
 }
 
 
@@ -39,11 +41,17 @@ class Origin(NamedTuple):
     truth: Callable[[Any], Any] | None = None  # Its true model, at so many digits.
     readout: Any = None  # The vector through which its outputs were read, if any.
     layers: int = 1  # How many layers the true model's heads are of.
+    true_replica: Callable[[], Any] | None = None  # The whole true model, if it is blocks.
 
     def judge(self, result: jx.Result) -> tuple[jx.Result, Any]:
         """Returns the result with this origin and the true weights' verdict, and the truth."""
-        truth = self.truth(result.model.digits) if self.truth and result.model else None
         source = dict(self.source)
+        if isinstance(result.model, jx.Stack):
+            truth = self.true_replica and self.true_replica()
+            if truth and (by_block := errors_by_block(result.model, truth, judged_length(result))):
+                source["errors_by_block"] = by_block
+        else:
+            truth = self.truth(result.model.digits) if self.truth and result.model else None
         if truth and isinstance(result.model, Heads):
             errors = errors_by_head(result.model, truth, judged_length(result))
             source["errors_by_layer"] = errors.reshape(self.layers, -1).tolist()
@@ -61,7 +69,9 @@ def origin_of(target: Target | StackTarget, path: str | None, **details: Any) ->
         first = target.layers[0]
         notes = _SCOPE_NOTES[target.scope], first.assumption, norm_in_front(first).assumption
         source |= {"scope": target.scope, "notes": list(filter(None, notes))}
-        return Origin(source, target.truth, layers=len(target.layers))
+        return Origin(
+            source, target.truth, layers=len(target.layers), true_replica=target.true_replica
+        )
     source["scope"] = "normed" if target.norm else "attention"
     source["transformer"] = target.network is not None
     scope_note = _SCOPE_NOTES["transformer" if target.network else source["scope"]]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jax_extract as jx
-from jax_extract.checkpoints.running.folding import heads_of
+from jax_extract.checkpoints.running.folding import heads_of, replica_of
 from jax_extract.checkpoints.running.target import Target, open_target
 from jax_extract.cli import options, terminal
 from jax_extract.cli.conclusion import Origin, claim, conclude, origin_of
@@ -21,19 +21,21 @@ def demo(
     running: options.Running,
     transformer: Annotated[bool, "Recover a one-layer Transformer."] = False,
     whole_model: Annotated[bool, "Recover the heads of a three-layer model."] = False,
+    replica: Annotated[bool, "Recover all of a two-layer model, as a model that runs."] = False,
     out: Annotated[str | None, "Also save the result here.", "DIR"] = None,
     force: options.Force = False,
     json: options.Json = False,
 ) -> int:
     """Recover a small model that ships with jax-extract."""
-    if transformer and whole_model:
-        raise ValueError("give --transformer or --whole-model, not both")
+    if transformer + whole_model + replica > 1:
+        raise ValueError("give just one of --transformer, --whole-model and --replica")
     place = None if out is None else claim(out, force)
     with running.on_device():
-        if whole_model:
-            terminal.tell("Querying a random three-layer model through its embeddings and logits.")
-            box, origin = _whole_model()
-            extract: Any = jx.extract_heads
+        if whole_model or replica:
+            layers = 2 if replica else 3
+            terminal.tell(f"Querying {layers} random layers through their embeddings and logits.")
+            box, origin = _whole_model(layers)
+            extract: Any = jx.extract_replica if replica else jx.extract_heads
         else:
             name = "transformer" if transformer else "attention"
             terminal.tell(f"Querying the demo's {name} model, trained on in-context regression.")
@@ -57,9 +59,10 @@ def _show_the_papers_method(target: Target, progress: bool) -> None:
     terminal.tell("Now from float64 answers, with no hints.")
 
 
-def _whole_model() -> tuple[jx.Oracle, Origin]:
+def _whole_model(layers: int) -> tuple[jx.Oracle, Origin]:
     attention = SubLayer(2, 8, norm="layer")
-    stack = Stack(attention, layers=3, units=64, positions=16, final_norm="layer", vocabulary=50)
+    stack = Stack(attention, layers, units=64, positions=16, final_norm="layer", vocabulary=50)
     params = stack.init(jax.random.key(0), np.ones((1, _WIDTH), "float32"))["params"]
     oracle = jx.Oracle.from_flax(stack, params, width=_WIDTH, readout="all", max_length=4)
-    return oracle, Origin({}, lambda digits: heads_of(stack, params), layers=stack.layers)
+    heads, whole = heads_of(stack, params), replica_of(stack, params)
+    return oracle, Origin({}, lambda digits: heads, layers=layers, true_replica=lambda: whole)

@@ -43,6 +43,7 @@ def export(
     facts = [("Checkpoint", str(written.folder))]
     if into is None:
         arguments = ", ".join(f"{name}={value!r}" for name, value in written.arguments.items())
+        arguments = "the arguments in module.json" if "blocks" in written.arguments else arguments
         facts.append(("Module", f"{written.module}({arguments})"))
     for name, error in written.errors.items():
         facts.append(("Replaced", f"{name}, within {error:.1e} of its result"))

@@ -7,11 +7,11 @@ from jax_extract.disk import files
 
 
 def extract(job: Job) -> int:
-    """Recover an attention layer from queries: one of a checkpoint, or your own function."""
+    """Recover a layer, a block or a model from queries: of a checkpoint, or your own function."""
     with job.running.on_device():
         if job.source.python is not None:
             return _extract_function(job, job.source.python)
-        if (job.source.layer or "").lower() == "all":
+        if job.source.is_every_layer:
             return every_layer.extract_all(job)
         return _extract_layer(job)
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import jax_extract as jx
+from jax_extract.checkpoints.files.formats import open_npy
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.cli import options
 from jax_extract.cli.conclusion import Origin, origin_of
 from jax_extract.cli.source import Source
 from jax_extract.common import limits
+from jax_extract.disk import files
 from jax_extract.disk.files import PathLike
 from jax_extract.engine.blackbox import BlackBox
 from jax_extract.experiments import checksums
@@ -91,6 +93,8 @@ class Job:
     heads: Annotated[int | None, "Interpolation: the number of heads."] = None
     max_heads: Annotated[int | None, "Interpolation: a bound on it."] = None
     transformer: Annotated[bool, "Include the ReLU network after the layer."] = False
+    replica: Annotated[bool, "Recover the MLPs and the order too, as a model that runs."] = False
+    inputs: Annotated[str | None, "With --replica: a .npy of your own sequences.", "FILE"] = None
     tolerance: Annotated[float | None, "The error to reach and accept."] = None
     max_queries: Annotated[int | None, "A budget, checks included."] = None
     seed: Annotated[int, "Fixes every random choice."] = 0
@@ -107,6 +111,12 @@ class Job:
         if self.source.is_whole and not can_unmix:
             scope = self.source.scope
             raise ValueError(f"--scope {scope} is read by unmixing, and takes no other method")
+        if self.replica and not (self.source.is_whole or self.source.python):
+            raise ValueError("--replica needs --scope block or --scope model")
+        if self.replica and (self.chosen_method() or self.transformer):
+            raise ValueError("--replica has a method of its own, and takes no other")
+        if self.inputs is not None and (not self.replica or self.source.is_every_layer):
+            raise ValueError("--inputs is for --replica, on one block or a whole model")
         if refusal := too_many_for(self.heads, self.source.dtype):
             raise ValueError(refusal)
 
@@ -124,6 +134,8 @@ class Job:
     @property
     def extractor(self) -> Callable[..., jx.Result]:
         """The public function that does this job."""
+        if self.replica:
+            return jx.extract_replica
         if self.transformer:
             return jx.extract_transformer
         return jx.extract_heads if self.source.is_whole else jx.extract
@@ -138,9 +150,10 @@ class Job:
     def run(self, box: BlackBox, journal: PathLike | None) -> jx.Result:
         """Extracts a black box, under the job's limits and distortions."""
         oracle = jx.Oracle.of(box, max_token_norm=self.source.max_token_norm, **self.source.limits)
+        inputs = None if self.inputs is None else open_npy(files.absolute(self.inputs)).read()
         return self.extractor(
             self.distortions.apply(oracle, self.seed),
-            self.chosen_method(),
+            inputs if self.replica else self.chosen_method(),
             seed=self.seed,
             max_queries=self.max_queries,
             tolerance=self.tolerance,

@@ -60,8 +60,13 @@ class Source:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the black box is a block or a model, of which only the heads are recovered."""
+        """Whether the black box is a block or a model, and not one attention layer."""
         return self.scope in WHOLE_SCOPES
+
+    @property
+    def is_every_layer(self) -> bool:
+        """Whether --layer asks for each layer in turn."""
+        return (self.layer or "").lower() == "all"
 
     @property
     def limits(self) -> dict[str, Any]:

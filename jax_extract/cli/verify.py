@@ -22,9 +22,10 @@ def verify(
     result = jx.load(folder)
     checkpoint = checkpoint_of(result.source, path, step, from_flags(assume))
     found = verify_result(result, checkpoint, layer, digits)
+    label = "Worst error" if isinstance(result.model, jx.Stack) else "Error against the weights"
     facts = [
         ("Fresh queries", f"{found.queries} at {found.digits} digits, off by {found.residual:.1e}"),
-        ("Error against the weights", f"{found.error:.1e}"),
+        (label, f"{found.error:.1e}"),
         ("Allowed", f"{found.allowed:.1e}"),
     ]
     headline = f"The result {'agrees' if found.ok else 'does not agree'} with the checkpoint"

@@ -10,6 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from jax_extract.model.attention import Attention
+from jax_extract.model.mlp import MLP
 from jax_extract.results.outcome import Outcome
 
 _HEADS_A_ROW = 6
@@ -39,6 +40,25 @@ def run_charts(result: Outcome) -> Iterator[Axes]:
         axes.figure.colorbar(axes.imshow(table, norm=scale, aspect="auto"))
         axes.locator_params(integer=True, min_n_ticks=1)
         yield axes
+
+    if errors := result.source.get("errors_by_block"):
+        axes = _chart("Error by block", xlabel="block", yscale="log")
+        table = np.maximum(np.array(errors, dtype=float), _SMALLEST)
+        axes.plot(table, marker="o", lw=1, label=["attention", "MLP"])
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.legend()
+        yield axes
+
+
+def unit_chart(mlp: MLP, title: str) -> Axes:
+    """Draws each unit by the length of its reader and its bias, coloured by its writer's length."""
+    reader = mlp.gate or mlp.up
+    writers = np.linalg.norm(mlp.down.kernel, axis=1)
+    axes = _chart(title, xlabel="length of the gate" if mlp.gate else "length of the reader")
+    dots = axes.scatter(np.linalg.norm(reader.kernel, axis=0), reader.bias, s=6, c=writers)
+    axes.set_ylabel("bias")
+    axes.figure.colorbar(dots, label="length of the writer")
+    return axes
 
 
 def layer_charts(layer: Attention, matrices: np.ndarray, length: int) -> Iterator[Axes]:

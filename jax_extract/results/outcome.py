@@ -22,7 +22,7 @@ class Outcome:
         status: Recovered, or the cause of the failure.
         message: The outcome in words, with the remedy after a failure.
         model: The recovered model. After a failure, the best attempt or None.
-        method: "unmixing", "isolation", "by-value", "fit" or "interpolation"; or "check".
+        method: "unmixing", "isolation", "by-value", "fit", "interpolation", "replica" or "check".
         seed: The seed from which the queries were drawn.
         queries_by_stage: The recovery queries of each stage.
         check_queries: Queries spent on measuring the noise and on the final check.

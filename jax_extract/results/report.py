@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_extract.model import canonical, comparison
+from jax_extract.model import canonical, comparison, parts
 from jax_extract.model.attention import Attention
-from jax_extract.results import figures, parts, summary
+from jax_extract.model.stack import Stack
+from jax_extract.results import figures, summary
 from jax_extract.results.outcome import Outcome
 from jax_extract.results.truth import error_against, judged_length
 
@@ -34,11 +35,17 @@ def render(result: Outcome, truth: Any = None) -> str:
     error = error_against(result, truth)
     facts = (map(html.escape, row) for row in summary.facts(result, error))
     pictures = [_image(axes.figure, axes.get_title()) for axes in figures.run_charts(result)]
+    mlps = result.model.mlps[:_MOST_HEADS] if isinstance(result.model, Stack) else []
+    pictures.append("<h2>Units</h2>" if mlps else "")
+    for index, mlp in enumerate(mlps):
+        title = f"MLP {index}: {mlp.units:,} units"
+        pictures.append(_image(figures.unit_chart(mlp, title).figure, title))
+    has_true_heads = error is not None and not isinstance(truth, Stack)
     layers = [canonical.in_floats(layer) for layer in parts.attention_layers(result.model)]
     for index, layer in enumerate(layers[:_MOST_HEADS]):
         if layer.heads:
             found = np.nan_to_num(layer.W[: _MOST_HEADS // len(layers) or 1], posinf=0, neginf=0)
-            wanted = None if error is None else _true_matrices(layer, truth)
+            wanted = _true_matrices(layer, truth) if has_true_heads else None
             charts = figures.layer_charts(layer, found, judged_length(result))
             pictures.append(f"<h2>Attention layer {index}</h2>" if len(layers) > 1 else "")
             pictures += [_image(axes.figure, axes.get_title()) for axes in charts]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jax_extract.common.status import Status
 from jax_extract.engine.progress import printable
 from jax_extract.model.heads import ONLY_HEADS, Heads
+from jax_extract.model.stack import Stack
 from jax_extract.results.outcome import Outcome
 
 _STABILITY = "error ≤ {stability_constant:.1e} × noise, for noise under {noise_limit:.1e}"
@@ -22,6 +23,8 @@ def headline(result: Outcome) -> str:
         return "Fits, but unconfirmed: the model may well have been recovered"
     if not result.ok:
         return f"Not recovered: {result.status.replace('_', ' ')}"
+    if isinstance(result.model, Stack):
+        return "Recovered a replica"
     return "Recovered the attention heads" if isinstance(result.model, Heads) else "Recovered"
 
 
@@ -60,9 +63,12 @@ def _accuracy(result: Outcome, error: float | None) -> Iterator[tuple[str, str]]
         yield "Estimated error", f"{result.error_estimate:.1e}"
     if error is not None:
         text = f"{error:.1e}" if math.isfinite(error) else "infinite: the numbers of heads differ"
-        yield "Error against the weights", text
+        is_replica = isinstance(result.model, Stack)
+        yield f"Error against the {'true model' if is_replica else 'weights'}", text
     if result.ok and "check_status" in result.source:
         yield "Verdict", result.message
+    elif result.ok and isinstance(result.model, Stack):
+        yield "Too weak to see", f"any part under {result.detection_floor:.0e} of the answers"
     elif result.ok:
         yield "Too weak to see", f"a head under {result.detection_floor:.0e} of the answers"
         if result.resolution < 1:

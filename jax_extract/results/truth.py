@@ -12,8 +12,10 @@ from jax_extract.common import limits
 from jax_extract.common.status import Status
 from jax_extract.model import canonical, comparison
 from jax_extract.model.attention import Attention
+from jax_extract.model.stack import Stack
 from jax_extract.results.balancing import balanced_error
 from jax_extract.results.outcome import Outcome
+from jax_extract.results.replica_errors import function_error, passes_the_check
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
 
@@ -25,12 +27,15 @@ def judged_length(result: Outcome) -> int:
 
 
 def error_against(result: Outcome, truth: Any) -> float | None:
-    """Returns the error of the result's heads, or None if there is nothing to compare.
+    """Returns the error of the result's heads, or of a replica's answers.
 
-    That is so with no truth, with no model of one layer of heads, and if a failed run got no
+    It is None with no truth, with no model of one layer of heads, and if a failed run got no
     further than one readout.
     """
-    if truth is None or not hasattr(result.model, "heads"):
+    if isinstance(result.model, Stack) and isinstance(truth, Stack):
+        is_whole = result.model.outputs == truth.outputs
+        return function_error(result.model, truth, judged_length(result)) if is_whole else None
+    if truth is None or isinstance(truth, Stack) or not hasattr(result.model, "heads"):
         return None
     if not result.ok and result.model.attention.outputs != canonical.as_attention(truth).outputs:
         return None
@@ -73,8 +78,11 @@ def _is_whole(result: Outcome, truth: Any) -> bool:
     """Whether a small error against the weights shows that the whole function came back.
 
     It says nothing of what follows the heads, such as a Transformer's units. And one coordinate
-    with huge weights can hide a large error in all the others, unless the units are balanced.
+    with huge weights can hide a large error in all the others, unless the units are balanced. A
+    replica may lack a unit that seldom fires.
     """
+    if isinstance(truth, Stack):
+        return passes_the_check(result.model, truth, judged_length(result), result.tolerance)
     if not isinstance(truth, Attention) or not isinstance(result.model, Attention):
         return False
     model, truth = map(canonical.in_floats, (result.model, truth))

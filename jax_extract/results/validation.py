@@ -40,6 +40,7 @@ class _Source(msgspec.Struct):
     error: Size | None = None
     check_status: Status = Status.RECOVERED
     errors_by_layer: list[Annotated[list[Size | None], msgspec.Meta(min_length=1)]] = []
+    errors_by_block: list[tuple[Size | None, Size | None]] = []
 
     def __post_init__(self) -> None:
         if (self.path is None) != (self.layer is None):

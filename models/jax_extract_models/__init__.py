@@ -2,6 +2,7 @@
 
 from jax_extract_models.attention import FlaxAttention, PaperAttention
 from jax_extract_models.positions import Buckets, Rotary
+from jax_extract_models.replica import RecoveredStack
 from jax_extract_models.stack import Stack
 from jax_extract_models.sublayer import RecoveredAttention, SubLayer
 from jax_extract_models.transformer import OneLayerTransformer
@@ -12,6 +13,7 @@ __all__ = [
     "OneLayerTransformer",
     "PaperAttention",
     "RecoveredAttention",
+    "RecoveredStack",
     "Rotary",
     "Stack",
     "SubLayer",

@@ -76,6 +76,25 @@ def test_heads_through_every_command(tmp_path, monkeypatch):
     assert (refused.exit_code, "no replica" in refused.stderr) == (2, True)
 
 
+def test_a_replica_through_every_command(tmp_path, monkeypatch):
+    monkeypatch.setattr("jax_extract.results.report.render", lambda *arguments: "")
+    model, saved, inputs = save(tmp_path / "M"), tmp_path / "R", tmp_path / "inputs.npy"
+    X = np.random.default_rng(0).normal(size=(40, 3, WIDTH))
+    np.save(inputs, X[20:])
+    options = ["--scope", "model", "--replica", "--inputs", inputs]
+    found = cli_json("extract", model, *options, "--out", saved)
+    assert np.shape(found["source"]["errors_by_block"]) == (2, 2)
+    replica = jx.load(saved).model
+    blocks = [(each.attention.heads, each.mlp.units, each.parallel) for each in replica.blocks]
+    assert blocks == [(2, 32, False)] * 2
+    np.testing.assert_allclose(replica(X[:20]), in_numpy(STACK, PARAMS, X[:20]), atol=1e-6)
+
+    assert cli_json("verify", saved, model)["ok"]
+    other = save(tmp_path / "O", **{"h.1.ln_2.weight": np.ones(WIDTH)})
+    assert not cli_json("verify", saved, other, status=1)["ok"]
+    assert "RecoveredStack" in cli("export", saved, "--out", tmp_path / "E").stdout
+
+
 @pytest.mark.parametrize(
     ("config", "changes", "options", "words"),
     [
@@ -93,6 +112,9 @@ def test_heads_through_every_command(tmp_path, monkeypatch):
         ({}, {"ln_f.weight": None}, [], "expected a norm"),
         ({}, {}, ["--layer", 0], "all the layers"),
         ({}, {}, ["--readout", 0], "no readout"),
+        ({}, {}, ["--inputs", "X.npy"], "--inputs is for --replica"),
+        ({}, {}, ["--replica", "--method", "unmixing"], "a method of its own"),
+        ({}, {}, ["--replica", "--scope", "normed"], "--replica needs --scope block"),
         ({}, {}, ["--method", "isolation"], "unmixing"),
     ],
 )

@@ -12,6 +12,7 @@ from jax_extract.common.status import Status
 from jax_extract.disk import files
 from jax_extract.model import canonical
 from jax_extract.model.heads import ONLY_HEADS, Heads
+from jax_extract.model.stack import Stack
 from jax_extract.results.result import Result
 
 
@@ -50,6 +51,7 @@ def export(
     Bare attention is written for `flax.linen.MultiHeadDotProductAttention`, attention with a norm
     or positions for `jax_extract_models.RecoveredAttention`, and a Transformer for
     `jax_extract_models.OneLayerTransformer`, in float64 and factored at the recovered rank.
+    A replica is written for `jax_extract_models.RecoveredStack`.
     What is written is read back, and kept only if it computes what the result does.
 
     Args:
@@ -77,6 +79,8 @@ def export(
         return Export(folder, flax.module, flax.arguments, skip)
     given = result if isinstance(result, Sequence) else [result]
     results = [_exportable(each, unconfirmed) for each in given]
+    if any(isinstance(each.model, Stack) for each in results):
+        raise ValueError("a replica becomes a Flax module of its own; leave out into (--into)")
     if not results or (len(results) > 1 and layer is not None):
         raise ValueError("give one result for a named layer, or several for their own layers")
     location, errors = rewriting.write_copy(results, folder, into, layer, assume)
@@ -96,8 +100,8 @@ def _exportable(result: Any, unconfirmed: bool) -> Result:
         )
     if isinstance(result.model, Heads):
         raise ValueError(f"a result of extract_heads is not exported. {ONLY_HEADS}")
-    if not hasattr(result.model, "heads"):
-        raise ValueError(f"only one layer of attention is exported, and not {result.model}")
+    if not (hasattr(result.model, "heads") or isinstance(result.model, Stack)):
+        raise ValueError(f"only attention or a whole replica is exported, and not {result.model}")
     model = canonical.in_floats(result.model)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
         raise ValueError("the result's model holds NaN or infinity, so it is not exported")

@@ -11,6 +11,8 @@ import numpy as np
 
 from jax_extract.checkpoints.export.factors import Factors, factors_of_model, padded
 from jax_extract.model.attention import Attention
+from jax_extract.model.mlp import MLP
+from jax_extract.model.stack import Stack
 from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import Z_USUAL
@@ -28,8 +30,10 @@ class FlaxModel(NamedTuple):
     skip: np.ndarray | None = None
 
 
-def in_flax(model: Attention | Transformer, noise: float) -> FlaxModel:
+def in_flax(model: Attention | Transformer | Stack, noise: float) -> FlaxModel:
     """Returns a float64 model in Flax's terms, less what its relative error `noise` explains."""
+    if isinstance(model, Stack):
+        return _stack(model)
     if isinstance(model, Transformer):
         return _transformer(model, noise)
     return _bare_layer(model, noise) if model.is_bare else _layer_with_parts(model, noise)
@@ -64,6 +68,42 @@ def _layer_with_parts(model: Attention, noise: float) -> FlaxModel:
     arguments |= {"window": positions.window, "distances": positions.table.shape[1]}
     arguments["residual"] = skip is not None
     return FlaxModel("jax_extract_models.RecoveredAttention", arguments, params)
+
+
+def _stack(model: Stack) -> FlaxModel:
+    """A replica is held as Flax would hold it, so nothing is factored or dropped."""
+    blocks = []
+    params: dict[str, Any] = {}
+    for index, block in enumerate(model.blocks):
+        form: dict[str, Any] = {"parallel": block.parallel, "residual": block.residual}
+        form |= {"attention": None, "mlp": None}
+        blocks.append(form)
+        if block.attention:
+            layer = _layer_with_parts(block.attention, noise=0)
+            form["attention"] = layer.arguments
+            params[f"attention_{index}"] = layer.params
+        if block.mlp:
+            form["mlp"], params[f"mlp_{index}"] = _mlp(block.mlp)
+    arguments: dict[str, Any] = {"blocks": blocks}
+    if model.position_embeddings is not None:
+        arguments["positions"] = len(model.position_embeddings)
+        params["positions"] = model.position_embeddings
+    if model.final_norm:
+        arguments |= {"final_norm": model.final_norm.kind, "epsilon": model.final_norm.epsilon}
+    if model.readout:
+        arguments["out_features"] = model.outputs
+        params["readout"] = dict(vars(model.readout))
+    return FlaxModel("jax_extract_models.RecoveredStack", arguments, params)
+
+
+def _mlp(mlp: MLP) -> tuple[Any, dict[str, Any]]:
+    """Returns the arguments and the parameters of one MLP."""
+    norm = mlp.normalisation
+    arguments = {"units": mlp.units, "out_features": mlp.outputs, "activation": mlp.activation}
+    arguments |= {"gated": mlp.gate is not None, "norm": norm and norm.kind}
+    arguments["epsilon"] = norm.epsilon if norm else 0.0
+    layers = {"up": mlp.up, "gate": mlp.gate, "down": mlp.down}
+    return arguments, {name: dict(vars(each)) for name, each in layers.items() if each}
 
 
 def _transformer(model: Transformer, noise: float) -> FlaxModel:

@@ -10,7 +10,9 @@ import numpy as np
 from flax import linen
 
 from jax_extract.checkpoints.export.modules import FlaxModel
+from jax_extract.model.norm import SMALLEST_SQUARE
 from jax_extract.model.positions import LONG
+from jax_extract.model.stack import Stack
 from jax_extract.numerics.arithmetic import norm
 from jax_extract.numerics.devices import full_precision
 from jax_extract.results.balancing import token_sizes
@@ -28,11 +30,15 @@ def require_same_answers(flax: FlaxModel, model: Any, noise: float) -> None:
     Each output is judged against its own spread, on every kind of token in turn. It may differ by
     a small multiple of the relative `noise` that each head and the residual term may have.
     """
-    allowed = _SLACK * (model.heads + 1) ** 0.5 * noise
     module = pkgutil.resolve_name(flax.module)(**flax.arguments)
     skip = np.zeros((model.width, 1)) if flax.skip is None else flax.skip
     lengths = list(_LENGTHS)
-    if model.positions:
+    if isinstance(model, Stack):  # Nothing was dropped, but rounding grows from layer to layer.
+        allowed = _ROUNDING**0.5
+        lengths = [min(_LENGTHS[1], model.longest)]
+    else:
+        allowed = _SLACK * (model.heads + 1) ** 0.5 * noise
+    if getattr(model, "positions", None):
         farthest = max(LONG, model.positions.window or 0, model.filled_positions.table.shape[1])
         lengths[-1] = min(farthest + 2, _LONGEST)
     rng = np.random.default_rng(0)
@@ -54,11 +60,15 @@ def _last(module: Any, params: Any, X: jax.Array) -> jax.Array:
     """Returns the module's outputs [batch, outputs] at the last position, computing no others."""
     queries = [X[:, -1:]] if isinstance(module, linen.MultiHeadDotProductAttention) else []
     module = module.clone(last_only=True) if hasattr(module, "last_only") else module
-    return module.apply({"params": params}, *queries, X).reshape(len(X), -1)
+    found = module.apply({"params": params}, *queries, X)
+    return (found[:, -1] if found.ndim == 3 else found).reshape(len(X), -1)
 
 
 def _token_transforms(model: Any) -> Iterator[np.ndarray]:
     """Yields matrices that turn standard normal tokens into each kind of token to try."""
+    if isinstance(model, Stack):
+        yield from (size * np.eye(model.width) for size in (1, SMALLEST_SQUARE**0.5))
+        return
     if model.normalisation:  # The norm sets the units itself. Its ε shows on small tokens.
         yield np.eye(model.width)
         yield np.eye(model.width) * (model.normalisation.epsilon or 1.0) ** 0.5

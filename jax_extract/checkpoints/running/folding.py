@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_extract.model import stack as models
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
 from jax_extract.model.heads import Heads
+from jax_extract.model.mlp import MLP, Linear
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import Positions
 from jax_extract.numerics.arithmetic import to_float
@@ -57,6 +59,37 @@ def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:
     scoring, values, positions = jax.tree.map(lambda *arrays: np.concatenate(arrays), *per_head)
     wide = layers[0].but(score_factors=scoring, value_factors=values, positions=positions.pruned())
     return Heads.from_layer(wide, stack.final_norm)
+
+
+def replica_of(stack: Stack, params: Mapping[str, Any]) -> models.Stack:
+    """Returns the float64 model of a causal stack, in the form that a replica has."""
+    params = jax.tree.map(to_float, params)
+    epsilon = stack.attention.epsilon
+    is_quick = stack.activation == "quick_gelu"  # x·σ(1.702·x), which is SiLU at another scale.
+    activation = "silu" if is_quick else stack.activation
+    scale = 1.702 if is_quick else 1.0
+    blocks = []
+    for k in range(stack.layers):
+        up = _behind_norm(params[f"norm_{k}"], params[f"up_{k}"])
+        down = _behind_norm({"scale": np.full(1, 1 / scale)}, params[f"down_{k}"])
+        gate = _behind_norm(params[f"norm_{k}"], params[f"gate_{k}"]) if stack.gated else None
+        first = gate or up
+        first = Linear(scale * first.kernel, scale * first.bias)
+        up, gate = (up, first) if gate else (first, None)
+        mlp = MLP(up, down, activation, gate, Norm(str(stack.attention.norm), epsilon))
+        attention = folded(stack.attention_at(k), params[f"attention_{k}"])
+        blocks.append(models.Block(attention, mlp, stack.parallel))
+    final_norm = Norm(stack.final_norm, epsilon) if stack.final_norm else None
+    last = params.get("logits", {"kernel": np.eye(blocks[0].width)})
+    readout = _behind_norm(params.get("final_norm", {}), last)
+    return models.Stack(tuple(blocks), params.get("positions"), final_norm, readout)
+
+
+def _behind_norm(norm: Mapping[str, Any], dense: Mapping[str, Any]) -> Linear:
+    """Returns a dense layer with a norm's gain and bias folded in."""
+    kernel = dense["kernel"]
+    bias = dense.get("bias", 0.0) + norm.get("bias", np.zeros(len(kernel))) @ kernel
+    return Linear(kernel * norm.get("scale", np.ones(1))[:, None], bias)
 
 
 def _projection(layer: SubLayer, params: Mapping[str, Any], name: str) -> tuple[np.ndarray, ...]:

@@ -15,7 +15,7 @@ from jax_extract.checkpoints.layouts.families import MLP, Family
 from jax_extract.checkpoints.layouts.layer import Layer, layer_number, usable
 from jax_extract.checkpoints.layouts.norms import form_of_norm, norm_params
 from jax_extract.checkpoints.running import blocks
-from jax_extract.checkpoints.running.folding import heads_of
+from jax_extract.checkpoints.running.folding import heads_of, replica_of
 from jax_extract.checkpoints.running.target import Target, forward_of, target_of
 from jax_extract.engine.blackbox import BlackBox, float_type, from_jax
 from jax_extract.model.heads import Heads
@@ -57,6 +57,10 @@ class StackTarget:
     def truth(self, digits: None = None) -> Heads:
         """Returns the heads of all the layers, in order. Recovery never sees them."""
         return heads_of(self.stack, self.params)
+
+    def true_replica(self) -> Any:
+        """Returns the whole as a replica, or None if it is not causal and so has no such form."""
+        return replica_of(self.stack, self.params) if self.stack.attention.causal else None
 
 
 def scope_of(

@@ -15,6 +15,7 @@ import numpy as np
 from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError, finite
 from jax_extract.checkpoints.layouts.catalogue import catalogue
+from jax_extract.checkpoints.layouts.config_file import shown
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.norms import NormWeights, norm_in_front
 from jax_extract.checkpoints.layouts.storage import Weights
@@ -166,6 +167,7 @@ def target_of(
     if readout is not None:
         raise ValueError("a Transformer has one output, and takes no readout")
     network = _network_after(chosen)
+    _require_relu(chosen)
     # The key's bias does not count, since it cancels in the softmax.
     if any(weights[part]["bias"].any() for part in ("query", "value", "out")):
         raise CheckpointError(f"layer {chosen.name} has biases; the one-layer Transformer has none")
@@ -182,6 +184,17 @@ def forward_of(module: Any) -> Callable[[Any, jax.Array], Any]:
         return answer @ readout[0] if readout else answer
 
     return forward
+
+
+def _require_relu(layer: Layer) -> None:
+    """Refuses a network whose config, or whose user, says that it has another activation."""
+    family = layer.family
+    stated = [part.options[name] for name, part in family.stated(family.activation_options)]
+    for activation in filter(None, [*stated, layer.assume.activation]):
+        if str(activation).lower() != "relu":
+            raise CheckpointError(
+                f"its activation is {shown(activation)}; the one-layer Transformer has ReLU"
+            )
 
 
 def _network_after(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
