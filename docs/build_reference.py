@@ -24,11 +24,19 @@ MODEL = "W w v skip offset heads width outputs norm __call__ every_position desc
 # Each section's names, with the members of a class that are public.
 SECTIONS = {
     "Black boxes": {"Oracle": f"{ORACLE} __call__"},
-    "Recovering": dict.fromkeys(["extract", "extract_heads", "extract_transformer"], ""),
+    "Recovering": dict.fromkeys(
+        ["extract", "extract_replica", "extract_heads", "extract_transformer"], ""
+    ),
     "Methods": dict.fromkeys(
         ["Unmixing", "Isolation", "IsolationByValue", "Fit", "Interpolation"], ""
     ),
-    "Models": {"Attention": MODEL, "Transformer": "attention units", "compare": "", "check": ""},
+    "Models": {
+        "Attention": MODEL,
+        "Transformer": "attention mlp units",
+        "compare": "",
+        "check": "",
+    },
+    "Replicas": {"Stack": "layers mlps describe", "Block": "", "MLP": "units outputs"},
     "Results": {"Result": "save", "Status": "", "ExtractionError": "", "load": "", "export": ""},
     "Experiments": {"interpolation_trials": ""},
 }
