@@ -236,7 +236,7 @@ def test_an_unconfirmed_result_is_exported_only_on_request(into, checkpoint, tmp
     ("result", "options", "words"),
     [
         (result_with(LAYER, status=jx.Status.WRONG_MODEL), {}, "not a recovered model"),
-        (result_with(stack()), {}, "only one layer"),
+        (result_with(stack().blocks[0]), {}, "only attention or a whole replica"),
         (result_with(replace(LAYER, v=LAYER.v * np.nan)), {}, "NaN"),
         (result_with(small_transformer().but(b=np.zeros((5, 2, WIDTH)))), {}, "no units"),
         (result_with(LAYER), {"layer": 0}, "checkpoint to export into"),

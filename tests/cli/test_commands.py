@@ -31,7 +31,7 @@ def short_demos(monkeypatch):
 
 
 def test_the_demo_recovers_its_layer_twice(short_demos):
-    assert "not both" in cli("demo", "--whole-model", "--transformer").stderr
+    assert "just one" in cli("demo", "--whole-model", "--transformer").stderr
     outcome = cli("demo")
     assert (outcome.exit_code, outcome.stdout.count("Recovered")) == (0, 2)
 

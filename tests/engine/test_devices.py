@@ -107,7 +107,7 @@ def cuda_programs(monkeypatch):
     monkeypatch.setattr(
         gauss_newton, "_compiled", functools.cache(gauss_newton._compiled.__wrapped__)
     )
-    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(kernels, "WORTH_COMPILING", 0)
     return programs
 
 

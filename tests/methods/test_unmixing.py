@@ -253,7 +253,8 @@ def test_flax_in_16_bits(dtype, within):
     assert jx.compare(jx.extract(oracle, tolerance=within).model, truth) < within
 
 
-@pytest.mark.parametrize("angle", [pytest.param(1.5e-4, marks=pytest.mark.slow), 4e-4])
+@pytest.mark.slow
+@pytest.mark.parametrize("angle", [1.5e-4, 4e-4])
 def test_a_rotation_too_slow_for_one_rough_score_to_show_is_not_overlooked(angle):
     options = {"head_size": 4, "rotary": Rotary((angle, angle)), "limits": {"max_length": None}}
     oracle, truth, _ = target(heads=1, **options)

@@ -73,7 +73,7 @@ def test_rows_of_low_rank_give_back_what_a_final_norm_hid(rng):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_one_answer_shows_every_weight(compiled, layer, monkeypatch):
-    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0 if compiled else np.inf)
+    monkeypatch.setattr(kernels, "WORTH_COMPILING", 0 if compiled else np.inf)
     model, sphere, values = layer
     X = sphere.draw(5, 3)
     found = VectorReader.of(sphere, values).weights(X[:, :2], X[:, 2], np.array([[1, 2, 0]]))

@@ -35,7 +35,7 @@ def test_a_regression_is_weighted_least_squares():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_many_regressions_ignore_unseen_samples_and_know_their_errors(compiled, monkeypatch):
-    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0 if compiled else np.inf)
+    monkeypatch.setattr(kernels, "WORTH_COMPILING", 0 if compiled else np.inf)
     rng = np.random.default_rng(0)
     features = rng.normal(size=(2, 33, 4))
     truth = rng.normal(size=(2, 200, 4))

@@ -43,9 +43,9 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
 def test_the_report_draws_each_attention_layer_of_a_trained_stack():
     model = jax.tree.map(lambda leaf: jnp.asarray(leaf, "float32"), stack())
     page = report.render(result_with(model), truth=stack())
-    assert "2 blocks on tokens of width 6" in page
+    assert "MLP 1: " in page
     drawn = ["Singular values of each W", "Rotary angles", "Bias by distance", "Heat maps of W"]
-    assert pictures(page) == ["Queries by stage", *drawn]
+    assert pictures(page) == ["Queries by stage", "MLP 0: 3 units", "MLP 1: 2 units", *drawn]
 
 
 def test_each_heads_error_is_drawn_by_layer_and_a_missing_head_is_left_blank():
@@ -79,7 +79,7 @@ def test_true_heads_are_drawn_under_their_matches(monkeypatch):
         ("format1_failed", "Not recovered: budget spent", "Next step", "Raise max_queries"),
         ("format2_failed", "Not recovered: insufficient precision", "Best attempt", "2 heads"),
         ("format2_heads", "Recovered the attention heads", "Not recovered", "no replica"),
-        ("format3_stack", "Recovered", "Model", "2 blocks"),
+        ("format3_stack", "Recovered a replica", "Model", "then 1 block of 2 relu units"),
     ],
 )
 def test_the_summary(name, headline, label, text):

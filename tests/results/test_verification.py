@@ -20,7 +20,8 @@ def test_only_the_checkpoints_own_layer_agrees(seed, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("model", "words"), [(None, "no model"), (stack(), "no model"), (gaussian(5, 1, 0), "width 5")]
+    ("model", "words"),
+    [(None, "no model"), (stack().blocks[0], "no model"), (gaussian(5, 1, 0), "width 5")],
 )
 def test_a_result_that_cannot_be_the_layers(model, words, checkpoint):
     with pytest.raises(ValueError, match=words):
