@@ -70,7 +70,8 @@ def test_the_truth_clears_a_replica_only_if_it_holds_on_the_whole_domain():
 
     # ε shows only on tokens smaller than those from which the error is measured.
     (block,) = truth.blocks
-    other = block.attention.but(normalisation=block.attention.normalisation.but(epsilon=0.0))
+    norm = block.attention.normalisation
+    other = block.attention.but(normalisation=norm.but(epsilon=0.7 * norm.epsilon))
     wrong = dataclasses.replace(refused, model=truth.but(blocks=(block.but(attention=other),)))
     verdict = judged(wrong, truth)
     assert verdict.source["error"] < verdict.tolerance

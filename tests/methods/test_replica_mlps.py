@@ -24,8 +24,8 @@ def wrapping(function):
     ("activation", "gated", "norm", "residual", "dtype"),
     [
         ("gelu", False, "layer", False, "float64"),
-        ("gelu_tanh", False, "layer", False, "float32"),
-        ("relu", False, "layer", False, "float64"),
+        pytest.param("gelu_tanh", False, "layer", False, "float32", marks=SLOW),
+        pytest.param("relu", False, "layer", False, "float64", marks=SLOW),
         ("silu", False, None, True, "float64"),
         ("silu", True, "layer", False, "float64"),
         pytest.param("gelu", False, "rms", True, "float64", marks=SLOW),

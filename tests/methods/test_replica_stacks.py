@@ -53,6 +53,7 @@ def test_large_tokens_show_the_sum_of_all_the_parts(form):
     assert missed.std(axis=0).max() < 10 * stream.noise < 1e-5
 
 
+@pytest.mark.slow
 def test_the_order_of_shuffled_parts_is_found():
     oracle, stack, params = numpy_stack(3, parallel=True)
     truth = replica_of(stack, params)
