@@ -64,7 +64,7 @@ def _accuracy(result: Outcome, error: float | None) -> Iterator[tuple[str, str]]
     if error is not None:
         text = f"{error:.1e}" if math.isfinite(error) else "infinite: the numbers of heads differ"
         is_replica = isinstance(result.model, Stack)
-        yield f"Error against the {'true model' if is_replica else 'weights'}", text
+        yield "Error of its answers" if is_replica else "Error against the weights", text
     if result.ok and "check_status" in result.source:
         yield "Verdict", result.message
     elif result.ok and isinstance(result.model, Stack):

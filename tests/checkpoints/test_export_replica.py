@@ -56,7 +56,7 @@ def test_a_replica_is_saved_with_its_units_and_its_error_by_block(tmp_path):
     result.save(tmp_path / "R", truth=truth)
     np.testing.assert_array_equal(jx.load(tmp_path / "R").model(X), model(X))
     page = (tmp_path / "R" / "report.html").read_text("utf-8")
-    assert all(words in page for words in ("MLP 1: 16 units", "Error by block", "the true model"))
+    assert all(words in page for words in ("MLP 1: 16 units", "Error by block", "of its answers"))
     with pytest.raises(ValueError, match="module of its own"):
         jx.export(result, tmp_path / "copy", into=tmp_path / "R")
     with pytest.raises(ValueError, match="only 3 positions"):
