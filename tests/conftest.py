@@ -20,6 +20,16 @@ def pytest_configure(config):
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
     threadpoolctl.threadpool_limits(1)  # Each worker has a core, and idle BLAS threads spin.
+    if "not slow" in config.option.markexpr:  # The slow tests keep the compiler that users have.
+        os.environ["XLA_FLAGS"] = " ".join([*quick_compilation(), os.environ.get("XLA_FLAGS", "")])
+
+
+def quick_compilation():
+    """Flags that halve the time to compile. The arrays here are too small to run slower for it."""
+    yield "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped.
+        yield "--xla_cpu_use_fusion_emitters=false"
+        yield "--xla_cpu_parallel_codegen_split_count=1"
 
 
 @pytest.fixture
