@@ -22,6 +22,7 @@ from benchmarks.replica_boxes import FORMS, KINDS, Case, function_error, random_
 from jax_extract.results.replica_errors import shape_of
 
 Cases = Iterator[tuple[str, Callable[[], Case]]]
+ONLY_LOGGED = ("message", "queries by stage")
 
 
 def mlp_case(width: int, units: int, seed: int, kind: tuple[str, bool], dtype: str) -> Case:
@@ -87,12 +88,12 @@ TABLES: dict[str, Callable[[bool], Cases]] = {
 }
 
 
-def measure(make: Callable[[], Case]) -> Row:
+def measure(make: Callable[[], Case], journal: Path | None = None) -> Row:
     """Recovers one black box, and judges the replica on inputs that the run never saw."""
     case = make()
     started = time.process_time()
     options = {"seed": case.seed, "throw": False, "progress": case.inputs is not None}
-    result = jx.extract_replica(case.oracle, case.inputs, **options)
+    result = jx.extract_replica(case.oracle, case.inputs, journal=journal, **options)
     seconds = time.process_time() - started
     is_whole = isinstance(result.model, jx.Stack) and result.model.outputs == case.oracle.outputs
     error = (
@@ -106,13 +107,16 @@ def measure(make: Callable[[], Case]) -> Row:
         "error": error,
         "queries": result.queries + result.check_queries,
         "CPU s": seconds,
+        "resumed": "replayed_queries" in result.diagnostics,  # The time is then only a part.
+        "estimate": result.error_estimate,
         "message": result.message,
+        "queries by stage": result.queries_by_stage,
     } | (case.more(result.model) if is_whole else {})
 
 
 def summary(name: str, rows: list[Row]) -> Row:
     if len(rows) == 1:
-        return {"black box": name} | {k: v for k, v in rows[0].items() if k != "message"}
+        return {"black box": name} | {k: v for k, v in rows[0].items() if k not in ONLY_LOGGED}
     return {
         "black box": name,
         "recovered": f"{sum(row['recovered'] for row in rows)}/{len(rows)}",
@@ -130,7 +134,8 @@ def table(name: str, full: bool, out: Path) -> list[Row]:
     for index, (label, make) in enumerate(TABLES[name](full)):
         if index == len(done):
             is_real = name in replica_real.TABLES  # These are large, so their memory is measured.
-            row, peak = in_new_process(measure, make) if is_real else (measure(make), None)
+            journal = out / f"journal-{name}-{index}"
+            row, peak = in_new_process(measure, make, journal) if is_real else (measure(make), None)
             done.append(row | {"black box": label, "peak GB": peak})
             with log.open("a") as file:
                 print(json.dumps(done[-1]), file=file)

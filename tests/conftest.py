@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 def quick_compilation():
     """Flags that halve the time to compile. The arrays here are too small to run slower for it."""
-    yield "--xla_backend_optimization_level=0"
+    yield "--xla_backend_optimization_level=1"
     if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped.
         yield "--xla_cpu_use_fusion_emitters=false"
         yield "--xla_cpu_parallel_codegen_split_count=1"

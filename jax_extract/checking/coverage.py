@@ -9,11 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from jaxtyping import Float
 
 from jax_extract.checking.probes import MIDDLE
 from jax_extract.common.immutable import Immutable
+from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.domain import Domain
 from jax_extract.model import formula
 from jax_extract.model.attention import Attention
@@ -21,6 +23,9 @@ from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import TINY
 
 Tokens: TypeAlias = Float[np.ndarray, "length width"]
+
+RANGE = 1e3  # Sizes go this far either way from the usual. Outlier tokens of real models have 1e2.
+LEAST_RANGE = 4.0  # Upwards. No domain is narrower, even where a small float type would overflow.
 
 _LARGEST_MEAN = 30.0  # Times the tokens' spread, as in the outlier dimensions of real models.
 _NEAR_USUAL = (0.5, 3.0)  # Here scores are soft, so that any change in them shows.
@@ -76,6 +81,12 @@ class Coverage(Immutable):
         kinds = f"with shifted means, heavy tails, and {special}"
         domain = f"Sequences of up to {self.length:,} {tokens}, {kinds}."
         return " ".join([domain, *dict.fromkeys(self.limits)])
+
+
+def largest_size(box: Interface, usual: float) -> float:
+    """Returns the largest size of a token to check, such that its squared norm stays finite."""
+    finite = (float(ml_dtypes.finfo(box.dtype or "float64").max) / box.width) ** 0.5
+    return min(RANGE * max(usual, 1), max(finite, LEAST_RANGE * usual))
 
 
 class UsualSizes(NamedTuple):

@@ -9,10 +9,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from jax_extract.checking.coverage import Coverage, Sampler, UsualSizes
+from jax_extract.checking.coverage import (
+    LEAST_RANGE,
+    RANGE,
+    Coverage,
+    Sampler,
+    UsualSizes,
+    largest_size,
+)
 from jax_extract.checking.evidence import Evidence
 from jax_extract.checking.hunt import HUNT_QUERIES, hunt
 from jax_extract.common import limits
@@ -27,9 +33,7 @@ from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY, Z
 _LENGTHS = (1, 2, 3, 16, 45, LONG)  # Odd and even, and beyond common chunks and windows.
 _COUNT = 43  # Of each length: an ordinary sequence, and six of every shape.
 _MOST_TOKENS = 2048  # Of one length. A replica of several layers costs its square.
-_RANGE = 1e3  # Sizes go this far either way from the usual, and from 1.
 _JITTER = 0.03  # A move of this share rounds an answer afresh, and hardly changes a smooth error.
-_LEAST_CAP = 4.0  # Times the usual size. A domain is not narrowed to under this.
 _SHOWN = 4096  # Entries of the answers that a result keeps for its report.
 
 RESERVE = HUNT_QUERIES + (len(_LENGTHS) + 3) * _COUNT
@@ -189,9 +193,8 @@ def _whole_domain(view: View, model: Stack, usual: float, longest: int) -> Cover
     length = min(longest, limits.length_to_check(view.box.max_length), model.longest)
     if len(model.blocks) > 1:
         length = min(length, LONG)
-    finite = (float(ml_dtypes.finfo(view.box.dtype).max) / model.width) ** 0.5
-    largest = min(_RANGE * max(usual, 1), max(finite, _LEAST_CAP * usual))
-    return Coverage(length, min(1 / _RANGE, usual / _LEAST_CAP), largest, usual, view.domain.radius)
+    smallest = min(1 / RANGE, usual / LEAST_RANGE)
+    return Coverage(length, smallest, largest_size(view.box, usual), usual, view.domain.radius)
 
 
 def _narrowed(coverage: Coverage, drawn: list[_Misses], tolerance: float) -> Coverage:
@@ -211,7 +214,7 @@ def _narrowed(coverage: Coverage, drawn: list[_Misses], tolerance: float) -> Cov
         coverage = coverage.but(zeros=False)  # A norm with no ε has no answer for a zero token.
     missed = ~(errors <= tolerance) & (coverage.zeros | ~has_zeros)
     smallest = norms[missed].min(initial=np.inf)
-    if 2 * _LEAST_CAP * coverage.usual * drawn[0].X.shape[2] ** 0.5 < smallest < np.inf:
+    if 2 * LEAST_RANGE * coverage.usual * drawn[0].X.shape[2] ** 0.5 < smallest < np.inf:
         reason = f"The model does not hold, or is not answered, for a token of norm {smallest:.3g}."
         coverage = coverage.capped(smallest / 2, reason)
     return coverage

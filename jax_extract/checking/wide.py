@@ -7,12 +7,18 @@ holds ordinary inputs, and is then sampled again. Otherwise the result fails.
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from jax_extract.checking import frames
 from jax_extract.checking.comparison import Examiner
-from jax_extract.checking.coverage import Coverage, Sampler, UsualSizes, sampled_lengths
+from jax_extract.checking.coverage import (
+    RANGE,
+    Coverage,
+    Sampler,
+    UsualSizes,
+    largest_size,
+    sampled_lengths,
+)
 from jax_extract.checking.departures import Departure, without_the_unanswered
 from jax_extract.checking.judge import Judge, Outcome
 from jax_extract.checking.probes import SHORT
@@ -25,8 +31,6 @@ from jax_extract.model.positions import LONG
 from jax_extract.numerics.significance import NOISE_BOUND
 from jax_extract.survey.problem import Problem
 
-_RANGE = 1e3  # Sizes go this far either way from the usual. Outlier tokens of real models have 1e2.
-_LEAST_RANGE = 4.0  # Upwards, where a narrow float type would overflow on more.
 _SHORT_COUNT = 29  # For each of the lengths 1, 2 and 3: an ordinary one, and four of every shape.
 _OCTAVE_COUNT = 16  # For each octave of other lengths: two ordinary ones, and two of every shape.
 _MOST_TOKENS = 2**13  # Of one length. A black box may hold length² scores for each head.
@@ -98,12 +102,11 @@ def _whole_domain(problem: Problem, estimate: Estimate, working: UsualSizes) -> 
     box = problem.view.box
     length = limits.length_to_check(box.max_length)
     if isinstance(problem.view, Magnified):
-        return Coverage(length, 1.0, _RANGE, 1.0, zeros=False, magnified=True)
+        return Coverage(length, 1.0, RANGE, 1.0, zeros=False, magnified=True)
     usual = float(np.median(working.units)) * working.sizes[0]
     # Under this size a norm's ε decides the answer, and an ε so small is not measured.
-    smallest = SMALLEST_SQUARE**0.5 if estimate.model.norm else min(usual, 1) / _RANGE
-    finite = (float(ml_dtypes.finfo(box.dtype or "float64").max) / box.width) ** 0.5
-    largest = min(_RANGE * max(usual, 1), max(finite, _LEAST_RANGE * usual))
+    smallest = SMALLEST_SQUARE**0.5 if estimate.model.norm else min(usual, 1) / RANGE
+    largest = largest_size(box, usual)
     return Coverage(length, min(smallest, usual), largest, usual, Domain.of(box).radius)
 
 

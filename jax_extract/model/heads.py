@@ -34,8 +34,11 @@ class Heads(Attention):
         """Takes the heads of a layer with a norm. Large tokens do not show its ε or offset."""
         assert layer.norm
         alone = _without_linear_part(layer, final_norm).but(normalisation=Norm(layer.norm, 0.0))
-        fields = {name: getattr(alone, name) for name in Attention.__dataclass_fields__}
-        return cls.from_fields(**fields, final_norm=final_norm)
+        return cls.from_fields(**_layer_fields(alone), final_norm=final_norm)
+
+    def as_layer(self) -> Attention:
+        """Returns the same heads as a plain layer, which can be part of a block."""
+        return Attention.from_fields(**_layer_fields(self))
 
     def comparable(self, truth: Attention) -> Attention:
         if truth.norm:
@@ -75,6 +78,10 @@ def visible(differences: Array, q: Array, final_norm: str | None) -> Array:
         return differences
     hidden = hidden_direction(q, final_norm)
     return differences - (differences * hidden).sum(axis=-1, keepdims=True) * hidden
+
+
+def _layer_fields(layer: Attention) -> dict[str, Any]:
+    return {name: getattr(layer, name) for name in Attention.__dataclass_fields__}
 
 
 def _without_linear_part(layer: Attention, final_norm: str | None) -> Attention:

@@ -76,6 +76,16 @@ class MLP(Model):
         down = self.down.but(kernel=self.down.kernel[units])
         return self.but(up=reading(self.up), gate=self.gate and reading(self.gate), down=down)
 
+    def beside(self, other: Self) -> Self:
+        """Returns this MLP with the units of another, which has the same form, after its own."""
+
+        def joined(own: Array, others: Array) -> Array:
+            return own.__array_namespace__().concat([own, others], axis=-1)
+
+        up, gate = jax.tree.map(joined, (self.up, self.gate), (other.up, other.gate))
+        down = self.down.but(kernel=joined(self.down.kernel.T, other.down.kernel.T).T)
+        return self.but(up=up, gate=gate, down=down)
+
     @property
     def width(self) -> int:
         return self.up.kernel.shape[-2]

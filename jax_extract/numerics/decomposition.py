@@ -48,7 +48,7 @@ _SPARE = 0.03  # With a smaller share of dead terms, there may be too few terms 
 
 
 class Terms(NamedTuple):
-    """The three factors, with a column for each term."""
+    """The three factors, with a column for each term. The coefficients carry its size."""
 
     coefficients: Float[np.ndarray, "slices terms"]
     left: Float[np.ndarray, "rows terms"]
@@ -57,6 +57,11 @@ class Terms(NamedTuple):
     @property
     def rank(self) -> int:
         return self.left.shape[1]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The norm of each term, in the whitened slices."""
+        return np.linalg.norm(self.coefficients, axis=0)
 
     def only(self, chosen: np.ndarray) -> "Terms":
         """Returns the terms that an index or a mask picks."""
@@ -148,7 +153,7 @@ def decompose(
             kept = np.argsort(-np.asarray(state.sizes))[:enough]
             state = _only(state, kept)
             alive = alive[kept]
-    coefficients, left, right = (to_float(factor)[:, alive] for factor in state.solved)
+    coefficients, left, right = (to_float(factor)[alive].T for factor in state.solved)
     coefficients = coefficients * to_float(state.sizes)[alive]
     terms = Terms(coefficients, np.linalg.pinv(rows.T) @ left, np.linalg.pinv(columns.T) @ right)
     return Decomposition(terms, residual, is_full)
@@ -156,7 +161,8 @@ def decompose(
 
 class _State(NamedTuple):
     slices: Any  # Whitened, and with what is unknown filled in.
-    solved: Any  # The three factors as last solved for, with columns of norm 1.
+    solved: Any  # The factors as last solved for, with a row of norm 1 for each term. XLA is
+    # twice as quick that way round.
     ahead: Any  # The same, carried on by momentum.
     sizes: Any  # The norm of each term.
     variance: Any  # Of the residual. That of the slices is 1.
@@ -164,14 +170,14 @@ class _State(NamedTuple):
 
 def _untangled(state: _State, sizes: np.ndarray) -> _State:
     slices, factors = jax.device_get((state.slices, state.solved))
-    factors, sizes = untangled(slices, factors, sizes)
+    factors, sizes = untangled(slices, [each.T for each in factors], sizes)
+    factors = [each.T for each in factors]
     return state._replace(solved=factors, ahead=factors, sizes=sizes)
 
 
 def _only(state: _State, terms: np.ndarray) -> _State:
-    solved, ahead = (
-        [np.asarray(f)[:, terms] for f in each] for each in (state.solved, state.ahead)
-    )
+    solved = [np.asarray(factor)[terms] for factor in state.solved]
+    ahead = [np.asarray(factor)[terms] for factor in state.ahead]
     return state._replace(solved=solved, ahead=ahead, sizes=np.asarray(state.sizes)[terms])
 
 
@@ -189,8 +195,8 @@ def _whitening(slices: np.ndarray, noise: float) -> Float[np.ndarray, "columns d
 
 def _whitened(unknown: Unknown, rows: np.ndarray, columns: np.ndarray, dtype: str) -> Unknown:
     left, right, matrix = unknown
-    left = None if left is None else _unit(left @ rows, axis=1)
-    right = None if right is None else _unit(right @ columns, axis=1)
+    left = None if left is None else _unit(left @ rows)
+    right = None if right is None else _unit(right @ columns)
     matrix = None if matrix is None else _unit(rows.T @ matrix @ columns, axis=(0, 1))
     return jax.tree.map(lambda array: array.astype(dtype), Unknown(left, right, matrix))
 
@@ -207,11 +213,10 @@ def _first_state(
     """Returns the state with the terms of `start`, and then random ones of no size."""
     scale = rms(slices)
     coefficients = np.pad(start.coefficients, ((0, len(slices) - len(start.coefficients)), (0, 0)))
-    known = (coefficients, rows.T @ start.left, columns.T @ start.right)
+    known = (coefficients.T, start.left.T @ rows, start.right.T @ columns)
     fresh = rank - start.rank
-    factors = [np.hstack([each, rng.standard_normal((len(each), fresh))]) for each in known]
-    factors = [_unit(each, axis=0) for each in factors]
-    sizes = np.pad(np.prod([np.linalg.norm(each, axis=0) for each in known], axis=0), (0, fresh))
+    factors = [_unit(np.vstack([e, rng.standard_normal((fresh, e.shape[1]))])) for e in known]
+    sizes = np.pad(np.prod([np.linalg.norm(each, axis=1) for each in known], axis=0), (0, fresh))
     state = _State(slices / scale, factors, factors, sizes, np.ones(()))
     return jax.tree.map(lambda array: array.astype(dtype), state)
 
@@ -227,24 +232,24 @@ def _sweep(state: _State, unknown: Unknown, level: Any, most_ridge: Any, momentu
         """Solves for one factor, and returns the sum of squares that the terms then explain."""
         nonlocal sizes
         first, second = (ahead[other] for other in range(3) if other != axis)
-        gram = (first.T @ first) * (second.T @ second)
-        threshold = 2 * xp.maximum(state.variance, level**2) * len(products)
+        gram = (first @ first.T) * (second @ second.T)
+        threshold = 2 * xp.maximum(state.variance, level**2) * products.shape[1]
         ridge = threshold / (sizes**2 + threshold / most_ridge) + least_ridge
-        factor = solver(gram + xp.diag(ridge))(products.T).T
-        sizes = xp.linalg.norm(factor, axis=0)
-        direction = _unit(factor, axis=0)
-        ahead[axis] = _unit(direction + momentum * (direction - solved[axis]), axis=0)
+        factor = solver((gram + xp.diag(ridge)).T)(products)  # LAPACK reads by columns.
+        sizes = xp.linalg.norm(factor, axis=1)
+        direction = _unit(factor)
+        ahead[axis] = _unit(direction + momentum * (direction - solved[axis]))
         solved[axis] = direction
         return xp.sum(factor * products, dtype=float) + xp.sum(ridge * sizes**2, dtype=float)
 
     # The longest axis is contracted first, which leaves the least in memory for the other two.
     short, middle, long = np.argsort(slices.shape).tolist()
     flat = slices.transpose(short, middle, long).reshape(-1, slices.shape[long])
-    partial = (flat @ ahead[long]).reshape(slices.shape[short], slices.shape[middle], -1)
-    update(short, (partial * ahead[middle]).sum(axis=1))
-    update(middle, (partial * ahead[short][:, None]).sum(axis=0))
-    pairs = (ahead[short][:, None] * ahead[middle]).reshape(len(flat), -1)
-    explained = update(long, flat.T @ pairs)
+    partial = (ahead[long] @ flat.T).reshape(-1, slices.shape[short], slices.shape[middle])
+    update(short, (partial @ ahead[middle][:, :, None])[:, :, 0])
+    update(middle, (ahead[short][:, None] @ partial)[:, 0])
+    pairs = (ahead[short][:, :, None] * ahead[middle][:, None]).reshape(-1, len(flat))
+    explained = update(long, pairs @ flat)
     variance = abs(xp.sum(slices**2, dtype=float) - explained) / slices.size
     return _State(slices, solved, ahead, sizes, variance.astype(slices.dtype))
 
@@ -256,23 +261,23 @@ def _filled_in(state: _State, unknown: Unknown) -> Any:
     """Returns the slices with what is unknown in them taken from the terms, and with no mean."""
     slices = state.slices
     coefficients, left, right = state.solved
-    coefficients = coefficients * state.sizes
+    coefficients = coefficients.T * state.sizes
     if unknown.left is not None:
-        wanted = (coefficients * (unknown.left @ left)) @ right.T
+        wanted = (coefficients * (unknown.left @ left.T)) @ right
         present = (unknown.left[:, None] @ slices)[:, 0]
         slices = slices + unknown.left[:, :, None] * (wanted - present)[:, None]
     if unknown.right is not None:
-        wanted = (coefficients * (unknown.right @ right)) @ left.T
+        wanted = (coefficients * (unknown.right @ right.T)) @ left
         present = (slices @ unknown.right[..., None])[..., 0]
         slices = slices + (wanted - present)[:, :, None] * unknown.right[:, None]
     if unknown.matrix is not None:
-        wanted = coefficients @ (left * (unknown.matrix @ right)).sum(axis=0)
+        wanted = coefficients @ ((left @ unknown.matrix) * right).sum(axis=1)
         present = (slices * unknown.matrix).sum(axis=(1, 2))
         slices = slices + (wanted - present)[:, None, None] * unknown.matrix
     return slices - slices.mean(axis=0)
 
 
-def _unit(array: Any, axis: Any) -> Any:
+def _unit(array: Any, axis: Any = 1) -> Any:
     xp = array.__array_namespace__()
     squares = xp.sum(array**2, axis=axis, keepdims=True)
     return array / xp.sqrt(squares + xp.finfo(array.dtype).tiny)

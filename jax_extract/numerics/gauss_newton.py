@@ -89,7 +89,7 @@ class Evaluation(NamedTuple):
         cost: The sum of the squared residuals.
         linear: The best linear part of a `Separable` objective.
         features: Its features, which stay on the device: `solve` does not return them.
-        inverse_root: Their `whitening`. Nor is this returned.
+        inverse_root: Their `whitening`.
     """
 
     point: Point
@@ -187,7 +187,7 @@ class Separable(Objective):
 
     def evaluate(self, point: Point) -> Evaluation:
         features = self.features(point)
-        root = self.whitening(features.T @ features)
+        root = self.whitening(_transposed(features) @ features)
         linear = _regressed(self.targets, features, root)
         # A second pass wins back the digits that the Gram matrix lost.
         linear += _regressed(self.targets - features @ linear, features, root)
@@ -254,7 +254,7 @@ def solve(
         history += [_rms_residual(best)] if better.any() else []
         if not active.any() or (is_done and better.any() and is_done(history)):
             break
-    return jax.device_get(best._replace(features=None, inverse_root=None))
+    return jax.device_get(best._replace(features=None))
 
 
 @_in_float64
@@ -445,7 +445,12 @@ def _linear_move(
 
 
 def _regressed(targets: Array, features: Array, root: Array) -> Array:
-    return root @ (root.T @ (targets.T @ features).T)
+    return root @ (root.T @ (_transposed(targets) @ features).T)
+
+
+def _transposed(matrix: Array) -> Array:
+    """Makes a copy. On a CPU, XLA's product with a transpose on the left is twice as slow."""
+    return jax.lax.optimization_barrier(matrix.T)
 
 
 def _rms_residual(at: Evaluation) -> float:

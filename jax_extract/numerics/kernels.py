@@ -18,6 +18,13 @@ from jax_extract.numerics import devices
 WORTH_COMPILING = 2**27  # Floating-point operations. NumPy does fewer in a hundredth of a second.
 _WORK_A_BYTE = 256  # Operations a launch, for each byte of a chunk. That makes 2^30 on a CPU.
 _LAUNCHES_IN_FLIGHT = 4  # Enough to keep a device busy while the host cuts the next chunk.
+_SIZES_AN_OCTAVE = 8  # Padding to the next of them adds at most an eighth to the work.
+
+
+def round_count(count: int) -> int:
+    """Rounds a count up to one of a few in its octave, so that few shapes are compiled."""
+    octave = 2 ** count.bit_length() // 2  # The power of 2 at or under the count.
+    return count + -count % max(octave // _SIZES_AN_OCTAVE, 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.numerics.kernels import Kernel
+from jax_extract.numerics.kernels import Kernel, round_count
 from jax_extract.numerics.significance import TINY, Z_USUAL
 
 # Just over the rounding of normal equations with a unit diagonal. It keeps a problem with too few
@@ -25,7 +25,6 @@ _RIDGE = 1e-13
 _WEIGHT_RANGE = 1e6
 
 _INVERSE_WORK = 8  # An inverse takes about as long as so many products of its size.
-_SIZES_AN_OCTAVE = 8  # Samples are padded to one of so few counts, so that few shapes are compiled.
 
 
 class Regression(NamedTuple):
@@ -106,8 +105,7 @@ def regress_many(
     """
     *sets, samples, unknowns = features.shape
     metric = np.broadcast_to(metric, (*sets, *metric.shape[-2:]))
-    octave = 2 ** (samples.bit_length() - 1)  # The power of 2 at or under the number of samples.
-    padding = -samples % max(octave // _SIZES_AN_OCTAVE, 1)
+    padding = round_count(samples) - samples
 
     def flat(array: np.ndarray) -> np.ndarray:
         """Returns one row for each problem. The samples that pad it have a weight of 0."""

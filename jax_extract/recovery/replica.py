@@ -112,7 +112,7 @@ class _Recovery:
         parts = []
         if stream.attends:
             self.best = self.stages.run("heads", self._heads)
-            heads = _as_layer(self.best.model)
+            heads = self.best.model.as_layer()
             longest = int(self.best.diagnostics["checked_length"])
             are_confirmed = self.best.diagnostics["head_error"] <= limits.DEFAULT_TOLERANCE
             parts.append(_counted(heads.heads, are_confirmed, "heads"))
@@ -204,11 +204,6 @@ class _Recovery:
 
 def _counted(count: int, confirmed: bool, noun: str) -> str:
     return f"{count:,} {'confirmed' if confirmed else 'unconfirmed'} {noun}"
-
-
-def _as_layer(heads: Heads) -> Attention:
-    fields = {name: getattr(heads, name) for name in Attention.__dataclass_fields__}
-    return Attention.from_fields(**fields)
 
 
 def _no_heads(stream: Stream) -> Attention:

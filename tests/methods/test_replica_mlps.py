@@ -5,7 +5,7 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.replica_boxes import function_error, random_mlp
-from jax_extract.methods.replica import units
+from jax_extract.methods.replica import search, unit_fit, units
 from support import Counted
 
 WIDTH, UNITS = 16, 24
@@ -77,6 +77,39 @@ def test_a_unit_that_seldom_fires_is_found_and_its_lack_is_seen(activation, bias
     assert activation == "relu" or "seldom fires" in verdict.message
 
 
+@pytest.mark.parametrize("sign", [-1, pytest.param(1, marks=SLOW)])
+def test_two_units_with_one_writer_are_told_apart(sign):
+    """Their terms have no unique decomposition, so only their curves can."""
+
+    def sharing(weights):
+        weights["up"][:, 1] = -0.9 * weights["up"][:, 0] + 0.5 * weights["up"][:, 1]
+        weights["down"][1] = sign * weights["down"][0]
+
+    oracle = mlp(change=sharing)
+    model = jx.extract_replica(oracle).model
+    assert model.mlps[0].units == UNITS
+    assert function_error(model, oracle) < 1e-9
+
+
+@pytest.mark.parametrize("gated", [False, pytest.param(True, marks=SLOW)])
+def test_a_later_pass_finds_the_units_that_the_first_has_missed(monkeypatch, gated):
+    read_curves = search.read_curves
+
+    passes = []
+
+    def losing_two(terms, tokens):
+        found = read_curves(terms, tokens)
+        passes.append(found)
+        kept = np.arange(2 * (len(passes) == 1), found.mlp.units)
+        return found._replace(mlp=found.mlp.of_units(kept))
+
+    monkeypatch.setattr(search, "read_curves", losing_two)
+    oracle = mlp("gelu", gated)
+    model = jx.extract_replica(oracle).model
+    assert model.mlps[0].units == UNITS
+    assert function_error(model, oracle) < 1e-9
+
+
 def test_a_mixture_of_experts_is_named_before_any_search():
     first, second = mlp(seed=1), mlp(seed=2)
     routed = wrapping(lambda X: np.where(X[:, -1, :1] > X[:, -1, 1:2], first(X), second(X)))
@@ -102,7 +135,7 @@ def test_an_unknown_activation_is_not_called_recovered(monkeypatch):
 
 
 def test_more_units_than_the_derivatives_determine_are_refused(monkeypatch):
-    monkeypatch.setattr(units, "MOST_TERMS", UNITS // 2)
+    monkeypatch.setattr(search, "MOST_TERMS", UNITS // 2)
     result = jx.extract_replica(mlp(), throw=False)
     assert result.status == jx.Status.UNEXPLAINED_RESIDUAL
     assert "No 12 units explain" in result.message
@@ -114,13 +147,34 @@ def test_every_query_is_counted_and_a_rerun_repeats_only_the_check(tmp_path, mon
     asked = len(counted.lengths)
     assert first.queries + first.check_queries == asked
 
-    monkeypatch.delattr(units, "decompose")
+    monkeypatch.delattr(search, "decompose")
     second = jx.extract_replica(wrapping(counted), journal=tmp_path)
     assert second.queries_by_stage == first.queries_by_stage
     new = len(counted.lengths) - asked - second.diagnostics["resuming_queries"]
     assert new == asked - second.diagnostics["replayed_queries"] < first.check_queries
     X = np.ones((1, 1, WIDTH)).cumsum(axis=2)
     np.testing.assert_allclose(first.model(X), second.model(X), atol=1e-14)
+
+
+def test_a_search_that_is_cut_short_keeps_its_decomposition_and_its_fit(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(units, "hunt", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            jx.extract_replica(mlp(), journal=tmp_path)
+
+    fits, solve = [], unit_fit.gauss_newton.solve
+
+    def noting(objective, *arguments):
+        fits.extend([objective.free_linear] if isinstance(objective, unit_fit._Fit) else [])
+        return solve(objective, *arguments)
+
+    monkeypatch.delattr(search, "decompose")
+    monkeypatch.setattr(unit_fit.gauss_newton, "solve", noting)
+    assert jx.extract_replica(mlp(), journal=tmp_path).model.mlps[0].units == UNITS
+    assert fits == [False]  # Only the last fit, which holds the linear part, is left to do.
 
 
 def test_a_budget_is_kept():

@@ -9,6 +9,7 @@ two directions:
 For a plain unit, `up` is a constant. Each activation is tried, and the one that fits best is taken.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.methods.replica.activation import activation, index_of, slope
+from jax_extract.methods.replica.pairs import read_pairs
 from jax_extract.methods.stages.algebra import unit, with_one
 from jax_extract.model.base import Array
 from jax_extract.model.mlp import ACTIVATIONS, MLP, Linear
@@ -29,7 +31,8 @@ _SCALES = (0.4, 1.2, 4.0)  # Of the starts. Real units have from 0.3 to 8 at nat
 _AT_ONCE = 128  # Fits in a batch. Every batch has this size, so that it is compiled once.
 _TRIAL_UNITS = 32  # On so many, each activation is tried.
 _CLOSE = 0.05  # A term whose curve misses a smaller share of its slopes is taken to be sound.
-_HOPELESS = 0.5  # Up to this share it is still a start. A step across a kink spoils one slope.
+_FAINT = 0.1  # Of the median term. Unsound terms under this fit only the errors of the others.
+_HOPELESS = 0.5  # A curve that misses less of its slopes is still a start for the fit.
 _OPTIONS = gauss_newton.Options(steps=25, damping=1e-2, retry_damping=1e-2, batched=True)
 
 
@@ -50,9 +53,7 @@ def read_curves(terms: Terms, tokens: Float[np.ndarray, "count width"]) -> Reade
     slopes -= slopes.mean(axis=1, keepdims=True)
     points = tokens @ directions
 
-    trial = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
-    misfits = {name: _fit(points[trial], slopes[trial], name)[2] for name in ACTIVATIONS}
-    best = min(misfits, key=lambda name: np.median(misfits[name]))
+    best = _best_activation(points, slopes)
     gate, up, misfit = _fit(points, slopes, best)
 
     def reader(weights: np.ndarray) -> Linear:
@@ -65,8 +66,22 @@ def read_curves(terms: Terms, tokens: Float[np.ndarray, "count width"]) -> Reade
         strengths = norms(up)[:, None] + TINY
         down = Linear(writers * strengths, no_bias)
         mlp = MLP(reader(up / strengths), down, best, reader(gate))
-    fits = misfit < max(NOISE_BOUND * np.median(misfit[trial]), _CLOSE)
-    return Readers(mlp.of_units(misfit < _HOPELESS), members[fits].ravel())
+    strongest = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
+    is_sound = misfit < max(NOISE_BOUND * np.median(misfit[strongest]), _CLOSE)
+    is_kept = misfit < _HOPELESS
+    pairs: list[MLP] = []
+    if not mlp.gate:
+        tried = np.flatnonzero(~is_sound & (terms.sizes > _FAINT * np.median(terms.sizes)))
+        pairs, are_paired = read_pairs(terms.only(tried), misfit[tried], tokens, best)
+        is_kept[tried[are_paired]] = False
+    mlp = functools.reduce(MLP.beside, pairs, mlp.of_units(is_kept))
+    return Readers(mlp, members[is_sound].ravel())
+
+
+def _best_activation(points: np.ndarray, slopes: np.ndarray) -> str:
+    """Tries each on the strongest units."""
+    trial = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
+    return min(ACTIVATIONS, key=lambda name: np.median(_fit(points[trial], slopes[trial], name)[2]))
 
 
 def _group(terms: Terms) -> np.ndarray:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.methods.replica.stream import Stream
-from jax_extract.model.norm import normalised
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import MISFIT_BOUND
 
@@ -26,8 +25,8 @@ def read_embeddings(
     if rms(_differences(stream, tokens, _TRIAL_LENGTH)) < MISFIT_BOUND * stream.noise:
         return None
     differences = _differences(stream, tokens, length)
-    hidden = normalised(tokens, stream.final_norm) if stream.final_norm else 0 * tokens
-    seen = _TOKENS * np.eye(stream.width) - hidden.T @ hidden / stream.width
+    hidden = stream.hidden_directions(tokens)
+    seen = _TOKENS * np.eye(stream.width) - hidden.T @ hidden
     return np.linalg.solve(seen, differences.sum(axis=0).T).T
 
 

@@ -24,7 +24,6 @@ from jax_extract.methods.replica.unit_fit import Units
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Array
 from jax_extract.model.mlp import ACTIVATIONS, MLP
-from jax_extract.model.norm import normalised
 from jax_extract.model.stack import Block
 from jax_extract.numerics import devices, gauss_newton
 from jax_extract.numerics.arithmetic import norms, rms
@@ -122,7 +121,7 @@ class _Effects(gauss_newton.Objective):
         along: The change in each unit's value if the token grows. The norm takes a constant's part
             along the token away again, which is all that tells a constant from a bias.
         heads_along: The same for the output of each group's heads.
-        hidden: The direction that a final norm hides, or zeros.
+        hidden: The unit vector that a final norm hides, or zeros.
     """
 
     effects: Float[Array, "count width"]
@@ -160,7 +159,7 @@ class _Effects(gauss_newton.Objective):
         if len(self.values):
             maps = jnp.tensordot(of_heads.T, self.values, axes=1)
             missed += (self.written @ maps + shrinking.T[..., None] * self.heads_along).sum(axis=0)
-        return missed - jnp.mean(missed * self.hidden, axis=1, keepdims=True) * self.hidden
+        return missed - jnp.sum(missed * self.hidden, axis=1, keepdims=True) * self.hidden
 
 
 def _objective(
@@ -188,7 +187,7 @@ def _objective(
         each = (slope * (move @ r.kernel) for slope, r in zip(slopes, readers, strict=True))
         return np.asarray(sum(each), "float32")
 
-    hidden = normalised(tokens, stream.final_norm) if stream.final_norm else 0 * tokens
+    hidden = stream.hidden_directions(tokens)
     of_groups = np.stack([change(each) for each in written])
     arrays = (effects, tokens, written, of_groups, slopes, change(tokens), by_heads, of_units)
     objective = _Effects(*(each.astype("float32") for each in (*arrays, values, writers, hidden)))

@@ -16,7 +16,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jax_extract.methods.replica.stream import Stream
-from jax_extract.model.norm import normalised
 from jax_extract.numerics import geometry
 from jax_extract.numerics.decomposition import Unknown
 
@@ -55,7 +54,7 @@ def hidden_parts(stream: Stream, tokens: np.ndarray) -> Unknown:
     """
     if not stream.final_norm:
         return Unknown(tokens if stream.norm else None)
-    return Unknown(tokens, normalised(tokens, stream.final_norm), turning(stream))
+    return Unknown(tokens, stream.hidden_directions(tokens), turning(stream))
 
 
 def turning(stream: Stream) -> Float[np.ndarray, "width width"]:

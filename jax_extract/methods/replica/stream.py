@@ -17,6 +17,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.view import View
 from jax_extract.methods.heads.token_size import magnify, rising_sizes
 from jax_extract.methods.stages.algebra import chunks
+from jax_extract.model.heads import hidden_direction
 from jax_extract.model.mlp import Linear
 from jax_extract.model.norm import normalised
 from jax_extract.numerics.arithmetic import rms, row_rms
@@ -83,6 +84,12 @@ class Stream(Immutable):
 
     def draw(self, rng: np.random.Generator, count: int) -> Float[np.ndarray, "count width"]:
         return self.directions(rng.standard_normal((count, self.width)))
+
+    def hidden_directions(self, tokens: np.ndarray) -> Float[np.ndarray, "count outputs"]:
+        """Returns the unit vector along which a final norm hides each answer, or zeros."""
+        if not self.final_norm:
+            return np.zeros((len(tokens), self.outputs))
+        return hidden_direction(tokens, self.final_norm)
 
     def states(self, X: np.ndarray) -> Float[np.ndarray, "batch length outputs"]:
         """Asks sequences, and returns the answer at each position as it was before any readout."""

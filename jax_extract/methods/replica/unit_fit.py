@@ -8,18 +8,18 @@ of that, so those moves get a small matrix for each unit.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jax_extract.engine.memo import remembered
 from jax_extract.methods.replica.activation import activation, index_of
 from jax_extract.methods.replica.stream import Stream
 from jax_extract.methods.stages.algebra import with_one
 from jax_extract.model.base import Array
-from jax_extract.model.heads import hidden_direction
 from jax_extract.model.mlp import MLP, Linear
 from jax_extract.numerics import gauss_newton
 from jax_extract.numerics.arithmetic import rms
@@ -29,7 +29,7 @@ from jax_extract.numerics.significance import TINY
 FINEST = 1e-9  # Of the spread. The polish of the whole model goes on from there, if that is cheap.
 _STALLED = 0.5  # The fit ends when two steps together leave this share of the residual.
 _CURVATURE_SAMPLES = 1024  # They give each entry of a covariance to 3%.
-_RIDGE = 1e-3  # Of the mean curvature, for readers that none of those samples moves.
+_RIDGE = 1e-3  # Of the mean variance of a slope, for units that fire on none of those samples.
 _LEAST_RIDGE = 1e-13  # Of a trace. It is over the rounding, for features that are not independent.
 _LONG_MOVE = 0.3  # The share of its length by which a reader may move in a step, at a guess.
 _NO_CURVATURE = 1e-9  # Of a unit's largest. Under ReLU, or in a gated unit, a scale is free.
@@ -54,11 +54,18 @@ class Samples(NamedTuple):
 
 
 class Units(NamedTuple):
-    """An MLP beside a linear map, and the RMS by which they miss their samples."""
+    """An MLP beside a linear map.
+
+    Attributes:
+        residual: The RMS by which they miss the samples to which they were fitted.
+        root: A root R of the covariance R·Rᵀ between the writers, the rows of the linear
+            map and the constant, for noise of 1.
+    """
 
     mlp: MLP
     linear: Float[np.ndarray, "width outputs"]
     residual: float = np.inf
+    root: Float[np.ndarray, "features features"] | None = None
 
     def misses(self, samples: Samples) -> np.ndarray:
         """Returns what was added less what these units add."""
@@ -68,14 +75,14 @@ class Units(NamedTuple):
     def visible_misses(self, stream: Stream, samples: Samples) -> np.ndarray:
         """Returns the misses without the part that a final norm hides."""
         missed = self.misses(samples)
-        along = _hidden_directions(stream, samples.tokens)
+        along = stream.hidden_directions(samples.tokens)
         return missed - np.vecdot(missed, along)[:, None] * along
 
 
 def fit_units(stream: Stream, samples: Samples, start: Units, *, free_linear: bool) -> Units:
     """Returns the units that fit best. Their linear map is fitted too, or else held."""
     readers = _readers(start.mlp)
-    along = _hidden_directions(stream, samples.tokens)
+    along = stream.hidden_directions(samples.tokens)
     point = _Point(readers, -np.vecdot(start.misses(samples), along))
     objective = _Fit(
         targets=samples.added - (0 if free_linear else samples.tokens @ start.linear),
@@ -92,14 +99,12 @@ def fit_units(stream: Stream, samples: Samples, start: Units, *, free_linear: bo
         has_stalled = len(residuals) > 2 and residuals[-1] > _STALLED * residuals[-3]
         return has_stalled or relative < FINEST or residuals[-1] < stream.noise
 
-    return _units(gauss_newton.solve(objective, point, _OPTIONS, is_done), start, free_linear)
+    def compute() -> tuple[Any, ...]:
+        found = gauss_newton.solve(objective, point, _OPTIONS, is_done)
+        return found.point.readers, found.linear, rms(found.residuals), found.inverse_root
 
-
-def _hidden_directions(stream: Stream, tokens: np.ndarray) -> Float[np.ndarray, "count outputs"]:
-    """Returns the unit vector along which a final norm hides each answer, or zeros."""
-    if not stream.final_norm:
-        return np.zeros((len(tokens), stream.outputs))
-    return hidden_direction(tokens, stream.final_norm)
+    found = remembered(stream.view.meter.journal, "fit", (objective, point), compute, (0,) * 4)
+    return _units(start, free_linear, *found)
 
 
 def _readers(mlp: MLP) -> Float[np.ndarray, "readers units width+1"]:
@@ -113,13 +118,19 @@ def _penalty(readers: np.ndarray) -> Float[np.ndarray, "readers units"]:
     return 1 / (squares.size * _LONG_MOVE**2 * squares + TINY)
 
 
-def _units(found: Evaluation, before: Units, free_linear: bool) -> Units:
-    *gate, up = (Linear(each[:, :-1].T, each[:, -1]) for each in found.point.readers)
+def _units(
+    before: Units,
+    free_linear: bool,
+    readers: np.ndarray,
+    writers: np.ndarray,
+    residual: float,
+    root: np.ndarray,
+) -> Units:
+    *gate, up = (Linear(each[:, :-1].T, each[:, -1]) for each in readers)
     count = before.mlp.units
-    down = Linear(found.linear[:count], found.linear[-1])
+    down = Linear(writers[:count], writers[-1])
     mlp = before.mlp.but(up=up, gate=gate[0] if gate else None, down=down)
-    linear = found.linear[count:-1] if free_linear else before.linear
-    return Units(mlp, linear, rms(found.residuals))
+    return Units(mlp, writers[count:-1] if free_linear else before.linear, residual, root)
 
 
 class _Point(NamedTuple):
@@ -165,9 +176,10 @@ class _Fit(gauss_newton.Separable):
 
         varying = slopes - self.free_linear * slopes.mean(axis=1, keepdims=True)
         varying = varying.mT.reshape(readers * count, -1)
-        between = varying @ varying.T / share * jnp.tile(writers @ writers.T, (readers, readers))
-        ridge = _RIDGE * jnp.mean(jnp.diag(between)) + penalty.ravel()
-        across = _inverse_factor(between + jnp.diag(ridge)).astype("float32")
+        of_slopes = varying @ varying.T / share
+        of_writers = jnp.tile(writers @ writers.T, (readers, readers))
+        ridge = _RIDGE * jnp.mean(jnp.diag(of_slopes)) * jnp.diag(of_writers) + penalty.ravel()
+        across = _inverse_factor(of_slopes * of_writers + jnp.diag(ridge)).astype("float32")
 
         # For each unit: the direction of its bias, and those of its readers.
         bias = jnp.zeros_like(at.point.readers[0]).at[:, -1].set(1)
