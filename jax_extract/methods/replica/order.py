@@ -10,7 +10,9 @@ pooled in groups, and each part gets the share that it reads of each group. Part
 make the next round's groups. Once no group mixes layers, every share is 0 or 1.
 """
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from jaxtyping import Float
 from scipy.cluster import hierarchy
 
 from jax_extract.methods.replica.activation import index_of, slope
+from jax_extract.methods.replica.slopes import turning
 from jax_extract.methods.replica.stream import Stream
 from jax_extract.methods.replica.unit_fit import Units
 from jax_extract.model.attention import Attention
@@ -31,14 +34,19 @@ from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
 
 # The groups of heads in each round, and as many of units. One of each settles a lone block. Later
 # there must be more groups than layers, and each new count costs a compilation.
-_GROUPS = (1, *[8] * 7, *[16] * 4)
+_GROUPS = (1, *[8] * 11, *[16] * 8)
 _SAMPLES_AN_UNKNOWN = 4  # At 8 groups. The first rounds leave most of E unexplained, as noise.
 _FEWEST_SAMPLES = 256
 _CLEAR = 100  # Tokens are at least so many times what is added, so that E is all that shows.
 _LARGEST_EPSILON = 1e-4  # Of a real norm. It shows as 1/t², and must not pass for an order.
+_FLOOR = 0.05  # Of the mean variance of E. No direction weighs as if it had less.
 _OPTIONS = gauss_newton.Options(
     steps=1, most_dense=0, cg_tolerance=1e-4, cg_iterations=120, cg_dtype="float32"
 )
+
+# With so many parts an iteration takes half a second, and a brief round sorts them almost as well.
+_MANY_PARTS = 2000
+_BRIEF = dataclasses.replace(_OPTIONS, cg_iterations=40)
 
 
 def find_order(
@@ -54,19 +62,29 @@ def find_order(
     depths = np.zeros(parts)
     levels = np.zeros(0)
     residual = np.inf
+    found = members = None
+    is_steady = False
     for most in _GROUPS:
         of_heads, of_units = (_clusters(each, most) for each in np.split(depths, [heads.heads]))
         groups = np.append(of_heads, most + of_units)
+        earlier_members = members
         members = np.eye(2 * most)[groups]
         objective, strengths = _objective(stream, heads, mlp, tokens, effects, members)
-        found = gauss_newton.solve(objective, objective.start(), _OPTIONS)
-        depths = found.point["shares"] @ strengths
-        earlier_levels, earlier_residual = levels, residual
-        levels = _levels(found.point["shares"], strengths, depths, groups)
-        residual = rms(found.residuals)
+        start = _regrouped(found.point, earlier_members, members) if found else objective.start()
+        if is_steady:  # If the levels are right, this leaves only the constants to be found.
+            start["shares"] = 1.0 * (levels[:, None] > _means(members) @ levels + 1 / 2)
+        is_brief = parts > _MANY_PARTS and most > 1 and not is_steady
+        found = gauss_newton.solve(objective, start, _BRIEF if is_brief else _OPTIONS)
+        shares = found.point["shares"].clip(0, 1)
+        depths = shares @ strengths
+        earlier_levels = levels
+        earlier_residual = residual
+        levels = _levels(shares, strengths, depths, groups)
+        residual = rms(np.linalg.solve(objective.whitening, found.residuals.T))
         stage = f"order: {levels.max() + 1} sub-layers, to {residual / (rms(effects) + TINY):.0e}"
         stream.view.meter.progress.advance(stage, 0)
-        has_stalled = np.array_equal(levels, earlier_levels) and residual > earlier_residual / 2
+        is_steady = np.array_equal(levels, earlier_levels)
+        has_stalled = is_steady and residual > earlier_residual / 2
         if residual < Z_USUAL * error or (has_stalled and residual < NOISE_BOUND * error):
             break
     return assemble(heads, mlp, levels)
@@ -77,6 +95,18 @@ def _clusters(depths: np.ndarray, most: int) -> np.ndarray:
     if len(depths) < 2 or most == 1:
         return np.zeros(len(depths), dtype=int)
     return hierarchy.fcluster(hierarchy.linkage(depths[:, None], "ward"), most, "maxclust") - 1
+
+
+def _regrouped(point: dict[str, Any], before: Any, members: np.ndarray) -> dict[str, Any]:
+    """Returns a start for new groups: each takes the mean of the groups that its parts were in."""
+    mixture = _means(members) @ before
+    shares = point["shares"].clip(0, 1) @ mixture.T
+    return point | {"shares": shares, "constants": mixture @ point["constants"]}
+
+
+def _means(members: np.ndarray) -> Float[np.ndarray, "groups parts"]:
+    """Returns the map that averages over each group's parts."""
+    return (members / np.maximum(members.sum(axis=0), 1)).T
 
 
 def assemble(heads: Attention, mlp: MLP, levels: np.ndarray) -> tuple[Block, ...]:
@@ -116,18 +146,18 @@ class _Effects(gauss_newton.Objective):
 
     Attributes:
         written: What each group writes, less its mean, as the norm passes it on.
-        of_groups: The change in each unit's value if it reads the whole of a group.
         slopes: The derivative of each unit's value in each of its readers' inputs.
         along: The change in each unit's value if the token grows. The norm takes a constant's part
             along the token away again, which is all that tells a constant from a bias.
         heads_along: The same for the output of each group's heads.
         hidden: The unit vector that a final norm hides, or zeros.
+        whitening: It makes all directions of E weigh alike. Real writers crowd into a few.
     """
 
     effects: Float[Array, "count width"]
     tokens: Float[Array, "count width"]
     written: Float[Array, "groups count width"]
-    of_groups: Float[Array, "groups count units"]
+    readers: Float[Array, "readers width units"]
     slopes: Float[Array, "readers count units"]
     along: Float[Array, "count units"]
     heads_along: Float[Array, "groups count width"]
@@ -135,6 +165,7 @@ class _Effects(gauss_newton.Objective):
     values: Float[Array, "heads width width"]
     writers: Float[Array, "units width"]
     hidden: Float[Array, "count width"]
+    whitening: Float[Array, "width width"]
 
     def start(self) -> dict[str, np.ndarray]:
         groups, _, width = self.written.shape
@@ -149,17 +180,23 @@ class _Effects(gauss_newton.Objective):
         point = jax.tree.map(lambda leaf: leaf.astype("float32"), point)
         of_heads, of_units = jnp.split(point["shares"], [len(self.values)])
         shrinking = self.tokens @ point["constants"].T
-        changes = jnp.sum(self.of_groups * of_units.T[:, None], axis=0)
-        changes += jnp.sum(self.slopes * point["biases"][:, None], axis=0)
-        changes += self.along * (shrinking @ self.members.T)
-        missed = point["offset"] - self.effects
+        missed = -self.effects
         # On a CPU, XLA can return stale memory for a product over an empty axis.
         if len(self.writers):
+            side_by_side = self.written.swapaxes(0, 1).reshape(len(self.tokens), -1)
+            changes = self.along * (shrinking @ self.members.T)
+            for reader, slopes, bias in zip(
+                self.readers, self.slopes, point["biases"], strict=True
+            ):
+                reading = (of_units.T[:, None] * reader).reshape(-1, len(self.writers))
+                changes += slopes * (side_by_side @ reading + bias)
             missed += changes @ self.writers
         if len(self.values):
             maps = jnp.tensordot(of_heads.T, self.values, axes=1)
             missed += (self.written @ maps + shrinking.T[..., None] * self.heads_along).sum(axis=0)
-        return missed - jnp.sum(missed * self.hidden, axis=1, keepdims=True) * self.hidden
+        missed += point["offset"]
+        missed -= jnp.sum(missed * self.hidden, axis=1, keepdims=True) * self.hidden
+        return missed @ self.whitening
 
 
 def _objective(
@@ -177,21 +214,29 @@ def _objective(
     activations = mlp.hidden(tokens)
     by_heads = tokens @ np.tensordot(of_heads.T, values, axes=1)
     written = by_heads + np.stack([activations[:, own] @ writers[own] for own in of_units.T > 0])
-    written -= written.mean(axis=1, keepdims=True)
+    written = (written - written.mean(axis=1, keepdims=True)) @ turning(stream)
     written -= np.mean(written * tokens, axis=2, keepdims=True) * tokens
 
     readers = [each for each in (mlp.gate, mlp.up) if each]
     slopes = _slopes(mlp, [reader(tokens) for reader in readers])
 
-    def change(move: np.ndarray) -> np.ndarray:
-        each = (slope * (move @ r.kernel) for slope, r in zip(slopes, readers, strict=True))
-        return np.asarray(sum(each), "float32")
-
-    hidden = stream.hidden_directions(tokens)
-    of_groups = np.stack([change(each) for each in written])
-    arrays = (effects, tokens, written, of_groups, slopes, change(tokens), by_heads, of_units)
-    objective = _Effects(*(each.astype("float32") for each in (*arrays, values, writers, hidden)))
-    return objective, norms(written)
+    kernels = np.stack([reader.kernel for reader in readers])
+    variances, axes = np.linalg.eigh(np.cov(effects.T))
+    objective = _Effects(
+        effects=effects,
+        tokens=tokens,
+        written=written,
+        readers=kernels,
+        slopes=slopes,
+        along=np.sum(slopes * (tokens @ kernels), axis=0),
+        heads_along=by_heads,
+        members=of_units,
+        values=values,
+        writers=writers,
+        hidden=stream.hidden_directions(tokens),
+        whitening=axes / np.sqrt(variances / (variances.mean() + TINY) + _FLOOR) @ axes.T,
+    )
+    return gauss_newton.cast(objective, "float32"), norms(written)
 
 
 def _slopes(mlp: MLP, inputs: list[np.ndarray]) -> Float[np.ndarray, "readers count units"]:
