@@ -24,7 +24,6 @@ from jax_extract.numerics.arithmetic import rms, to_float
 from jax_extract.numerics.kernels import WORTH_COMPILING
 from jax_extract.numerics.regression import solver
 from jax_extract.numerics.significance import MISFIT_BOUND, Z_USUAL
-from jax_extract.numerics.tangles import untangled
 
 _FIRST_LEVEL = 0.5  # Of a typical term. From 0.3 down, surplus terms survive and share the work.
 _CAUGHT_UP = 0.7  # Times the level squared. With the right terms, the ridge leaves half of that.
@@ -39,7 +38,6 @@ _MOST_RIDGE = 1e3  # A dead term keeps a direction, which follows the largest pa
 _MOMENTUM = 0.5  # It carries terms out of shallow valleys. With 0.8 they never settle.
 _ROUNDING = 250  # Times the precision: the ridge that keeps the normal equations definite.
 FLOAT32_AIM = 5e-3  # In float32, which is twice as fast, the residual is known no better.
-_UNTANGLED = 0.02  # Only under this level does the ridge leave two terms that cancel undistorted.
 _SETTLED = 0.1  # Under this residual most terms have been found, and dead ones can be dropped.
 _ROOM = 0.15  # The share of spare terms that is then kept.
 _LEAST_ROOM = 256  # Fewer cost too little to be worth dropping.
@@ -135,14 +133,8 @@ def decompose(
         has_caught_up = residual < max(_CAUGHT_UP * level**2, aim)
         is_used_up = bool(alive.mean() > 1 - _SPARE) and not has_caught_up
         is_full = is_used_up and (has_stalled or residual > _HOPELESS)
-        is_tangled = False
-        if residual < _SETTLED:
-            sizes = np.asarray(state.sizes) * alive
-            state = _untangled(state, sizes)
-            alive = state.sizes > 0
-            is_tangled = level > _UNTANGLED and not np.array_equal(state.sizes, sizes)
         has_met_noise = has_stalled and level < min(residual, _FIRST_LEVEL / 2)
-        if is_full or has_met_noise or not (is_tangled or min(residual, level) > aim):
+        if is_full or has_met_noise or not min(residual, level) > aim:
             break
         if has_caught_up or (has_stalled and np.array_equal(alive, was_alive)):
             level *= _FALL
@@ -166,13 +158,6 @@ class _State(NamedTuple):
     ahead: Any  # The same, carried on by momentum.
     sizes: Any  # The norm of each term.
     variance: Any  # Of the residual. That of the slices is 1.
-
-
-def _untangled(state: _State, sizes: np.ndarray) -> _State:
-    slices, factors = jax.device_get((state.slices, state.solved))
-    factors, sizes = untangled(slices, [each.T for each in factors], sizes)
-    factors = [each.T for each in factors]
-    return state._replace(solved=factors, ahead=factors, sizes=sizes)
 
 
 def _only(state: _State, terms: np.ndarray) -> _State:

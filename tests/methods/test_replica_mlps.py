@@ -110,6 +110,14 @@ def test_a_later_pass_finds_the_units_that_the_first_has_missed(monkeypatch, gat
     assert function_error(model, oracle) < 1e-9
 
 
+@pytest.mark.parametrize("gated", [False, pytest.param(True, marks=SLOW)])
+def test_units_that_are_far_weaker_than_the_rest_are_found(gated):
+    def weakening(weights):
+        weights["down"][:3] *= np.array([[3e-3], [1e-3], [1e-4]])
+
+    assert jx.extract_replica(mlp("gelu", gated, change=weakening)).model.mlps[0].units == UNITS
+
+
 def test_a_mixture_of_experts_is_named_before_any_search():
     first, second = mlp(seed=1), mlp(seed=2)
     routed = wrapping(lambda X: np.where(X[:, -1, :1] > X[:, -1, 1:2], first(X), second(X)))

@@ -47,17 +47,6 @@ def test_dead_terms_are_dropped_with_no_loss(monkeypatch):
     assert least_cosine(found.left, truth.left) > 1 - 1e-6
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_two_terms_that_nearly_cancel_are_told_apart(seed):
-    rng = np.random.default_rng(seed)
-    truth, _ = planted(rng)
-    for factor, gap in zip(truth, (0.5, 0.5, 0.2), strict=True):
-        factor[:, 1] = -factor[:, 0] + gap * factor[:, 1]
-    found = decomposed(np.einsum("kj,aj,bj->kab", *truth), 28).terms
-    assert found.rank == TERMS
-    assert least_cosine(found.left, truth.left) > 1 - 1e-4
-
-
 def test_too_low_a_rank_says_so():
     assert decomposed(planted(np.random.default_rng(0))[1], 10).is_full
 

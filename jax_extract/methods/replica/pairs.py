@@ -16,7 +16,7 @@ from jax_extract.numerics import gauss_newton
 from jax_extract.numerics.arithmetic import norm
 from jax_extract.numerics.decomposition import Terms
 
-_MOST_TRIED = 32  # Terms. Each costs a second or so, and a later pass tries the next.
+_MOST_FAILED = 16  # Tries, of a second or so each. After so many, the terms are something else.
 _STARTS = 32  # Random ones. Several of them end in the best fit.
 _ALIKE = 0.5  # The cosine to a pair's writer from which a term is taken to be a part of the pair.
 _BETTER = 0.5  # The share of a term's own misfit under which a pair takes its place.
@@ -35,16 +35,17 @@ def read_pairs(
     writers = unit(terms.right.T)
     are_paired = np.zeros(terms.rank, dtype=bool)
     pairs = []
-    for lead in np.argsort(-terms.sizes)[:_MOST_TRIED]:
-        if are_paired[lead]:
-            continue
+    failed = 0
+    for lead in np.argsort(-terms.sizes):
         are_alike = (abs(writers @ writers[lead]) > _ALIKE) & ~are_paired
-        if are_alike.sum() < 2:
+        if are_paired[lead] or are_alike.sum() < 2 or failed == _MOST_FAILED:
             continue
         pair, misfit = _fitted(terms.only(are_alike), writers[lead], tokens, activation)
         if misfit < _BETTER * misfits[lead]:
             pairs.append(pair)
             are_paired |= are_alike
+        else:
+            failed += 1
     return pairs, are_paired
 
 
