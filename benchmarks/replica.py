@@ -88,13 +88,20 @@ TABLES: dict[str, Callable[[bool], Cases]] = {
 }
 
 
-def measure(make: Callable[[], Case], journal: Path | None = None) -> Row:
-    """Recovers one black box, and judges the replica on inputs that the run never saw."""
+def measure(make: Callable[[], Case], folder: Path | None = None) -> Row:
+    """Recovers one black box, and judges the replica on inputs that the run never saw.
+
+    With a folder, the run keeps its journal and its result there.
+    """
     case = make()
     started = time.process_time()
     options = {"seed": case.seed, "throw": False, "progress": case.inputs is not None}
-    result = jx.extract_replica(case.oracle, case.inputs, journal=journal, **options)
+    result = jx.extract_replica(
+        case.oracle, case.inputs, journal=folder and folder / "journal", **options
+    )
     seconds = time.process_time() - started
+    if folder:
+        result.save(folder / "result", force=True)
     is_whole = isinstance(result.model, jx.Stack) and result.model.outputs == case.oracle.outputs
     error = (
         function_error(result.model, case.clean or case.oracle, case.tests) if is_whole else None
@@ -134,8 +141,8 @@ def table(name: str, full: bool, out: Path) -> list[Row]:
     for index, (label, make) in enumerate(TABLES[name](full)):
         if index == len(done):
             is_real = name in replica_real.TABLES  # These are large, so their memory is measured.
-            journal = out / f"journal-{name}-{index}"
-            row, peak = in_new_process(measure, make, journal) if is_real else (measure(make), None)
+            folder = out / f"{name}-{index}"
+            row, peak = in_new_process(measure, make, folder) if is_real else (measure(make), None)
             done.append(row | {"black box": label, "peak GB": peak})
             with log.open("a") as file:
                 print(json.dumps(done[-1]), file=file)
