@@ -5,7 +5,6 @@ short still returns the parts that it has confirmed.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -15,7 +14,6 @@ from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY
 from jax_extract.engine.view import View
-from jax_extract.methods.base import Method
 from jax_extract.methods.heads import SideBySide
 from jax_extract.methods.replica import order, polish
 from jax_extract.methods.replica.embeddings import read_embeddings
@@ -31,24 +29,19 @@ from jax_extract.numerics.significance import MISFIT_BOUND
 from jax_extract.recovery.account import with_account
 from jax_extract.recovery.driver import Driver, Ending
 from jax_extract.recovery.stages import Stages, without_errors
-from jax_extract.survey.problem import Problem
 
 FEWEST_OUTPUTS = 4  # With fewer, the derivatives hardly have a unique decomposition.
 _QUERIES_A_DIMENSION = 150  # For one MLP of the usual size: its derivatives, and then its samples.
 _GROWTH = 1e3  # Noise in what the layers add can be magnified so much on its way to a replica.
 
 
-class Replica(Method):
-    """Names the method in a result. `replicate` does its work."""
+class Replica(SideBySide):
+    """The method's first stage, which the driver can run. `replicate` adds the others.
+
+    It reads heads only well enough to confirm them. The polish improves them for fewer queries.
+    """
 
     name: ClassVar[str] = "replica"
-
-    def recover(self, problem: Problem) -> Iterator[Estimate]:
-        raise TypeError("a replica is recovered by extract_replica")
-
-
-class _RoughHeads(SideBySide):
-    """Reads heads only well enough to confirm them. The polish improves them for fewer queries."""
 
     def aim(self, relative_noise: float) -> float:
         return limits.DEFAULT_TOLERANCE / 2
@@ -60,7 +53,7 @@ def replicate(driver: Driver) -> Ending:
     try:
         ending = recovery.run()
     except Failure as failure:
-        ending = Ending(Replica(), failure)
+        ending = Ending(Replica(None), failure)
     if ending.failure and recovery.confirmed:
         held = f"The result holds {recovery.confirmed}."
         ending = ending.but(failure=Failure(ending.status, f"{ending.failure.message} {held}"))
@@ -76,8 +69,8 @@ def examine(driver: Driver, model: Stack) -> Ending:
     try:
         found = checking.check_replica(view, model, driver.inputs, tolerance, longest, driver.rng)
     except Failure as failure:
-        return Ending(Replica(), failure)
-    return Ending(Replica(), found[1], estimate=without_errors(model), evidence=found[0])
+        return Ending(Replica(None), failure)
+    return Ending(Replica(None), found[1], estimate=without_errors(model), evidence=found[0])
 
 
 class _Recovery:
@@ -118,7 +111,9 @@ class _Recovery:
             parts.append(_counted(heads.heads, are_confirmed, "heads"))
             self.confirmed = f"only {parts[0]}, in no order"
 
-        view.meter.progress.expect("units", _QUERIES_A_DIMENSION * stream.width)
+        # The heads of one layer usually fill the width, and each layer has an MLP.
+        dimensions = max(heads.heads * heads.value_factors.right.shape[1], stream.width)
+        view.meter.progress.expect("units", _QUERIES_A_DIMENSION * dimensions)
         self.best = self.stages.run("units", functools.partial(self._units, stream, heads))
         bound = MISFIT_BOUND * max(self.noise, FINEST)
         unexplained = self.best.diagnostics["unit_residual"] > bound
@@ -131,12 +126,12 @@ class _Recovery:
 
         model = self.best.model
         found = checking.check_replica(view, model, self.held_out, self.tolerance, longest, rng)
-        return Ending(Replica(), self._cause(found[1], unexplained), evidence=found[0])
+        return Ending(Replica(None), self._cause(found[1], unexplained), evidence=found[0])
 
     def _heads(self, rng: np.random.Generator) -> Estimate:
         """Heads that fit but are unconfirmed will do, since the replica has a check of its own."""
         looser = self.tolerance if self.tolerance > limits.DEFAULT_TOLERANCE else None
-        ending = Driver(self.driver.meter, rng, looser).run(_RoughHeads(looser))
+        ending = Driver(self.driver.meter, rng, looser).run(Replica(looser))
         if ending.failure and ending.status is not Status.UNCONFIRMED:
             raise ending.failure
         assert ending.estimate

@@ -10,23 +10,41 @@ from jax_extract.methods.replica.unit_fit import Samples, Units
 from jax_extract.methods.stages.algebra import unit
 from jax_extract.model.mlp import MLP, Linear
 from jax_extract.numerics.arithmetic import row_rms
-from jax_extract.numerics.significance import TINY, Z_RARE
+from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE
 
 # The share of the misfit that a spare unit may explain. What is left of the layers' effect on one
 # another is smooth, and so easier to fit than noise: one unit took 0.7% of it in Pythia-14m.
 _SMOOTH = 0.03
+_FAINT = 1e-2  # Of the median unit's part in the answers. Pythia-14m's weakest has about 0.1.
 _COPY = 0.98  # The cosine at which two units may be copies of one.
 
 
 def without_spare(units: Units, samples: Samples) -> Units:
-    """Takes out each fitted unit whose loss costs no more than the answers' errors explain.
+    """Takes out each fitted unit whose loss costs no more than the answers' errors explain."""
+    # A spare unit takes up about as much noise as it has weights.
+    of_noise = Z_RARE**2 * (2 * units.mlp.width + units.mlp.outputs)
+    return _without_cheap(units, units.residual**2 * max(of_noise, _SMOOTH * samples.added.size))
+
+
+def without_suspects(units: Units, samples: Samples) -> Units:
+    """Takes out copies and very faint units. Only a new fit can tell whether those were needed.
+
+    A surplus unit makes up for the last errors of others, which then stop improving.
+    """
+    assert units.root is not None
+    writers = units.mlp.down.kernel
+    costs = np.sum(writers**2, axis=1) / np.sum(units.root[: len(writers)] ** 2, axis=1)
+    near_the_misfit = (NOISE_BOUND * units.residual) ** 2 * samples.added.size
+    fewer = _without_cheap(units, min(near_the_misfit, _FAINT**2 * np.median(costs)))
+    return fewer._replace(mlp=_without_copies(fewer.mlp))
+
+
+def _without_cheap(units: Units, bound: float) -> Units:
+    """Takes out each unit whose loss adds no more than this to the sum of squares.
 
     They go one at a time, since of two copies of a unit either is spare, but not both.
     """
     assert units.root is not None
-    # A spare unit takes up about as much noise as it has weights.
-    of_noise = Z_RARE**2 * (2 * units.mlp.width + units.mlp.outputs)
-    bound = units.residual**2 * max(of_noise, _SMOOTH * samples.added.size)
     count = units.mlp.units
     covariance = units.root @ units.root.T
     writers = np.vstack([units.mlp.down.kernel, units.linear, units.mlp.down.bias])
@@ -44,7 +62,7 @@ def without_spare(units: Units, samples: Samples) -> Units:
     return Units(mlp, writers[count:-1], units.residual)
 
 
-def without_copies(mlp: MLP) -> MLP:
+def _without_copies(mlp: MLP) -> MLP:
     """Returns the MLP without the lesser of any two units that read and write almost alike."""
     readers = (mlp.gate or mlp.up).kernel.T
     writers = mlp.down.kernel

@@ -54,7 +54,10 @@ def find_units(
         aim = min(max(best.residual / stream.spread / _AIM_BELOW, _FINEST_AIM), FLOAT32_AIM)
     assert best
     best = oriented(stream, best, heads)
-    return fit_units(stream, fitter.samples, best, free_linear=False) if best.mlp.units else best
+    best = best._replace(residual=rms(best.visible_misses(stream, fitter.samples)))
+    if best.residual < stream.noise or not best.mlp.units:
+        return best
+    return fit_units(stream, fitter.samples, best, free_linear=False)
 
 
 def _around(stream: Stream, tokens: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -84,14 +87,15 @@ class _Fitter:
         if not rough.units:
             return units
         units = self._in_better_form(units)
-        distinct = pruning.without_copies(units.mlp)
-        if distinct.units < units.mlp.units:
-            fewer = self._fitted(units._replace(mlp=distinct))
-            units = fewer if fewer.residual < NOISE_MARGIN * units.residual else units
-        needed = pruning.without_spare(units, self.samples)
-        if needed.mlp.units == units.mlp.units or needed.residual < NOISE_MARGIN * self.noise:
-            return needed
-        return self._fitted(needed)  # Spare units may have stalled the fit.
+        while units.mlp.units:
+            fewer = pruning.without_suspects(units, self.samples)
+            if fewer.mlp.units == units.mlp.units:
+                break
+            fewer = self._fitted(fewer)
+            if fewer.residual > max(NOISE_MARGIN * units.residual, self.noise):
+                break
+            units = fewer
+        return pruning.without_spare(units, self.samples) if units.mlp.units else units
 
     def worst_missed(self, units: Units, likely: np.ndarray) -> Samples:
         """Hunts for the tokens that the units miss most, and returns those, the worst first."""
