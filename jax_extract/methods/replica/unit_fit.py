@@ -27,7 +27,7 @@ from jax_extract.numerics.gauss_newton import Evaluation, LinearMap
 from jax_extract.numerics.significance import TINY
 
 FINEST = 1e-9  # Of the spread. The polish of the whole model goes on from there, if that is cheap.
-_STALLED = 0.5  # The fit ends when two steps together leave this share of the residual.
+_STALLED = 0.5  # The fit ends when its last steps together leave this share of the residual.
 _CURVATURE_SAMPLES = 1024  # They give each entry of a covariance to 3%.
 _RIDGE = 1e-3  # Of the mean variance of a slope, for units that fire on none of those samples.
 _LEAST_RIDGE = 1e-13  # Of a trace. It is over the rounding, for features that are not independent.
@@ -96,7 +96,10 @@ def fit_units(stream: Stream, samples: Samples, start: Units, *, free_linear: bo
     def is_done(residuals: list[float]) -> bool:
         relative = residuals[-1] / stream.spread
         stream.view.meter.progress.advance(f"{start.mlp.units:,} units, to {relative:.0e}", 0)
-        has_stalled = len(residuals) > 2 and residuals[-1] > _STALLED * residuals[-3]
+        # With the linear part held, the start is close, and that part's own error sets the floor.
+        patience = 2 if free_linear else 1
+        before = residuals[-1 - patience] if len(residuals) > patience else np.inf
+        has_stalled = residuals[-1] > _STALLED * before
         return has_stalled or relative < FINEST or residuals[-1] < stream.noise
 
     def compute() -> tuple[Any, ...]:
