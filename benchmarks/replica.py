@@ -71,9 +71,9 @@ def defences(full: bool) -> Cases:
         return found._replace(oracle=oracle, clean=stack_case(*shape, **form).oracle)
 
     yield "none", case
-    for cap in (1e5, 1e3, 10) if full else ():
+    for cap in (1e5, 1e4, 1e3, 10) if full else ():
         yield f"tokens ≤ {cap:,.0f} × natural", functools.partial(case, cap=cap)
-    for digits in (10, 7, 4) if full else ():
+    for digits in (10, 7, 6, 4) if full else ():
         yield f"{digits} digits", functools.partial(case, digits=digits)
     for dtype in ("float32", "bfloat16") if full else ():
         yield dtype, functools.partial(case, dtype)

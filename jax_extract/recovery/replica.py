@@ -126,7 +126,7 @@ class _Recovery:
 
         model = self.best.model
         found = checking.check_replica(view, model, self.held_out, self.tolerance, longest, rng)
-        return Ending(Replica(None), self._cause(found[1], unexplained), evidence=found[0])
+        return Ending(Replica(None), self._cause(stream, found[1], unexplained), evidence=found[0])
 
     def _heads(self, rng: np.random.Generator) -> Estimate:
         """Heads that fit but are unconfirmed will do, since the replica has a check of its own."""
@@ -175,7 +175,7 @@ class _Recovery:
         model = polish.polish(stream, self.best.model, self.fitted, self.usual, self.tolerance, rng)
         return self.best.but(model=model.but(readout=stream.readout))
 
-    def _cause(self, verdict: Failure | None, unexplained: bool) -> Failure | None:
+    def _cause(self, stream: Stream, verdict: Failure | None, unexplained: bool) -> Failure | None:
         """Says why a replica that was recovered is wrong."""
         if not verdict or verdict.status is not Status.WRONG_MODEL:
             return verdict
@@ -186,9 +186,7 @@ class _Recovery:
                 "have been missed, or the black box has another activation, or a norm inside."
             )
         elif _GROWTH * self.noise > self.tolerance:
-            advice = "Run the black box in higher precision, or raise the tolerance."
-            cause = f"What the layers add shows only to {self.noise:.0e}. {advice}"
-            return Failure(Status.INSUFFICIENT_PRECISION, f"{verdict.message} {cause}")
+            return stream.too_rough(verdict.message)
         else:
             cause = (
                 "Its parts explain large tokens, so take the weights to be exposed. The black box "

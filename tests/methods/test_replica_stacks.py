@@ -53,7 +53,20 @@ def test_large_tokens_show_the_sum_of_all_the_parts(form):
     assert missed.std(axis=0).max() < 10 * stream.noise < 1e-5
 
 
-@pytest.mark.slow
+def test_a_high_cap_does_not_spoil_the_output_map():
+    """Tokens of size t leave O(1/t) in the map, and the stream magnifies that by t again."""
+    form = {"final_norm": "layer", "vocabulary": 20}
+    stream = stream_of(numpy_stack(2, cap=1e5 * WIDTH**0.5, **form)[0])
+    assert stream.noise < 1e-3 * stream.spread
+
+
+def test_the_rounding_of_answers_is_measured():
+    """A grid errs by its step over √12, and undoing a final norm multiplies that by the size."""
+    stream = stream_of(numpy_stack(2, spoil=lambda X, y: y.round(9), final_norm="layer")[0])
+    expected = 1e-9 / 12**0.5 * stream.size
+    assert expected / 3 < stream.rounding < 3 * expected
+
+
 def test_the_order_of_shuffled_parts_is_found():
     oracle, stack, params = numpy_stack(3, parallel=True)
     truth = replica_of(stack, params)
@@ -85,6 +98,7 @@ def test_a_run_that_stops_short_holds_the_confirmed_heads():
     ("defence", "status", "words"),
     [
         ({"cap": 3 * WIDTH**0.5}, jx.Status.LIMIT_EXCEEDED, "cap on tokens"),
+        ({"cap": 300 * WIDTH**0.5}, jx.Status.LIMIT_EXCEEDED, "cap on tokens"),
         ({"spoil": lambda X, y: np.float16(y)}, jx.Status.INSUFFICIENT_PRECISION, "precision"),
         (
             {"spoil": lambda X, y: np.tanh(y / (1 + abs(y).mean(axis=1, keepdims=True)))},
@@ -97,6 +111,14 @@ def test_what_stops_a_replica_is_named(defence, status, words):
     result = jx.extract_replica(numpy_stack(2, **defence)[0], throw=False)
     assert (result.status, result.model) == (status, None)
     assert words in result.message
+
+
+@pytest.mark.slow
+def test_two_layers_come_back_from_float32():
+    form = FORMS["GPT-2"] | {"final_norm": "layer", "max_length": 8}
+    model = jx.extract_replica(random_model(32, 2, 2, 0, "float32", **form)).model
+    assert shape_of(model) == [(2, 64)] * 2
+    assert function_error(model, random_model(32, 2, 2, 0, **form)) < 1e-3
 
 
 @pytest.mark.slow

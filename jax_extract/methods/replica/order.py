@@ -30,7 +30,7 @@ from jax_extract.model.mlp import ACTIVATIONS, MLP
 from jax_extract.model.stack import Block
 from jax_extract.numerics import devices, gauss_newton
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY, Z_USUAL
 
 # The groups of heads in each round, and as many of units. One of each settles a lone block. Later
 # there must be more groups than layers, and each new count costs a compilation.
@@ -39,10 +39,12 @@ _SAMPLES_AN_UNKNOWN = 4  # At 8 groups. The first rounds leave most of E unexpla
 _FEWEST_SAMPLES = 256
 _CLEAR = 100  # Tokens are at least so many times what is added, so that E is all that shows.
 _LARGEST_EPSILON = 1e-4  # Of a real norm. It shows as 1/t², and must not pass for an order.
+_PLAIN = 0.01  # Levels that leave less of E are taken at once. Two merged layers have left 4%.
 _FLOOR = 0.05  # Of the mean variance of E. No direction weighs as if it had less.
 _OPTIONS = gauss_newton.Options(
     steps=1, most_dense=0, cg_tolerance=1e-4, cg_iterations=120, cg_dtype="float32"
 )
+_NO_STEP = dataclasses.replace(_OPTIONS, steps=0)
 
 # With so many parts an iteration takes half a second, and a brief round sorts them almost as well.
 _MANY_PARTS = 2000
@@ -72,7 +74,7 @@ def find_order(
         objective, strengths = _objective(stream, heads, mlp, tokens, effects, members)
         start = _regrouped(found.point, earlier_members, members) if found else objective.start()
         if is_steady:  # If the levels are right, this leaves only the constants to be found.
-            start["shares"] = 1.0 * (levels[:, None] > _means(members) @ levels + 1 / 2)
+            start["shares"] = _shares_of(levels, members)
         is_brief = parts > _MANY_PARTS and most > 1 and not is_steady
         found = gauss_newton.solve(objective, start, _BRIEF if is_brief else _OPTIONS)
         shares = found.point["shares"].clip(0, 1)
@@ -80,12 +82,21 @@ def find_order(
         earlier_levels = levels
         earlier_residual = residual
         levels = _levels(shares, strengths, depths, groups)
-        residual = rms(np.linalg.solve(objective.whitening, found.residuals.T))
+        residual = objective.rms_of(found)
         stage = f"order: {levels.max() + 1} sub-layers, to {residual / (rms(effects) + TINY):.0e}"
         stream.view.meter.progress.advance(stage, 0)
+
+        # Free shares can fit well while the levels are still wrong, so the levels are tried too.
+        in_order = found.point | {"shares": _shares_of(levels, members)}
+        of_levels = objective.rms_of(gauss_newton.solve(objective, in_order, _NO_STEP))
+        if (
+            of_levels < min(Z_USUAL * error, _PLAIN * rms(effects))
+            or rms(effects) < Z_USUAL * error
+        ):
+            break
         is_steady = np.array_equal(levels, earlier_levels)
         has_stalled = is_steady and residual > earlier_residual / 2
-        if residual < Z_USUAL * error or (has_stalled and residual < NOISE_BOUND * error):
+        if has_stalled and of_levels < min(NOISE_MARGIN * residual, NOISE_BOUND * error):
             break
     return assemble(heads, mlp, levels)
 
@@ -102,6 +113,11 @@ def _regrouped(point: dict[str, Any], before: Any, members: np.ndarray) -> dict[
     mixture = _means(members) @ before
     shares = point["shares"].clip(0, 1) @ mixture.T
     return point | {"shares": shares, "constants": mixture @ point["constants"]}
+
+
+def _shares_of(levels: np.ndarray, members: np.ndarray) -> Float[np.ndarray, "parts groups"]:
+    """Returns 1 where a group comes before a part, and 0 elsewhere."""
+    return 1.0 * (levels[:, None] > _means(members) @ levels + 1 / 2)
 
 
 def _means(members: np.ndarray) -> Float[np.ndarray, "groups parts"]:
@@ -175,6 +191,10 @@ class _Effects(gauss_newton.Objective):
             "constants": np.zeros((groups, width)),
             "offset": np.zeros(width),
         }
+
+    def rms_of(self, found: gauss_newton.Evaluation) -> float:
+        """Returns the RMS residual in the units of E."""
+        return rms(np.linalg.solve(self.whitening, found.residuals.T))
 
     def residuals(self, point: dict[str, Array]) -> Array:
         point = jax.tree.map(lambda leaf: leaf.astype("float32"), point)

@@ -17,9 +17,9 @@ from jax_extract.methods.replica import descent
 from jax_extract.methods.replica.descent import FEW_WEIGHTS, Answered, descend, with_epsilon
 from jax_extract.methods.replica.stream import Stream
 from jax_extract.model.norm import SMALLEST_SQUARE
-from jax_extract.model.stack import Stack
+from jax_extract.model.stack import Block, Stack
 from jax_extract.numerics.arithmetic import rms
-from jax_extract.numerics.significance import NOISE_BOUND
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN
 
 _WALK = (30.0, 3.0)  # Token sizes, as multiples of what the layers add.
 _SINGLE_TOKENS = 128  # Each answer is as long as a constant, so this covers dozens of sub-layers.
@@ -102,6 +102,11 @@ def polish(
     aim = next(aim for fewer_than, aim in _AIMS.items() if weights < fewer_than)
     aim = min(max(aim, NOISE_BOUND * stream.view.box.epsilon), tolerance / NOISE_BOUND)
     error = error_of(model)
+    # An error in the angle of a slow rotation grows with distance, and can pass for a slope.
+    plain = _without_slopes(model)
+    if error_of(plain) < NOISE_MARGIN * error:
+        model = plain
+        error = error_of(plain)
     for fitted in [_ALL] if is_small or not model.layers else [_HEADS, _ALL]:
         unknowns = descent.count_of(descent.partition(model, fitted)[0])
         answers = _SAMPLES_AN_UNKNOWN * unknowns // stream.outputs + _SINGLE_TOKENS
@@ -114,3 +119,15 @@ def polish(
             model = polished
             error = error_of(model)
     return model
+
+
+def _without_slopes(model: Stack) -> Stack:
+    """Returns the model with no bias linear in the distance beside its rotary positions."""
+
+    def plain(block: Block) -> Block:
+        layer = block.attention
+        if not (layer and layer.positions) or layer.positions.angles is None:
+            return block
+        return block.but(attention=layer.but(positions=layer.positions.but(slope=None)))
+
+    return model.but(blocks=tuple(map(plain, model.blocks)))

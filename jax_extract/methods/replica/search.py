@@ -58,6 +58,8 @@ class Search:
             if not is_full or (residual < _ROUGH_START and self.rank == self.most_terms):
                 return
             if self.rank == self.most_terms:
+                if stream.noise > _ROUGH_START**2 * stream.spread:  # Derivatives err by its root.
+                    raise stream.too_rough("No units explain the derivatives.")
                 raise Failure(
                     Status.UNEXPLAINED_RESIDUAL,
                     f"No {self.rank:,} units explain the derivatives, and that is the most that "

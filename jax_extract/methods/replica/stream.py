@@ -32,6 +32,8 @@ _ROUGHEST = 1e-2  # Derivatives err by the root of the noise, which is then a te
 _PATH = 33  # Points on a path between two tokens. It then crosses several of any router's borders.
 _HALVINGS = 10  # Of a stretch of it. A slope's part then falls a thousandfold, and a jump's stays.
 
+_UNREADABLE = f"No units can be read unless they show to {_ROUGHEST:.0e}."
+
 
 @dataclasses.dataclass(frozen=True)
 class Stream(Immutable):
@@ -50,6 +52,7 @@ class Stream(Immutable):
         noise: Its whole error, with what is left of the layers' effect on one another.
         slope_size: A smaller size, which suits derivatives: differences magnify only the rounding.
         slope_rounding: The random error at that size.
+        is_capped: Whether a cap on tokens, and not rounding, ends the sizes that can be tried.
     """
 
     view: View
@@ -65,6 +68,7 @@ class Stream(Immutable):
     noise: float = 0.0
     slope_size: float = 1.0
     slope_rounding: float = 0.0
+    is_capped: bool = False
 
     @property
     def width(self) -> int:
@@ -74,6 +78,22 @@ class Stream(Immutable):
     def outputs(self) -> int:
         """The length of what is added."""
         return self.width if self.residual else self.view.box.outputs or 1
+
+    def too_rough(self, outcome: str) -> Failure:
+        """Returns a failure that blames an outcome on what limits the view of the layers."""
+        share = min(self.noise / (self.spread + TINY), 1)
+        shown = f"what the layers add to a token shows only to {share:.0e}"
+        if self.is_capped and self.noise > NOISE_BOUND * self.rounding:
+            return Failure(
+                Status.LIMIT_EXCEEDED,
+                f"{outcome} The cap on tokens (max_token_norm={self.view.box.max_token_norm:.3g}) "
+                f"keeps the layers from acting side by side, so {shown}.",
+            )
+        return Failure(
+            Status.INSUFFICIENT_PRECISION,
+            f"{outcome} There is too little precision: {shown}. Run the black box in higher "
+            "precision, with no rounding or added noise.",
+        )
 
     def during(self, stage: str) -> "Stream":
         return self.but(view=self.view.during(stage))
@@ -125,6 +145,7 @@ def survey_stream(view: View, usual: float, rng: np.random.Generator) -> Stream:
     stream = Stream(view, attends=bool(rms(whole - alone) > MISFIT_BOUND * scatter))
     tokens = normalised(rng.standard_normal((_TOKENS, view.width)), "layer")
     sizes = rising_sizes(view)
+    stream = stream.but(is_capped=bool(2 * sizes[-1] >= view.domain.room))
     sent = view.box.as_received(np.multiply.outer(sizes, tokens))
     answers = view.but(may_overflow=True).ask(sent.reshape(-1, 1, view.width))
     answers = answers.reshape(len(sizes), _TOKENS, -1)
@@ -138,7 +159,7 @@ def survey_stream(view: View, usual: float, rng: np.random.Generator) -> Stream:
             return _checked(_behind_a_norm(reading, sizes, changes, tokens, rng), rng)
     if stream.attends:
         magnify(view, rng, None)  # It names why heads do not act side by side, if they do not.
-        raise _too_rough(_SETTLED)
+        raise stream.but(noise=_SETTLED).too_rough(_UNREADABLE)
     size = min(usual, view.domain.room / 2)
     stream = stream.but(size=size, slope_size=size)
     spread = float(stream.added(tokens).std(axis=0).mean())
@@ -158,7 +179,7 @@ def _readings(
     sound = np.flatnonzero(np.isfinite(answers).all(axis=(1, 2)) & np.ptp(answers, 1).any(axis=1))
     if answers.shape[2] >= view.width and len(sound) > 1:
         is_bounded = rms(answers[sound[-1]]) < 2 * rms(answers[sound[-2]])
-        found = read_output_map(view, sizes[sound[-1]], is_bounded, False, rng)
+        found = read_output_map(view, sizes[sound[-1]], is_bounded, stream.is_capped, rng)
         if found.misfit < _LINEAR:
             after = {"final_norm": found.final_norm, "readout": found.readout}
             yield stream.but(residual=True, to_stream=found.inverse(view.box.epsilon), **after)
@@ -202,17 +223,26 @@ def _rounding(stream: Stream, size: float, rng: np.random.Generator) -> float:
     centre, along = stream.draw(rng, 2)
     moves = np.multiply.outer(np.multiply.outer(_STEPS, [-1, 0, 1]), along)
     tokens = stream.directions(centre + moves).reshape(-1, stream.width)
-    before, at, after = stream.added(tokens, size).reshape(len(_STEPS), 3, -1).swapaxes(0, 1)
-    errors = row_rms(before - 2 * at + after) / math.sqrt(6)
-    is_clear = row_rms(after - before) > MISFIT_BOUND * errors
-    least = stream.view.box.epsilon * rms(at)
+    sent = stream.view.box.as_received(size * tokens)
+    states = stream.states(sent[:, None])[:, 0]
+
+    def differences(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        before, at, after = array.reshape(len(_STEPS), 3, -1).swapaxes(0, 1)
+        return row_rms(after - before), row_rms(before - 2 * at + after) / math.sqrt(6)
+
+    # What is added will not do for this: while rounded answers stay put, it changes smoothly.
+    changes, bends = differences(states)
+    is_clear = changes > MISFIT_BOUND * bends
+    added = stream.added_to(sent, states)
+    errors = differences(added)[1]
+    least = stream.view.box.epsilon * rms(added)
     return max(errors[is_clear.argmax() if is_clear.any() else -1], least, TINY)
 
 
 def _checked(stream: Stream, rng: np.random.Generator) -> Stream:
     """Returns the stream, unless its units plainly cannot be read."""
     if stream.noise > _ROUGHEST * stream.spread:
-        raise _too_rough(stream.noise / (stream.spread + TINY))
+        raise stream.too_rough(_UNREADABLE)
     if _jumps(stream, rng):
         raise Failure(
             Status.NOT_ATTENTION,
@@ -220,15 +250,6 @@ def _checked(stream: Stream, rng: np.random.Generator) -> Stream:
             "mixture of experts does, or rounds them inside. A replica has neither.",
         )
     return stream
-
-
-def _too_rough(share: float) -> Failure:
-    return Failure(
-        Status.INSUFFICIENT_PRECISION,
-        f"There is too little precision: what the layers add to a token shows no better than to "
-        f"{min(share, 1):.0e}, and reading units takes {_ROUGHEST:.0e}. Run the black box in "
-        "higher precision, with no rounding, added noise or cap on tokens.",
-    )
 
 
 def _jumps(stream: Stream, rng: np.random.Generator) -> bool:

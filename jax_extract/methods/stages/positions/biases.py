@@ -105,20 +105,17 @@ class _Equations(NamedTuple):
         excess = fullest.misfit / np.maximum(self.freedom - fullest.root.shape[2], 1)
         excess = np.maximum(excess, 1 / Z_USUAL)
 
-        def improves(fuller: _Form, simpler: _Form, margin: float = 1.0) -> bool:
+        def improves(fuller: _Form, simpler: _Form) -> bool:
             """Whether the fuller form explains more than chance would, in any head."""
             # The noise of a long sequence is only inferred, from the few outputs that are to spare.
             more = fuller.root.shape[2] - simpler.root.shape[2]
             by_chance = NOISE_BOUND * excess * (more + Z_RARE**2)
             # The scores' own errors are the same in every query, and can pass for a bias as large.
             change = self._sizes((fuller.unknowns - simpler.unknowns)[..., None]).max(axis=1)
-            is_large = change > margin * self.scores.errors
-            return any((simpler.misfit - fuller.misfit > by_chance) & is_large)
+            return any((simpler.misfit - fuller.misfit > by_chance) & (change > self.scores.errors))
 
         has_table = improves(fullest, linear)
-        # An error in the angle of a slow rotation grows with distance too, just as a slope does.
-        has_slope = improves(linear, self._fit(key), margin=NOISE_BOUND)
-        form = table if has_table else line if has_slope else line[:, :0]
+        form = table if has_table else line if improves(linear, self._fit(key)) else line[:, :0]
         keyed = fullest if has_table else self._fit(key, form)
         keyless = self._fit(form)
         key_bias, biases = np.split((keyed if improves(keyed, keyless) else keyless)[0], [rank], 1)
