@@ -31,8 +31,8 @@ _HELD_OUT = 32  # Sequences that say whether a polish is needed, and whether it 
 _BEYOND = 3.0  # Sizes go this far beyond the usual one, and beyond what the layers add.
 
 # The error that is good enough, for a model with fewer than so many weights. A polish costs the
-# square of their number: seconds for the first, and ten minutes or more for the last.
-_AIMS = {FEW_WEIGHTS: 1e-12, 500_000: 4e-6, math.inf: 1e-4}
+# square of their number: seconds for the first, a minute for the second, and then far more.
+_AIMS = {FEW_WEIGHTS: 1e-12, 100_000: 4e-6, 1_000_000: 3e-5, math.inf: 1e-4}
 
 # Heads are read far less exactly than units, so they are fitted alone first. Biases by distance
 # and learned positions are left as they were read, on longer sequences than these.
