@@ -67,6 +67,11 @@ def test_the_rounding_of_answers_is_measured():
     assert expected / 3 < stream.rounding < 3 * expected
 
 
+def test_the_rounding_of_a_large_stream_is_measured():
+    stream = stream_of(numpy_stack(2)[0])
+    assert 0.05 < stream.rounding / (np.finfo(float).eps * stream.size) < 3
+
+
 def test_the_order_of_shuffled_parts_is_found():
     oracle, stack, params = numpy_stack(3, parallel=True)
     truth = replica_of(stack, params)

@@ -230,11 +230,13 @@ def _rounding(stream: Stream, size: float, rng: np.random.Generator) -> float:
         before, at, after = array.reshape(len(_STEPS), 3, -1).swapaxes(0, 1)
         return row_rms(after - before), row_rms(before - 2 * at + after) / math.sqrt(6)
 
-    # What is added will not do for this: while rounded answers stay put, it changes smoothly.
-    changes, bends = differences(states)
-    is_clear = changes > MISFIT_BOUND * bends
+    # Both must change. What is added can stay put while the stream moves, and it moves smoothly
+    # while rounded answers stay put.
     added = stream.added_to(sent, states)
-    errors = differences(added)[1]
+    changes, errors = differences(added)
+    changes_of_states, errors_of_states = differences(states)
+    is_clear = changes > MISFIT_BOUND * errors
+    is_clear &= changes_of_states > MISFIT_BOUND * errors_of_states
     least = stream.view.box.epsilon * rms(added)
     return max(errors[is_clear.argmax() if is_clear.any() else -1], least, TINY)
 
