@@ -64,7 +64,8 @@ def find_order(
     depths = np.zeros(parts)
     levels = np.zeros(0)
     residual = np.inf
-    found = members = None
+    found = None
+    members = np.zeros((parts, 0))
     is_steady = False
     for most in _GROUPS:
         of_heads, of_units = (_clusters(each, most) for each in np.split(depths, [heads.heads]))

@@ -5,6 +5,7 @@ basis of the plane of u_1 and u_2 decomposes that as well. But only in the right
 σ′ of its own reader, so the two curves are fitted together in that plane.
 """
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -55,8 +56,8 @@ def _fitted(
     """Returns the two units that best give these terms along a writer, and the share they miss."""
     gradients = (terms.coefficients * (writer @ terms.right)) @ terms.left.T
     plane = np.linalg.svd(gradients, full_matrices=False).Vh[:2].T
-    data = (gradients @ plane).reshape(-1, 1), tokens @ plane, index_of(activation)
-    curves = _TwoCurves(*(np.stack([each] * _STARTS) for each in data))
+    curves = _TwoCurves((gradients @ plane).reshape(-1, 1), tokens @ plane, index_of(activation))
+    curves = jax.tree.map(lambda each: np.stack([each] * _STARTS), curves)
     starts = np.random.default_rng(0).standard_normal((_STARTS, 2, 3))
     found = gauss_newton.solve(curves, starts, _OPTIONS)
 

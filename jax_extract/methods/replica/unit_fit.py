@@ -106,7 +106,8 @@ def fit_units(stream: Stream, samples: Samples, start: Units, *, free_linear: bo
         found = gauss_newton.solve(objective, point, _OPTIONS, is_done)
         return found.point.readers, found.linear, rms(found.residuals), found.inverse_root
 
-    found = remembered(stream.view.meter.journal, "fit", (objective, point), compute, (0,) * 4)
+    like: tuple[Any, ...] = (0, 0, 0, 0)
+    found = remembered(stream.view.meter.journal, "fit", (objective, point), compute, like)
     return _units(start, free_linear, *found)
 
 
