@@ -243,7 +243,7 @@ def test_the_polish_reaches_a_tolerance_that_a_first_reading_misses():
 def test_rotary_positions_from_answers_in_bfloat16():
     layer, params = random_layer(24, HEADS, 0, "rms", "rotary", head_size=6)
     oracle, truth, _ = of_params(layer, params, "bfloat16", max_length=24)
-    assert error_of(jx.extract(oracle.rounded(bits=8), tolerance=5e-2), truth) < 3e-2
+    assert error_of(jx.extract(oracle.rounded(bits=8), tolerance=3e-2), truth) < 3e-2
 
 
 @pytest.mark.slow

@@ -10,12 +10,13 @@ from jax_extract.methods.replica.unit_fit import Samples, Units
 from jax_extract.methods.stages.algebra import unit
 from jax_extract.model.mlp import MLP, Linear
 from jax_extract.numerics.arithmetic import row_rms
-from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE
+from jax_extract.numerics.significance import TINY, Z_RARE
 
 # The share of the misfit that a spare unit may explain. What is left of the layers' effect on one
 # another is smooth, and so easier to fit than noise: one unit took 0.7% of it in Pythia-14m.
 _SMOOTH = 0.03
 _FAINT = 1e-2  # Of the median unit's part in the answers. Pythia-14m's weakest has about 0.1.
+_RECOVERABLE = 300  # Times the misfit. Half of a unit that was split in two has cost 50 to 70.
 _COPY = 0.98  # The cosine at which two units may be copies of one.
 
 
@@ -34,7 +35,7 @@ def without_suspects(units: Units, samples: Samples) -> Units:
     assert units.root is not None
     writers = units.mlp.down.kernel
     costs = np.sum(writers**2, axis=1) / np.sum(units.root[: len(writers)] ** 2, axis=1)
-    near_the_misfit = (NOISE_BOUND * units.residual) ** 2 * samples.added.size
+    near_the_misfit = (_RECOVERABLE * units.residual) ** 2 * samples.added.size
     fewer = _without_cheap(units, min(near_the_misfit, _FAINT**2 * np.median(costs)))
     return fewer._replace(mlp=_without_copies(fewer.mlp))
 

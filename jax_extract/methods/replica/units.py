@@ -43,6 +43,7 @@ def find_units(
     for _ in range(_PASSES):
         found = fitter.settled(search.rough_units(aim))
         if best and found.mlp.units <= best.mlp.units and found.residual > best.residual / 2:
+            best = min(best, found, key=lambda units: units.residual)
             break
         best = found
         missed = fitter.worst_missed(best, likely)
