@@ -5,7 +5,8 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.replica_boxes import function_error, random_mlp
-from jax_extract.methods.replica import search, unit_fit, units
+from jax_extract.methods.replica import pruning, search, unit_fit, units
+from jax_extract.model.mlp import Linear
 from support import Counted
 
 WIDTH, UNITS = 16, 24
@@ -116,6 +117,17 @@ def test_units_that_are_far_weaker_than_the_rest_are_found(gated):
         weights["down"][:3] *= np.array([[3e-3], [1e-3], [1e-4]])
 
     assert jx.extract_replica(mlp("gelu", gated, change=weakening)).model.mlps[0].units == UNITS
+
+
+def test_a_misfit_over_the_noise_drops_no_unit_that_stands_clear_of_it():
+    """Each of these units adds a hundredth of the misfit, but far more than chance would."""
+    rng = np.random.default_rng(0)
+    up = Linear(rng.normal(size=(WIDTH, UNITS)), np.zeros(UNITS))
+    some = jx.MLP(up, Linear(np.full((UNITS, WIDTH), 100.0 / WIDTH**0.5), np.zeros(WIDTH)), "gelu")
+    fitted = unit_fit.Units(some, np.zeros((WIDTH, WIDTH)), 1.0, np.eye(UNITS + WIDTH + 1))
+    samples = unit_fit.Samples(*np.zeros((2, 10**6 // WIDTH, WIDTH)))
+    assert pruning.without_spare(fitted, samples, noise=1e-6).mlp.units == UNITS
+    assert pruning.without_spare(fitted, samples, noise=1.0).mlp.units == 0
 
 
 def test_a_mixture_of_experts_is_named_before_any_search():

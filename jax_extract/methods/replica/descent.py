@@ -76,9 +76,10 @@ def descend(
 def partition(model: Stack, fitted: Collection[str]) -> tuple[Stack, Stack]:
     """Returns the weights in the fields of these names, and the rest."""
 
-    def is_fitted(path: Any, _: Any) -> bool:
+    def is_fitted(path: Any, leaf: Any) -> bool:
         names = [getattr(key, "name", None) for key in path]
-        return names[-2:] != ["down", "bias"] and any(name in fitted for name in names)
+        is_named = any(name in fitted for name in names)
+        return is_named and names[-2:] != ["down", "bias"] and np.size(leaf) > 0
 
     return eqx.partition(model, jax.tree.map_with_path(is_fitted, model))
 

@@ -20,11 +20,13 @@ _RECOVERABLE = 300  # Times the misfit. Half of a unit that was split in two has
 _COPY = 0.98  # The cosine at which two units may be copies of one.
 
 
-def without_spare(units: Units, samples: Samples) -> Units:
+def without_spare(units: Units, samples: Samples, noise: float) -> Units:
     """Takes out each fitted unit whose loss costs no more than the answers' errors explain."""
     # A spare unit takes up about as much noise as it has weights.
-    of_noise = Z_RARE**2 * (2 * units.mlp.width + units.mlp.outputs)
-    return _without_cheap(units, units.residual**2 * max(of_noise, _SMOOTH * samples.added.size))
+    of_noise = (Z_RARE * units.residual) ** 2 * (2 * units.mlp.width + units.mlp.outputs)
+    # A misfit over the noise comes from units that are missing, and is no reason to drop others.
+    of_smooth_errors = _SMOOTH * min(units.residual, noise) ** 2 * samples.added.size
+    return _without_cheap(units, max(of_noise, of_smooth_errors))
 
 
 def without_suspects(units: Units, samples: Samples) -> Units:

@@ -96,7 +96,7 @@ class _Fitter:
             if fewer.residual > max(NOISE_MARGIN * units.residual, self.noise):
                 break
             units = fewer
-        return pruning.without_spare(units, self.samples) if units.mlp.units else units
+        return pruning.without_spare(units, self.samples, self.noise) if units.mlp.units else units
 
     def worst_missed(self, units: Units, likely: np.ndarray) -> Samples:
         """Hunts for the tokens that the units miss most, and returns those, the worst first."""
