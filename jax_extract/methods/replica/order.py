@@ -90,10 +90,9 @@ def find_order(
         # Free shares can fit well while the levels are still wrong, so the levels are tried too.
         in_order = found.point | {"shares": _shares_of(levels, members)}
         of_levels = objective.rms_of(gauss_newton.solve(objective, in_order, _NO_STEP))
-        if (
-            of_levels < min(Z_USUAL * error, _PLAIN * rms(effects))
-            or rms(effects) < Z_USUAL * error
-        ):
+        is_plain = of_levels < min(Z_USUAL * error, _PLAIN * rms(effects))
+        nothing_is_read = rms(effects) < Z_USUAL * error
+        if is_plain or nothing_is_read:
             break
         is_steady = np.array_equal(levels, earlier_levels)
         has_stalled = is_steady and residual > earlier_residual / 2
