@@ -53,7 +53,8 @@ def read_curves(terms: Terms, tokens: Float[np.ndarray, "count width"]) -> Reade
     slopes -= slopes.mean(axis=1, keepdims=True)
     points = tokens @ directions
 
-    best = _best_activation(points, slopes)
+    strongest = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
+    best = _best_activation(points[strongest], slopes[strongest])
     gate, up, misfit = _fit(points, slopes, best)
 
     def reader(weights: np.ndarray) -> Linear:
@@ -66,7 +67,6 @@ def read_curves(terms: Terms, tokens: Float[np.ndarray, "count width"]) -> Reade
         strengths = norms(up)[:, None] + TINY
         down = Linear(writers * strengths, no_bias)
         mlp = MLP(reader(up / strengths), down, best, reader(gate))
-    strongest = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
     is_sound = misfit < max(NOISE_BOUND * np.median(misfit[strongest]), _CLOSE)
     is_kept = misfit < _HOPELESS
     pairs: list[MLP] = []
@@ -79,9 +79,8 @@ def read_curves(terms: Terms, tokens: Float[np.ndarray, "count width"]) -> Reade
 
 
 def _best_activation(points: np.ndarray, slopes: np.ndarray) -> str:
-    """Tries each on the strongest units."""
-    trial = np.argsort(-norms(slopes))[:_TRIAL_UNITS]
-    return min(ACTIVATIONS, key=lambda name: np.median(_fit(points[trial], slopes[trial], name)[2]))
+    """Returns the activation whose curves fit these units best."""
+    return min(ACTIVATIONS, key=lambda name: np.median(_fit(points, slopes, name)[2]))
 
 
 def _group(terms: Terms) -> np.ndarray:

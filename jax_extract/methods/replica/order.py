@@ -60,6 +60,8 @@ def find_order(
     count = max(_SAMPLES_AN_UNKNOWN * 2 * _GROUPS[1] * parts // stream.width, _FEWEST_SAMPLES)
     tokens = stream.draw(rng, count)
     effects, error = _ask_effects(stream.during("order"), units, tokens)
+    effect_size = rms(effects)
+    nothing_is_read = effect_size < Z_USUAL * error
 
     depths = np.zeros(parts)
     levels = np.zeros(0)
@@ -84,14 +86,13 @@ def find_order(
         earlier_residual = residual
         levels = _levels(shares, strengths, depths, groups)
         residual = objective.rms_of(found)
-        stage = f"order: {levels.max() + 1} sub-layers, to {residual / (rms(effects) + TINY):.0e}"
+        stage = f"order: {levels.max() + 1} sub-layers, to {residual / (effect_size + TINY):.0e}"
         stream.view.meter.progress.advance(stage, 0)
 
         # Free shares can fit well while the levels are still wrong, so the levels are tried too.
         in_order = found.point | {"shares": _shares_of(levels, members)}
         of_levels = objective.rms_of(gauss_newton.solve(objective, in_order, _NO_STEP))
-        is_plain = of_levels < min(Z_USUAL * error, _PLAIN * rms(effects))
-        nothing_is_read = rms(effects) < Z_USUAL * error
+        is_plain = of_levels < min(Z_USUAL * error, _PLAIN * effect_size)
         if is_plain or nothing_is_read:
             break
         is_steady = np.array_equal(levels, earlier_levels)
