@@ -23,6 +23,19 @@ POSITIONS: dict[str, Callable[[int], dict[str, Any]]] = {
 }
 """The options of `SubLayer`, for a head size."""
 
+_SANDWICH = {"norm_after": "rms", "residual": True}
+PARTS: dict[str, dict[str, Any]] = {
+    "norms within heads": {"norm": "rms", "qk_norm": "head"},
+    "norms across heads": {"norm": "rms", "qk_norm": "all"},
+    "a cap of 50": {"norm": "rms", "score_cap": 50.0},
+    "a cap of 5": {"norm": "rms", "score_cap": 5.0},
+    "sinks": {"norm": "rms", "sinks": True},
+    "post-norm": {"norm_after": "layer", "residual": True, "post_norm": True},
+    "sandwich": {"norm": "rms", **_SANDWICH},
+    "norms within heads, in a sandwich": {"norm": "rms", "qk_norm": "head", **_SANDWICH},
+}
+"""Its options for each part beyond plain attention."""
+
 
 def random_layer(
     width: int,
@@ -52,6 +65,14 @@ def random_layer(
         params["norm"] = {"scale": np.exp(0.3 * rng.normal(size=width)), **shift}
     if layer.buckets:
         params["relative_bias"] = 1.5 * rng.normal(size=(layer.buckets.count, heads))
+    for name, count in (("query", heads), ("key", shared)) if layer.qk_norm else ():
+        shape = (size,) if layer.qk_norm == "head" else (count, size)
+        params[f"{name}_norm"] = {"scale": np.exp(0.3 * rng.normal(size=shape))}
+    if layer.sinks:
+        params["sink_scores"] = 1.5 * rng.normal(size=heads)
+    if layer.norm_after:
+        shift = {"bias": 0.3 * rng.normal(size=outputs)} if layer.norm_after == "layer" else {}
+        params["norm_after"] = {"scale": np.exp(0.3 * rng.normal(size=outputs)), **shift}
     return layer, params
 
 

@@ -12,9 +12,29 @@ How accurate is the model?
 Is it the right function on every input?
     `wide.py` samples a whole domain with the sequences of `coverage.py`. `judge.py` says on which
     the model misses the answer, and `departures.py` narrows the domain or names the cause.
+
+Those derivatives are of plain attention. `by_perturbation.py` checks a layer with further parts,
+and `replica.py` a replica. Both judge answers with `function.py`.
 """
 
 from jax_extract.checking.evidence import Evidence
-from jax_extract.checking.procedure import RESERVE, confirm, examine, glance, most_queries, verdict
+from jax_extract.checking.procedure import (
+    RESERVE,
+    check,
+    confirm,
+    examine,
+    glance,
+    most_queries,
+    verdict,
+)
 
-__all__ = ["RESERVE", "Evidence", "confirm", "examine", "glance", "most_queries", "verdict"]
+__all__ = [
+    "RESERVE",
+    "Evidence",
+    "check",
+    "confirm",
+    "examine",
+    "glance",
+    "most_queries",
+    "verdict",
+]

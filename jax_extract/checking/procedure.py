@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_extract.checking import closer_look, frames, probes, wide
+from jax_extract.checking import by_perturbation, closer_look, frames, probes, wide
 from jax_extract.checking.comparison import Examiner
 from jax_extract.checking.evidence import Evidence, weigh
 from jax_extract.common.status import Failure, Status
@@ -30,6 +30,19 @@ _DEVIATIONS = 2  # Where all the error is in one part, a bare bound falls short 
 _FIRST_SHARE = 0.5  # Of the budget left, for a closer look. The rest goes to its undecided parts.
 _FEWEST_REPEATS = 5  # About what a closer look takes even with little noise to average.
 _BLIND = 0.3  # With a higher detection floor, a head as strong as the others could go unseen.
+
+
+def check(
+    problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray]
+) -> tuple[Evidence, Failure | None]:
+    """Returns the evidence of the final check, and what is wrong with the model if anything is."""
+    if not estimate.model.attention.is_plain:
+        return by_perturbation.check(problem, estimate, inputs)
+    evidence = examine(problem, estimate, inputs)
+    try:
+        return evidence, verdict(problem, evidence)
+    except Failure as failure:  # Naming a cause takes queries, for which there may be no budget.
+        return evidence, failure
 
 
 def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] = ()) -> Evidence:

@@ -11,8 +11,10 @@ from jax_extract.common import limits
 from jax_extract.model import exact, formula
 from jax_extract.model.base import Array, Model, is_traced, read_only, require_axes
 from jax_extract.model.formula import Factored
-from jax_extract.model.norm import Norm
+from jax_extract.model.nonlinear import HeadNorm, NonlinearScores
+from jax_extract.model.norm import Norm, OutputNorm
 from jax_extract.model.positions import Positions
+from jax_extract.model.sinks import Sinks
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real, matmul
 
@@ -26,6 +28,10 @@ class Attention(Model):
     A recovered one may also have a norm in front of its heads and scores that depend on distance.
     `norm` and `describe()` say so, and `W` and `w` are then those of distance 0. Recovered heads
     of low rank are held as factors, which are the leaves; `W` and `v` multiply them out.
+
+    A layer that is not `is_plain` also has `nonlinear` scores (normalised queries and keys, or a
+    cap), `sinks`, or an `output_norm`. Its `W` and `w` are those of keys and queries of usual size,
+    before any cap.
 
     Args:
         W: The score matrices, [heads, width, width].
@@ -49,6 +55,9 @@ class Attention(Model):
     positions: Positions | None
     scalar: bool = eqx.field(static=True)  # Whether an answer is a number and not a vector.
     digits: int | None = eqx.field(static=True)
+    nonlinear: NonlinearScores | None = None
+    sinks: Sinks | None = None
+    output_norm: OutputNorm | None = None
 
     def __init__(
         self,
@@ -89,6 +98,9 @@ class Attention(Model):
         self.positions = None
         self.scalar = v.ndim == 2
         self.digits = digits
+        self.nonlinear = None
+        self.sinks = None
+        self.output_norm = None
 
     @classmethod
     def of(
@@ -112,22 +124,55 @@ class Attention(Model):
             positions=positions,
             scalar=scalar,
             digits=None,
+            nonlinear=None,
+            sinks=None,
+            output_norm=None,
         )
 
     def answer(self, X: Array, at: Any = -1, bias: Any = 0.0) -> Array:
         """The formula. `bias` is added to the scores: log m makes a token weigh as m copies."""
         left, right = self.value_factors
-        means = self.mean_tokens(X, at, bias)
+        offset = self.output_bias
+        if self.nonlinear or self.sinks:
+            tokens = self.normalised(X)
+            weights, on_sinks = self.weights(tokens, at, bias)
+            means = weights @ tokens
+            offset = offset + on_sinks @ self.sinks.values if self.sinks else offset
+        else:
+            means = self.mean_tokens(X, at, bias)
         if left is not None:
             means = (means.swapaxes(0, 1) @ left).swapaxes(0, 1)
         heads, rank, outputs = right.shape
         mixed = matmul(means.reshape(len(X), heads * rank), right.reshape(heads * rank, outputs))
-        return self._as_declared(self.output_bias + matmul(X[:, at], self.skip_weights) + mixed)
+        outputs = offset + matmul(X[:, at], self.skip_weights) + mixed
+        outputs = self.output_norm(outputs, X[:, at]) if self.output_norm else outputs
+        return self._as_declared(outputs)
+
+    def scores(self, tokens: Array, at: Any = -1) -> Float[Array, "batch heads length"]:
+        """Returns the whole score of each token that has passed any norm, or −∞ if it is masked."""
+        q = tokens[:, at]
+        distances = formula.distances_to(at, tokens.shape[1])
+        positions = self.filled_positions.but(key_bias=self.key_bias)
+        found = formula.products_at(
+            formula.in_pairs(self.score_factors), positions, tokens, q, distances
+        )
+        found = self.nonlinear(found, tokens, q) if self.nonlinear else found
+        found = found + positions.bias(distances).swapaxes(0, 1)
+        return formula.masked(found, distances, positions.window)
+
+    def weights(self, tokens: Array, at: Any = -1, bias: Any = 0.0) -> tuple[Array, Array]:
+        """Returns each head's weights on such tokens [batch, heads, length], and on its sink."""
+        scores = self.scores(tokens, at) + bias
+        xp = scores.__array_namespace__()
+        of_sinks = xp.full(scores.shape[:2], -xp.inf)
+        of_sinks = self.sinks.scores(tokens[:, at]) if self.sinks else of_sinks
+        weights = formula.softmax(xp.concatenate([scores, of_sinks[..., None]], axis=2))
+        return weights[..., :-1], weights[..., -1]
 
     def mean_tokens(
         self, X: Array, at: Any = -1, bias: Any = 0.0
     ) -> Shaped[Array, "batch heads width"]:
-        """Returns each head's attention-weighted mean token. Every output is linear in these."""
+        """Returns each plain head's attention-weighted mean token. Outputs are linear in these."""
         if self.digits is not None:
             return exact.mean_tokens(self.scoring, X)
         X = self.normalised(X)
@@ -163,8 +208,13 @@ class Attention(Model):
 
     @property
     def is_bare(self) -> bool:
-        """Whether the layer has neither a norm nor positions."""
-        return not (self.normalisation or self.positions)
+        """Whether the layer is plain, and has neither a norm nor positions."""
+        return self.is_plain and not (self.normalisation or self.positions)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its scores are bilinear, and it has no sinks and no norm after it."""
+        return not (self.nonlinear or self.sinks or self.output_norm)
 
     @property
     def attention(self) -> Self:
@@ -208,8 +258,13 @@ class Attention(Model):
         rank = self.score_factors.right.shape[1]
         return (self.positions or Positions()).filled(self.heads, rank + rank % 2)
 
+    @property
+    def key_bias(self) -> Float[Array, "heads rank"]:
+        """The bias of the keys where it does not cancel, and otherwise zeros."""
+        return self.nonlinear.key_bias if self.nonlinear else self.filled_positions.key_bias
+
     def describe(self) -> str:
-        """Returns the heads, the width, and any norm and positions, in words."""
+        """Returns the heads, the width, and any norms, positions and other parts, in words."""
         words = [
             f"{self.heads} head{'' if self.heads == 1 else 's'} on tokens of width {self.width}"
         ]
@@ -217,6 +272,12 @@ class Attention(Model):
             words.append(f"behind {self._norm_in_words()}")
         if self.positions:
             words.append(f"with {self.positions.describe()}")
+        if self.nonlinear:
+            words += [f"with {each}" for each in self.nonlinear.describe()]
+        if self.sinks:
+            words.append("with a sink in each head")
+        if self.output_norm:
+            words.append(f"followed by {self.output_norm.describe()}")
         return ", ".join(words)
 
     def of_heads(self, heads: Any) -> Self:
@@ -225,6 +286,8 @@ class Attention(Model):
             score_factors=self.score_factors.of_heads(heads),
             value_factors=self.value_factors.of_heads(heads),
             positions=self.positions and self.positions.of_heads(heads),
+            nonlinear=self.nonlinear and self.nonlinear.of_heads(heads),
+            sinks=self.sinks and self.sinks.of_heads(heads),
         )
 
     def comparable(self, truth: "Attention") -> "Attention":
@@ -233,17 +296,25 @@ class Attention(Model):
 
     def rescaled(self, units: Float[np.ndarray, " width"]) -> Self:
         """Returns the model that answers X as this one answers X·units."""
-        if self.normalisation:
+        if self.normalisation or (self.output_norm and self.output_norm.residual):
             raise ValueError("units do not pass through a norm")
+        with_one = np.append(units, 1)
 
         def with_scaled_rows(left: Array | None, right: Array) -> Factored:
             if left is None:
                 return Factored(None, right * units[:, None])
             return Factored(left * units[:, None], right)
 
+        def scaled(norm: HeadNorm | None) -> HeadNorm | None:
+            return norm and norm.but(factors=norm.factors * with_one[:, None])
+
         keys, queries = self.score_factors
+        part = self.nonlinear
+        part = part and part.but(key_norm=scaled(part.key_norm), query_norm=scaled(part.query_norm))
         return self.but(
-            score_factors=with_scaled_rows(keys, queries * np.append(units, 1)),
+            nonlinear=part,
+            sinks=self.sinks and self.sinks.but(scoring=self.sinks.scoring * with_one),
+            score_factors=with_scaled_rows(keys, queries * with_one),
             value_factors=with_scaled_rows(*self.value_factors),
             skip_weights=self.skip_weights * units[:, None],
         )
@@ -256,6 +327,8 @@ class Attention(Model):
         keys, queries = self.score_factors
         values, out = self.value_factors
         positions = self.positions or Positions()
+        part = self.nonlinear
+        key_norm, query_norm = (part.key_norm, part.query_norm) if part else (None, None)
         lengths = require_axes(
             skip=(self.skip_weights, "width outputs"),
             offset=(self.output_bias, "outputs"),
@@ -266,11 +339,19 @@ class Attention(Model):
             key_bias=(positions.key_bias, "heads rank"),
             table=(positions.table, "heads distances"),
             slope=(positions.slope, "heads"),
+            nonlinear=(part and part.key_bias, "heads rank"),
+            key_norm=(key_norm and key_norm.factors, "groups columns of_keys"),
+            query_norm=(query_norm and query_norm.factors, "groups columns of_queries"),
+            sink_scores=(self.sinks and self.sinks.scoring, "heads columns"),
+            sink_values=(self.sinks and self.sinks.values, "heads outputs"),
+            gain=(self.output_norm and self.output_norm.gain, "outputs"),
         )
         limits.whole_number("heads", self.heads, least=0, most=limits.MAX_HEADS)
         limits.whole_number("width", self.width, most=limits.MAX_WIDTH)
         if lengths["columns"] != self.width + 1 or (self.scalar and lengths["outputs"] != 1):
             raise ValueError("the queries or the outputs do not fit the other arrays")
+        if self.output_norm and self.output_norm.residual and self.outputs != self.width:
+            raise ValueError("a residual connection needs as many outputs as a token has entries")
         if not self.is_bare and (keys is None or self.digits is not None):
             raise ValueError("a layer with a norm or positions is held as float64 factors")
 

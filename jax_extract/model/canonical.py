@@ -2,9 +2,10 @@
 
 Answers determine only the canonical form: heads with the same (W, w) are merged, adding their v,
 and a head whose v is zero is dropped. Behind a LayerNorm, tokens have no mean, so the weights that
-read them are centred.
+read them are centred. A norm on queries, keys or outputs hides their scale, which is set to 1.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax_extract.model.attention import Attention
 from jax_extract.model.base import Model
 from jax_extract.model.formula import Factored
+from jax_extract.model.norm import Norm
 from jax_extract.numerics import arithmetic
 from jax_extract.numerics.arithmetic import Real, matmul, norm, norms
 
@@ -51,7 +53,7 @@ def in_floats(model: _Model) -> _Model:
 
 
 def bare(model: Attention) -> Attention:
-    """Returns the same W, w, v, skip and offset, with no norm and no positions."""
+    """Returns the same W, w, v, skip and offset, with no other part."""
     if model.is_bare:
         return model
     parts = model.score_factors, model.value_factors, model.skip_weights, model.output_bias
@@ -81,9 +83,12 @@ def _stacked(parts: list[Factored]) -> Factored:
 
 def read_out(model: Attention, readout: np.ndarray) -> Attention:
     """Returns the float64 model whose answer is the one number readout·f."""
+    if model.output_norm:
+        raise ValueError("a norm after a layer needs all its outputs; use readout='all'")
     model = in_floats(model)
     left, right = model.value_factors
     return model.but(
+        sinks=model.sinks and model.sinks.but(values=model.sinks.values @ readout[:, None]),
         value_factors=Factored(left, matmul(right, readout[:, None])),
         skip_weights=matmul(model.skip_weights, readout[:, None]),
         output_bias=matmul(model.output_bias, readout[:, None]),
@@ -94,11 +99,12 @@ def read_out(model: Attention, readout: np.ndarray) -> Attention:
 def canonicalise(model: Attention) -> Attention:
     """Returns the canonical form. "Same" and "zero" allow for the model's own rounding.
 
-    Heads with positions may differ at other distances, so they are not merged. Without positions
-    the result has no norm either.
+    Heads with positions or other parts may differ in those, so they are not merged. Any other
+    result has no norm.
     """
     model = centred(model) if model.norm == "layer" else model
-    if model.positions:
+    model = with_unit_outputs(with_unit_divisors(model))
+    if model.positions or not model.is_plain:
         return model.of_heads(norms(model.v) > 0)
     with arithmetic.precision(model.digits):
         rounding = mpmath.mpf(10) ** (2 - model.digits) if model.digits else _FLOAT_ROUNDING
@@ -115,6 +121,45 @@ def canonicalise(model: Attention) -> Attention:
             if not norm(merged[first]) <= rounding * norm(values[members]):
                 kept.append(first)
         return replace(model, v=merged).of_heads(kept)
+
+
+def with_unit_divisors(model: Attention) -> Attention:
+    """Returns the same function, with norms of queries and keys that usually divide by 1."""
+    part = model.nonlinear
+    if not (part and part.key_norm and part.query_norm):
+        return model
+    keys, queries = model.score_factors
+    queries = queries / (part.key_norm.usual * part.query_norm.usual)[:, None, None]
+    key_norm, query_norm = (each.of_usual_size_one() for each in (part.key_norm, part.query_norm))
+    part = part.but(key_norm=key_norm, query_norm=query_norm)
+    return model.but(score_factors=Factored(keys, queries), nonlinear=part)
+
+
+def with_unit_outputs(model: Attention) -> Attention:
+    """Returns the same function, with a norm after it that has positive gains and centres nothing.
+
+    The values and the skip together get the size of an identity matrix.
+    """
+    after = model.output_norm
+    if not after:
+        return model
+    if after.norm.kind == "layer":
+        model = with_outputs(model, lambda rows: rows - rows.mean(axis=-1, keepdims=True))
+    size = np.hypot(norm(model.value_factors.compact()), norm(model.skip)) / len(after.gain) ** 0.5
+    scales = np.copysign(1 / size, after.gain)
+    after = after.but(norm=Norm("rms", after.norm.epsilon / size**2), gain=abs(after.gain))
+    return with_outputs(model, lambda rows: rows * scales).but(output_norm=after)
+
+
+def with_outputs(model: Attention, change: Callable[[np.ndarray], np.ndarray]) -> Attention:
+    """Returns the model with a linear change of its outputs, ahead of any norm after them."""
+    left, right = model.value_factors
+    return model.but(
+        value_factors=Factored(left, change(right)),
+        skip_weights=change(model.skip_weights),
+        output_bias=change(model.output_bias),
+        sinks=model.sinks and model.sinks.but(values=change(model.sinks.values)),
+    )
 
 
 def centred(model: Attention) -> Attention:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from jax_extract.common import limits
+from jax_extract.model import effects
 from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import as_attention, bare, canonicalise, reference_sizes, replace
 from jax_extract.model.distances import worst_over_distances
@@ -25,6 +26,9 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     error is the worst relative error of any [W_h | w_h] (Frobenius) or v_h. A zero W_h is measured
     against the largest head, and skip and offset against the largest v_h. Different numbers of
     heads, norms or windows give infinity.
+
+    Parts beyond plain attention are compared by what they do on fixed random tokens, so a cap that
+    is never reached counts for nothing.
 
     Transformers are compared by their attention parts. The heads of a whole model are compared
     without the truth's ε, skip and offset.
@@ -51,8 +55,8 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
     model = bare(model) if only_arrays else model
     errors = [_between_norms(model.normalisation, truth.normalisation)]
 
-    positional = model.positions or truth.positions
-    digits = None if positional else max(model.digits or 0, truth.digits or 0) or None
+    in_floats_only = model.positions or truth.positions or not (model.is_plain and truth.is_plain)
+    digits = None if in_floats_only else max(model.digits or 0, truth.digits or 0) or None
     model, truth = _canonical(model, digits), _canonical(truth, digits)
     if model.heads != truth.heads:
         return math.inf
@@ -61,6 +65,7 @@ def compare(model: Any, truth: Any, *, length: int = LONG) -> float:
         errors.append(float(norm(model.skip - truth.skip) / largest_value))
         errors.append(float(norm(model.offset - truth.offset) / largest_value))
         errors.extend(_errors_by_head(model, truth, length))
+    errors.append(effects.of_output_norms(model, truth))
     return math.inf if np.isnan(errors).any() else float(max(errors))
 
 
@@ -89,6 +94,9 @@ def _errors_by_head(model: Attention, truth: Attention, length: int) -> np.ndarr
         if (model.positions or truth.positions) and errors[t] < math.inf:
             far = worst_over_distances(model.of_heads([m]), truth.of_heads([t]), sizes[t], length)
             errors[t] = np.maximum(errors[t], far)
+        if model.nonlinear or truth.nonlinear or model.sinks or truth.sinks:
+            of_parts = effects.of_head(model.of_heads([m]), truth.of_heads([t]), length)
+            errors[t] = np.maximum(errors[t], of_parts)
     return errors
 
 

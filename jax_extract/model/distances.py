@@ -47,7 +47,7 @@ def worst_over_distances(found: Attention, wanted: Attention, size: float, lengt
 def _constants(head: Attention, distances: np.ndarray) -> np.ndarray:
     """Returns c(Δ, ·) − c(0, ·) for each distance, as rows that act on (q, 1)."""
     positions = head.filled_positions
-    key_bias = positions.key_bias[0]
+    key_bias = head.key_bias[0]
     turning = turned(key_bias, -distances[:, None] * positions.angles[0]) - key_bias
     rows = turning @ in_pairs(head.score_factors).right[0]
     rows[:, -1] += positions.bias(distances)[0]

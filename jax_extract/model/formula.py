@@ -36,6 +36,8 @@ def in_pairs(matrices: Factored) -> Factored:
     """Returns the same matrices with a left factor and an even rank, as rotary positions need."""
     left, right = matrices
     heads, rank, _ = right.shape
+    if left is not None and rank % 2 == 0:
+        return matrices
     if left is None:
         left = np.broadcast_to(np.eye(rank), (heads, rank, rank))
     left = np.pad(left, ((0, 0), (0, 0), (0, rank % 2)))
@@ -54,14 +56,14 @@ def score_vectors(
     return inner if left is None else (inner.swapaxes(0, 1) @ left.swapaxes(1, 2)).swapaxes(0, 1)
 
 
-def scores_at(
+def products_at(
     scoring: Factored,
     positions: Positions,
     x: Float[Array, "batch #tokens width"],
     q: Float[Array, "batch width"],
     distances: Int[Array, "#batch tokens"],
 ) -> Float[Array, "batch heads tokens"]:
-    """Returns the scores of tokens x at these distances before q, whatever the window."""
+    """Returns the turned products of the keys of x, at these distances, with the query of q."""
     heads, width, rank = scoring.left.shape
     keys = x.reshape(-1, width) @ scoring.left.swapaxes(0, 1).reshape(width, heads * rank)
     keys = keys.reshape(*x.shape[:2], heads, rank)
@@ -70,7 +72,15 @@ def scores_at(
         angles = positions.angles * (positions.angles != 0)  # No gradient starts a pair turning.
         keys = keys + positions.key_bias
         z = turned(z, distances[..., None, None] * angles)
-    return (keys * z).sum(axis=-1).swapaxes(1, 2) + positions.bias(distances).swapaxes(0, 1)
+    return (keys * z).sum(axis=-1).swapaxes(1, 2)
+
+
+def scores_at(
+    scoring: Factored, positions: Positions, x: Array, q: Array, distances: Array
+) -> Float[Array, "batch heads tokens"]:
+    """Returns `products_at` plus any bias by distance, whatever the window."""
+    biases = positions.bias(distances).swapaxes(0, 1)
+    return products_at(scoring, positions, x, q, distances) + biases
 
 
 def scores(
@@ -83,17 +93,26 @@ def scores(
 
     The query's own score is subtracted. The softmax ignores that, and it keeps rounding small.
     """
-    xp = X.__array_namespace__()
-    length = X.shape[1]
     q = X[:, at]
-    distances = at % length - np.arange(length)[None]
+    distances = distances_to(at, X.shape[1])
     if positions is None:
         found = score_vectors(scoring, q) @ (X - q[:, None]).swapaxes(1, 2)
     else:
         found = scores_at(scoring, positions, X, q, distances)
         found = found - found[..., at, None]
-    window = (positions and positions.window) or length
-    return xp.where((distances >= 0) & (distances < window), found, -xp.inf)
+    return masked(found, distances, positions and positions.window)
+
+
+def distances_to(at: Any, length: int) -> Int[Array, "1 length"]:
+    """Returns how far each position lies before the position `at`."""
+    return at % length - np.arange(length)[None]
+
+
+def masked(scores: Array, distances: Array, window: int | None) -> Array:
+    """Returns the scores with −∞ for later tokens, and for those beyond the window."""
+    xp = scores.__array_namespace__()
+    is_seen = (distances >= 0) & (distances < (window or distances.shape[-1]))
+    return xp.where(is_seen, scores, -xp.inf)
 
 
 def softmax(scores: Float[Array, "*rows length"]) -> Float[Array, "*rows length"]:

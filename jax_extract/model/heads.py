@@ -27,7 +27,7 @@ class Heads(Attention):
         final_norm: The model's last norm: None, "rms" or "layer".
     """
 
-    final_norm: str | None = eqx.field(static=True)
+    final_norm: str | None = eqx.field(static=True, kw_only=True)
 
     @classmethod
     def from_layer(cls, layer: Attention, final_norm: str | None) -> Self:

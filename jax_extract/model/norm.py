@@ -1,14 +1,15 @@
-"""The norm in front of a layer: x / √(mean(x²) + ε), after centring x if it is a LayerNorm.
+"""The norms round a layer: x / √(mean(x²) + ε), after centring x if it is a LayerNorm.
 
-A norm's gain and shift fold into the weights that follow it, so this one has neither.
+A norm's gain and shift fold into the weights that follow it, so only one at the output has them.
 """
 
 import math
 
 import equinox as eqx
 import jax
+from jaxtyping import Float
 
-from jax_extract.model.base import Array, Part, is_traced
+from jax_extract.model.base import Array, Part, is_traced, require_axes
 
 NORM_NAMES = {"rms": "RMSNorm", "layer": "LayerNorm"}
 
@@ -40,6 +41,30 @@ class Norm(Part):
     def require_valid(self) -> None:
         if self.kind not in NORM_NAMES or not 0 <= self.epsilon < math.inf:
             raise ValueError(f"there is no norm of kind {self.kind!r} with epsilon {self.epsilon}")
+
+
+class OutputNorm(Part):
+    """A norm after a layer. It takes in the layer's own `skip`, as in BERT's norm(x + attention).
+
+    Attributes:
+        residual: Whether the last token is added after the norm, as in Gemma's sandwich.
+    """
+
+    norm: Norm
+    gain: Float[Array, " outputs"]
+    shift: Float[Array, " outputs"]
+    residual: bool = eqx.field(default=False, static=True)
+
+    def __call__(self, outputs: Array, last: Array) -> Array:
+        """Returns the answers, from the layer's outputs and the raw last tokens."""
+        answers = self.gain * self.norm(outputs) + self.shift
+        return answers + last if self.residual else answers
+
+    def describe(self) -> str:
+        return self.norm.describe() + (" and then a residual connection" if self.residual else "")
+
+    def require_valid(self) -> None:
+        require_axes(gain=(self.gain, "outputs"), shift=(self.shift, "outputs"))
 
 
 def normalised(X: Array, kind: str, epsilon: Array = 0.0) -> Array:

@@ -108,8 +108,12 @@ def _schema(annotation: Any) -> Any:
         return annotation
     if not issubclass(annotation, Part | Factored):
         return _Array | None if annotation is Any else _Array  # `Any` is an optional array.
-    fields = [(name, _schema(each)) for name, each in _fields(annotation).items()]
+    fields: list[Any] = [(name, _schema(each)) for name, each in _fields(annotation).items()]
+    if issubclass(annotation, Attention):  # Files from before a part was added lack its key.
+        optional = [each.name for each in dataclasses.fields(annotation) if each.default is None]
+        fields = [(*each, None) if each[0] in optional else each for each in fields]
     options: dict[str, Any] = {"tag_field": "part", "namespace": {"part_class": annotation}}
+    options["kw_only"] = True
     return msgspec.defstruct(annotation.__name__, fields, forbid_unknown_fields=True, **options)
 
 

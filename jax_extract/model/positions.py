@@ -77,7 +77,9 @@ class Positions(Part):
         found = []
         if self.angles is not None:
             pairs = np.count_nonzero(self.angles, axis=-1).max(initial=0)
-            found.append(f"rotary positions on {2 * pairs} dimensions")
+            still = 2 * (self.angles.shape[-1] - pairs)
+            others = f" (the other {still} do not turn)" if still else ""
+            found.append(f"rotary positions on {2 * pairs} dimensions{others}")
         if self.table is not None:
             found.append("a bias for each distance")
         if self.slope is not None:

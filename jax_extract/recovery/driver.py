@@ -128,8 +128,7 @@ class Driver:
         inputs = [X if units is None else X / units for X in self.inputs]
         evidence = None
         try:
-            evidence = checking.examine(problem, ending.estimate, inputs)
-            verdict = checking.verdict(problem, evidence)
+            evidence, verdict = checking.check(problem, ending.estimate, inputs)
         except Failure as caught:
             verdict = caught
         if verdict and verdict.status is not Status.UNCONFIRMED:
@@ -148,7 +147,7 @@ def _recovered(
         if gives_way and not traits.ordered and gives_way(problem.survey):
             return Ending(method, gave_way=True)
         causes.require_signal(problem.survey, problem.tolerance, method.averaging)
-        for latest in method.recover(problem):
+        for latest in method.recover(problem.but(traits=traits)):
             estimate = latest
     except Failure as caught:
         failure = caught

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from jax_extract.checking import replica as checking
+from jax_extract.checking.function import usual_size
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY
@@ -86,7 +87,7 @@ class _Recovery:
         self.stages = Stages(driver)
         self.fitted = [X[1::2] for X in driver.inputs if len(X) > 1]
         self.held_out = [X[::2] for X in driver.inputs]
-        self.usual = checking.usual_size(driver.inputs)
+        self.usual = usual_size(driver.inputs)
         self.tolerance = driver.tolerance or limits.DEFAULT_TOLERANCE
         self.best: Estimate | None = None
         self.confirmed = ""

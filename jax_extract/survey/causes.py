@@ -75,8 +75,9 @@ def require_softmax(traits: Traits, behind_norm: bool) -> None:
     if not traits.averages:
         raise NotOneLayer(
             "Repeating a token changes the answer, so the black box is not just a softmax average. "
-            "Attention sinks, unnormalised weights and embeddings of position are outside the "
-            "model."
+            "Unnormalised weights and embeddings of position are outside the model. Attention "
+            "sinks are read only by Unmixing, from six outputs a head in float32 or better, and "
+            "with no norm after the layer."
         )
     if traits.norm and not behind_norm:
         raise NotOneLayer(

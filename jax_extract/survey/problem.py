@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_extract.common.immutable import Immutable
 from jax_extract.engine.view import View
+from jax_extract.survey.identities import Traits
 from jax_extract.survey.survey import Survey
 
 
@@ -20,6 +21,7 @@ class Problem(Immutable):
         rng: The source of all of the run's random numbers.
         tolerance: The estimated error at which a model will be accepted.
         aim: The error to work towards, if more queries can lower it.
+        traits: The identities that hold, once they have been tried.
     """
 
     view: View
@@ -27,6 +29,7 @@ class Problem(Immutable):
     rng: np.random.Generator
     tolerance: float
     aim: float
+    traits: Traits | None = None
 
     @property
     def width(self) -> int:

@@ -14,7 +14,12 @@ class SubLayerTwin:
     """The answer at the last position. Without a readout it is a vector."""
 
     def __init__(self, layer: Any, params: Mapping[str, Any], readout: Any = None) -> None:
-        self._layer, self._norm = layer, {n: exact(a) for n, a in params.get("norm", {}).items()}
+        self._layer = layer
+        self._norms = {
+            name: {n: exact(np.ravel(a)) for n, a in params.get(name, {}).items()}
+            for name in ("norm", "query_norm", "key_norm", "norm_after")
+        }
+        self._sinks = exact(params["sink_scores"]) if layer.sinks else None
         self._table = exact(params["relative_bias"]) if layer.buckets else None
         self._readout = None if readout is None else exact(readout)
         self._dense = {}
@@ -26,7 +31,8 @@ class SubLayerTwin:
 
     def __call__(self, X: list[Vector]) -> Any:
         layer = self._layer
-        tokens = [self._normalised(token) for token in reversed(X)][: layer.window]
+        tokens = [self._normalised("norm", layer.norm, layer.epsilon, x) for x in reversed(X)]
+        tokens = tokens[: layer.window]
         queries = self._heads("query", tokens[0])
         keys, values = ([self._heads(name, token) for token in tokens] for name in ("key", "value"))
         mixed = []
@@ -37,19 +43,23 @@ class SubLayerTwin:
                 for distance, key in enumerate(keys)
             ]
             columns = zip(*(value[shared] for value in values), strict=True)
-            mixed += [fdot(weights, column) / mpmath.fsum(weights) for column in columns]
+            total = mpmath.fsum(weights) + (mpmath.exp(self._sinks[h]) if self._sinks else 0)
+            mixed += [fdot(weights, column) / total for column in columns]
         output = self._project("out", mixed)
-        output = add(output, X[-1]) if layer.residual else output
+        output = add(output, X[-1]) if layer.residual and layer.post_norm else output
+        output = self._normalised("norm_after", layer.norm_after, layer.epsilon_after, output)
+        output = add(output, X[-1]) if layer.residual and not layer.post_norm else output
         return output if self._readout is None else fdot(output, self._readout)
 
-    def _normalised(self, x: Vector) -> Vector:
-        if self._layer.norm is None:
+    def _normalised(self, name: str, kind: str | None, epsilon: float, x: Vector) -> Vector:
+        if kind is None:
             return x
-        mean = mpmath.fsum(x) / len(x) if self._layer.norm == "layer" else 0
+        norm = self._norms[name]
+        mean = mpmath.fsum(x) / len(x) if kind == "layer" else 0
         x = [entry - mean for entry in x]
-        size = mpmath.sqrt(fdot(x, x) / len(x) + self._layer.epsilon)
-        x = [entry * gain / size for entry, gain in zip(x, self._norm["scale"], strict=True)]
-        return add(x, self._norm["bias"]) if "bias" in self._norm else x
+        size = mpmath.sqrt(fdot(x, x) / len(x) + epsilon)
+        x = [entry * gain / size for entry, gain in zip(x, norm["scale"], strict=True)]
+        return add(x, norm["bias"]) if "bias" in norm else x
 
     def _project(self, name: str, x: Vector) -> Vector:
         kernel, bias = self._dense[name]
@@ -57,7 +67,11 @@ class SubLayerTwin:
 
     def _heads(self, name: str, x: Vector) -> list[Vector]:
         flat, size = self._project(name, x), self._layer.head_size
-        return [flat[start : start + size] for start in range(0, len(flat), size)]
+        scope = self._layer.qk_norm if name != "value" else None
+        form = f"{name}_norm", "rms", self._layer.qk_epsilon
+        flat = self._normalised(*form, flat) if scope == "all" else flat
+        heads = [flat[start : start + size] for start in range(0, len(flat), size)]
+        return [self._normalised(*form, head) for head in heads] if scope == "head" else heads
 
     def _score(self, h: int, query: Vector, key: Vector, distance: int) -> Any:
         layer, query = self._layer, list(query)
@@ -66,6 +80,8 @@ class SubLayerTwin:
                 pair = mpmath.mpc(query[a], query[b]) * mpmath.expj(distance * mpmath.mpf(angle))
                 query[a], query[b] = pair.real, pair.imag
         score = fdot(query, key) / mpmath.sqrt(layer.head_size)
+        if layer.score_cap:
+            score = layer.score_cap * mpmath.tanh(score / layer.score_cap)
         if layer.alibi:
             score -= distance * mpmath.mpf(layer.slopes[h])
         if self._table is not None:

@@ -12,11 +12,14 @@ import numpy as np
 
 from jax_extract.model import stack as models
 from jax_extract.model.attention import Attention
+from jax_extract.model.canonical import with_unit_divisors
 from jax_extract.model.formula import Factored
 from jax_extract.model.heads import Heads
 from jax_extract.model.mlp import MLP, Linear
-from jax_extract.model.norm import Norm
+from jax_extract.model.nonlinear import HeadNorm, NonlinearScores
+from jax_extract.model.norm import Norm, OutputNorm
 from jax_extract.model.positions import Positions
+from jax_extract.model.sinks import Sinks
 from jax_extract.numerics.arithmetic import to_float
 from jax_extract_models import Stack, SubLayer
 
@@ -29,7 +32,11 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
     V, value_bias = _projection(layer, params, "value")
     out = params["out"]["kernel"]
     offset = params["out"].get("bias", 0.0) + np.tensordot(value_bias, out, axes=2)
-    queries = np.append(Q, query_bias[:, None], axis=1).swapaxes(1, 2) / layer.head_size**0.5
+    keys, key_norm = _with_gains(layer, params, "key", K, key_bias)
+    queries, query_norm = _with_gains(layer, params, "query", Q, query_bias)
+    K, key_bias = keys[:, :-1], keys[:, -1]
+    queries = queries.mT / layer.head_size**0.5
+    is_nonlinear = bool(layer.qk_norm or layer.score_cap)
 
     # Each rotary pair goes side by side, ahead of the other coordinates and one of padding.
     paired = layer.rotary.pairs.T.ravel() if layer.rotary else np.zeros(0, dtype=int)
@@ -38,7 +45,7 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
     positions = Positions(window=layer.window).filled(layer.heads, size)
     if layer.rotary:
         positions.angles[:, : len(layer.rotary.angles)] = layer.rotary.angles
-        positions = positions.but(key_bias=key_bias @ order)
+        positions = positions if is_nonlinear else positions.but(key_bias=key_bias @ order)
     if layer.alibi:
         positions = positions.but(slope=-layer.slopes)
     if layer.buckets:
@@ -46,10 +53,39 @@ def folded(layer: SubLayer, params: Mapping[str, Any]) -> Attention:
         table = params["relative_bias"][layer.buckets.of(distances)].T
         positions = positions.but(table=table - table[:, :1] + positions.slope[:, None] * distances)
 
-    skip = np.eye(V.shape[1], out.shape[2]) * layer.residual
+    is_sandwich = layer.residual and layer.norm_after and not layer.post_norm
+    skip = np.eye(V.shape[1], out.shape[2]) * (layer.residual and not is_sandwich)
     norm = Norm(layer.norm, layer.epsilon) if layer.norm else None
     scoring = Factored(K @ order, order.T @ queries)
-    return Attention.of(scoring, Factored(V, out), skip, offset, norm, positions)
+    model = Attention.of(scoring, Factored(V, out), skip, offset, norm, positions)
+    if is_nonlinear:
+        part = NonlinearScores(key_bias @ order, key_norm, query_norm, layer.score_cap)
+        model = model.but(nonlinear=part)
+    if layer.sinks:
+        # What the model leaves out of every token's score is taken from the sink's.
+        left_out = ((key_bias @ order - model.key_bias)[:, None] @ scoring.right)[:, 0]
+        left_out[:, -1] += table[:, 0] if layer.buckets else 0
+        constants = np.outer(params["sink_scores"], np.eye(left_out.shape[1])[-1])
+        model = model.but(sinks=Sinks(constants - left_out, -(value_bias[:, None] @ out)[:, 0]))
+    if layer.norm_after:
+        gain = params["norm_after"]["scale"]
+        shift = params["norm_after"].get("bias", 0 * gain)
+        after = Norm(layer.norm_after, layer.epsilon_after)
+        model = model.but(output_norm=OutputNorm(after, gain, shift, bool(is_sandwich)))
+    return with_unit_divisors(model)
+
+
+def _with_gains(
+    layer: SubLayer, params: Mapping[str, Any], name: str, kernel: np.ndarray, bias: np.ndarray
+) -> tuple[np.ndarray, HeadNorm | None]:
+    """Returns the keys or queries [heads, width + 1, size] with any norm's gains, and that norm."""
+    factors = np.append(kernel, bias[:, None], axis=1)
+    if not layer.qk_norm:
+        return factors, None
+    gains = params[f"{name}_norm"]["scale"].reshape(-1, 1, layer.head_size)
+    groups = factors if layer.qk_norm == "head" else np.hstack(factors)[None]
+    norm = HeadNorm(groups / groups.shape[2] ** 0.5, np.full(len(groups), layer.qk_epsilon))
+    return factors * gains.repeat(layer.heads // len(gains), axis=0), norm
 
 
 def heads_of(stack: Stack, params: Mapping[str, Any]) -> Heads:

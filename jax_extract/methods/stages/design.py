@@ -18,7 +18,7 @@ from jax_extract.common.immutable import Immutable
 from jax_extract.methods.stages.algebra import tilted
 from jax_extract.methods.stages.effort import NEEDED, ROUGHEST_START, Measured, goal_for
 from jax_extract.methods.stages.sphere import Sphere
-from jax_extract.methods.stages.weights import OVERLAP_SAMPLES, Reader, VectorReader
+from jax_extract.methods.stages.weights import Reader, VectorReader
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 
@@ -112,8 +112,7 @@ def choose_design(reader: VectorReader, length: int) -> Design:
     most = most_tokens(len(reader.ranks), int(reader.ranks.min()), sphere.outputs)
     most = max(min(most, length - nearest), 2)
     while most > 2:  # Fewer tokens share a query while their values overlap too much.
-        inflation = reader.inflation(sphere.draw(OVERLAP_SAMPLES, most))
-        if np.median(inflation, axis=(0, 2)).max() <= _MOST_INFLATION:
+        if np.median(reader.overlap(most), axis=(0, 2)).max() <= _MOST_INFLATION:
             break
         most = max(most * 3 // 4, 2)
     # A first reading need only be good enough for the polish to start from.

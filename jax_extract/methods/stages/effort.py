@@ -19,7 +19,6 @@ NEEDED = 0.75  # A first fit has a third more samples than unknowns, so it rests
 MOST_EFFORT = 32  # A stage that needs more is left at the tolerance, or given up.
 NEAR_ENOUGH = 1.15  # An error of so many times a goal meets it. The aim's margin allows for that.
 ROUGHEST_START = 0.2  # The relative error of the scores from which the polish still converges.
-RETRIES = 3  # Requests after the first. Each is sized from those before it.
 MOST_GROWTH = 8  # A request is at most so many times all before it, which only roughly size it.
 
 
@@ -80,7 +79,7 @@ def refine(
     cost = max(sphere.view.meter.spent - before, 1)
     found, error = interpret(measured)
     useful = oversampling - waste  # Samples for each unknown. The variance goes as one over this.
-    for _ in range(RETRIES):
+    for _ in range(sphere.sampling.retries):
         wanted = goal or goal_for(sphere, error * (useful / (oversampling * MOST_EFFORT)) ** 0.5)
         if not error > NEAR_ENOUGH * wanted or sphere.affordable < cost:
             break

@@ -70,10 +70,8 @@ def estimate_of(sphere: Sphere, values: Values, scores: Scores, window: int | No
     """Returns the model and its errors, from values and scores that are for unit tokens."""
     norm = sphere.problem.survey.norm
     width = sphere.view.width
-    size = sphere.radius / width**0.5  # The RMS of a token's entries, as the heads see it.
-    if norm:
-        size /= (size**2 + norm.epsilon) ** 0.5
-    radius = size * width**0.5
+    radius = sphere.seen_radius
+    size = radius / width**0.5  # The RMS of a token's entries, as the heads see it.
     keys, queries = scores.scoring
     scoring = Factored(keys / radius, queries / np.append(np.full(width, radius), 1))
     maps = Factored(values.maps.left, values.maps.right * sphere.noise / radius)

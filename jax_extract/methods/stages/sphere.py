@@ -13,7 +13,7 @@ at each position. So [x, q, q] has the tokens (q, x) and the places (1, 0, 0).
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Sampling(NamedTuple):
     near: int = 8  # Consecutive distances that show a rotation.
     far: int = 15  # Evenly spaced distances that show its slow pairs.
     every_distance: bool = True  # Whether to try each distance before any sign of biases is seen.
+    retries: int = 3  # Readings after the first. Each is sized from those before it.
 
     def samples(self, unknowns: int, effort: float = 1.0) -> int:
         """Returns how many samples to take for a regression with so many unknowns."""
@@ -86,17 +87,13 @@ class Sphere(Immutable):
         if not norm:
             size = max(size, min(1.0, _OVER_SCALE * size))
         radius = min(size, problem.view.domain.room) * problem.width**0.5
-        basis = geometry.rotation(problem.rng, problem.width)
-        if norm and norm.kind == "layer":
-            # A reflection makes the last row the direction of the mean, which is then left out.
-            mirror = basis[-1] + np.copysign(problem.width**-0.5, basis[-1].sum())
-            basis = geometry.squeezed(basis, mirror, -1)[:-1]
+        basis = token_basis(problem)
         tokens = radius * basis[:, None]
         plus, minus = problem.view.ask_each(tokens, -tokens[:NOISE_FREEDOM])
         offset = (plus[: len(minus)] + minus).mean(axis=0) / 2
         slope = basis.T @ (plus - offset)
         skip = _read_skip(problem, radius, offset)
-        return cls(problem, basis, radius, offset, slope, skip, np.ones(1))._with_noise()
+        return cls(problem, basis, radius, offset, slope, skip, np.ones(1)).with_noise()
 
     @property
     def view(self) -> View:
@@ -126,6 +123,18 @@ class Sphere(Immutable):
         return self.view.remaining / 2
 
     @property
+    def seen_radius(self) -> float:
+        """The norm of a token as the heads see it."""
+        norm = self.problem.survey.norm
+        squared_size = self.radius**2 / self.view.width
+        return self.radius / (squared_size + norm.epsilon) ** 0.5 if norm else self.radius
+
+    @property
+    def most_patterns(self) -> float:
+        """The limit on one request along a direction. Blind directions must leave half the outputs."""
+        return math.inf if self.blind(self.basis[0]) is None else self.outputs // 2
+
+    @property
     def total_values(self) -> np.ndarray:
         """Σ_h M_h, if there is a norm. Without one it includes the residual connection."""
         return self.slope - self.radius * self.skip
@@ -142,8 +151,21 @@ class Sphere(Immutable):
             tokens -= tokens.mean(axis=-1, keepdims=True)
         return unit(tokens)
 
+    def draw_last(self, *shape: int) -> np.ndarray:
+        """Returns tokens to end the sequences that show the values."""
+        return self.draw(*shape)
+
     def differences(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Asks a batch of sequences, and returns their differences [batch, outputs].
+        """Returns the differences of the sequences that `answers` asks."""
+        return self.observe(x, q, places)[0]
+
+    def observe(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> tuple[Any, Any]:
+        """Returns those differences, and their blind directions or None."""
+        differences = self.answers(x, q, places) - self.offset - q @ self.slope
+        return differences / self.noise, self.blind(q)
+
+    def answers(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Asks a batch of sequences, and returns their answers [batch, outputs].
 
         Args:
             x: The tokens other than q, [batch, tokens, width].
@@ -152,14 +174,14 @@ class Sphere(Immutable):
         """
         count, tokens, width = x.shape
         places = np.broadcast_to(places, (count, places.shape[1]))
-        answers = np.empty((count, self.outputs))
+        answers = []
         for part in chunks(count, max(places.shape[1] * width, self.view.meter.box.outputs or 1)):
             # Scaling straight into the black box's type rounds once, and makes no float64 copy.
             sent = np.empty((len(q[part]), 1 + tokens, width), self.dtype)
             np.multiply(q[part], self.radius, out=sent[:, 0])
             np.multiply(x[part], self.radius, out=sent[:, 1:])
-            answers[part] = self.view.ask(sent[np.arange(len(sent))[:, None], places[part]])
-        return (answers - self.offset - q @ self.slope) / self.noise
+            answers.append(self.view.ask(sent[np.arange(len(sent))[:, None], places[part]]))
+        return np.concatenate(answers, dtype=float) if count else np.empty((0, self.outputs))
 
     def blind(self, q: np.ndarray) -> np.ndarray | None:
         """Returns each q's *blind direction*, along which a final norm hides its differences.
@@ -173,7 +195,7 @@ class Sphere(Immutable):
         q = self.draw(count)
         return self.differences(q[:, None], q, np.zeros((1, self.short), dtype=int))
 
-    def _with_noise(self) -> Self:
+    def with_noise(self) -> Self:
         """Measures each output's noise, and fails if it is far more than the survey found."""
         found = self.pure_noise(2 * NOISE_FREEDOM)
         noise = np.sqrt(np.mean(found**2, axis=0))
@@ -189,6 +211,17 @@ class Sphere(Immutable):
         noise = np.maximum(noise, max(np.median(noise) / NOISE_BOUND, rounding, TINY))
         top = np.linalg.norm(found / noise, ord=2) / (len(found) ** 0.5 + self.outputs**0.5)
         return self.but(noise=noise, correlation=max(float(top), 1.0))
+
+
+def token_basis(problem: Problem) -> np.ndarray:
+    """Returns random orthonormal rows that span the tokens which any norm in front lets through."""
+    basis = geometry.rotation(problem.rng, problem.width)
+    norm = problem.survey.norm
+    if not (norm and norm.kind == "layer"):
+        return basis
+    # A reflection makes the last row the direction of the mean, which is then left out.
+    mirror = basis[-1] + np.copysign(problem.width**-0.5, basis[-1].sum())
+    return geometry.squeezed(basis, mirror, -1)[:-1]
 
 
 def _read_skip(problem: Problem, radius: float, offset: np.ndarray) -> np.ndarray:

@@ -56,7 +56,7 @@ class Target(NamedTuple):
 
     def products(self, x: np.ndarray) -> np.ndarray:
         """Returns `vectors`·x."""
-        return (self.vectors @ x[..., None])[..., 0]
+        return (self.vectors @ x[..., None].astype(self.vectors.dtype, copy=False))[..., 0]
 
     def unevenness(self, x: np.ndarray) -> float:
         """Returns by how much the worst head misses, on the share of tokens that a fit needs."""
@@ -91,7 +91,8 @@ class Target(NamedTuple):
             kept = (1 - along) * kept / norm
             added = ((1 - along) * added + move) / norm
             products = ((1 - along) * products + moved) / norm
-        return unit(kept * x + (added[..., None, :] @ self.vectors)[..., 0, :])
+        added = added[..., None, :].astype(self.vectors.dtype, copy=False)
+        return unit(kept * x + (added @ self.vectors)[..., 0, :])
 
     def tokens(
         self, q: np.ndarray, directions: np.ndarray, sines: np.ndarray | float

@@ -119,14 +119,18 @@ class VectorReader(Reader):
         return cls(sphere, ranks, np.zeros(1), Kernel(_solve, maps), leak)
 
     def weights(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Measured:
+        steps = np.subtract(x, q[:, None], out=np.empty(x.shape, self.kernel.shared.out.dtype))
+        return self.solved(steps, *self.sphere.observe(x, q, places))
+
+    def solved(self, steps: np.ndarray, differences: np.ndarray, blind: Any) -> Measured:
+        """Returns the weights on the steps that explain these differences. It asks nothing."""
         out = self.kernel.shared.out
         heads, rank, outputs = out.shape
-        differences = self.sphere.differences(x, q, places).astype(out.dtype)
-        steps = np.subtract(x, q[:, None], out=np.empty(x.shape, out.dtype))
-        blind = self.sphere.blind(q)
-        rows = [steps, differences] + ([] if blind is None else [blind.astype(out.dtype)])
-        size = heads * x.shape[1]
-        work = 2 * size * (rank * (x.shape[2] + outputs) + size * (rank + size))
+        steps = steps.astype(out.dtype, copy=False)
+        rows = [steps, differences.astype(out.dtype)]
+        rows += [] if blind is None else [blind.astype(out.dtype)]
+        size = heads * steps.shape[1]
+        work = 2 * size * (rank * (steps.shape[2] + outputs) + size * (rank + size))
         found = self.kernel(*rows, work=work)
         weights, squared_lengths, misfit = (each.astype(np.float64) for each in found)
         # The outputs that are to spare show each answer's noise. None is taken to be under average.
@@ -139,6 +143,10 @@ class VectorReader(Reader):
         """Returns the normal matrix of each query's weights, given its steps x − q."""
         maps = self.kernel.shared
         return maps.gram(maps.inner(steps))
+
+    def overlap(self, tokens: int) -> np.ndarray:
+        """Returns the `inflation` of some random queries with so many tokens."""
+        return self.inflation(self.sphere.draw(OVERLAP_SAMPLES, tokens))
 
     def inflation(self, steps: np.ndarray) -> np.ndarray:
         """Returns the factor by which the overlap of the vectors raises each weight's variance."""

@@ -5,20 +5,33 @@ values v_h are known, that is linear in the weights, and their logarithms are th
 values are found first, then the scores on a subspace and everywhere, and last the positions.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar
 
+from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.methods.base import ROUGH, is_capped
 from jax_extract.methods.stages.design import choose_design, find_window, is_rotary, most_tokens
 from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of, read_scores
+from jax_extract.methods.stages.rough.method import FEWEST_TOKENS, read_rough_scores
+from jax_extract.methods.stages.scores.matrices import NotBilinear
 from jax_extract.methods.stages.sphere import Sphere
-from jax_extract.methods.stages.values.maps import read_values
+from jax_extract.methods.stages.values.maps import Values, read_values
 from jax_extract.methods.stages.values.spans import OUTPUTS_A_HEAD, first_count
 from jax_extract.methods.stages.weights import VectorReader
+from jax_extract.methods.unmixing import sinks
+from jax_extract.methods.unmixing.epsilons import with_epsilons
+from jax_extract.methods.unmixing.front import at_natural_size
+from jax_extract.methods.unmixing.nonlinear import read_nonlinear
+from jax_extract.methods.unmixing.output_norm import NormedSphere, with_output_norm
+from jax_extract.methods.unmixing.sinks import PlaneSphere
+from jax_extract.model.canonical import with_unit_divisors
 from jax_extract.model.estimate import Estimate
+from jax_extract.survey.causes import NotOneLayer
+from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import NARROWEST
 from jax_extract.survey.problem import Problem
 from jax_extract.survey.survey import Survey
@@ -57,8 +70,73 @@ class Unmixing(NaturalSizeMethod):
     def usual_queries(self, box: Interface) -> int:
         return 60 * box.width  # Real layers take 40 for each dimension, and 100 or more if rotary.
 
+    def admit(self, problem: Problem, traits: Traits) -> None:
+        """With precise answers, sinks or a norm after the layer may yet explain the traits."""
+        if problem.survey.relative_noise > ROUGH:
+            super().admit(problem, traits)
+
     def recover(self, problem: Problem) -> Iterator[Estimate]:
-        yield read_in_balance(problem, Sphere, unmixed)
+        assert problem.traits
+        try:
+            super().admit(problem, problem.traits)
+            yield read_in_balance(problem, Sphere, _with_plain_outputs)
+        except NotOneLayer as refusal:
+            yield _with_further_parts(problem, refusal)
+
+
+def _with_plain_outputs(sphere: Sphere) -> Estimate:
+    """Reads a layer whose answer to one token is linear."""
+    values = read_values(sphere)
+    reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
+    return _with_epsilons(sphere, _with_any_scores(values, reader), in_front=False)
+
+
+def _with_further_parts(problem: Problem, refusal: NotOneLayer) -> Estimate:
+    """Reads a layer with a norm after it or with sinks. Any other gets the refusal that it had."""
+    assert problem.traits
+    sphere: NormedSphere | PlaneSphere | None = None
+    with contextlib.suppress(Failure):
+        natural = at_natural_size(problem).during("one token")
+        if natural.survey.relative_noise <= ROUGH:
+            sphere = (NormedSphere if problem.traits.averages else PlaneSphere).find(natural)
+    if sphere is None:
+        raise refusal
+    if isinstance(sphere, NormedSphere):
+        values = read_values(sphere)
+        reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
+        estimate = with_output_norm(sphere.during("norms"), _with_any_scores(values, reader))
+        return _with_epsilons(sphere, estimate, in_front=True)
+    try:
+        values, with_sinks, of_sinks = sinks.read_values_with_sinks(sphere)
+        estimate = _with_any_scores(values, with_sinks)
+    except Failure as failure:  # Other black boxes keep to few outputs in a plane too.
+        is_a_limit = failure.status in (Status.BUDGET_SPENT, Status.LIMIT_EXCEEDED)
+        raise (failure if is_a_limit else refusal) from failure
+    estimate = estimate.but(model=sinks.with_sinks(with_sinks, estimate.model, of_sinks))
+    return _with_epsilons(with_sinks.sphere, estimate, in_front=True)
+
+
+def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
+    """Returns the model with bilinear scores, or else with the simplest others that fit."""
+    sphere = reader.sphere
+    length, window = find_window(reader)
+    design = choose_design(reader, length)
+    rotary = is_rotary(design, length)
+    is_rough = sphere.problem.survey.relative_noise > ROUGH
+    if is_rough and design.most_tokens >= FEWEST_TOKENS:
+        return estimate_of(sphere, values, read_rough_scores(design, rotary, length), window)
+    try:
+        return estimate_of(sphere, values, read_scores(design, design, rotary, length), window)
+    except NotBilinear:
+        if is_rough:
+            raise
+    scores, nonlinear = read_nonlinear(design, rotary, length)
+    estimate = estimate_of(sphere, values, scores, window)
+    return estimate.but(model=with_unit_divisors(estimate.model.but(nonlinear=nonlinear)))
+
+
+def _with_epsilons(sphere: Sphere, estimate: Estimate, in_front: bool) -> Estimate:
+    return estimate.but(model=with_epsilons(sphere.during("norms"), estimate.model, in_front))
 
 
 def unmixed(sphere: Sphere) -> Estimate:

@@ -18,7 +18,7 @@ import numpy as np
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.algebra import centred, chunks, tilted
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import RETRIES, goal_for
+from jax_extract.methods.stages.effort import goal_for
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.steering import BOLD, Target
 from jax_extract.methods.stages.weights import places_at
@@ -172,7 +172,9 @@ def read_biases(design: Design, scores: Scores) -> Scores:
         sizes = np.maximum(scores.sizes[:, None], abs(positions.bias(np.arange(scores.length))))
         errors = np.max(by_distance / sizes, axis=1)
         asked += len(samples.q)
-        count = max(asked if done < RETRIES else count, for_a_table * positions.table.any())
+        count = max(
+            asked if done < sphere.sampling.retries else count, for_a_table * positions.table.any()
+        )
         if errors.max() <= goal or count > sphere.affordable:
             break
     # These queries are fresh, and go everywhere, so they also test the errors claimed so far.

@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 from jax_extract.methods.stages.algebra import centred, chunks, shares
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import MOST_GROWTH, RETRIES
+from jax_extract.methods.stages.effort import MOST_GROWTH
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.steering import Target, variety
 from jax_extract.model.formula import softmax
@@ -36,7 +36,7 @@ def with_drift(design: Design, scores: Scores) -> Scores:
     count = _FIRST_SCORES // tokens
     asked = 0
     parts = []
-    for _ in range(1 + RETRIES):
+    for _ in range(1 + sphere.sampling.retries):
         sphere.view.require(count)
         # Mostly the longest sequences. Shorter ones serve heads that do not look so far.
         for length in (scores.length, scores.length, math.isqrt(scores.length * (tokens + 1))):

@@ -27,6 +27,10 @@ _SINE_RANGE = (0.5, 1.25)
 _TRIAL_SCORES = 128  # Enough to show how noisy the needed ones are, to about a fifth.
 
 
+class NotBilinear(Failure):
+    """The weights were read, but their logarithms are not bilinear in the tokens."""
+
+
 def read_matrices(
     design: Design, size: int, effort: float, known: Scores | None, groups: int = 1
 ) -> Measured:
@@ -122,9 +126,10 @@ def _by_group(scores: np.ndarray, groups: int) -> np.ndarray:
 def _require_bilinear(excess: np.ndarray) -> None:
     """Fails if any head's scores miss a fit by far more than their variance."""
     if excess.max() > MISFIT_BOUND**2:
-        raise Failure(
+        raise NotBilinear(
             Status.NOT_ATTENTION,
             "The heads and their values were found, but their scores are not bilinear in the "
-            f"tokens: they miss by {excess.max() ** 0.5:.2g} times their noise. Capped scores, "
-            "top-k, and normalised queries and keys are outside the model.",
+            f"tokens: they miss by {excess.max() ** 0.5:.2g} times their noise. Top-k is "
+            "outside the model. Capped scores and normalised queries and keys are read only by "
+            "Unmixing, from all the outputs of one layer in float32 or better.",
         )

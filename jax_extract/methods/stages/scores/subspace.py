@@ -115,7 +115,9 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
     near = np.arange(nearest, min(nearest + sampling.near, length))
     heads = with_readings([RotaryHead() for _ in design.reader.ranks], near, middle)
     found = _as_scores(heads, length)
-    if extended_errors(found, design).max() > goal_for(design.sphere):
+    if design.sphere.sampling.far and extended_errors(found, design).max() > goal_for(
+        design.sphere
+    ):
         if middle < length and found.errors.max() > _STEERABLE:
             heads = with_readings(heads, strided(heads, middle), length)
         heads = with_readings(heads, strided(heads, length), None)

@@ -66,7 +66,7 @@ def ask_triples(
         for part in chunks(math.ceil(count / len(endings)), sphere.short * sphere.view.width):
             size = part.stop - part.start
             steps = sphere.rng.permutation(patterns.sample(sphere.rng, 2 * size).steps)
-            q = sphere.draw(size)
+            q = sphere.draw_last(size)
             tokens = tilted(q[:, None], sphere.draw(size, 2), np.minimum(steps, 1).reshape(size, 2))
             alone = weights(tokens[:, :1], q, np.array([ending]))
             behind = weights(tokens, q, np.array([whole]))

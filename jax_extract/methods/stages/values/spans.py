@@ -68,7 +68,7 @@ def count_heads(sphere: Sphere) -> tuple[int, Patterns]:
     directions = sphere.draw(_COUNTING_DIRECTIONS)
     patterns = Patterns.random(sphere, 0)
     rows = hidden = np.zeros((len(directions), 0, sphere.outputs))
-    wanted = min(_FIRST_PATTERNS, _most_patterns(sphere))
+    wanted = min(_FIRST_PATTERNS, sphere.most_patterns)
     while wanted > len(patterns.steps):
         fresh = Patterns.random(sphere, int(wanted) - len(patterns.steps))
         patterns = joined([patterns, fresh])
@@ -81,7 +81,7 @@ def count_heads(sphere: Sphere) -> tuple[int, Patterns]:
         seen = strengths > Z_USUAL * sphere.correlation * (wanted**0.5 + sphere.outputs**0.5)
         heads = int(seen.sum(axis=1).max())
         _require_readable(heads, sphere.outputs)
-        wanted = min(_PATTERNS_A_HEAD * heads + _FIRST_PATTERNS // 2, _most_patterns(sphere))
+        wanted = min(_PATTERNS_A_HEAD * heads + _FIRST_PATTERNS // 2, sphere.most_patterns)
     return heads, patterns.with_leverage(left * seen[:, None], strengths)
 
 
@@ -121,7 +121,7 @@ class Spans:
         sphere.view.require(count * len(chosen))
         kept = self.strengths.shape[1]
         while count > 0:
-            now = int(min(count, max(_most_patterns(sphere), kept)))
+            now = int(min(count, max(sphere.most_patterns, self.heads + 2)))
             entries = now * sphere.short * sphere.view.width
             for part in chunks(len(chosen), entries, sphere.directions_a_q):
                 at = chosen[part]
@@ -131,8 +131,8 @@ class Spans:
                     rows = np.append(self.strengths[at, :, None] * self.vectors[at], rows, axis=1)
                 rows = rows if blind is None else completed(rows, blind, self.heads)
                 _, strengths, vectors = kernels.svd(rows)
-                self.strengths[at] = strengths[:, :kept]
-                self.vectors[at] = vectors[:, :kept]
+                self.strengths[at, : strengths.shape[1]] = strengths[:, :kept]
+                self.vectors[at, : strengths.shape[1]] = vectors[:, :kept]
                 self.samples[at] += now
             count -= now
 
@@ -179,11 +179,6 @@ def _without(rows: np.ndarray, blind: np.ndarray) -> np.ndarray:
     return rows - rows @ basis @ basis.mT
 
 
-def _most_patterns(sphere: Sphere) -> float:
-    """Returns the limit on one request. Blind directions must leave half of the outputs."""
-    return math.inf if sphere.blind(sphere.basis[0]) is None else sphere.outputs // 2
-
-
 def _ask(
     sphere: Sphere, directions: np.ndarray, patterns: Patterns
 ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -198,13 +193,14 @@ def _ask(
     along = halves.reshape(len(u), sharing, -1).mT @ u
     lengths = np.linalg.norm(along, axis=2, keepdims=True)
     kept = np.minimum(lengths, _LONGEST_STEP / 2)
-    rest = sphere.draw(*along.shape[:2])
+    rest = sphere.draw_last(*along.shape[:2])
     q = along * (kept / lengths) + np.sqrt(1 - kept**2) * unit(rest - rest @ np.linalg.pinv(u) @ u)
     q = q.repeat(sharing, axis=0)[: len(directions)]
     x = q - 2 * (q @ directions[..., None]) * directions[:, None]
     places = np.tile(patterns.places, (len(directions), 1))
-    differences = sphere.differences(np.vstack(x)[:, None], np.vstack(q), places)
-    return differences.reshape(*q.shape[:2], -1), sphere.blind(q)
+    differences, blind = sphere.observe(np.vstack(x)[:, None], np.vstack(q), places)
+    shape = *q.shape[:2], -1
+    return differences.reshape(shape), None if blind is None else blind.reshape(shape)
 
 
 def require_a_head(heads: int) -> None:

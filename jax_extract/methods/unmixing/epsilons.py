@@ -1,0 +1,196 @@
+"""The ε of each norm, fitted on small tokens once the rest of the model is known.
+
+Tokens of natural size hardly show an ε. Small ones do, and through a norm they also magnify any
+bias. So a bias or an ε that the answers do not call for is set to zero.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.model.attention import Attention
+from jax_extract.model.formula import Factored
+from jax_extract.model.nonlinear import HeadNorm
+from jax_extract.model.norm import Norm
+from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.significance import TINY
+
+_SEQUENCES = 192  # About a dozen for each decade of size, alone and among larger tokens.
+_SMALLEST = 1e-7  # Such entries show an ε of 1e-14. The least in common use is 1e-12.
+_TRIED = 10 ** np.arange(-14, 0, 0.5)  # A descent converges from within a factor of 2.
+_SWEEPS = 2  # Of the search. The second undoes what a wrong ε elsewhere did to the first.
+_UNUSED = 1e-4  # A norm's factors are taken not to span a direction that is so much weaker.
+_AS_GOOD = 1.05  # A simpler model whose misfit is within this factor is taken.
+
+
+class _Epsilon(NamedTuple):
+    """How to read and to set one norm's ε, which may have an entry for each head."""
+
+    of: Callable[[Attention], np.ndarray]
+    set: Callable[[Attention, np.ndarray], Attention]
+
+
+def with_epsilons(sphere: Sphere, model: Attention, in_front: bool) -> Attention:
+    """Returns the model with each ε fitted. `in_front` says whether that norm's is unknown too."""
+    epsilons = _epsilons(sphere, model, in_front)
+    if not epsilons:
+        return model
+    sizes = _SMALLEST ** sphere.rng.random((_SEQUENCES, 3, 1))
+    sizes[::2] = sizes[::2, :1]
+    sizes[::8] = 1
+    X = sphere.view.box.as_received(sphere.radius * sizes * sphere.draw(_SEQUENCES, 3))
+    answers = sphere.view.ask_unless_refused(X, expected=False)
+    if answers is None:
+        return model
+
+    def misses(model: Attention) -> np.ndarray:
+        return (model(X) - answers).ravel()
+
+    def misfit(model: Attention) -> float:
+        return rms(misses(model))
+
+    def simplified(model: Attention, *changes: Callable[[Attention], Attention]) -> Attention:
+        for change in changes:
+            model = change(model) if misfit(change(model)) < _AS_GOOD * misfit(model) else model
+        return model
+
+    for epsilon in epsilons:  # A fit on the sphere may have left one under zero.
+        model = epsilon.set(model, epsilon.of(model).clip(0))
+    for epsilon in epsilons * _SWEEPS:
+        tried = [epsilon.set(model, np.full(len(epsilon.of(model)), each)) for each in _TRIED]
+        model = min([model, *tried], key=misfit)
+    model = _descended(model, epsilons, misses)
+    model = simplified(model, _without_offset, _without_key_bias, _without_query_bias)
+    model = _descended(model, epsilons, misses)
+    zeroings = [lambda model, e=e: e.set(model, 0 * e.of(model)) for e in epsilons]
+    return simplified(model, *zeroings)
+
+
+def _descended(
+    start: Attention, epsilons: list[_Epsilon], misses: Callable[[Attention], np.ndarray]
+) -> Attention:
+    """Returns the model at the nearest minimum, with each ε as a multiple of its start."""
+    units = [np.maximum(each.of(start), _TRIED[0]) for each in epsilons]
+    ends = np.cumsum([len(each) for each in units])
+    size = rms(misses(start)) + TINY
+
+    def model_at(multiples: np.ndarray) -> Attention:
+        model = start
+        for epsilon, unit, part in zip(epsilons, units, np.split(multiples, ends), strict=False):
+            model = epsilon.set(model, unit * abs(part))
+        return model
+
+    found = scipy.optimize.least_squares(
+        lambda multiples: misses(model_at(multiples)) / size,
+        np.ones(ends[-1]),
+        diff_step=1e-5,
+        xtol=1e-12,
+        gtol=None,
+        ftol=1e-3,
+        max_nfev=30,
+    )
+    return model_at(found.x)
+
+
+def _epsilons(sphere: Sphere, model: Attention, in_front: bool) -> list[_Epsilon]:
+    """Returns those that are to be fitted, for a model that was read on this sphere."""
+    size = sphere.radius / model.width**0.5
+
+    def with_front(model: Attention, epsilon: np.ndarray) -> Attention:
+        """Scales the weights, so that tokens of that size get the same answers as before."""
+        old = model.normalisation
+        assert old
+        growth = ((size**2 + epsilon[0]) / (size**2 + old.epsilon)) ** 0.5
+        heads = model.but(normalisation=None, output_norm=None)
+        heads = heads.rescaled(np.full(model.width, growth)).but(skip_weights=model.skip_weights)
+        norm = Norm(old.kind, float(epsilon[0]))
+        return heads.but(normalisation=norm, output_norm=model.output_norm)
+
+    def with_after(model: Attention, epsilon: np.ndarray) -> Attention:
+        after = model.output_norm
+        assert after
+        return model.but(output_norm=after.but(norm=Norm(after.norm.kind, float(epsilon[0]))))
+
+    def within_heads(name: str) -> _Epsilon:
+        strengths = np.linalg.svdvals(getattr(model.nonlinear, name).factors[:, :-1])
+        spans_all = np.sum(strengths > _UNUSED * strengths[:, :1], axis=1).min() >= len(
+            sphere.basis
+        )
+
+        def of(model: Attention) -> np.ndarray:
+            norm = getattr(model.nonlinear, name)
+            return norm.epsilon + spans_all * np.sum(norm.factors[:, -1] ** 2, axis=1)
+
+        def with_epsilon(model: Attention, epsilon: np.ndarray) -> Attention:
+            assert model.nonlinear
+            norm = getattr(model.nonlinear, name)
+            if spans_all:
+                radius = np.linalg.norm(model.normalised(sphere.radius * sphere.basis[0]))
+                norm = _with_constant(norm, epsilon, sphere.basis, radius)
+            else:
+                norm = norm.but(epsilon=epsilon)
+            return model.but(nonlinear=model.nonlinear.but(**{name: norm}))
+
+        return _Epsilon(of, with_epsilon)
+
+    found = []
+    if in_front and model.normalisation:
+        found.append(_Epsilon(lambda model: _epsilon_of(model.normalisation), with_front))
+    if model.output_norm:
+        found.append(
+            _Epsilon(lambda m: _epsilon_of(m.output_norm and m.output_norm.norm), with_after)
+        )
+    if model.nonlinear and model.nonlinear.key_norm:
+        found += [within_heads("key_norm"), within_heads("query_norm")]
+    return found
+
+
+def _with_constant(
+    norm: HeadNorm, constant: np.ndarray, basis: np.ndarray, radius: Any
+) -> HeadNorm:
+    """Returns a norm with the same divisors on the sphere, and this squared divisor at zero.
+
+    If its factors span all tokens, they can take over any constant as a multiple of ‖x‖².
+    """
+    linear, bias = basis @ norm.factors[:, :-1], norm.factors[:, -1:]
+    change = constant - norm.epsilon - np.sum(bias**2, axis=(1, 2))
+    squares, axes = np.linalg.eigh(linear @ linear.mT)
+    roots = np.sqrt(np.maximum(squares - change[:, None] / radius**2, _UNUSED**2 * squares[:, -1:]))
+    bias = bias @ linear.mT @ axes / roots[:, None]
+    factors = np.append(basis.T @ axes * roots[:, None], bias, axis=1)
+    return HeadNorm(factors, np.maximum(constant - np.sum(bias**2, axis=(1, 2)), 0))
+
+
+def _epsilon_of(norm: Norm | None) -> np.ndarray:
+    assert norm
+    return np.array([norm.epsilon])
+
+
+def _without_offset(model: Attention) -> Attention:
+    return model.but(output_bias=0 * model.output_bias)
+
+
+def _without_key_bias(model: Attention) -> Attention:
+    part = model.nonlinear
+    if not (part and part.key_norm):
+        return model
+    norm = part.key_norm.but(factors=_without_last(part.key_norm.factors.mT).mT)
+    return model.but(nonlinear=part.but(key_bias=0 * part.key_bias, key_norm=norm))
+
+
+def _without_query_bias(model: Attention) -> Attention:
+    part = model.nonlinear
+    if not (part and part.query_norm):
+        return model
+    keys, queries = model.score_factors
+    norm = part.query_norm.but(factors=_without_last(part.query_norm.factors.mT).mT)
+    scoring = Factored(keys, _without_last(queries))
+    return model.but(score_factors=scoring, nonlinear=part.but(query_norm=norm))
+
+
+def _without_last(array: np.ndarray) -> np.ndarray:
+    """Returns the array with zeros for its last column."""
+    return np.append(array[..., :-1], 0 * array[..., -1:], axis=-1)
