@@ -162,8 +162,12 @@ def check(
         raise ValueError("the model has (width, outputs) {} and the oracle {}".format(*shapes))
     if isinstance(model, Heads):
         raise ValueError(f"these heads cannot be checked as a whole function. {ONLY_HEADS}")
-    if oracle.digits is not None and (isinstance(model, Stack) or model.norm):
-        raise ValueError("a replica or a model with a norm needs a floating-point black box")
+    if oracle.digits is not None and (
+        isinstance(model, Stack) or model.norm or not model.attention.is_plain
+    ):
+        raise ValueError(
+            "a replica, or a model with a norm or further parts, needs a floating-point black box"
+        )
     batches = [] if inputs is None else as_batches(inputs, oracle)
     run = Run(seed, throw, max_queries, tolerance)
 

@@ -121,7 +121,10 @@ def _same_target(result: Result, checkpoint: Checkpoint, layer: str | None) -> T
     if isinstance(model, Heads):
         scope = result.source.get("scope", "block" if layer else "model")
         return stack_of(checkpoint, layer, "model" if scope == "model" else "block")
-    scope = "normed" if model.norm or result.source.get("scope") == "normed" else "attention"
+    scope = result.source.get("scope")
+    if scope not in ("normed", "sublayer"):
+        scope = "normed" if model.norm else "attention"
+        scope = "sublayer" if model.attention.output_norm else scope
     readout = "all" if model.attention.outputs else result.readout
     transformer = isinstance(model, Transformer)
     return target_of(checkpoint, layers.choose(layer), readout, result.seed, transformer, scope)

@@ -27,6 +27,8 @@ _SCOPE_NOTES = {
     "attention": "The black box is the attention sub-layer alone, without any norm around it.",
     "normed": "The black box is the attention sub-layer behind its norm, whose gain and bias are "
     "folded into the weights.",
+    "sublayer": "The black box is the attention sub-layer with its residual connection and the "
+    "norms round it.",
     "block": "The black box is the whole block: both norms, attention, the MLP and the residuals.",
     "model": "The black box is the whole model, from embeddings to the last hidden state.",
     "transformer": "The black box is the layer and a ReLU network, with no LayerNorm or residual. "
@@ -72,7 +74,7 @@ def origin_of(target: Target | StackTarget, path: str | None, **details: Any) ->
         return Origin(
             source, target.truth, layers=len(target.layers), true_replica=target.true_replica
         )
-    source["scope"] = "normed" if target.norm else "attention"
+    source["scope"] = target.scope
     source["transformer"] = target.network is not None
     scope_note = _SCOPE_NOTES["transformer" if target.network else source["scope"]]
     notes = scope_note, target.layer.assumption, target.norm and target.norm.assumption

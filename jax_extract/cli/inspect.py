@@ -73,10 +73,10 @@ def _describe(index: int, layer: Layer | Unread) -> dict[str, Any]:
 def _queries(layer: Layer) -> dict[str, int | None]:
     """Returns the queries that each method would need, or None where it does not apply."""
     shape = layer.width, layer.heads, layer.head_size
-    bare = layer.positions is None
+    bare = layer.positions is None and layer.is_plain
     return {
         "unmixing": unmixing.typical_queries(*shape, layer.outputs, bool(layer.angles)),
-        "by-value": by_value.typical_queries(*shape),
+        "by-value": by_value.typical_queries(*shape) if layer.is_plain else None,
         "isolation": typical_queries(*shape) if bare else None,
         "interpolation": Schedule(*shape[:2], affine=layer.biases).queries if bare else None,
     }

@@ -18,7 +18,7 @@ from jax_extract.checkpoints.running.target import Target, target_of
 from jax_extract.cli import options, parsing
 from jax_extract.disk import files
 
-_Scope = Literal["attention", "normed", "block", "model"]
+_Scope = Literal["attention", "normed", "sublayer", "block", "model"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,10 @@ class Source:
     layer: Annotated[str | None, "A name, its end or an index; for extract, also all."] = None
     step: options.Step = None
     assume: options.Assume = None
-    scope: Annotated[_Scope, "normed adds the norm; block and model give all heads."] = "attention"
+    scope: Annotated[
+        _Scope,
+        "normed adds the norm in front, and sublayer the residual and any norm after too; block and model give all heads.",
+    ] = "attention"
     readout: Annotated[str | None, "all (the default), random, an index, or a file."] = None
     python: Annotated[str | None, "Your function, in place of PATH.", "MODULE:FUNCTION"] = None
     width: Any = None  # Each command declares it: one number for extract, and a list for sweep.

@@ -62,12 +62,14 @@ class Given(Method):
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         if self.model is not self.model.attention:
             return survey_odd_part(view, rng)
-        if self.model.norm:
+        if self.model.norm or not self.model.is_plain:
             return natural_survey(view, rng)
         measured = survey(view, rng)
         return measured if view.box.digits is not None else in_natural_units(measured, rng)
 
     def admit(self, problem: Problem, traits: Traits) -> None:
+        if not self.model.attention.is_plain:
+            return None
         if self.model.norm or self.model.positions:
             return causes.require_softmax(traits, behind_norm=problem.survey.norm is not None)
         return super().admit(problem, traits)
@@ -79,6 +81,8 @@ class Given(Method):
         rounding = 10.0 ** -min(model.digits or 15, 300)  # That of the model's own numbers.
         estimate = _claiming(model, rounding, noise)
         yield estimate
+        if not model.attention.is_plain:  # Its check needs no claim.
+            return
         evidence = checking.glance(problem, estimate)
         if max(evidence.excess.values()) <= 1:
             return

@@ -73,7 +73,9 @@ def balanced_error(model: Attention, reference: Attention, length: int, noise: f
             unused, and is not enlarged.
     """
     error = comparison.compare(model, reference, length=length)
-    if model.norm or reference.norm:  # A norm sets the units itself.
+    if (
+        model.norm or reference.norm or not (model.is_plain and reference.is_plain)
+    ):  # A norm sets the units itself.
         return error
     units = _score_units(reference)
     outliers = (units < 1 / OUTLIER) | ((units > OUTLIER) & (units * noise < 1))

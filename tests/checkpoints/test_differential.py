@@ -31,6 +31,8 @@ COMMON = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4
 TOKENS = {"vocab_size": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 TEXT = COMMON | TOKENS | {"intermediate_size": 8}
 GROUPED = TEXT | {"num_key_value_heads": 2}
+SMALL_HEADS = GROUPED | {"head_dim": 6}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 IMAGE = COMMON | {"intermediate_size": 8, "image_size": 8, "patch_size": 2}
 GPT = TOKENS | {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 32}
 WHISPER = TOKENS | {"d_model": WIDTH, "encoder_layers": 2, "decoder_layers": 2, "num_mel_bins": 4}
@@ -52,6 +54,7 @@ class Subject:
     `blocks`, `attention` and `out` are modules in memory, each within the one before.
     The options of `section`, if there is one, are moved in place of those at the top.
     A second variant of one model type moves `only` the options that match this pattern.
+    What enters the module `sublayer` of a block is the answer at that scope.
     """
 
     kind: str
@@ -62,6 +65,7 @@ class Subject:
     scopes: int = 4
     section: str | None = None
     only: str = ""
+    sublayer: str = ""
 
 
 def falcon(**options):
@@ -75,15 +79,20 @@ def clip(tower, section):
 
 SUBJECTS = {
     **{
-        kind: Subject(kind, TEXT, "encoder.layer", "attention", "output.dense", 1)
+        kind: Subject(
+            kind, TEXT, "encoder.layer", "attention", "output.dense", 1, sublayer="intermediate"
+        )
         for kind in ("bert", "roberta", "xlm-roberta", "camembert", "electra")
     },
     "distilbert": Subject(
         "distilbert",
         TOKENS | {"dim": WIDTH, "n_layers": 2, "n_heads": 4, "hidden_dim": 8},
         *("transformer.layer", "attention", "out_lin", 1),
+        sublayer="ffn",
     ),
-    "mpnet": Subject("mpnet", TEXT, "encoder.layer", "attention.attn", "o", 1),
+    "mpnet": Subject(
+        "mpnet", TEXT, "encoder.layer", "attention.attn", "o", 1, sublayer="intermediate"
+    ),
     **{kind: Subject(kind, IMAGE, attention="attention", scopes=3) for kind in ("vit", "deit")},
     "dinov2": Subject("dinov2", IMAGE, "encoder.layer", "attention", scopes=3),
     "clip": clip("text_model", None),
@@ -118,6 +127,27 @@ SUBJECTS = {
     ),
     "qwen2, sliding": Subject("qwen2", GROUPED | SLIDING | {"max_window_layers": 0}, only=WINDOWS),
     "gemma": Subject("gemma", GROUPED | {"head_dim": 6}),
+    "qwen3": Subject("qwen3", SMALL_HEADS, scopes=2, sublayer="post_attention_layernorm"),
+    **{
+        kind: Subject(kind, SMALL_HEADS, scopes=2, sublayer="pre_feedforward_layernorm")
+        for kind in ("gemma2", "gemma3_text")
+    },
+    **{
+        f"{kind}, sliding": Subject(
+            kind,
+            SMALL_HEADS | {"sliding_window": 5, "num_hidden_layers": layers},
+            scopes=2,
+            only=f"{WINDOWS}|rope",
+        )
+        for kind, layers in (("gemma2", 3), ("gemma3_text", 6))
+    },
+    "olmo2": Subject("olmo2", GROUPED, scopes=1, sublayer="mlp"),
+    "gpt_oss": Subject(
+        "gpt_oss",
+        SMALL_HEADS | EXPERTS | {"sliding_window": 5, "num_hidden_layers": 3},
+        scopes=2,
+        sublayer="post_attention_layernorm",
+    ),
     "phi": Subject("phi", GROUPED, out="dense"),
     "smollm3": Subject("smollm3", GROUPED | {"num_hidden_layers": 5}),
     "smollm3, sliding": Subject(
@@ -161,6 +191,8 @@ UNDECLARED = {
 
 UNDECLARED_IF_ROTARY = {
     "rope_theta": [50.0, None],
+    "rope_local_base_freq": [50.0],
+    "sliding_window_pattern": [1, 4],
     "rotary_emb_base": [50.0],
     "partial_rotary_factor": [0.75, None],
     "rotary_pct": [0.75],
@@ -239,7 +271,10 @@ def built(subject, options, folder):
     (folder / "config.json").write_text(text)
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModel.from_config(config, dtype=torch.float64).eval()
+    # Only the eager kernel applies Gemma 2's cap, and only eager experts take float64.
+    kernel = {"attn_implementation": "eager"} if subject.kind in ("gemma2", "gpt_oss") else {}
+    kernel |= {"experts_implementation": "eager"} if subject.kind == "gpt_oss" else {}
+    model = transformers.AutoModel.from_config(config, dtype=torch.float64, **kernel).eval()
     for array in model.parameters():
         torch.nn.init.normal_(array, std=0.3)
     model.save_pretrained(folder)
@@ -258,6 +293,8 @@ def library_answers(subject, model):
         "attention": attention,
         "out": attention.get_submodule(subject.out),
     }
+    if subject.sublayer:
+        modules["next"] = blocks[-1].get_submodule(subject.sublayer)
     seen = {}
     for name, module in modules.items():
 
@@ -271,7 +308,8 @@ def library_answers(subject, model):
         output = model(**inputs)
     pairs = [(seen["attention"][0], seen["out"][1]), (seen["block"][0], seen["out"][1])]
     pairs += [seen["block"], (inputs.get("inputs_embeds"), output[0])]
-    kept = zip(SCOPES[: subject.scopes], pairs, strict=False)
+    kept = list(zip(SCOPES[: subject.scopes], pairs, strict=False))
+    kept += [("sublayer", (seen["block"][0], seen["next"][0]))] if subject.sublayer else []
     return len(blocks) - 1, {scope: (X.numpy(), Y[:, -1].numpy()) for scope, (X, Y) in kept}
 
 

@@ -60,7 +60,7 @@ def factors_of_model(model: Attention) -> Factors:
     """Returns the model's own factors, in whose basis rotary pairs are neighbours."""
     keys, queries = in_pairs(model.score_factors)
     values, out = in_pairs(model.value_factors)
-    keys = np.append(keys, model.filled_positions.key_bias[:, None], axis=1)
+    keys = np.append(keys, model.key_bias[:, None], axis=1)
     return Factors(queries.mT, keys, padded(values, model.heads, model.width + 1), out)
 
 

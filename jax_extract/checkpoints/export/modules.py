@@ -67,7 +67,33 @@ def _layer_with_parts(model: Attention, noise: float) -> FlaxModel:
     arguments |= {"norm": model.norm, "epsilon": getattr(model.normalisation, "epsilon", 0.0)}
     arguments |= {"window": positions.window, "distances": positions.table.shape[1]}
     arguments["residual"] = skip is not None
-    return FlaxModel("jax_extract_models.RecoveredAttention", arguments, params)
+    more_arguments, more_params = _further_parts(model)
+    module = "jax_extract_models.RecoveredAttention"
+    return FlaxModel(module, arguments | more_arguments, params | more_params)
+
+
+def _further_parts(model: Attention) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the arguments and the parameters of what a layer has beyond plain attention."""
+    arguments: dict[str, Any] = {}
+    params: dict[str, Any] = {}
+    part = model.nonlinear
+    if part and part.cap is not None:
+        arguments["score_cap"] = float(part.cap)
+    if part and part.key_norm and part.query_norm:
+        size = max(part.key_norm.factors.shape[2], part.query_norm.factors.shape[2])
+        arguments |= {"norm_groups": len(part.key_norm.epsilon), "norm_size": size}
+        for name, norm in (("key", part.key_norm), ("query", part.query_norm)):
+            params[f"{name}_factors"] = padded(norm.factors, *norm.factors.shape[:2], size)
+            params[f"{name}_epsilon"] = norm.epsilon
+    if model.sinks:
+        arguments["sinks"] = True
+        params |= {"sink_scoring": model.sinks.scoring, "sink_values": model.sinks.values}
+    if after := model.output_norm:
+        arguments |= {"norm_after": after.norm.kind, "epsilon_after": after.norm.epsilon}
+        arguments["residual_after"] = after.residual
+        no_bias = {"bias": 0 * after.shift} if after.norm.kind == "layer" else {}
+        params |= {"norm_after": {"scale": after.gain, **no_bias}, "shift": after.shift}
+    return arguments, params
 
 
 def _stack(model: Stack) -> FlaxModel:
@@ -130,7 +156,7 @@ def _residual(model: Attention, noise: float) -> np.ndarray | None:
     With no norm, skip is the linear part less every v_h, so it has all of their errors.
     """
     skip = model.skip_weights
-    if model.norm:
+    if model.norm or not model.is_plain:
         return skip if skip.any() else None
     values = model.value_factors.dense()
     explained = Z_USUAL * noise * (model.heads + 1) ** 0.5

@@ -85,6 +85,11 @@ def _target(result: Result, checkpoint: Checkpoint, layer: int | str | None) -> 
             f"the result has {model.heads} heads of width {model.width}, and layer {chosen.name} "
             f"{chosen.heads} of width {chosen.width}"
         )
+    if not (model.attention.is_plain and chosen.is_plain):
+        raise ValueError(
+            "a layer with normalised queries and keys, a cap, sinks or a norm after it becomes a "
+            "Flax module of its own; leave out into (--into)"
+        )
     if chosen.storage.merged:
         raise CheckpointError(f"layer {chosen.name} has adapters; merge them into a copy first")
     if not all(leaf.overwrite for leaf in chosen.storage.arrays.values()):

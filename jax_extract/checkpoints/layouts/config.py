@@ -68,8 +68,7 @@ def type_refusal(options: Mapping[str, Any]) -> str | None:
     subject = f"the {option.replace('_', ' ')} {name[:60]!r}"
     refused = timm_models.REFUSED if option == "architecture" else model_types.REFUSED
     reason = next((why for pattern, why in refused.items() if re.search(pattern, name)), None)
-    is_uncapped = name == "gemma2" and options.get("attn_logit_softcapping", True) is None
-    if reason and not is_uncapped:
+    if reason:
         return f"{reason} ({subject})"
     unread = unread_without_type(_without_declaration(options), Assumptions(rotary=1))
     if any(map(feature_of, dict(unread))):

@@ -16,7 +16,7 @@ INPUTS = PARTS[:3]
 
 
 class PreNorm(NamedTuple):
-    """The norm in front of the attention. The family's other norms are of the same form.
+    """A norm beside the attention. The family's other norms are of the same form.
 
     Attributes:
         name: Its module, beside the layer.
@@ -91,6 +91,8 @@ class Rope(NamedTuple):
             has one reads no other option.
         neighbours: Whether neighbouring dimensions make a pair, and not the two halves.
         skips_layers: Whether `no_rope_layers` leaves some layers without.
+        local_base: If set, layers with a window have parameters of their own, and this base.
+        default_scaling: The parameters that hold if the config gives none.
     """
 
     base: float = 10_000.0
@@ -101,19 +103,24 @@ class Rope(NamedTuple):
     dimensions: tuple[str, int] | None = None
     neighbours: bool = False
     skips_layers: bool = False
+    local_base: float | None = None
+    default_scaling: tuple[tuple[str, Any], ...] = ()
 
 
 class Window(NamedTuple):
     """A sliding window, whose length is the option `sliding_window`.
 
     Attributes:
-        layers: Which have it: "all", the "later" ones from `max_window_layers` on, or those with
-            "no rotary" positions. The last two need `use_sliding_window`, and give way to a list
-            in `layer_types`.
+        layers: Which have it: "all", the "later" ones from `max_window_layers` on, those with
+            "no rotary" positions, or "most". The middle two need `use_sliding_window`. All but the
+            first give way to a list in `layer_types`.
+        period: With "most", one layer in so many has none, unless `period_option` says otherwise.
     """
 
     default: int | None = None
     layers: str = "all"
+    period: int = 2
+    period_option: str = ""
 
 
 class Family:
@@ -132,10 +139,19 @@ class Family:
     unscaled = False  # Whether scores go without 1/√k.
     scaled_by_depth = False  # Whether the scores of layer i are divided by i + 1 too.
     one_key_head = False  # Whether all the queries share one key and one value.
+    scale_option = ""  # If set, scores are divided by its root and not by √k.
+    default_scale = 256.0
+    qk_norm: str | None = None  # RMSNorm at q_norm and k_norm: within each "head", or over "all".
+    score_cap: float | None = None
+    sinks = False  # Whether the array `sinks` holds one more score for each head.
 
     # The rest of a block.
     norm: PreNorm | None = None  # None if no one norm is known to stand in front.
     post_norm = False  # Whether the norms are known to come after their layers.
+    norm_after: PreNorm | None = (
+        None  # One on the attention's output. Its name is within the block.
+    )
+    norm_takes_residual = False  # Whether that norm comes after the residual connection is added.
     mlp: MLP | None = None  # None if the wiring of a block is not known.
     mlp_biases = Biases()
     activation: str | None = "gelu"  # The default. With None, the user is asked.
@@ -168,6 +184,12 @@ class Family:
         self.option = option
         self.name = name
         self.known: set[str] = set()  # The options of a declared model that are understood.
+
+    @property
+    def further_arrays(self) -> tuple[tuple[str, ...], ...]:
+        """The keys, within a layer, of the arrays of its norms on queries and keys and its sinks."""
+        norms = (("q_norm", "weight"), ("k_norm", "weight")) if self.qk_norm else ()
+        return (*norms, ("sinks",)) if self.sinks else norms
 
     def stated(self, names: str) -> list[tuple[str, Config]]:
         """Returns each of these options that the config has, with the part that holds it.

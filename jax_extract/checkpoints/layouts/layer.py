@@ -96,6 +96,11 @@ class Layer(NamedTuple):
         return ", ".join(itertools.compress(names, used)) or None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its scores are bilinear, and it has no sinks."""
+        return not (self.family.qk_norm or self.family.score_cap or self.family.sinks)
+
+    @property
     def table(self) -> Leaf | None:
         """Its biases by distance, [buckets, heads]."""
         return table_of(self.modules[()], self.prefix, self.family.table, self.storage.stacking)

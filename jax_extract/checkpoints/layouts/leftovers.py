@@ -14,7 +14,7 @@ import numpy as np
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, Leaf, prefixes
 from jax_extract.checkpoints.layouts.finding import table_key
 from jax_extract.checkpoints.layouts.layer import Layer
-from jax_extract.checkpoints.layouts.options import QK_NORM
+from jax_extract.checkpoints.layouts.options import ONLY_IF_DECLARED, QK_NORM
 
 # Random keys, caches and constants that a layer may hold.
 _NO_EFFECT = r"(rngs|cache\w*|cached_\w+|masked_bias|IGNORE)(/.*)?|.*(dropout|seed_generator)\w*/.*"
@@ -43,7 +43,7 @@ RECODINGS = {
     r"\w*weight_[guv]|parametrizations": "its weights are reparametrised, as by weight_norm or "
     "spectral_norm ({}); remove the parametrisation, and save it again",
 }
-QK_NORMS = {_QK_NORM: QK_NORM + " (normalize_qk: {})"}
+QK_NORMS = {_QK_NORM: f"{QK_NORM} (normalize_qk: {{}}), {ONLY_IF_DECLARED}"}
 _ADAPTERS = {
     _ADAPTER: "it has an adapter, {}, that could not be merged; if it is LoRA whose scale is not "
     "recorded, give --assume lora_scale=S (alpha ÷ rank), or else merge it first"
@@ -120,6 +120,8 @@ def require_no_leftovers(layer: Layer, outside: Outside) -> None:
 def _is_explained(key: Key, leaf: Leaf, layer: Layer) -> bool:
     """Whether one of a layer's own arrays is a weight, or is known to have no effect."""
     if key in layer.storage.arrays or layer.storage.layout.unrelated in prefixes(key):
+        return True
+    if key in layer.family.further_arrays:
         return True
     if key not in _MASKS or len(leaf.shape) < 2:
         return bool(re.fullmatch(_NO_EFFECT, "/".join(key)))

@@ -7,7 +7,7 @@ or in `no_effect.py`, or it stops the reading.
 from jax_extract.checkpoints.files.tree import CheckpointError
 from jax_extract.checkpoints.layouts import code_bases, families
 from jax_extract.checkpoints.layouts.families import MLP, NO_BIASES, Biases, PreNorm, Rope, Window
-from jax_extract.checkpoints.layouts.options import CAPPED, QK_NORM, unread_with_type
+from jax_extract.checkpoints.layouts.options import QK_NORM, unread_with_type
 from jax_extract.checkpoints.layouts.rotary import rotary_options
 
 MODEL_TYPES: dict[str, type["Declared"]] = {}
@@ -17,6 +17,10 @@ MODEL_TYPES: dict[str, type["Declared"]] = {}
 DECLARING = ("model_type", "architecture", "architectures")
 SWIGLU = "its SwiGLU MLP is not read"
 _UNCLEAR_MASK = "its own library's kernels disagree on which tokens are seen"
+_NORM_AFTER = "its blocks have a norm after the attention, and so never act side by side"
+_CAP = "attn_logit_softcapping"
+_GPT_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+_GPT_OSS_YARN |= {"original_max_position_embeddings": 4096}
 
 
 class Declared(families.Family):
@@ -42,14 +46,17 @@ class Declared(families.Family):
         names = [*DECLARING, "is_causal", "pruned_heads", self.no_effect, self.activation_options]
         names += [self.heads_options, self.key_heads_options, self.head_size_options]
         names += [self.width_options, self.layers_options]
-        names += [self.biases.option, self.mlp_biases.option, self.norm.option if self.norm else ""]
+        names += [self.biases.option, self.mlp_biases.option, self.scale_option]
+        names += [norm.option for norm in (self.norm, self.norm_after) if norm]
         if self.rotary:
             names += rotary_options(self.rotary)
         if self.table:
             names += ["relative_attention_num_buckets", "relative_attention_max_distance"]
         if self.window:
             names += ["sliding_window"]
-        if self.window and self.window.layers != "all":
+        if self.window and self.window.layers == "most":
+            names += ["layer_types", self.window.period_option]
+        elif self.window and self.window.layers != "all":
             names += ["use_sliding_window", "layer_types", "max_window_layers"]
         self.known.update(" ".join(names).split())
         self.unread: list[tuple[str, object]] = []
@@ -78,11 +85,14 @@ class Declared(families.Family):
 class Bert(Declared, types="bert roberta xlm-roberta camembert electra"):
     layouts = code_bases.BERT
     post_norm = True
-    no_effect = "layer_norm_eps add_cross_attention embedding_size directionality"
+    norm_after = PreNorm("output.LayerNorm", "layer", 1e-12, "layer_norm_eps")
+    norm_takes_residual = True
+    no_effect = "add_cross_attention embedding_size directionality"
 
 
 class DistilBert(Bert, types="distilbert"):
     layouts = code_bases.DISTILBERT
+    norm_after = PreNorm("sa_layer_norm", "layer", 1e-12)
     heads_options = "num_attention_heads n_heads"
     width_options = "hidden_size dim"
     layers_options = "num_hidden_layers n_layers"
@@ -91,6 +101,7 @@ class DistilBert(Bert, types="distilbert"):
 
 class MPNet(Bert, types="mpnet"):
     layouts = code_bases.T5
+    norm_after = Bert.norm_after._replace(name="LayerNorm")
     table = families.Table("relative_attention_bias", buckets=32)
 
 
@@ -178,7 +189,8 @@ class Opt(_BartLike, types="opt"):
             self.norm = self.norm._replace(learned=False)
             self.chosen_by = " (layer_norm_elementwise_affine is false)"
         if not self.switch("do_layer_norm_before", True):
-            self.post_norm = True
+            self.post_norm = self.norm_takes_residual = True
+            self.norm_after = self.norm
             self.chosen_by = " (do_layer_norm_before is false)"
 
 
@@ -338,6 +350,63 @@ class Gemma(_LlamaLike, types="gemma"):
             self.model_refusal = f"{_UNCLEAR_MASK} (use_bidirectional_attention is true)"
 
 
+class Qwen3(_LlamaLike, types="qwen3"):
+    qk_norm = "head"
+    window = Qwen2.window
+    block_refusal = f"{QK_NORM}, which is read only for one layer (--scope normed)"
+
+
+class Gemma2(_LlamaLike, types="gemma2"):
+    norm = Gemma.norm
+    norm_after = norm._replace(name="post_attention_layernorm")
+    window = Window(4096, "most")
+    scale_option = "query_pre_attn_scalar"
+    block_refusal = _NORM_AFTER
+    no_effect = "hidden_activation final_logit_softcapping sliding_window_size"
+
+    def choose_variant(self, stack: str | None) -> None:
+        self.known.add(_CAP)
+        if self.config.options.get(_CAP, True) is not None:
+            self.score_cap = self.config.number(_CAP, 50.0)
+        self.require_causal()
+
+    def require_causal(self) -> None:
+        if self.count("use_bidirectional_attention"):
+            raise CheckpointError(f"{_UNCLEAR_MASK} (use_bidirectional_attention is true)")
+
+
+class Gemma3(Gemma2, types="gemma3_text"):
+    """Its library reads the option of the cap, and applies none."""
+
+    qk_norm = "head"
+    rotary = Rope(base=1e6, local_base=1e4)
+    window = Window(4096, "most", 6, "sliding_window_pattern")
+    no_effect = f"{Gemma2.no_effect} {_CAP} _sliding_window_pattern"
+
+    def choose_variant(self, stack: str | None) -> None:
+        self.require_causal()
+
+
+class Olmo2(_LlamaLike, types="olmo2"):
+    qk_norm = "all"
+    norm = None  # type: ignore[assignment]
+    post_norm = True
+    norm_after = PreNorm("post_attention_layernorm", "rms", 1e-5, "rms_norm_eps")
+
+
+class GptOss(_LlamaLike, types="gpt_oss"):
+    sinks = True
+    norm = _LlamaLike.norm._replace(epsilon=1e-5)
+    biases = Biases("attention_bias")
+    rotary = Rope(base=150_000.0, default_scaling=tuple(_GPT_OSS_YARN.items()))
+    window = Window(128, "most")
+    block_refusal = "its blocks' experts are not read"
+    no_effect = (
+        "num_local_experts num_experts_per_tok experts_per_token swiglu_alpha swiglu_limit "
+        "router_aux_loss_coef output_router_logits initial_context_length"
+    )
+
+
 class Olmo(_LlamaLike, types="olmo"):
     norm = PreNorm("input_layernorm", learned=False)
 
@@ -392,8 +461,6 @@ ONCE_REMOTE_CODE = ("falcon", "phi", "phi3", "stablelm")
 
 # Patterns of the model types whose attention is known not to be plain, with the reason.
 REFUSED = {
-    r"^(qwen3|qwen3_moe|olmo2|olmo3|olmoe|gemma3n?(_text)?)$": QK_NORM,
-    r"^gemma2$": CAPPED,
-    r"^gpt_oss$": "its softmax has a learned sink beside the tokens",
+    r"^(qwen3_moe|olmo3|olmoe|gemma3|gemma3n(_text)?)$": f"{QK_NORM}, in a form that is not read",
     r"^(bloom|mpt)$": "it adds ALiBi to its scores, in a form that is not read",
 }

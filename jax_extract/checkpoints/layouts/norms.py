@@ -1,4 +1,4 @@
-"""The norm in front of a checkpoint's layer.
+"""The norms round a checkpoint's layer.
 
 Arrays record neither a norm's kind, nor its ε, nor its place. Those come from the family, the
 config or the user, or else from the usual names, with a note that says so.
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, finite
+from jax_extract.checkpoints.files.tree import CheckpointError, Leaf, Tree, finite, key_of
 from jax_extract.checkpoints.layouts.families import PreNorm
 from jax_extract.checkpoints.layouts.layer import Layer
 from jax_extract.checkpoints.layouts.options import EPSILONS, beyond_attention, option_refusal
@@ -22,6 +22,7 @@ _FIRST_NORMS = (
 # What each library calls a norm's gain, and its bias.
 _GAINS = (("scale",), ("weight",), ("w",), ("gamma",), ("vars", "0"))
 _BIASES = (("bias",), ("offset",), ("b",), ("beta",), ("vars", "1"))
+_OR_SUBLAYER = "leave --scope out, or give --scope sublayer"
 _FLAX_EPSILON = 1e-6  # Flax's default.
 # The default ε of each layout whose library has another.
 _DEFAULTS = {"keras": 1e-3} | dict.fromkeys(("haiku", "equinox", "torch", "transformer_lens"), 1e-5)
@@ -53,6 +54,26 @@ def norm_in_front(layer: Layer) -> NormWeights:
     return NormWeights(norm.kind, norm.epsilon, params, note)
 
 
+def norm_after(layer: Layer) -> NormWeights | None:
+    """Reads the norm on the layer's outputs, if its family is known to have one."""
+    family = layer.family
+    norm = family.norm_after
+    if norm is None:
+        return None
+    # BERT keeps it within the attention's own module.
+    within = layer.modules.get(layer.prefix + key_of(norm.name))
+    params = norm_params(layer, within or layer.beside(norm.name), norm)
+    return NormWeights(norm.kind, declared_epsilon(layer, norm), params)
+
+
+def declared_epsilon(layer: Layer, norm: PreNorm) -> float:
+    """Returns the ε of one of a declared model's norms."""
+    config = layer.family.config
+    if layer.assume.epsilon is not None:
+        return layer.assume.epsilon
+    return config.number(norm.option) if norm.option in config.options else norm.epsilon
+
+
 def norm_params(layer: Layer, own: Tree, norm: PreNorm) -> dict[str, np.ndarray]:
     """Reads the gain and bias of any norm in the layer's model, from its module's `own` arrays."""
     width = layer.width
@@ -78,7 +99,7 @@ def form_of_norm(layer: Layer) -> PreNorm:
     assume = layer.assume
     if family.post_norm and not assume.norm:
         after = f"this model's norms come after their layers{family.chosen_by}"
-        raise CheckpointError(f"{after}, so there is none in front; leave --scope out")
+        raise CheckpointError(f"{after}, so there is none in front; {_OR_SUBLAYER}")
     if family.norm_refusal:
         raise CheckpointError(f"{family.norm_refusal}; leave --scope out")
     unread = [] if family.is_declared else beyond_attention(family.config.options)

@@ -11,8 +11,11 @@ from jax_extract.checkpoints.layouts.config_file import shown
 Option: TypeAlias = tuple[str, Any]
 """A name and its value."""
 
-QK_NORM = "it normalises queries and keys, so its scores are not bilinear"
-CAPPED = "its scores are capped by tanh, and so are not bilinear"
+QK_NORM = "it normalises queries and keys"
+CAPPED = "its scores are capped by tanh"
+ONLY_IF_DECLARED = (
+    "which is read only for a known model type; wrap any other with Oracle.from_flax or from_torch"
+)
 
 # The usual names under which a config with no model type is read, at any depth.
 HEAD_COUNTS = "n_heads n_head num_heads encoder_attention_heads num_attention_heads"
@@ -44,8 +47,8 @@ _ROPE_CHANGES = r"rope_(scaling|parameters|type|interleave|factor|pct)|rotary_(p
 _SCALE = r"scal.*(att(n|ention)|qk|query)|(att(n|ention)|qk|query|softmax).*(scal|multipl|temper)"
 _FEATURES = (
     Feature(r"quantiz|^compression_config$", "its weights are quantised; dequantise them first"),
-    Feature(r"qk_?(layer_?)?(norm|ln)|normalize_qk", QK_NORM),
-    Feature(r"^(?!final).*soft_?cap|(attn|attention).*cap", CAPPED),
+    Feature(r"qk_?(layer_?)?(norm|ln)|normalize_qk", f"{QK_NORM}, {ONLY_IF_DECLARED}"),
+    Feature(r"^(?!final).*soft_?cap|(attn|attention).*cap", f"{CAPPED}, {ONLY_IF_DECLARED}"),
     Feature(r"^clip_qkv$", "it clips its queries, keys and values", off=(None,)),
     Feature(r"alibi", "it adds ALiBi to its scores"),
     Feature(r"sink", "its softmax has a sink beside the tokens"),

@@ -16,7 +16,7 @@ import re
 from jax_extract.checkpoints.files.adapters import merge_adapters
 from jax_extract.checkpoints.files.locate import Checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError, Key, modules_of
-from jax_extract.checkpoints.layouts import choosing, leftovers, options, shapes
+from jax_extract.checkpoints.layouts import choosing, further_parts, leftovers, options, shapes
 from jax_extract.checkpoints.layouts.code_bases import layouts_to_try
 from jax_extract.checkpoints.layouts.config import declaration, family_of, without_ignored
 from jax_extract.checkpoints.layouts.config_file import read_config
@@ -67,6 +67,7 @@ class Reader:
         prefix = candidate.prefix
         family = self.families[next((stack for stack in _STACKS if stack in prefix), None)]
         keys = [key for key in candidate.own if not self.assume.ignores(*key)]
+        keys = [key for key in keys if key not in family.further_arrays]
         refusal = (
             self.adapted.refusal
             or self._cross_refusal(prefix)
@@ -126,6 +127,7 @@ class Reader:
             )
         layer = with_scoring(layer)
         leftovers.require_no_leftovers(layer, self.outside)
+        further_parts.require_arrays(layer)
         layer = layer._replace(notes=(*layer.notes, _MERGED)) if layer.storage.merged else layer
         return _without_unapplied_biases(layer)
 

@@ -13,6 +13,7 @@ from jax_extract.checkpoints.layouts.config_file import Config, shown
 from jax_extract.checkpoints.layouts.families import Rope
 
 _BASE = "rope_theta"
+_LOCAL_BASE = "rope_local_base_freq"
 _SHARE = "partial_rotary_factor"
 _CONTEXT = "original_max_position_embeddings"  # The length that the model was first trained on.
 _LONGEST = "max_position_embeddings"
@@ -34,6 +35,7 @@ def rotary_options(rope: Rope) -> list[str]:
     if rope.dimensions:
         return [rope.dimensions[0]]
     names = [*_HOLDERS, _CONTEXT, _BASE, _SHARE, rope.base_option, rope.share_option]
+    names += [_LOCAL_BASE] if rope.local_base else []
     return names + (["no_rope_layers", "no_rope_layer_interval"] if rope.skips_layers else [])
 
 
@@ -42,6 +44,24 @@ def is_rotary(config: Config, rope: Rope, index: int) -> bool:
     if rope.skips_layers and config.given("no_rope_layers"):
         return bool(config.entry("no_rope_layers", index, (0, 1)))
     return not rope.skips_layers or (index + 1) % config.whole("no_rope_layer_interval", 4) != 0
+
+
+def for_one_kind(config: Config, rope: Rope, is_local: bool) -> Config:
+    """Returns the options as they hold for Gemma 3's layers with a window, or for those without."""
+    by_kind = config._replace(options=config.nested("rope_parameters"))
+    if unknown := sorted(by_kind.options.keys() - {"sliding_attention", "full_attention"}):
+        raise CheckpointError(
+            f"its config sets rope_parameters.{unknown[0]}, where its library expects the "
+            "parameters of sliding_attention and of full_attention"
+        )
+    own = dict(by_kind.nested("sliding_attention" if is_local else "full_attention"))
+    options = dict(config.options)
+    if is_local:
+        options[_BASE] = config.number(_LOCAL_BASE, rope.local_base)
+    else:  # The older option is for these layers alone.
+        own |= config.nested("rope_scaling")
+        own = {"rope_type": "default"} | own if "type" in own else own
+    return config._replace(options=options | {"rope_scaling": None, "rope_parameters": own})
 
 
 def angles_and_gain(config: Config, rope: Rope, size: int) -> tuple[np.ndarray, float]:
@@ -81,7 +101,7 @@ def _geometric(config: Config, option: str, base: float, dimensions: int, size: 
 def _parameters(config: Config, rope: Rope) -> tuple[str, Config]:
     """Returns the kind of scaling and its parameters, if all of them are understood."""
     holder = next((name for name in _HOLDERS if config.options.get(name)), _HOLDERS[0])
-    given = dict(config.nested(holder))
+    given = dict(config.nested(holder) or rope.default_scaling)
     scaling = given.get("rope_type", given.get("type", "default"))
     if scaling not in rope.scalings:
         why = "changes with the input's length" if scaling in _BY_LENGTH else "is not read"

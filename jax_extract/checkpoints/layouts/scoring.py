@@ -11,7 +11,7 @@ from jax_extract.checkpoints.layouts import rotary
 from jax_extract.checkpoints.layouts.config_file import Config
 from jax_extract.checkpoints.layouts.families import Window
 from jax_extract.checkpoints.layouts.layer import Layer, layer_number
-from jax_extract.checkpoints.layouts.options import CAPPED
+from jax_extract.checkpoints.layouts.options import CAPPED, ONLY_IF_DECLARED
 from jax_extract_models.positions import Buckets, Rotary, alibi_slopes
 
 UNRECORDED = (
@@ -27,6 +27,7 @@ _TWO_SIDED = (
     "An encoder layer also attends to later tokens. The last token has none, so the bias is "
     "recovered for earlier ones alone."
 )
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _AGREEMENT = 1e-6  # A user who types a recorded number rounds it by about this much.
 _FIRST_WINDOWED_LAYER = 28  # Qwen2's default.
 _MAX_DISTANCE = 128  # Where T5's last bucket starts, by default.
@@ -67,6 +68,8 @@ def _as_declared(layer: Layer) -> Layer:
     factor = layer.storage.factor / (1 + index if family.scaled_by_depth else 1)
     if family.name == "gpt2" and layer.storage.layout.projections[0].kernel[-1] == "kernel":
         factor = 1.0  # Flax's GPT-2 has these options too, and never uses them.
+    if family.scale_option:
+        factor *= (size / family.config.number(family.scale_option, family.default_scale)) ** 0.5
     layer = layer._replace(notes=(family.note,) if family.note else ())
     if family.alibi:
         # bfloat16 holds a slope's product with a position only if the slope is a power of two.
@@ -79,7 +82,10 @@ def _as_declared(layer: Layer) -> Layer:
             )
         layer = layer._replace(alibi=size**-0.5, notes=(*layer.notes, _EXACT_ALIBI))
     elif family.rotary and rotary.is_rotary(family.config, family.rotary, index):
-        angles, gain = rotary.angles_and_gain(family.config, family.rotary, size)
+        config, rope = family.config, family.rotary
+        if rope.local_base and family.window:
+            config = rotary.for_one_kind(config, rope, _is_local(config, family.window, index))
+        angles, gain = rotary.angles_and_gain(config, rope, size)
         layer = layer._replace(angles=tuple(angles.tolist()), neighbours=family.rotary.neighbours)
         factor = factor * np.where(np.arange(size) < 2 * len(angles), gain, 1.0)
     window = family.window and _window(family.config, family.window, index, bool(layer.angles))
@@ -89,10 +95,12 @@ def _as_declared(layer: Layer) -> Layer:
 def _window(config: Config, window: Window, index: int, is_rotary: bool) -> int | None:
     """Returns how many tokens layer `index` sees, or None for all."""
     is_on = config.options.get("sliding_window", window.default) is not None
-    if window.layers != "all":
+    if window.layers in ("later", "no rotary"):
         is_on = config.switch("use_sliding_window", False) and is_on
-    if window.layers != "all" and config.given("layer_types"):
-        kind = config.entry("layer_types", index, ("full_attention", "sliding_attention"))
+    if window.layers == "most":
+        is_on = _is_local(config, window, index) and is_on
+    elif window.layers != "all" and config.given("layer_types"):
+        kind = config.entry("layer_types", index, _LAYER_TYPES)
         if kind == "sliding_attention" and not is_on:
             raise CheckpointError(
                 "its layer_types give it a window, which use_sliding_window or sliding_window "
@@ -108,12 +116,19 @@ def _window(config: Config, window: Window, index: int, is_rotary: bool) -> int 
     return config.whole("sliding_window", window.default or 0) if is_on else None
 
 
+def _is_local(config: Config, window: Window, index: int) -> bool:
+    """Whether a layer is among the "most" that have a window."""
+    if config.given("layer_types"):
+        return bool(config.entry("layer_types", index, _LAYER_TYPES) == "sliding_attention")
+    return (index + 1) % config.whole(config.given(window.period_option), window.period) != 0
+
+
 def _as_saved(layer: Layer) -> Layer:
     """Returns the layer with notes on its code base, unless its names show that more is needed."""
     family = layer.family
     has_norm_after = layer.beside("post_attention_norm") or layer.beside("post_attn_norm")
     if layer.layout == "gemma" and has_norm_after:
-        raise CheckpointError(f"like Gemma 2's, {CAPPED}")
+        raise CheckpointError(f"like Gemma 2's, {CAPPED}, {ONLY_IF_DECLARED}")
     if layer.assume.rotary is None and (family.rotary or layer.beside("input_layernorm")):
         raise CheckpointError(
             "such layers have rotary positions, whose base is not recorded; give --assume "

@@ -120,7 +120,7 @@ def _mlp_of(family: Family, scope: str) -> MLP:
     if family.post_norm:
         raise CheckpointError(
             f"this is a post-norm model{family.chosen_by}, whose layers never act side by side; "
-            "extract them one at a time, with no --scope"
+            "extract them one at a time, with no --scope or with --scope sublayer"
         )
     if family.block_refusal or family.mlp is None:
         raise _not_read(family.block_refusal or "these arrays do not say how a block is wired")

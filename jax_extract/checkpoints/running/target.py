@@ -16,8 +16,9 @@ from jax_extract.checkpoints.files.locate import Checkpoint, open_checkpoint
 from jax_extract.checkpoints.files.tree import CheckpointError, finite
 from jax_extract.checkpoints.layouts.catalogue import catalogue
 from jax_extract.checkpoints.layouts.config_file import shown
+from jax_extract.checkpoints.layouts.further_parts import with_further_parts
 from jax_extract.checkpoints.layouts.layer import Layer
-from jax_extract.checkpoints.layouts.norms import NormWeights, norm_in_front
+from jax_extract.checkpoints.layouts.norms import NormWeights, norm_after, norm_in_front
 from jax_extract.checkpoints.layouts.storage import Weights
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.checkpoints.running.readout import choose_readout
@@ -30,6 +31,8 @@ from jax_extract.model.transformer import Transformer
 from jax_extract.numerics.arithmetic import matmul, precision, to_exact, to_float
 from jax_extract_models import FlaxAttention, OneLayerTransformer, Rotary, SubLayer
 
+LAYER_SCOPES = ("attention", "normed", "sublayer")
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -39,6 +42,8 @@ class Target:
         readout: The vector that makes its outputs one number, or None for all of them.
         network: The two kernels of the ReLU network, if the target is a one-layer Transformer.
         norm: The norm in front, if the scope includes it.
+        norm_after: The same for a norm on the outputs.
+        scope: One of `LAYER_SCOPES`.
     """
 
     checkpoint: Checkpoint
@@ -47,6 +52,13 @@ class Target:
     readout: np.ndarray | None
     network: tuple[np.ndarray, np.ndarray] | None = None
     norm: NormWeights | None = None
+    norm_after: NormWeights | None = None
+    scope: str = "attention"
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the black box is stock attention, with no norm, positions or further part."""
+        return self.scope == "attention" and self.layer.is_plain and not self.layer.positions
 
     @property
     def name(self) -> str:
@@ -55,7 +67,7 @@ class Target:
 
     def black_box(self, dtype: Any = "float64", digits: int | None = None) -> BlackBox:
         """Returns the layer in Flax and in `dtype`, or else in mpmath at so many `digits`."""
-        is_bare = not (self.norm or self.layer.positions)
+        is_bare = self.is_bare
         module, params = self._bare_module() if is_bare else self.sublayer(last_only=True)
         readout = [] if is_bare or self.readout is None else [self.readout]
         outputs = self.layer.outputs if self.readout is None and self.network is None else None
@@ -72,7 +84,7 @@ class Target:
         For a bare layer that is W = K·Qᵀ/√k, w = K·b/√k with the query's bias b, and v = V·O, for
         each head. With `digits`, those products are taken in mpmath.
         """
-        if self.norm or self.layer.positions:
+        if not self.is_bare:
             whole = folded(*self.sublayer())
             return whole if self.readout is None else read_out(whole, self.readout)
         convert = to_float if digits is None else to_exact
@@ -99,7 +111,13 @@ class Target:
         one_per_group = np.s_[..., :: layer.heads // key_heads, :]
         for part in ("key", "value"):
             params[part] = {name: array[one_per_group] for name, array in params[part].items()}
-        options: dict[str, Any] = {"window": layer.window, "buckets": layer.buckets}
+        options, params = with_further_parts(layer, params)
+        options |= {"window": layer.window, "buckets": layer.buckets}
+        options["residual"] = self.scope == "sublayer"
+        if after := self.norm_after:
+            params["norm_after"] = after.params
+            options |= {"norm_after": after.kind, "epsilon_after": after.epsilon}
+            options["post_norm"] = layer.family.norm_takes_residual
         if layer.angles:
             options["rotary"] = Rotary(layer.angles, layer.neighbours)
         if layer.alibi:
@@ -151,18 +169,21 @@ def target_of(
     Args:
         readout: As for `choose_readout`. With a norm or positions, None means all the outputs.
         transformer: Whether to take in the ReLU network that follows the layer.
-        scope: "attention", or "normed" to take in the norm in front.
+        scope: "attention"; "normed" to take in the norm in front; or "sublayer" to take in the
+            residual connection and the norms on both sides.
     """
-    if scope not in ("attention", "normed"):
-        raise ValueError(f"scope must be attention, normed, block or model, not {scope!r}")
+    if scope not in LAYER_SCOPES:
+        raise ValueError(f"scope must be {', '.join(LAYER_SCOPES)}, block or model, not {scope!r}")
     weights = chosen.weights()
-    norm = norm_in_front(chosen) if scope == "normed" else None
-    is_bare = not (norm or chosen.positions)
+    norm, after = _norms_in_scope(chosen, scope)
+    target = Target(checkpoint, chosen, weights, None, norm=norm, norm_after=after, scope=scope)
     if not transformer:
-        readout = "all" if readout is None and not is_bare else readout
+        readout = "all" if readout is None and not target.is_bare else readout
         vector = choose_readout(readout, chosen.outputs, seed)
-        return Target(checkpoint, chosen, weights, vector, norm=norm)
-    if not is_bare:
+        if after and vector is not None:
+            raise ValueError("a norm after a layer is read from all its outputs; give no readout")
+        return dataclasses.replace(target, readout=vector)
+    if not target.is_bare:
         raise CheckpointError("the one-layer Transformer has no norm and no positions")
     if readout is not None:
         raise ValueError("a Transformer has one output, and takes no readout")
@@ -171,7 +192,20 @@ def target_of(
     # The key's bias does not count, since it cancels in the softmax.
     if any(weights[part]["bias"].any() for part in ("query", "value", "out")):
         raise CheckpointError(f"layer {chosen.name} has biases; the one-layer Transformer has none")
-    return Target(checkpoint, chosen, weights, None, network)
+    return dataclasses.replace(target, network=network)
+
+
+def _norms_in_scope(layer: Layer, scope: str) -> tuple[NormWeights | None, NormWeights | None]:
+    """Returns the norm in front and the norm after, where the scope takes them in."""
+    if scope != "sublayer":
+        return norm_in_front(layer) if scope == "normed" else None, None
+    family = layer.family
+    if not family.is_declared or family.gains or layer.outputs != layer.width:
+        raise CheckpointError(
+            "the way from this layer to its residual stream is not read; give --scope normed, or "
+            "wrap the whole sub-layer with Oracle.from_flax or from_torch"
+        )
+    return None if family.post_norm else norm_in_front(layer), norm_after(layer)
 
 
 @functools.cache

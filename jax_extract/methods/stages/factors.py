@@ -101,7 +101,8 @@ class Scores(Immutable):
         It turns an error in a row of the other factor into the squared error of a score. Q turns
         by the heads' angles, and K by their negatives.
         """
-        distances = np.geomspace(1, self.length, _DISTANCES_AVERAGED)
+        # Whole distances only: between them, half a turn would show what no score does.
+        distances = np.geomspace(1, self.length, _DISTANCES_AVERAGED).round()
         return turned_gram(factor, angles, distances, np.ones((len(distances), 1))) / len(distances)
 
 

@@ -5,7 +5,7 @@ bias. So a bias or an ε that the answers do not call for is set to zero.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -13,16 +13,14 @@ import scipy.optimize
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.model.attention import Attention
 from jax_extract.model.formula import Factored
-from jax_extract.model.nonlinear import HeadNorm
 from jax_extract.model.norm import Norm
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.significance import TINY
 
 _SEQUENCES = 192  # About a dozen for each decade of size, alone and among larger tokens.
 _SMALLEST = 1e-7  # Such entries show an ε of 1e-14. The least in common use is 1e-12.
-_TRIED = 10 ** np.arange(-14, 0, 0.5)  # A descent converges from within a factor of 2.
+_TRIED = 10 ** np.arange(-14, -1.9, 0.5)  # A descent converges from within a factor of 2.
 _SWEEPS = 2  # Of the search. The second undoes what a wrong ε elsewhere did to the first.
-_UNUSED = 1e-4  # A norm's factors are taken not to span a direction that is so much weaker.
 _AS_GOOD = 1.05  # A simpler model whose misfit is within this factor is taken.
 
 
@@ -115,26 +113,12 @@ def _epsilons(sphere: Sphere, model: Attention, in_front: bool) -> list[_Epsilon
         return model.but(output_norm=after.but(norm=Norm(after.norm.kind, float(epsilon[0]))))
 
     def within_heads(name: str) -> _Epsilon:
-        strengths = np.linalg.svdvals(getattr(model.nonlinear, name).factors[:, :-1])
-        spans_all = np.sum(strengths > _UNUSED * strengths[:, :1], axis=1).min() >= len(
-            sphere.basis
-        )
-
-        def of(model: Attention) -> np.ndarray:
-            norm = getattr(model.nonlinear, name)
-            return norm.epsilon + spans_all * np.sum(norm.factors[:, -1] ** 2, axis=1)
-
         def with_epsilon(model: Attention, epsilon: np.ndarray) -> Attention:
             assert model.nonlinear
-            norm = getattr(model.nonlinear, name)
-            if spans_all:
-                radius = np.linalg.norm(model.normalised(sphere.radius * sphere.basis[0]))
-                norm = _with_constant(norm, epsilon, sphere.basis, radius)
-            else:
-                norm = norm.but(epsilon=epsilon)
+            norm = getattr(model.nonlinear, name).but(epsilon=epsilon)
             return model.but(nonlinear=model.nonlinear.but(**{name: norm}))
 
-        return _Epsilon(of, with_epsilon)
+        return _Epsilon(lambda model: getattr(model.nonlinear, name).epsilon, with_epsilon)
 
     found = []
     if in_front and model.normalisation:
@@ -146,22 +130,6 @@ def _epsilons(sphere: Sphere, model: Attention, in_front: bool) -> list[_Epsilon
     if model.nonlinear and model.nonlinear.key_norm:
         found += [within_heads("key_norm"), within_heads("query_norm")]
     return found
-
-
-def _with_constant(
-    norm: HeadNorm, constant: np.ndarray, basis: np.ndarray, radius: Any
-) -> HeadNorm:
-    """Returns a norm with the same divisors on the sphere, and this squared divisor at zero.
-
-    If its factors span all tokens, they can take over any constant as a multiple of ‖x‖².
-    """
-    linear, bias = basis @ norm.factors[:, :-1], norm.factors[:, -1:]
-    change = constant - norm.epsilon - np.sum(bias**2, axis=(1, 2))
-    squares, axes = np.linalg.eigh(linear @ linear.mT)
-    roots = np.sqrt(np.maximum(squares - change[:, None] / radius**2, _UNUSED**2 * squares[:, -1:]))
-    bias = bias @ linear.mT @ axes / roots[:, None]
-    factors = np.append(basis.T @ axes * roots[:, None], bias, axis=1)
-    return HeadNorm(factors, np.maximum(constant - np.sum(bias**2, axis=(1, 2)), 0))
 
 
 def _epsilon_of(norm: Norm | None) -> np.ndarray:

@@ -1,15 +1,14 @@
 """Scores that are not bilinear, read once the values are known.
 
 1. At the distance 1 no rotation shows. There many tokens x are asked before a few q, and a few x
-   before many q. Norms leave such a table of scores the rank of a head, and a cap nearly so. Its
-   factors give a start, from which each form of the scores is fitted. The simplest that fits wins.
+   before many q. Each form of the scores is fitted to those tables, and the simplest that fits wins.
 2. That fixes every token's normalised key and query. At any other distance the score is bilinear in
    those, once the cap is undone. Regressions give its matrix, and `RotaryHead` the rotation.
 3. If that leaves more than noise, all factors are fitted to all the tables.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +18,10 @@ from jax_extract.methods.stages.design import Design
 from jax_extract.methods.stages.effort import Measured
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
-from jax_extract.methods.unmixing.score_fit import Factors, Form, Table, TableMisses
+from jax_extract.methods.stages.weights import Reader
+from jax_extract.methods.unmixing.divisors import are_too_few, ask_more, with_divisors
+from jax_extract.methods.unmixing.score_fit import NEAREST, Factors, Form, Table, TableMisses
+from jax_extract.methods.unmixing.score_start import start_of
 from jax_extract.model.nonlinear import HeadNorm, NonlinearScores
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.gauss_newton import Evaluation, Options, solve
@@ -29,10 +31,11 @@ from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY
 _MANY = 3  # Tokens for each dimension. The start's error is then 0.7 of the divisors' spread.
 _FEW = 2  # Tokens for each dimension of a head, so that some may be lost in the noise.
 _NEAR_CAP = 1 - 1e-6  # A noisy score may lie beyond the cap, and is taken to be this share of it.
-_TRIAL = Options(steps=4, damping=0.5, most_dense=0, cg_tolerance=1e-2, cg_iterations=15)
 _DESCENT = Options(steps=80, damping=1e-2, least_gain=0.01, most_dense=0, cg_tolerance=1e-2)
 _FINISH = Options(steps=12, damping=1e-9, least_gain=0.2, most_dense=0)
-_NEAREST = np.ones((1, 1), dtype=int)
+_EXACT = (
+    2 * NOISE_MARGIN
+)  # Algebra weighs all scores alike, and so misses by twice what a fit would.
 _NEAR = 0.1  # An ε explains no more than this share of the scores.
 
 
@@ -42,6 +45,10 @@ class _Fit(NamedTuple):
     form: Form
     factors: Factors
     misfit: float
+
+    @classmethod
+    def at(cls, form: Form, factors: Any, tables: tuple[Table, ...]) -> "_Fit":
+        return cls(form, factors, rms(TableMisses(form, tables).residuals(factors)))
 
     @classmethod
     def of(cls, form: Form, found: Evaluation) -> "_Fit":
@@ -55,19 +62,17 @@ def read_nonlinear(design: Design, rotary: bool, length: int) -> tuple[Scores, N
     size = int(design.reader.ranks.max())
     few = _FEW * size + sphere.sampling.spare
     x, q = sphere.draw(2, max(_MANY * len(sphere.basis), few))
-    tall = Table.ask(design.reader, x, q[:few], _NEAREST)
-    wide = Table.ask(design.reader, x[:few], q, _NEAREST)
-    fit = _simplest((tall, wide), _start(tall, wide, size))
-    tables = (tall, wide, *_for_divisors(design, fit, x, q))
-    if len(tables) > 2:
-        fit = _descended(fit.form._replace(has_epsilons=0.0), tables, fit.factors)
+    tall = Table.ask(design.reader, x, q[:few], NEAREST)
+    wide = Table.ask(design.reader, x[:few], q, NEAREST)
+    fit = _simplest(design.reader, tall, wide)
     errors = fit.misfit * np.mean(tall.precisions.reshape(len(tall.logits), -1), axis=1) ** -0.5
     if rotary:
         design = design.during("distances")
         factors, turning, errors = _with_rotation(design, fit, x[:few], q[:few], length)
-        fit = fit._replace(factors=factors)
-        objective = TableMisses(fit.form, (*tables, *turning))
-        if rms(objective.residuals(factors)) > NOISE_MARGIN:
+        tables = tall, wide, *turning
+        fit = _Fit.at(fit.form, factors, tables)
+        if fit.misfit > _EXACT:
+            objective = TableMisses(fit.form, tables)
             fit = _Fit.of(fit.form, solve(objective, factors, _FINISH, _is_noise))
     return _parts(design, fit, errors, length)
 
@@ -77,45 +82,22 @@ def _is_noise(misfits: list[float]) -> bool:
     return misfits[-1] < NOISE_BOUND and 2 * misfits[-1] > misfits[-2]
 
 
-def _start(tall: Table, wide: Table, size: int) -> Factors:
-    """Returns factors for which the tables are nearly bilinear, with orthonormal K and Q."""
-    of_many_x, of_many_q = (_filled(table) for table in (tall, wide))
-    few = of_many_q.shape[1]
-    k = np.linalg.svd(of_many_x, full_matrices=False)[0][..., :size]
-    z = regress(k[:, :few] - k[:, :few].mean(axis=1, keepdims=True), of_many_q).solution.mT
-    # The constants hide the mean key, so the keys start with no bias.
-    keys = np.linalg.pinv(tall.x) @ k
-    keys[:, -1] = 0
-    keys, left = np.linalg.qr(keys)
-    queries, right = np.linalg.qr(np.linalg.pinv(wide.q) @ z)
-    heads, _, size = keys.shape
-    padding = ((0, 0), (0, 0), (0, size % 2))
-    left = np.pad(left @ right.mT, padding)
-    right = np.pad(np.tile(np.eye(size), (heads, 1, 1)), padding)
-    angles = np.zeros((heads, left.shape[2] // 2))
-    return Factors(keys, queries, left, right, angles, np.zeros(()), np.zeros((2, heads)))
-
-
-def _filled(table: Table) -> np.ndarray:
-    """Returns centred logits [heads, rows, columns]. Those lost in the noise count as average."""
-    logits = (table.less_constants(table.logits) * (table.precisions > 0))[:, 0, 0]
-    return logits - logits.mean(axis=1, keepdims=True)
-
-
-def _simplest(tables: tuple[Table, ...], start: Factors) -> _Fit:
+def _simplest(reader: Reader, tall: Table, wide: Table) -> _Fit:
     """Returns the first form that fits. Of equally simple ones, the most promising goes first."""
-    heads = len(start.keys)
-    within, across = np.eye(heads), np.full((heads, heads), 1 / heads)
-    single = [Form(within, 0.0), Form(across, 0.0), Form(0 * within, 1.0)]
-    double = [Form(within, 1.0), Form(across, 1.0)]
+    tables = tall, wide
+    heads = len(tall.logits)
+    poolings = np.eye(heads), np.full((heads, heads), 1 / heads), np.zeros((heads, heads))
+    # A form with no norms is that of a cap.
+    forms = [Form(pooling, float(not pooling.any())) for pooling in poolings]
+    starts = [(form, start_of(reader, form, tall, wide)) for form in forms]
+    single = sorted((_Fit.at(*each, tables) for each in starts if each[1]), key=lambda f: f.misfit)
+    double = [e._replace(form=Form(e.form.pooling, 1.0)) for e in single if e.form.pooling.any()]
     least = math.inf
-    for forms in (single, double):
-        trials = [_Fit.of(f, solve(TableMisses(f, tables), start, _TRIAL)) for f in forms]
-        for form, factors, _ in sorted(trials, key=lambda trial: trial.misfit):
-            fit = _descended(form, tables, factors)
-            if fit.misfit < NOISE_BOUND and (fit.factors.curvature > 0 or not form.is_capped):
-                return fit
-            least = min(least, fit.misfit)
+    for start in single + double:
+        fit = _descended(start, tables)
+        least = min(least, fit.misfit)
+        if fit.misfit < NOISE_BOUND and (fit.factors.curvature > 0 or not fit.form.is_capped):
+            return fit if fit is start else _for_all_tokens(reader, fit, tall)
     raise Failure(
         Status.NOT_ATTENTION,
         "The heads and their values were found, but their scores are not bilinear in the tokens. "
@@ -124,28 +106,28 @@ def _simplest(tables: tuple[Table, ...], start: Factors) -> _Fit:
     )
 
 
-def _descended(form: Form, tables: tuple[Table, ...], start: Factors) -> _Fit:
+def _for_all_tokens(reader: Reader, fit: _Fit, tall: Table) -> _Fit:
+    """Returns a fit whose norms hold beyond the tables, where a descent may have left them open."""
+    form, factors, _ = fit
+    if not are_too_few(form, factors, tall):
+        return fit
+    of_x, of_q = factors.divisors(form, tall)
+    found = with_divisors(form, factors, *ask_more(reader, form, factors, tall, of_x, of_q))
+    return fit._replace(factors=found)
+
+
+def _descended(start: _Fit, tables: tuple[Table, ...]) -> _Fit:
     """Returns the nearest minimum. Each ε is let go only once little else is left."""
-    fit = _Fit.of(form, solve(TableMisses(form, tables), start, _DESCENT, _is_noise))
+    if start.misfit < _EXACT:
+        return start
+    form = start.form
+    factors = start.factors._replace(epsilons=start.factors.epsilons.clip(0))
+    fit = _Fit.of(form, solve(TableMisses(form, tables), factors, _DESCENT, _is_noise))
     signal = rms(tables[0].less_constants(tables[0].logits) * tables[0].precisions ** 0.5)
     if not (form.pooling.any() and 1 < fit.misfit < _NEAR * signal):
         return fit
     form = form._replace(has_epsilons=1.0)
     return _Fit.of(form, solve(TableMisses(form, tables), fit.factors, _FINISH, _is_noise))
-
-
-def _for_divisors(design: Design, fit: _Fit, x: np.ndarray, q: np.ndarray) -> list[Table]:
-    """Returns thin tables of more tokens, if those so far are too few to fix the norms.
-
-    Each token gives one divisor, which is a quadratic form in all the heads that share it.
-    """
-    size = fit.factors.keys.shape[2]
-    unknowns = np.count_nonzero(fit.form.pooling[0]) * size * (size + 1) // 2
-    if 2 * unknowns <= len(x):
-        return []
-    more_x, more_q = design.sphere.draw(2, _MANY * unknowns - len(x))
-    pairs = (more_x, q[:1]), (x[:2], more_q)
-    return [Table.ask(design.reader, *each, _NEAREST) for each in pairs]
 
 
 def _with_rotation(

@@ -10,36 +10,25 @@ whole model's final norm has, and unmixing reads past it.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import scipy.linalg
 
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.algebra import unit, with_one
 from jax_extract.methods.stages.sphere import Sphere, token_basis
+from jax_extract.methods.unmixing.projective import Projection, fit_projection
 from jax_extract.model.attention import Attention
 from jax_extract.model.canonical import with_outputs
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.norm import Norm, OutputNorm
 from jax_extract.numerics.arithmetic import norm, rms
-from jax_extract.numerics.regression import regress
 from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, NOISE_FREEDOM, TINY
 from jax_extract.survey.problem import Problem
 
 _SAMPLES_AN_OUTPUT = 3  # The ellipsoid has two unknowns for each.
-_STEPS = 8  # Each doubles the digits, from a start that is off by about ε/σ².
 _DEPENDENT = 1e-10  # Squares of answers that span few dimensions are dependent to about this.
 _CENTRED = 1e-2  # Under LayerNorm, z's mean is this much of its RMS at most. Otherwise it is 1/√d.
-
-
-class _Projection(NamedTuple):
-    """The answers to one token, as shift + (q, 1)·linear/σ."""
-
-    misfit: float
-    shift: np.ndarray
-    linear: np.ndarray
-    rank: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,14 +57,13 @@ class NormedSphere(Sphere):
         tokens = radius * q @ basis
         answers = problem.view.ask(tokens[:, None])
         noise = float(problem.survey.noise)
-        without, passed_on = (_projection(q, each, noise) for each in (answers, answers - tokens))
-        residual = passed_on.misfit < without.misfit
-        misfit, shift, linear, rank = passed_on if residual else without
-        if not misfit < MISFIT_BOUND * noise:
-            return None
-        parts = basis, radius, linear[-1], basis.T @ linear[:-1], np.zeros((width, width))
-        found = cls(problem, *parts, np.ones(1), shift=shift, residual=residual, rank=rank)
-        return found.with_noise()
+        for residual in (False, True):
+            if fit := _projection(q, answers - residual * tokens, noise):
+                (_, shift, linear, _), rank = fit
+                parts = basis, radius, linear[-1], basis.T @ linear[:-1], np.zeros((width, width))
+                found = cls(problem, *parts, np.ones(1), shift=shift, residual=residual, rank=rank)
+                return found.with_noise()
+        return None
 
     @property
     def most_patterns(self) -> float:
@@ -143,45 +131,18 @@ def _signed(sizes: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, str]:
     return sizes, "rms"
 
 
-def _projection(q: np.ndarray, answers: np.ndarray, noise: float) -> _Projection:
-    """Finds the shift and the scales for which σ·u is affine in q.
+def _projection(q: np.ndarray, answers: np.ndarray, noise: float) -> tuple[Projection, int] | None:
+    """Returns the fit to some one-token answers and their rank, if it leaves only noise.
 
-    The ellipsoid gives only a start, since ε moves each answer off it. Gauss–Newton steps follow.
+    The ellipsoid gives only a rough shift, since ε moves each answer off it.
     """
     mean = answers.mean(axis=0)
     _, strengths, rows = np.linalg.svd(answers - mean, full_matrices=False)
     span = rows[strengths > NOISE_BOUND * noise * sum(size**0.5 for size in answers.shape)]
-    best = _Projection(np.inf, mean, np.zeros(0), len(span))
     if len(span) < 2:
-        return best
-    shift = mean + _centre((answers - mean) @ span.T, span)
-    u = answers - shift
-    form = _unexplained(with_one(q)) * (unit(u) @ unit(u).T)
-    scales = scipy.linalg.eigh(form, subset_by_index=(0, 0))[1][:, 0] / np.linalg.norm(u, axis=1)
-    for _ in range(_STEPS):
-        scales = scales / scales.mean()
-        # A change of the shift adds a multiple of the scales to σ·u.
-        features = np.column_stack([with_one(q), scales])
-        found = regress(features, scales[:, None] * u).solution
-        shift = shift + found[-1]
-        u = answers - shift
-        misses = scales[:, None] * u - with_one(q) @ found[:-1]
-        misfit = rms(misses / scales[:, None])
-        if not misfit < best.misfit / 2:
-            break
-        best = _Projection(misfit, shift, found[:-1], len(span))
-        # The last term fixes the common factor of the scales.
-        form = _unexplained(features) * (u @ u.T) + np.mean(u**2) * np.outer(scales, scales) / len(
-            u
-        )
-        scales = scales - np.linalg.solve(form, np.vecdot(misses, u))
-    return best
-
-
-def _unexplained(features: np.ndarray) -> np.ndarray:
-    """Returns the projection onto what no regression on these features explains."""
-    basis = np.linalg.qr(features)[0]
-    return np.eye(len(basis)) - basis @ basis.T
+        return None
+    found = fit_projection(with_one(q), answers, mean + _centre((answers - mean) @ span.T, span))
+    return (found, len(span)) if found.misfit < MISFIT_BOUND * noise else None
 
 
 def _centre(points: np.ndarray, span: np.ndarray) -> np.ndarray:

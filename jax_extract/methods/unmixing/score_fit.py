@@ -18,6 +18,8 @@ from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.gauss_newton import Evaluation, LinearMap, Objective, inverse_root
 from jax_extract.numerics.significance import TINY, Z_USUAL
 
+NEAREST = np.ones((1, 1), dtype=int)  # The distances of a table in which no rotation shows.
+
 # Under this value of (score/cap)², three terms of the series of tanh are exact in float64.
 _SERIES = 1e-5
 
@@ -105,16 +107,20 @@ class Factors(NamedTuple):
     curvature: Any
     epsilons: Float[Any, "2 heads"]
 
-    def projections(self, form: Form, table: Table) -> tuple[Any, Any]:
-        """Returns k and z for a table's tokens, as [heads, tokens, size]."""
+    def divisors(self, form: Form, table: Table) -> tuple[Any, Any]:
+        """Returns those of a table's x and of its q, as [heads, tokens]. With no norms, they are 1."""
 
-        def normalised(vectors: Any, epsilon: Any) -> Any:
+        def of(vectors: Any, epsilon: Any) -> Any:
             squares = form.pooling @ ((vectors**2).mean(axis=2) + epsilon[:, None])
-            return vectors / (squares + 1 - form.pooling.sum(axis=1)[:, None])[..., None] ** 0.5
+            return (squares + 1 - form.pooling.sum(axis=1)[:, None]) ** 0.5
 
         of_keys, of_queries = self.epsilons
-        keys = normalised(table.x @ self.keys, of_keys)
-        return keys, normalised(table.q @ self.queries, of_queries)
+        return of(table.x @ self.keys, of_keys), of(table.q @ self.queries, of_queries)
+
+    def projections(self, form: Form, table: Table) -> tuple[Any, Any]:
+        """Returns k and z for a table's tokens, as [heads, tokens, size]."""
+        of_x, of_q = self.divisors(form, table)
+        return table.x @ self.keys / of_x[..., None], table.q @ self.queries / of_q[..., None]
 
     def scores(self, form: Form, table: Table) -> Any:
         """Returns the scores, shaped like the table's logits."""

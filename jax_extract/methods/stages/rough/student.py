@@ -157,9 +157,17 @@ def _moved_cores(student: Student, lesson: Lesson, unknowns: Any) -> tuple[Stude
     def centred(values: Any) -> Any:
         return values - (shares * values).sum(axis=1, keepdims=True)
 
-    # What the tokens of a query have in common teaches nothing.
-    variety = jnp.var(k, axis=1, ddof=1).mean(axis=(0, 2))
+    # Each distance's constant takes the mean miss there. Tokens lie round q, so the cores would
+    # feel that mean far more strongly than anything else, and overshoot.
     slopes = expected * (1 - shares)
+    shifts = misses.sum(axis=0) / (slopes.sum(axis=0) + _TINY)
+    misses -= shifts * slopes
+
+    # What the tokens of a query have in common teaches only as far as their cores differ.
+    whole = (k**2).mean(axis=(0, 1, 3))
+    variety = jnp.var(k, axis=1, ddof=1).mean(axis=(0, 2))
+    turning = student.cores.var(axis=1).sum(axis=(1, 2)) * groups
+    variety += (whole - variety) * turning / ((student.cores**2).sum(axis=(1, 2, 3)) + _TINY)
     curvature = variety * slopes.sum(axis=(0, 1)) + _TINY
     squares = variety * (slopes * expected).sum(axis=(0, 1)) + _TINY
     samples = curvature**2 / (variety * squares)
@@ -171,12 +179,14 @@ def _moved_cores(student: Student, lesson: Lesson, unknowns: Any) -> tuple[Stude
 
     pulls = misses * gain / curvature
     by_distance = jnp.einsum("nthr,nhs->htrs", pulls[..., None] * k, z)
-    step = by_distance * tokens if groups > 1 else by_distance.sum(axis=1, keepdims=True)
+    if groups > 1:
+        step = by_distance * (tokens * variety / whole)[:, None, None, None]
+    else:
+        step = by_distance.sum(axis=1, keepdims=True)
     # Steering evens out the scores, which hides most of an error in their size.
     spread = centred(products)
     growth = (misses * spread).sum(axis=(0, 1)) / ((expected * spread**2).sum(axis=(0, 1)) + _TINY)
     cores = student.cores * (1 + gain * growth.clip(-0.5, 0.5))[:, None, None, None] + step
-    shifts = misses.sum(axis=0) / (slopes.sum(axis=0) + _TINY)
     constants = student.constants + _FAST_GAIN * shifts.clip(-1, 1)
     errors = jnp.sqrt(squared_error * (1 - gain))
     return student._replace(cores=cores, constants=constants, errors=errors), pulls, from_queries

@@ -1,0 +1,80 @@
+"""Factors from which to fit each form of nonlinear scores, by algebra.
+
+Norms leave a table of scores the rank of a head, and a cap nearly so. Its singular vectors are then
+the normalised keys and queries, in some basis. Each is a projection of its token over a divisor,
+and the divisors' squares are a quadratic form.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jax_extract.methods.stages.weights import Reader
+from jax_extract.methods.unmixing.divisors import (
+    Divisors,
+    are_too_few,
+    ask_more,
+    groups_of,
+    with_divisors,
+)
+from jax_extract.methods.unmixing.projective import fit_projection
+from jax_extract.methods.unmixing.score_fit import Factors, Form, Table
+from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.regression import regress
+
+_EXPLAINED = 0.6  # Scales that are fitted to a wrong form leave over 0.8 of the misfit.
+
+
+def start_of(reader: Reader, form: Form, tall: Table, wide: Table) -> Factors | None:
+    """Returns factors from a table of many x and one of many q, or None if its norms do not fit."""
+    size = int(reader.ranks.max())
+    of_many_x, of_many_q = _filled(tall), _filled(wide)
+    k = np.linalg.svd(of_many_x, full_matrices=False)[0][..., :size]
+    few = k[:, : of_many_q.shape[1]]
+    z = regress(few - few.mean(axis=1, keepdims=True), of_many_q).solution.mT
+    # Behind LayerNorm the tokens span one dimension less than they have.
+    within = np.pad(reader.sphere.basis, (0, 1))
+    within[-1, -1] = 1
+
+    of_k, of_z = _projections(form, tall.x @ within.T, k), _projections(form, wide.q @ within.T, z)
+    if not (of_k and of_z):
+        return None
+    (keys, of_x), (queries, of_q) = of_k, of_z
+    keys, left = np.linalg.qr(within.T @ keys)
+    queries, right = np.linalg.qr(within.T @ queries)
+    heads = len(keys)
+    padding = ((0, 0), (0, 0), (0, size % 2))
+    left = np.pad(left @ right.mT, padding)
+    right = np.pad(np.tile(np.eye(size), (heads, 1, 1)), padding)
+    angles = np.zeros((heads, left.shape[2] // 2))
+    factors = Factors(keys, queries, left, right, angles, np.zeros(()), np.zeros((2, heads)))
+    if not form.pooling.any():
+        return factors
+    divisors = Divisors.even(tall.x, of_x), Divisors.even(wide.q, of_q)
+    if are_too_few(form, factors, tall):
+        divisors = ask_more(reader, form, factors, tall, of_x, of_q)
+    return with_divisors(form, factors, *divisors)
+
+
+def _filled(table: Table) -> np.ndarray:
+    """Returns centred logits [heads, rows, columns]. Those lost in the noise count as average."""
+    logits = (table.less_constants(table.logits) * (table.precisions > 0))[:, 0, 0]
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def _projections(form: Form, features: np.ndarray, vectors: np.ndarray) -> tuple[Any, Any] | None:
+    """Returns the maps from the features to the heads' vectors, and the divisors, if they fit."""
+    heads, count, size = vectors.shape
+    maps = np.linalg.pinv(features) @ vectors
+    scales = np.ones((heads, count))
+    for group in groups_of(form):
+        # Whitened, weak directions count as much as strong ones.
+        white, strengths = np.linalg.qr(vectors[group])
+        found = fit_projection(features, np.hstack(white), np.zeros(len(white) * size))
+        # Divisors must explain most of what a linear map leaves.
+        left = rms(white - features @ np.linalg.pinv(features) @ white)
+        if not (found.scales.min() > 0 and found.misfit < _EXPLAINED * left):
+            return None
+        maps[group] = found.linear.reshape(-1, len(white), size).swapaxes(0, 1) @ strengths
+        scales[group] = found.scales
+    return maps, scales
