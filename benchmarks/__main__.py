@@ -25,6 +25,8 @@ SECTIONS = (
     "real",
     "unmixing",
     "shipped",
+    "parts",
+    "bfloat16",
     "by_value",
     "whole",
     "replica",

@@ -33,10 +33,8 @@ LAYERS = [
     *((SMOL, index, "float32") for index in (0, 5, 15, 29)),
     *((PYTHIA, index, "float64") for index in range(6)),
     (T5, 2, "float32"),
-    (GPT2, 4, "bfloat16"),
-    (SMOL, 15, "bfloat16"),
 ]
-TOLERANCES = {(GPT2, "bfloat16"): 5e-2, (SMOL, "bfloat16"): 5e-2, (PYTHIA, "float64"): 1e-6}
+TOLERANCES = {(PYTHIA, "float64"): 1e-6}
 
 
 def target_of(name: str, index: int) -> Target:

@@ -124,7 +124,7 @@ def _with_heads_of(stack: str | None, config: Config) -> Config:
 
 def _types_of_classes(classes: Any) -> list[str]:
     """Returns the model type of each class of `transformers`, or "" if it has no known one."""
-    types = {re.sub(r"[_-]", "", name): name for name in MODEL_TYPES}
+    types = {re.sub(r"_text$|[_-]", "", name): name for name in MODEL_TYPES}
     matches = map(_CLASS.fullmatch, map(str, classes if isinstance(classes, list) else [classes]))
     return [types.get(match[1].lower(), "") if match else "" for match in matches]
 

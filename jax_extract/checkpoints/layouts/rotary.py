@@ -55,13 +55,14 @@ def for_one_kind(config: Config, rope: Rope, is_local: bool) -> Config:
             "parameters of sliding_attention and of full_attention"
         )
     own = dict(by_kind.nested("sliding_attention" if is_local else "full_attention"))
-    options = dict(config.options)
+    options = dict(config.options) | dict.fromkeys(_HOLDERS)
+    holder = "rope_parameters"
     if is_local:
         options[_BASE] = config.number(_LOCAL_BASE, rope.local_base)
-    else:  # The older option is for these layers alone.
-        own |= config.nested("rope_scaling")
-        own = {"rope_type": "default"} | own if "type" in own else own
-    return config._replace(options=options | {"rope_scaling": None, "rope_parameters": own})
+    elif config.given("rope_scaling"):  # This older option is for the other layers alone.
+        holder = "rope_scaling"
+        own = {"rope_type": "default", **own, **config.nested(holder)}
+    return config._replace(options=options | {holder: own})
 
 
 def angles_and_gain(config: Config, rope: Rope, size: int) -> tuple[np.ndarray, float]:

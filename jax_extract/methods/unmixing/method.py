@@ -30,6 +30,7 @@ from jax_extract.methods.unmixing.output_norm import NormedSphere, with_output_n
 from jax_extract.methods.unmixing.sinks import PlaneSphere
 from jax_extract.model.canonical import with_unit_divisors
 from jax_extract.model.estimate import Estimate
+from jax_extract.numerics.arithmetic import norms
 from jax_extract.survey.causes import NotOneLayer
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import NARROWEST
@@ -124,7 +125,8 @@ def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
     rotary = is_rotary(design, length)
     is_rough = sphere.problem.survey.relative_noise > ROUGH
     if is_rough and design.most_tokens >= FEWEST_TOKENS:
-        return estimate_of(sphere, values, read_rough_scores(design, rotary, length), window)
+        scores = read_rough_scores(design, values.errors / norms(values.maps.right), rotary, length)
+        return estimate_of(sphere, values, scores, window)
     try:
         return estimate_of(sphere, values, read_scores(design, design, rotary, length), window)
     except NotBilinear:

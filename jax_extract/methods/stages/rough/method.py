@@ -16,7 +16,7 @@ from jax_extract.methods.stages.effort import Measured
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.positions import biases, drift
 from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
-from jax_extract.methods.stages.rough.lessons import ask_lesson
+from jax_extract.methods.stages.rough.lessons import Teacher
 from jax_extract.methods.stages.rough.student import Student
 from jax_extract.methods.stages.scores import extension, subspace
 from jax_extract.methods.stages.sphere import Sampling, Sphere
@@ -41,8 +41,10 @@ class _ReadOnce(Sphere):
     sampling = Sampling(far=0, retries=0)
 
 
-def read_rough_scores(design: Design, rotary: bool, length: int) -> Scores:
-    """Returns the keys, queries and positions of the heads that a design's reader sees."""
+def read_rough_scores(
+    design: Design, value_errors: np.ndarray, rotary: bool, length: int
+) -> Scores:
+    """Does what `read_scores` does, given the relative errors of the reader's value maps."""
     rotary = rotary or _turns_between_stretches(design, length)
     near = 1 + np.arange(design.most_tokens)
     start = _first_reading(design, rotary, near)
@@ -52,16 +54,18 @@ def read_rough_scores(design: Design, rotary: bool, length: int) -> Scores:
     # The far lessons get as much again. With no budget, nothing need be kept.
     kept_back = np.nan_to_num(_KEPT_BACK * (1 + rotary) * sphere.view.remaining, posinf=0)
 
-    reader = design.during("lessons").reader
+    teacher = Teacher(design.during("lessons").reader, value_errors, near)
     count = _lesson_size(student.unknowns, len(near))
     for _ in range(_MOST_LESSONS):
         if _meets(student, goal) or sphere.view.remaining < kept_back + count:
             break
-        student = student.taught(ask_lesson(reader, student, student.cores[:, 0], near, count))
+        student = student.taught(teacher.lesson(student, count))
 
     design = design.during("distances")
     if rotary:
-        heads = _rotations(design, student, near, length, goal, kept_back / 2)
+        heads = _rotations(
+            teacher._replace(reader=design.reader), student, length, goal, kept_back / 2
+        )
         return biases.read_biases(design, _with_rotations(student, heads, sphere, length))
     keys = student.keys[:, :-1] * len(sphere.basis) ** 0.5
     scores = Scores.unbiased(keys, student.queries @ student.cores[:, 0].mT, student.errors, length)
@@ -88,9 +92,10 @@ def _meets(student: Student, goal: float) -> bool:
 
 
 def _rotations(
-    design: Design, student: Student, near: np.ndarray, length: int, goal: float, kept_back: float
+    teacher: Teacher, student: Student, length: int, goal: float, kept_back: float
 ) -> list[RotaryHead]:
     """Returns each head's rotation between K and Q, from near cores and then from far ones."""
+    near, sphere = teacher.distances, teacher.reader.sphere
 
     def with_cores(heads: list[RotaryHead], distances: np.ndarray, found: Measured) -> list:
         cores = np.pad(found.value, ((0, 0), (0, 0), (0, 0), (0, 1)))
@@ -115,14 +120,15 @@ def _rotations(
     student = student._replace(cores=cores, constants=np.zeros((len(far), len(heads))))
     student = student._replace(errors=np.maximum(errors, 2 * goal * student.sizes))
     count = _lesson_size(cores[0].size, len(far))
+    teacher = teacher._replace(distances=far, own=own[:, 0])
     lessons = []
     for _ in range(_MOST_FAR_LESSONS):
-        if _meets(student, _FAR_SLACK * goal) or design.sphere.view.remaining < kept_back + count:
+        if _meets(student, _FAR_SLACK * goal) or sphere.view.remaining < kept_back + count:
             break
-        lessons.append(student.projected(ask_lesson(design.reader, student, own[:, 0], far, count)))
+        lessons.append(student.projected(teacher.lesson(student, count)))
         student = student.with_cores_taught(lessons[-1])
         # Long sequences are costly, so each lesson is gone over again. Only a new one shows errors.
-        for earlier in design.sphere.rng.permutation(len(lessons)):
+        for earlier in sphere.rng.permutation(len(lessons)):
             student = student.with_cores_taught(lessons[earlier])._replace(errors=student.errors)
     return with_cores(heads, far, Measured(student.cores, student.errors**2))
 

@@ -22,9 +22,10 @@ from jax_extract.model.positions import turned
 from jax_extract.numerics import devices
 from jax_extract.numerics.arithmetic import norms, to_float
 
-_FAST_GAIN = 0.5  # For a core's size and its constant, which one batch fixes almost exactly.
-_NOISE_ALLOWED = 4.0  # Times the reader's variance. The rest of a misfit is taken for error.
-_RESOLUTION = 1e-6  # Of float32 eigenvalues, as a share of the largest.
+_FAST_GAIN = 0.5  # For the constants, which one batch fixes almost exactly.
+_SIZE_GAIN = 0.15  # For a core's size, which one batch gives to about the error of the whole.
+_NOISE_ALLOWED = 2.0  # Times the reader's variance. The rest of a misfit is taken for error.
+_RESOLUTION = 1e-6  # Of a float32 Gram matrix, as a share of its largest entry.
 _TINY = 1e-18  # Stands for zero under a division, in float32.
 
 
@@ -112,22 +113,26 @@ def _step(student: Student, lesson: Lesson, unknowns: Any) -> Student:
     """Moves K, Q and the cores against the gradient, each whitened by what multiplies it."""
     k, z = _projections(student.keys, student.queries, lesson)
     moved, pulls, from_queries = _moved_cores(student, lesson._replace(x=k, q=z), unknowns)
-    cores = student.cores
-    every_core = jnp.broadcast_to(cores, (len(cores), k.shape[1], *cores.shape[2:]))
+    # A direction that is weaker than the error may be a wrong one. It moves as if it were that
+    # strong, which makes its steps a power iteration towards whatever the student lacks.
+    left, strengths, right = jax.lax.map(jnp.linalg.svd, student.cores.mean(axis=1))
+    floors = student.errors[:, None] / strengths.shape[1] ** 0.5
+    lift = left * (floors - strengths).clip(0)[:, None] @ right
+    cores = student.cores + lift[:, None]
+    from_queries += jnp.einsum("hrs,nhs->nhr", lift, z)[:, None]
+    from_keys = jnp.einsum("nthr,htrs->nhs", pulls[..., None] * k, _at_each(cores, k.shape[1]))
     of_keys = jnp.einsum("ntw,nthr->hwr", lesson.x, pulls[..., None] * from_queries)
-    from_keys = jnp.einsum("nthr,htrs->nhs", pulls[..., None] * k, every_core)
     of_queries = jnp.einsum("nw,nhr->hwr", lesson.q, from_keys)
 
-    def turned_by(factor: Any, gradient: Any, gram: Any) -> tuple[Any, Any]:
+    def turned_by(factor: Any, gradient: Any, grams: Any) -> tuple[Any, Any]:
         """Returns the orthonormal factor after its step, and what the cores must take over."""
-        squares, axes = jax.lax.map(jnp.linalg.eigh, gram.mean(axis=1))
-        squares = jnp.maximum(squares, _RESOLUTION * squares[:, -1:] + _TINY)
-        # A direction that is weaker than the error may be a wrong one. It moves as if it were that
-        # strong, which makes its steps a power iteration towards whatever the student lacks.
-        floors = student.errors[:, None] ** 2 / factor.shape[2]
-        scales = jax.lax.rsqrt(squares * (squares + floors))
+        gram = grams.mean(axis=1)
+        ridge = (_RESOLUTION * gram.max(axis=(1, 2), keepdims=True) + _TINY) * jnp.eye(
+            gram.shape[1]
+        )
         gradient -= factor @ (factor.mT @ gradient)  # The cores' own step covers this part.
-        return jax.lax.map(jnp.linalg.qr, factor + gradient @ axes * scales[:, None] @ axes.mT)
+        step = gradient @ jax.lax.map(jnp.linalg.inv, gram + ridge)
+        return jax.lax.map(jnp.linalg.qr, factor + step)
 
     keys, of_keys = turned_by(student.keys, of_keys, cores @ cores.mT)
     queries, of_queries = turned_by(student.queries, of_queries, cores.mT @ cores)
@@ -143,19 +148,14 @@ def _step_of_cores(student: Student, lesson: Lesson, unknowns: Any) -> Student:
 def _moved_cores(student: Student, lesson: Lesson, unknowns: Any) -> tuple[Student, Any, Any]:
     """Returns the student with new cores, constants and errors; each score's pull; and T·z."""
     k, z, weights, variances = lesson
-    heads, groups, rank, _ = student.cores.shape
-    tokens = k.shape[1]
-    every_core = jnp.broadcast_to(student.cores, (heads, tokens, rank, rank))
-    from_queries = jnp.einsum("htrs,nhs->nthr", every_core, z)
+    groups, tokens = student.cores.shape[1], k.shape[1]
+    from_queries = jnp.einsum("htrs,nhs->nthr", _at_each(student.cores, tokens), z)
     products = (k * from_queries).sum(axis=3)
 
     # The weight on the copies of q is not modelled, so the tokens share whatever they got in all.
     shares = jax.nn.softmax(products + student.constants, axis=1)
     expected = shares * weights.sum(axis=1, keepdims=True).clip(0)
     misses = weights - expected
-
-    def centred(values: Any) -> Any:
-        return values - (shares * values).sum(axis=1, keepdims=True)
 
     # Each distance's constant takes the mean miss there. Tokens lie round q, so the cores would
     # feel that mean far more strongly than anything else, and overshoot.
@@ -183,10 +183,28 @@ def _moved_cores(student: Student, lesson: Lesson, unknowns: Any) -> tuple[Stude
         step = by_distance * (tokens * variety / whole)[:, None, None, None]
     else:
         step = by_distance.sum(axis=1, keepdims=True)
-    # Steering evens out the scores, which hides most of an error in their size.
-    spread = centred(products)
-    growth = (misses * spread).sum(axis=(0, 1)) / ((expected * spread**2).sum(axis=(0, 1)) + _TINY)
-    cores = student.cores * (1 + gain * growth.clip(-0.5, 0.5))[:, None, None, None] + step
+    growth = _SIZE_GAIN * _growth(products, shares, slopes, misses, groups).clip(-1, 1)
+    cores = student.cores * (1 + growth.T)[..., None, None] + step
     constants = student.constants + _FAST_GAIN * shifts.clip(-1, 1)
     errors = jnp.sqrt(squared_error * (1 - gain))
     return student._replace(cores=cores, constants=constants, errors=errors), pulls, from_queries
+
+
+def _growth(products: Any, shares: Any, slopes: Any, misses: Any, groups: int) -> Any:
+    """Returns the share by which each core is too small, as [#distances, heads].
+
+    Steering evens out the scores, which hides most of such an error from the cores' own step.
+    """
+
+    def slope_along(feature: Any, axes: Any) -> Any:
+        return (misses * feature).sum(axes) / ((slopes * feature**2).sum(axes) + _TINY)
+
+    common = slope_along(products - (shares * products).sum(axis=1, keepdims=True), (0, 1))[None]
+    if groups == 1:
+        return common
+    own = slope_along(products - products.mean(axis=0), 0)
+    return common + own - own.mean(axis=0)
+
+
+def _at_each(cores: Any, tokens: int) -> Any:
+    return jnp.broadcast_to(cores, (len(cores), tokens, *cores.shape[2:]))
