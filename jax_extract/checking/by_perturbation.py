@@ -30,7 +30,9 @@ from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
 from jax_extract.survey.causes import more_precision
 from jax_extract.survey.problem import Problem
 
-_COUNTS = {2: 48, 3: 48, 16: 24, LONG: 16}  # Probes of each length. They give a bound to about 25%.
+# Probes of each length. They give a bound to about 25%. Those of two tokens would add nothing.
+_COUNTS = {4: 64, 16: 24, LONG: 16}
+_RUNS = 3  # Of one token each, in a probe: enough to tell near distances from middle and far ones.
 _SHORTEST_STEP = 0.03  # Between the tokens of a probe. It keeps a head with scores of ±30 soft.
 _SHARE = 1e-4  # Of a part's size. The answers are linear in so small a change, and clear of noise.
 _ROUNDS = 4  # Of the domain. Huge scores tie now and then, so one round may not find their limit.
@@ -99,47 +101,65 @@ def _covered(judge: FunctionJudge, tolerance: float) -> tuple[Coverage, list[Mis
 
 
 def _bound(judge: FunctionJudge, length: int, count: int) -> float:
-    """Returns the largest error in any one part that the residual at this length leaves room for."""
+    """Returns the largest error in one part that the residual at this length leaves room for."""
     X = judge.view.box.as_received(_probes(judge, length, count))
     predicted = judge.answers(X)
-    residual = rms(judge.view.but(may_overflow=False).ask(X) - predicted)
-    moves = [rms(each(X).reshape(count, -1) - predicted) for each in _moved(judge.model, judge.rng)]
-    return _MARGIN * _SHARE * residual / (min(moves) + TINY)
+    residuals = judge.view.but(may_overflow=False).ask(X) - predicted
+    whole = norm(residuals)
+    bounds = []
+    for moved in _with_values_moved(judge.model, judge.rng):
+        bounds.append(whole / (norm(moved(X).reshape(count, -1) - predicted) + TINY))
+    for moved in _with_scores_moved(judge.model, judge.rng):
+        # A head's weights move an answer only along its values of the runs' tokens. So one such
+        # direction holds its share of all that the head is to blame for, and little of the rest.
+        moves = moved(X).reshape(count, -1) - predicted
+        along = norm(np.vecdot(residuals, moves) / (norms(moves) + TINY))
+        bounds.append(min(whole, _RUNS**0.5 * along) / (norm(moves) + TINY))
+    return _MARGIN * _SHARE * float(np.max(bounds))
 
 
 def _probes(judge: FunctionJudge, length: int, count: int) -> np.ndarray:
-    """Returns sequences with up to three runs of one token, whose weights do not average out.
+    """Returns sequences with a few runs of one token, whose weights do not average out.
 
     Half have their tokens near the last, where sharp heads are soft.
     """
     rng, width = judge.rng, judge.model.width
     steps = _SHORTEST_STEP ** rng.uniform(-1, 1, (count, 1, 1))
     q = rng.standard_normal((count, 1, width))
-    tokens = q + steps * rng.standard_normal((count, 3, width))
-    runs = np.sort(rng.integers(3, size=length - 1))
+    tokens = q + steps * rng.standard_normal((count, _RUNS, width))
+    runs = np.arange(length - 1) * _RUNS // (length - 1)
     return judge.usual * Norm("rms", 0.0)(np.append(tokens[:, runs], q, axis=1))
 
 
-def _moved(model: Attention, rng: np.random.Generator) -> Iterator[Attention]:
-    """Yields the model with each head's scores, each head's values and the offset moved in turn."""
+def _with_scores_moved(model: Attention, rng: np.random.Generator) -> Iterator[Attention]:
+    """Yields the model with each head's scores moved: at random, and by a common factor.
 
-    def with_head_moved(factors: Factored, head: int, change: np.ndarray) -> Factored:
-        right = factors.right.copy()
-        sizes = (norm(Factored(factors.left[head], each).dense()) for each in (right[head], change))
-        right[head] += _SHARE * np.divide(*sizes) * change
-        return factors._replace(right=right)
+    In a sharp head such a factor shows far less than a random change does.
+    """
+    scoring = model.score_factors
+    for head in np.flatnonzero(norms(scoring.compact())):
+        for change in (rng.standard_normal(scoring.right[head].shape), scoring.right[head]):
+            yield model.but(score_factors=_with_head_moved(scoring, head, change))
 
-    scoring, values = model.score_factors, model.value_factors
+
+def _with_values_moved(model: Attention, rng: np.random.Generator) -> Iterator[Attention]:
+    """Yields the model with each head's values moved, and then with its offset."""
+    values = model.value_factors
     for head in range(model.heads):
-        random = rng.standard_normal(scoring.right[head].shape)
-        # A common factor in a sharp head's scores shows far less than a random change.
-        for change in (random, scoring.right[head]) if scoring.right[head].any() else ():
-            yield model.but(score_factors=with_head_moved(scoring, head, change))
         change = rng.standard_normal(values.right[head].shape)
-        yield model.but(value_factors=with_head_moved(values, head, change))
+        yield model.but(value_factors=_with_head_moved(values, head, change))
     change = rng.standard_normal(model.output_bias.shape)
     change *= _SHARE * norms(values.compact()).max(initial=0) / norm(change)
     yield model.but(output_bias=model.output_bias + change)
+
+
+def _with_head_moved(factors: Factored, head: int, change: np.ndarray) -> Factored:
+    """Returns the factors with one head's matrix moved by a small share of its size."""
+    left = factors.of_heads(head).left
+    sizes = [norm(Factored(left, each).dense()) for each in (factors.right[head], change)]
+    right = factors.right.copy()
+    right[head] += _SHARE * sizes[0] / sizes[1] * change
+    return factors._replace(right=right)
 
 
 def _wrong(judge: FunctionJudge, missed: Misses, tolerance: float) -> Failure:

@@ -83,7 +83,7 @@ def _hunted(judge: FunctionJudge, inputs: Sequence[np.ndarray]) -> Misses:
 
 
 def _passed_on(model: Stack, last: np.ndarray) -> Any:
-    """Returns what the residual stream makes of the last tokens, if it passes them on as they are."""
+    """Returns what the stream makes of the last tokens, if it passes them on as they are."""
     if model.final_norm or not all(block.residual for block in model.blocks):
         return 0.0
     return last @ model.readout.kernel if model.readout else last

@@ -33,7 +33,7 @@ class Source:
     assume: options.Assume = None
     scope: Annotated[
         _Scope,
-        "normed adds the norm in front, and sublayer the residual and any norm after too; block and model give all heads.",
+        "normed and sublayer add norms; block and model give all heads.",
     ] = "attention"
     readout: Annotated[str | None, "all (the default), random, an index, or a file."] = None
     python: Annotated[str | None, "Your function, in place of PATH.", "MODULE:FUNCTION"] = None

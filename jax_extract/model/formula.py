@@ -100,7 +100,7 @@ def scores(
     else:
         found = scores_at(scoring, positions, X, q, distances)
         found = found - found[..., at, None]
-    return masked(found, distances, positions and positions.window)
+    return masked(found, distances, positions.window if positions else None)
 
 
 def distances_to(at: Any, length: int) -> Int[Array, "1 length"]:

@@ -187,7 +187,7 @@ class Family:
 
     @property
     def further_arrays(self) -> tuple[tuple[str, ...], ...]:
-        """The keys, within a layer, of the arrays of its norms on queries and keys and its sinks."""
+        """The keys, within a layer, of its norms on queries and keys and of its sinks."""
         norms = (("q_norm", "weight"), ("k_norm", "weight")) if self.qk_norm else ()
         return (*norms, ("sinks",)) if self.sinks else norms
 

@@ -83,7 +83,7 @@ def _with_gains(
     if not layer.qk_norm:
         return factors, None
     gains = params[f"{name}_norm"]["scale"].reshape(-1, 1, layer.head_size)
-    groups = factors if layer.qk_norm == "head" else np.hstack(factors)[None]
+    groups = factors if layer.qk_norm == "head" else np.hstack([*factors])[None]
     norm = HeadNorm(groups / groups.shape[2] ** 0.5, np.full(len(groups), layer.qk_epsilon))
     return factors * gains.repeat(layer.heads // len(gains), axis=0), norm
 

@@ -131,7 +131,7 @@ class Sphere(Immutable):
 
     @property
     def most_patterns(self) -> float:
-        """The limit on one request along a direction. Blind directions must leave half the outputs."""
+        """The limit on one request. Its blind directions must leave half of the outputs."""
         return math.inf if self.blind(self.basis[0]) is None else self.outputs // 2
 
     @property

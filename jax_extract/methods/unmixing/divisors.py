@@ -10,14 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jax_extract.methods.stages.algebra import shares
+from jax_extract.methods.stages.algebra import shares, with_one
 from jax_extract.methods.stages.weights import Reader
 from jax_extract.methods.unmixing.score_fit import NEAREST, Factors, Form, Table
 from jax_extract.numerics.significance import TINY
 
 _TOKENS_AN_UNKNOWN = 2  # The regression's error is then about that of one divisor.
-_DEPENDENT = 1e-6  # Heads that share their keys give equal features, up to the error of the fit.
-_RELUCTANT = 1e-2  # So small a feature leaves ε alone, unless nothing else explains the divisors.
+
+# Heads that share their keys give equal features, up to errors of 1e-5 in float32. Features that
+# truly differ do so by 1e-2 or more.
+_DEPENDENT = 3e-4
+
 _FLATTEST = 1e-6  # Noise must not take away all of a direction's share in a divisor.
 
 
@@ -107,15 +110,14 @@ def _correction(form: Form, factor: np.ndarray, seen: Divisors) -> tuple[np.ndar
         present = np.mean(own**2, axis=(0, 2))
         scale = np.median(squares / present)
         # Of the forms that fit, the nearest to the present one is taken.
-        products = np.hstack(own[..., rows] * own[..., columns]) / (len(own) * size)
-        features = np.column_stack([products, np.full(len(squares), _RELUCTANT)])
+        features = with_one(np.hstack(own[..., rows] * own[..., columns])) / (len(own) * size)
         weights = np.minimum(precisions, np.median(precisions)) ** 0.5 / squares
         targets = squares / scale - present
         solution = np.linalg.lstsq(weights[:, None] * features, weights * targets, _DEPENDENT)[0]
         change = np.zeros((len(own), size, size))
         change[:, rows, columns] = solution[:-1].reshape(len(own), -1)
         metrics[group] = scale * (metrics[group] + (change + change.mT) / 2)
-        epsilons[group] = scale * _RELUCTANT * solution[-1]
+        epsilons[group] = scale * solution[-1] / (len(own) * size)
     squares, axes = np.linalg.eigh(metrics)
     squares = np.maximum(squares, _FLATTEST * squares[:, -1:])
     return axes * np.sqrt(squares)[:, None] @ axes.mT, epsilons

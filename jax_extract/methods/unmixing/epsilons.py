@@ -5,7 +5,7 @@ bias. So a bias or an ε that the answers do not call for is set to zero.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -27,7 +27,7 @@ _AS_GOOD = 1.05  # A simpler model whose misfit is within this factor is taken.
 class _Epsilon(NamedTuple):
     """How to read and to set one norm's ε, which may have an entry for each head."""
 
-    of: Callable[[Attention], np.ndarray]
+    of: Callable[[Any], np.ndarray]
     set: Callable[[Attention, np.ndarray], Attention]
 
 
@@ -122,19 +122,12 @@ def _epsilons(sphere: Sphere, model: Attention, in_front: bool) -> list[_Epsilon
 
     found = []
     if in_front and model.normalisation:
-        found.append(_Epsilon(lambda model: _epsilon_of(model.normalisation), with_front))
+        found.append(_Epsilon(lambda model: np.array([model.normalisation.epsilon]), with_front))
     if model.output_norm:
-        found.append(
-            _Epsilon(lambda m: _epsilon_of(m.output_norm and m.output_norm.norm), with_after)
-        )
+        found.append(_Epsilon(lambda model: np.array([model.output_norm.norm.epsilon]), with_after))
     if model.nonlinear and model.nonlinear.key_norm:
         found += [within_heads("key_norm"), within_heads("query_norm")]
     return found
-
-
-def _epsilon_of(norm: Norm | None) -> np.ndarray:
-    assert norm
-    return np.array([norm.epsilon])
 
 
 def _without_offset(model: Attention) -> Attention:

@@ -1,7 +1,7 @@
 """Scores that are not bilinear, read once the values are known.
 
 1. At the distance 1 no rotation shows. There many tokens x are asked before a few q, and a few x
-   before many q. Each form of the scores is fitted to those tables, and the simplest that fits wins.
+   before many q. Each form of the scores is fitted to those, and the simplest that fits wins.
 2. That fixes every token's normalised key and query. At any other distance the score is bilinear in
    those, once the cap is undone. Regressions give its matrix, and `RotaryHead` the rotation.
 3. If that leaves more than noise, all factors are fitted to all the tables.
@@ -202,7 +202,7 @@ def _parts(
         if not pooling.any():
             return None
         if np.all(pooling > 0):
-            projection, epsilons = np.hstack(projection)[None], epsilons.mean(keepdims=True)
+            projection, epsilons = np.hstack([*projection])[None], epsilons.mean(keepdims=True)
         units = np.append(np.full(sphere.view.width, root / sphere.seen_radius), 1)
         return HeadNorm(projection * units[:, None] / projection.shape[2] ** 0.5, epsilons)
 

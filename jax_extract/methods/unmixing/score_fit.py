@@ -108,7 +108,7 @@ class Factors(NamedTuple):
     epsilons: Float[Any, "2 heads"]
 
     def divisors(self, form: Form, table: Table) -> tuple[Any, Any]:
-        """Returns those of a table's x and of its q, as [heads, tokens]. With no norms, they are 1."""
+        """Returns those of a table's x and of its q, as [heads, tokens], or 1 with no norms."""
 
         def of(vectors: Any, epsilon: Any) -> Any:
             squares = form.pooling @ ((vectors**2).mean(axis=2) + epsilon[:, None])

@@ -70,7 +70,7 @@ def _projections(form: Form, features: np.ndarray, vectors: np.ndarray) -> tuple
     for group in groups_of(form):
         # Whitened, weak directions count as much as strong ones.
         white, strengths = np.linalg.qr(vectors[group])
-        found = fit_projection(features, np.hstack(white), np.zeros(len(white) * size))
+        found = fit_projection(features, np.hstack([*white]), np.zeros(len(white) * size))
         # Divisors must explain most of what a linear map leaves.
         left = rms(white - features @ np.linalg.pinv(features) @ white)
         if not (found.scales.min() > 0 and found.misfit < _EXPLAINED * left):

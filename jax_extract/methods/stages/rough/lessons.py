@@ -52,7 +52,7 @@ class Teacher(NamedTuple):
         vectors = (flat @ student.keys.mT.astype(np.float32)).reshape(*from_queries.shape[:3], -1)
         vectors = vectors.transpose(2, 1, 0, 3)
 
-        # The tokens are lifted to the level of all the copies of q, unless those are shunned anyway.
+        # Each token is lifted to the level of all the copies of q, unless those are shunned.
         own_scores = np.vecdot(
             features @ student.keys, z @ (student.cores[:, 0] if own is None else own).mT
         ).T
@@ -64,7 +64,9 @@ class Teacher(NamedTuple):
         x = Target(np.float32(root) * vectors[..., :-1], wanted).steer(x, _SPREAD, _STEP)
 
         weights, variances = reader.weights(x, q, places_at(distances[None]))
-        variances = variances + (weights * reader.rounding[:, None]) ** 2
+        # The black box rounds each whole score, and these are lifted.
+        rounding = np.hypot(reader.rounding, float(sphere.view.box.epsilon) * level / 2)
+        variances = variances + (weights * rounding[..., None]) ** 2
         # An error within a head's own values leaves no misfit, so the reader does not see it.
         lengths = weights.sum(axis=2, keepdims=True) ** 2 + np.sum(
             weights**2, axis=2, keepdims=True

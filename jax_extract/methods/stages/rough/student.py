@@ -23,8 +23,8 @@ from jax_extract.numerics import devices
 from jax_extract.numerics.arithmetic import norms, to_float
 
 _FAST_GAIN = 0.5  # For the constants, which one batch fixes almost exactly.
-_SIZE_GAIN = 0.15  # For a core's size, which one batch gives to about the error of the whole.
-_NOISE_ALLOWED = 2.0  # Times the reader's variance. The rest of a misfit is taken for error.
+_HIDDEN_GAIN = 0.15  # For the few unknowns that steering hides. One batch gives those roughly.
+_NOISE_ALLOWED = 1.8  # Times the reader's variance. The rest of a misfit is taken for error.
 _RESOLUTION = 1e-6  # Of a float32 Gram matrix, as a share of its largest entry.
 _TINY = 1e-18  # Stands for zero under a division, in float32.
 
@@ -108,102 +108,148 @@ def _projections(keys: Any, queries: Any, lesson: Lesson) -> tuple[Any, Any]:
     return jnp.einsum("ntw,hwr->nthr", lesson.x, keys), jnp.einsum("nw,hwr->nhr", lesson.q, queries)
 
 
+class _Misses(NamedTuple):
+    """What a lesson says of a student. Arrays are [batch, tokens, heads], but for the first two.
+
+    Attributes:
+        student: The same, with the constants and the errors that it has after its step.
+        dilution: The share of a token's squared length that teaches K and Q, for each head.
+        pulls: The step that each score calls for.
+        from_queries: T·z, with a last axis for its coordinates.
+        products: k·T·z.
+        misses: The weights less those expected.
+        slopes: The derivative of each weight in its own score.
+    """
+
+    student: Student
+    dilution: Any
+    pulls: Any
+    from_queries: Any
+    products: Any
+    misses: Any
+    slopes: Any
+
+
 @jax.jit
 def _step(student: Student, lesson: Lesson, unknowns: Any) -> Student:
     """Moves K, Q and the cores against the gradient, each whitened by what multiplies it."""
     k, z = _projections(student.keys, student.queries, lesson)
-    moved, pulls, from_queries = _moved_cores(student, lesson._replace(x=k, q=z), unknowns)
+    found = _misses(student, lesson._replace(x=k, q=z), unknowns)
+    pulls = found.pulls[..., None]
+
     # A direction that is weaker than the error may be a wrong one. It moves as if it were that
     # strong, which makes its steps a power iteration towards whatever the student lacks.
     left, strengths, right = jax.lax.map(jnp.linalg.svd, student.cores.mean(axis=1))
     floors = student.errors[:, None] / strengths.shape[1] ** 0.5
     lift = left * (floors - strengths).clip(0)[:, None] @ right
-    cores = student.cores + lift[:, None]
-    from_queries += jnp.einsum("hrs,nhs->nhr", lift, z)[:, None]
-    from_keys = jnp.einsum("nthr,htrs->nhs", pulls[..., None] * k, _at_each(cores, k.shape[1]))
-    of_keys = jnp.einsum("ntw,nthr->hwr", lesson.x, pulls[..., None] * from_queries)
+    lifted = student.cores + lift[:, None]
+    from_queries = found.from_queries + jnp.einsum("hrs,nhs->nhr", lift, z)[:, None]
+    from_keys = jnp.einsum("nthr,htrs->nhs", pulls * k, _at_each(lifted, k.shape[1]))
+    of_keys = jnp.einsum("ntw,nthr->hwr", lesson.x, pulls * from_queries)
     of_queries = jnp.einsum("nw,nhr->hwr", lesson.q, from_keys)
 
     def turned_by(factor: Any, gradient: Any, grams: Any) -> tuple[Any, Any]:
         """Returns the orthonormal factor after its step, and what the cores must take over."""
         gram = grams.mean(axis=1)
-        ridge = (_RESOLUTION * gram.max(axis=(1, 2), keepdims=True) + _TINY) * jnp.eye(
-            gram.shape[1]
-        )
+        ridge = _RESOLUTION * gram.max(axis=(1, 2), keepdims=True) + _TINY
+        inverse = jax.lax.map(jnp.linalg.inv, gram + ridge * jnp.eye(gram.shape[1]))
         gradient -= factor @ (factor.mT @ gradient)  # The cores' own step covers this part.
-        step = gradient @ jax.lax.map(jnp.linalg.inv, gram + ridge)
-        return jax.lax.map(jnp.linalg.qr, factor + step)
+        return jax.lax.map(jnp.linalg.qr, factor + gradient @ inverse)
 
-    keys, of_keys = turned_by(student.keys, of_keys, cores @ cores.mT)
-    queries, of_queries = turned_by(student.queries, of_queries, cores.mT @ cores)
-    cores = of_keys[:, None] @ moved.cores @ of_queries[:, None].mT
-    return moved._replace(keys=keys, queries=queries, cores=cores)
+    hidden = _hidden_steps(student, found)
+    keys, of_keys = turned_by(student.keys, of_keys + hidden[0], lifted @ lifted.mT)
+    queries, of_queries = turned_by(student.queries, of_queries + hidden[1], lifted.mT @ lifted)
+    cores = _moved_cores(found, k, z) + hidden[2]
+    cores = of_keys[:, None] @ cores @ of_queries[:, None].mT
+    return found.student._replace(keys=keys, queries=queries, cores=cores)
 
 
 @jax.jit
 def _step_of_cores(student: Student, lesson: Lesson, unknowns: Any) -> Student:
-    return _moved_cores(student, lesson, unknowns)[0]
+    found = _misses(student, lesson, unknowns)
+    return found.student._replace(cores=_moved_cores(found, lesson.x, lesson.q, common=True))
 
 
-def _moved_cores(student: Student, lesson: Lesson, unknowns: Any) -> tuple[Student, Any, Any]:
-    """Returns the student with new cores, constants and errors; each score's pull; and T·z."""
+def _misses(student: Student, lesson: Lesson, unknowns: Any) -> _Misses:
+    """Compares a student with a projected lesson, and sets the gain by what is error and noise."""
     k, z, weights, variances = lesson
-    groups, tokens = student.cores.shape[1], k.shape[1]
-    from_queries = jnp.einsum("htrs,nhs->nthr", _at_each(student.cores, tokens), z)
+    from_queries = jnp.einsum("htrs,nhs->nthr", _at_each(student.cores, k.shape[1]), z)
     products = (k * from_queries).sum(axis=3)
-
     # The weight on the copies of q is not modelled, so the tokens share whatever they got in all.
     shares = jax.nn.softmax(products + student.constants, axis=1)
     expected = shares * weights.sum(axis=1, keepdims=True).clip(0)
-    misses = weights - expected
+    slopes = expected * (1 - shares)
 
     # Each distance's constant takes the mean miss there. Tokens lie round q, so the cores would
     # feel that mean far more strongly than anything else, and overshoot.
-    slopes = expected * (1 - shares)
-    shifts = misses.sum(axis=0) / (slopes.sum(axis=0) + _TINY)
-    misses -= shifts * slopes
+    shifts = (weights - expected).sum(axis=0) / (slopes.sum(axis=0) + _TINY)
+    misses = weights - expected - shifts * slopes
 
     # What the tokens of a query have in common teaches only as far as their cores differ.
     whole = (k**2).mean(axis=(0, 1, 3))
-    variety = jnp.var(k, axis=1, ddof=1).mean(axis=(0, 2))
-    turning = student.cores.var(axis=1).sum(axis=(1, 2)) * groups
-    variety += (whole - variety) * turning / ((student.cores**2).sum(axis=(1, 2, 3)) + _TINY)
+    own = jnp.var(k, axis=1, ddof=1).mean(axis=(0, 2))
+    cores = student.cores
+    turning = cores.var(axis=1).sum(axis=(1, 2)) / ((cores**2).mean(axis=1).sum((1, 2)) + _TINY)
+    variety = own + (whole - own) * turning
     curvature = variety * slopes.sum(axis=(0, 1)) + _TINY
     squares = variety * (slopes * expected).sum(axis=(0, 1)) + _TINY
-    samples = curvature**2 / (variety * squares)
+    samples = curvature**2 / (variety * squares)  # Uneven weights count for fewer.
+
     # The misfit and the noise, both as squared errors of a random token's score.
     misfit = (misses**2).sum(axis=(0, 1)) / squares
     noise = variances.sum(axis=(0, 1)) / squares
     squared_error = jnp.clip(student.errors**2, misfit - _NOISE_ALLOWED * noise, misfit)
-    gain = samples / (samples + unknowns * misfit / squared_error)
-
-    pulls = misses * gain / curvature
-    by_distance = jnp.einsum("nthr,nhs->htrs", pulls[..., None] * k, z)
-    if groups > 1:
-        step = by_distance * (tokens * variety / whole)[:, None, None, None]
-    else:
-        step = by_distance.sum(axis=1, keepdims=True)
-    growth = _SIZE_GAIN * _growth(products, shares, slopes, misses, groups).clip(-1, 1)
-    cores = student.cores * (1 + growth.T)[..., None, None] + step
+    gain = samples / (samples + unknowns * misfit / (squared_error + _TINY))
     constants = student.constants + _FAST_GAIN * shifts.clip(-1, 1)
-    errors = jnp.sqrt(squared_error * (1 - gain))
-    return student._replace(cores=cores, constants=constants, errors=errors), pulls, from_queries
+    after = student._replace(constants=constants, errors=jnp.sqrt(squared_error * (1 - gain)))
+    pulls = misses * gain / curvature
+    return _Misses(after, variety / whole, pulls, from_queries, products, misses, slopes)
 
 
-def _growth(products: Any, shares: Any, slopes: Any, misses: Any, groups: int) -> Any:
-    """Returns the share by which each core is too small, as [#distances, heads].
+def _moved_cores(found: _Misses, k: Any, z: Any, common: bool = False) -> Any:
+    """Returns the cores after a step along their gradient, and one in each core's own size.
 
-    Steering evens out the scores, which hides most of such an error from the cores' own step.
+    Args:
+        common: Whether to move their common size too, which is otherwise a hidden step.
     """
+    cores = found.student.cores
+    step = jnp.einsum("nthr,nhs->htrs", found.pulls[..., None] * k, z)
+    if cores.shape[1] == 1:
+        return cores + step.sum(axis=1, keepdims=True)
+    varying = found.products - found.products.mean(axis=0)
+    growth = (found.misses * varying).sum(0) / ((found.slopes * varying**2).sum(0) + _TINY)
+    growth = _HIDDEN_GAIN * (growth if common else growth - growth.mean(axis=0)).clip(-1, 1)
+    step *= k.shape[1] * found.dilution[:, None, None, None]
+    return cores * (1 + growth.T)[..., None, None] + step
 
-    def slope_along(feature: Any, axes: Any) -> Any:
-        return (misses * feature).sum(axes) / ((slopes * feature**2).sum(axes) + _TINY)
 
-    common = slope_along(products - (shares * products).sum(axis=1, keepdims=True), (0, 1))[None]
-    if groups == 1:
-        return common
-    own = slope_along(products - products.mean(axis=0), 0)
-    return common + own - own.mean(axis=0)
+def _hidden_steps(student: Student, found: _Misses) -> tuple[Any, Any, Any]:
+    """Returns the gradients of K and Q, and the cores' step, for errors that steering hides.
+
+    Steering evens out every head's scores. So an error that is a multiple of some head's scores
+    hardly shows: a head's own size, or a share of a head with the same keys. A regression on the
+    scores' spread finds those multiples, and each head takes as much of them as it can hold.
+    """
+    spread = found.products - found.products.mean(axis=1, keepdims=True)
+    normal = jnp.einsum("nth,ntf,ntg->hfg", found.slopes, spread, spread)
+    normal += (_RESOLUTION * normal.max() + _TINY) * jnp.eye(len(normal))
+    pull = jnp.einsum("nth,ntg->hg", found.misses, spread)
+    multiples = _HIDDEN_GAIN * jax.lax.map(lambda each: jnp.linalg.solve(*each), (normal, pull))
+    multiples = multiples.clip(-_HIDDEN_GAIN, _HIDDEN_GAIN)
+
+    keys, queries, cores, _, _ = student
+
+    def of_head(head: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        own_keys, own_queries, own_cores, shares = head
+        with_keys = shares[:, None, None] * (own_keys.T @ keys)  # [heads, own rank, rank].
+        with_queries = queries.mT @ own_queries
+        halfway = cores @ with_queries[:, None]
+        for_keys = (halfway @ own_cores.mT).mean(axis=1) * shares[:, None, None]
+        for_queries = ((with_keys[:, None] @ cores).mT @ own_cores).mean(axis=1)
+        for_cores = (with_keys[:, None] @ halfway).sum(axis=0)
+        return (keys @ for_keys).sum(axis=0), (queries @ for_queries).sum(axis=0), for_cores
+
+    return jax.lax.map(of_head, (keys, queries, cores, multiples))
 
 
 def _at_each(cores: Any, tokens: int) -> Any:
