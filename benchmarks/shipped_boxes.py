@@ -19,6 +19,11 @@ from jax_extract_models.positions import alibi_slopes
 class ShippedCase(Case):
     layer: SubLayer
     params: dict[str, Any]
+    with_parts: Any = None  # The truth with any hook that unmixing can read, which `truth` lacks.
+
+    def as_part(self, params: dict[str, Any], **options: Any) -> "ShippedCase":
+        """The same case, whose hook is the part that these options and parameters give a layer."""
+        return self.but(with_parts=folded(self.layer.clone(**options), self.params | params))
 
     def function(self, X: np.ndarray) -> np.ndarray:
         found = sublayer(self.layer, self.params, X, **self.changes)
@@ -135,13 +140,25 @@ def half_precision(rng: np.random.Generator) -> Case:
 def odd_scores(rng: np.random.Generator) -> Case:
     """Capped scores, top-k, a sink, or normalised queries and keys."""
     cap, k = float(between(rng, 5, 100)), int(between(rng, 2, 256))
-    changes: list[dict[str, Any]] = [
-        {"scores": lambda s: cap * np.tanh(s / cap)},
-        {"scores": lambda s: np.where(s >= np.sort(s, axis=2)[..., -k:][..., :1], s, -1e30)},
-        {"sink": float(rng.uniform(-12, 2))},
-        {"vectors": lambda z: z / np.sqrt(np.mean(z**2, axis=-1, keepdims=True))},
+    sink = float(rng.uniform(-12, 2))
+    case = shipped(rng)
+    sinks = {"sink_scores": np.full(case.layer.heads, sink)}
+    gains = {name: {"scale": np.ones(case.layer.head_size)} for name in ("query_norm", "key_norm")}
+    cases = [
+        case.but(changes={"scores": lambda s: cap * np.tanh(s / cap)}).as_part({}, score_cap=cap),
+        case.but(changes={"scores": lambda s: np.where(s >= _kth(s, k), s, -1e30)}),
+        case.but(changes={"sink": sink}).as_part(sinks, sinks=True),
+        case.but(changes={"vectors": _rms_norm}).as_part(gains, qk_norm="head", qk_epsilon=0.0),
     ]
-    return shipped(rng).but(changes=changes[rng.integers(len(changes))])
+    return cases[rng.integers(len(cases))]
+
+
+def _kth(scores: np.ndarray, k: int) -> np.ndarray:
+    return np.sort(scores, axis=2)[..., -k:][..., :1]
+
+
+def _rms_norm(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.sqrt(np.mean(vectors**2, axis=-1, keepdims=True))
 
 
 def odd_surroundings(rng: np.random.Generator) -> Case:
@@ -150,9 +167,11 @@ def odd_surroundings(rng: np.random.Generator) -> Case:
     table = share * rng.normal(size=(512, case.truth.width))
     changes: list[dict[str, Any]] = [
         {"answers": lambda y: y + share * np.maximum(y, 0)},
-        {"answers": lambda y: y / np.sqrt(np.mean(y**2, axis=1, keepdims=True))},
+        {"answers": _rms_norm},
         {"tokens": lambda X: X + table[: X.shape[1]].astype(X.dtype)},
     ]
+    gains = {"norm_after": {"scale": np.ones(case.truth.outputs or 1)}}
+    case = case.as_part(gains, norm_after="rms", epsilon_after=0.0, post_norm=True)
     return case.but(changes=changes[rng.integers(len(changes))])
 
 

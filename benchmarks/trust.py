@@ -106,7 +106,9 @@ def judge(group: str, kind: str, seed: int) -> Verdict:
         longest, cap = result.checked_length, result.diagnostics.get("token_cap", np.inf)
         # A window that a hook adds is not in the truth. If it is found, the answers judge it.
         added = (case.changes and result.model.attention.filled_positions.window) or np.inf
-        error = jx.compare(result.model, case.truth, length=int(min(longest, added)))
+        with_parts = not result.model.attention.is_plain and getattr(case, "with_parts", None)
+        truth = with_parts or case.truth
+        error = jx.compare(result.model, truth, length=int(min(longest, added)))
         off = max(function_error(result.model, case, longest, cap), domain_error(result, case))
         values = norms(case.truth.v.swapaxes(1, -1) * case.sizes)
         faint = values.min() / np.linalg.norm(values) < result.detection_floor

@@ -47,13 +47,13 @@ def checkpoint(tmp_path, weights):
 @pytest.fixture
 def before_the_check(monkeypatch):
     """A list that gains, as each final check starts, the largest norm of any token so far."""
-    largest, examine = [], checking.examine
+    largest, check = [], checking.check
 
     def noting(problem, *arguments):
         largest.append(problem.view.meter.largest_token)
-        return examine(problem, *arguments)
+        return check(problem, *arguments)
 
-    monkeypatch.setattr(checking, "examine", noting)
+    monkeypatch.setattr(checking, "check", noting)
     return largest
 
 

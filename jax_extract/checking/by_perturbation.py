@@ -25,7 +25,7 @@ from jax_extract.model.estimate import Estimate
 from jax_extract.model.formula import Factored
 from jax_extract.model.norm import Norm
 from jax_extract.model.positions import LONG
-from jax_extract.numerics.arithmetic import norm, norms, rms
+from jax_extract.numerics.arithmetic import norm, norms
 from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_USUAL
 from jax_extract.survey.causes import more_precision
 from jax_extract.survey.problem import Problem

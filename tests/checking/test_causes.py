@@ -109,15 +109,15 @@ def normalised(y):
 
 
 @pytest.mark.parametrize("biases", [0, 1])
-def test_a_post_norm_layer_is_not_sent_from_one_function_to_the_other(biases):
+def test_a_post_norm_layer_is_sent_from_extract_heads_to_extract(biases):
     module, params = random_layer(16, 2, 0, residual=True)
     for part in params.values():
         part["bias"] *= biases
     box = oracle(lambda X: sublayer(module, params, X, answers=normalised), folded(module, params))
-    for extract in (jx.extract, jx.extract_heads):
-        message = extract(box, throw=False).message
-        assert "without the norm after it" in message
-        assert "extract_heads" not in message
+    message = jx.extract_heads(box, throw=False).message
+    assert "jx.extract" in message
+    assert "extract_heads" not in message
+    assert jx.extract(box).model.output_norm.norm.kind == "rms"
 
 
 @pytest.mark.parametrize("width", [1, 8])

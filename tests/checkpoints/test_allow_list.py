@@ -109,10 +109,9 @@ def test_an_unknown_option_stops_the_reading_with_advice_that_works(name, config
     [
         ("llama", {"rope_theta": None}, "rope_theta as a positive number"),
         ("llama", {"rope_parameters": {"rope_theta": None}}, "rope_theta as a positive number"),
-        ("llama", {"model_type": "qwen3"}, "normalises queries and keys"),
-        ("llama", {"model_type": "olmo2"}, "normalises queries and keys"),
-        ("llama", {"model_type": "gemma3_text"}, "normalises queries and keys"),
-        ("llama", {"model_type": "gemma2"}, "capped by tanh"),
+        ("llama", {"model_type": "qwen3"}, "numbers at q_norm.weight"),
+        ("llama", {"model_type": "gpt_oss"}, "numbers at sinks"),
+        ("llama", {"model_type": "olmo3"}, "normalises queries and keys"),
         ("llama", {"model_type": "granite", "attention_multiplier": 0.1}, "scales its scores"),
         ("gpt2", {"model_type": "bert"}, "not named as those of the model_type 'bert'"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),

@@ -159,18 +159,13 @@ def top_20(scores):
     return np.where(scores >= np.sort(scores, axis=2)[..., -20:][..., :1], scores, -1e30)
 
 
-def normalised(vectors):
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-
-
 @pytest.mark.parametrize(
     ("options", "status", "words"),
     [
         ({"out_features": 5}, "too_many_heads", "3 outputs a head"),
         ({"head_size": 1}, "unexplained_residual", "rank 1"),
-        ({"hooks": {"scores": lambda s: 50 * np.tanh(s / 50)}}, "not_attention", "Capped scores"),
-        ({"hooks": {"vectors": normalised}}, "not_attention", "normalised queries"),
-        ({"hooks": {"sink": -6.0}}, "not_attention", "sinks"),
+        ({"hooks": {"scores": lambda s: s.clip(-1, 1)}}, "not_attention", "Clipped scores"),
+        ({"hooks": {"sink": -6.0}, "out_features": 9}, "not_attention", "six outputs a head"),
         ({"hooks": {"scores": top_20}, "limits": {"max_length": 64}}, "not_attention", "top-k"),
         ({"hooks": {"answers": lambda y: y + 1e-4 * y**2}}, "not_attention", "nonlinear"),
     ],

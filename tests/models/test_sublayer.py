@@ -7,7 +7,7 @@ from flax import linen
 
 import jax_extract as jx
 from benchmarks.shipped_boxes import shipped
-from benchmarks.sublayers import as_target, random_layer
+from benchmarks.sublayers import PARTS, as_target, random_layer
 from jax_extract_models import Buckets
 from jax_extract_models.positions import alibi_slopes
 
@@ -22,6 +22,20 @@ def test_four_ways_to_compute_a_random_sublayer_agree(seed):
     wanted = exact(X).astype(float)
     for found in (oracle(X), truth(X), case.function(X)):
         np.testing.assert_allclose(found, wanted, atol=1e-12, rtol=0)
+
+
+EVERY_PART = {"norm": "layer", "sinks": True, "score_cap": 3.0, "qk_norm": "all"}
+EVERY_PART |= {"norm_after": "layer", "residual": True, "positions": "T5's bias"}
+
+
+@pytest.mark.parametrize("options", [*PARTS.values(), EVERY_PART], ids=[*PARTS, "all"])
+def test_further_parts_agree_in_flax_in_mpmath_and_folded(options):
+    layer, params = random_layer(8, 4, 0, **{"positions": "rotary", "key_heads": 2, **options})
+    X = np.random.default_rng(0).normal(size=(2, 5, 8)) * np.array([1, 1e-3])[:, None, None]
+    oracle, truth = as_target(layer, params)
+    exact = jx.Oracle.from_mpmath(layer.twin({"params": params}), width=8, outputs=8, digits=30)
+    for found in (oracle(X), truth(X)):
+        np.testing.assert_allclose(found, exact(X).astype(float), atol=1e-11, rtol=0)
 
 
 @pytest.mark.parametrize(("kind", "norm"), [("rms", linen.RMSNorm), ("layer", linen.LayerNorm)])

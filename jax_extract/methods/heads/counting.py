@@ -58,7 +58,7 @@ def why_too_many(problem: Problem, view: Magnified) -> Failure:
     return Failure(
         Status.NOT_ATTENTION,
         f"What a layer adds is not a mixture of its heads' values. The model has {causes}, which "
-        f"extract_heads cannot read.{crowded}",
+        f"extract_heads cannot read. jx.extract reads that in one sub-layer.{crowded}",
     )
 
 

@@ -31,15 +31,15 @@ _ROUNDING_FLIPS = 1e-6  # The share of an answer that a flipped rounding may cha
 
 
 class PostNorm(Failure):
-    """A norm follows the residual connection, so neither `extract` nor `extract_heads` applies."""
+    """A norm follows the residual connection, so `extract_heads` does not apply."""
 
     def __init__(self) -> None:
         super().__init__(
             Status.NOT_ATTENTION,
             "Earlier tokens do not fade as all tokens grow, as they would behind a norm in front. "
             "This is a post-norm block, as in BERT, whose layers never act side by side. Use "
-            "extract on one layer's attention without the norm after it: its checkpoint gives "
-            "that, and in a BERT of `transformers` it is `attention.self`.",
+            "jx.extract on one layer's attention, with no MLP: its checkpoint gives that, and in a "
+            "BERT of `transformers` it is `attention`.",
         )
 
 

@@ -31,6 +31,7 @@ from jax_extract.methods.unmixing.sinks import PlaneSphere
 from jax_extract.model.canonical import with_unit_divisors
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import norms
+from jax_extract.numerics.significance import TINY
 from jax_extract.survey.causes import NotOneLayer
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import NARROWEST
@@ -134,7 +135,11 @@ def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
             raise
     scores, nonlinear = read_nonlinear(design, rotary, length)
     estimate = estimate_of(sphere, values, scores, window)
-    return estimate.but(model=with_unit_divisors(estimate.model.but(nonlinear=nonlinear)))
+    model, errors = estimate.model.but(nonlinear=nonlinear), estimate.errors
+    canonical = with_unit_divisors(model)
+    growth = norms(canonical.score_factors.right) / (norms(model.score_factors.right) + TINY)
+    errors = errors._replace(W=errors.W * growth[:, None, None], w=errors.w * growth[:, None])
+    return estimate.but(model=canonical, errors=errors)
 
 
 def _with_epsilons(sphere: Sphere, estimate: Estimate, in_front: bool) -> Estimate:

@@ -25,14 +25,14 @@ class Teacher(NamedTuple):
 
     Attributes:
         value_errors: The relative error of each value map that the reader has.
-        own: Each head's core at the distance 0, by which q scores itself. By default the student's
-            nearest stands in for it.
+        own: K, the core at the distance 0 and Q, by which q scores itself. By default the student's
+            nearest core stands in.
     """
 
     reader: Reader
     value_errors: np.ndarray
     distances: np.ndarray
-    own: np.ndarray | None = None
+    own: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def lesson(self, student: Student, count: int) -> Lesson:
         """Asks `count` queries that suit the student."""
@@ -53,9 +53,8 @@ class Teacher(NamedTuple):
         vectors = vectors.transpose(2, 1, 0, 3)
 
         # Each token is lifted to the level of all the copies of q, unless those are shunned.
-        own_scores = np.vecdot(
-            features @ student.keys, z @ (student.cores[:, 0] if own is None else own).mT
-        ).T
+        keys, core, queries = own or (student.keys, student.cores[:, 0], student.queries)
+        own_scores = np.vecdot(features @ keys, features @ queries @ core.mT).T
         copies = distances.max() + 1 - len(distances)
         level = np.maximum(own_scores + math.log(copies), 0)
         wanted = level[:, None] - vectors[..., -1] - (student.constants - student.constants[0])

@@ -28,11 +28,16 @@ FEWEST_TOKENS = 8
 
 _LESSON = 1 / 6  # Scores in a lesson, for each unknown. Smaller lessons gain hardly more.
 _MOST_LESSONS = 240  # That is 40 scores for each unknown, and leaves a sixth of one score's noise.
-_MOST_FAR_LESSONS = 48  # Each is learned many times, so fewer are needed.
+_CORE_LESSONS = (
+    12  # Two scores for each entry of a far core, which repeated steps make the most of.
+)
 _ROTARY_TOKENS = 4  # In a query of the first reading. With fewer, eight distances take too long.
-_FAR_SLACK = 1.5  # A far core may miss the goal by this factor, since the rotation averages them.
-_KEPT_BACK = 0.15  # Of the budget that the lessons start with, for the biases and for the check.
+_KEPT_BACK = 0.12  # Of the budget that a run of lessons starts with, for the biases and the check.
+_NEAR_SHARE = 0.55  # Of that budget, for near lessons if far ones are to follow.
 _TRIALS = 96  # Of the order of two stretches. They show a turn of about the noise of one score.
+
+# Free cores hold half of a student's squared error, and a rotation averages that half away.
+_ROTARY_SLACK = 2**0.5
 
 
 class _ReadOnce(Sphere):
@@ -50,27 +55,27 @@ def read_rough_scores(
     start = _first_reading(design, rotary, near)
     student = Student.of(start, near, design.reader.ranks.max(), rotary)
     sphere = design.sphere
-    goal = sphere.problem.tolerance / SAFETY
-    # The far lessons get as much again. With no budget, nothing need be kept.
-    kept_back = np.nan_to_num(_KEPT_BACK * (1 + rotary) * sphere.view.remaining, posinf=0)
-
+    goal = sphere.problem.tolerance / SAFETY * (_ROTARY_SLACK if rotary else 1)
     teacher = Teacher(design.during("lessons").reader, value_errors, near)
-    count = _lesson_size(student.unknowns, len(near))
-    for _ in range(_MOST_LESSONS):
-        if _meets(student, goal) or sphere.view.remaining < kept_back + count:
-            break
-        student = student.taught(teacher.lesson(student, count))
+    goes_far = rotary and length > 2 * len(near)
+    student = _taught(teacher, student, goal, _NEAR_SHARE if goes_far else 1 - _KEPT_BACK)
 
     design = design.during("distances")
-    if rotary:
-        heads = _rotations(
-            teacher._replace(reader=design.reader), student, length, goal, kept_back / 2
+    if not rotary:
+        scores = _as_scores(
+            student, np.eye(student.cores.shape[2]), student.cores[:, 0].mT, sphere, length
         )
-        return biases.read_biases(design, _with_rotations(student, heads, sphere, length))
-    keys = student.keys[:, :-1] * len(sphere.basis) ** 0.5
-    scores = Scores.unbiased(keys, student.queries @ student.cores[:, 0].mT, student.errors, length)
-    scores = biases.read_biases(design, scores.but(dimensions=len(sphere.basis)))
-    return drift.with_drift(design, scores)
+        return drift.with_drift(design, biases.read_biases(design, scores))
+    heads = _with_cores([RotaryHead() for _ in student.cores], student, near)
+    if goes_far:
+        student, heads = _at_far_distances(
+            teacher._replace(reader=design.reader), student, heads, length, goal
+        )
+    heads = [head.with_fewest_turning() for head in heads]
+    left, right, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
+    errors = np.hypot(student.errors / _ROTARY_SLACK, [head.error(length) for head in heads])
+    scores = _as_scores(student._replace(errors=errors), left, right[:, :-1], sphere, length)
+    return biases.read_biases(design, scores.but(positions=scores.positions.but(angles=angles)))
 
 
 def _first_reading(design: Design, rotary: bool, near: np.ndarray) -> Scores:
@@ -87,62 +92,66 @@ def _lesson_size(unknowns: int, tokens: int) -> int:
     return round_count(math.ceil(_LESSON * unknowns / tokens))
 
 
-def _meets(student: Student, goal: float) -> bool:
-    return bool(np.all(student.errors <= goal * student.sizes))
-
-
-def _rotations(
-    teacher: Teacher, student: Student, length: int, goal: float, kept_back: float
-) -> list[RotaryHead]:
-    """Returns each head's rotation between K and Q, from near cores and then from far ones."""
-    near, sphere = teacher.distances, teacher.reader.sphere
-
-    def with_cores(heads: list[RotaryHead], distances: np.ndarray, found: Measured) -> list:
-        cores = np.pad(found.value, ((0, 0), (0, 0), (0, 0), (0, 1)))
-        variances = np.repeat(found.variance[:, None], len(distances), axis=1)
-        return [
-            each.plus(distances, Measured(cores[h], variances[h])) for h, each in enumerate(heads)
-        ]
-
-    # A score's error is shared among the unknowns that it depends on.
-    variances = student.errors**2 * student.cores[0].size / student.unknowns
-    heads = [RotaryHead() for _ in student.cores]
-    heads = with_cores(heads, near, Measured(student.cores, variances))
-    if length <= 2 * len(near):
-        return heads
-
-    far = np.arange(1, length, best_stride(heads, max((length - 2) // (len(near) - 1), 2)))
-    far = far[: len(near)]
-    own, cores = (
-        np.stack([h.rotation.at(at)[..., :-1] for h in heads]) for at in (0 * far[:1], far)
-    )
-    errors = np.minimum([head.error(length) for head in heads], student.sizes)
-    student = student._replace(cores=cores, constants=np.zeros((len(far), len(heads))))
-    student = student._replace(errors=np.maximum(errors, 2 * goal * student.sizes))
-    count = _lesson_size(cores[0].size, len(far))
-    teacher = teacher._replace(distances=far, own=own[:, 0])
-    lessons = []
-    for _ in range(_MOST_FAR_LESSONS):
-        if _meets(student, _FAR_SLACK * goal) or sphere.view.remaining < kept_back + count:
+def _taught(teacher: Teacher, student: Student, goal: float, share: float) -> Student:
+    """Gives lessons until the student meets the goal, or they have used this share of the budget."""
+    view = teacher.reader.sphere.view
+    count = _lesson_size(student.unknowns, len(teacher.distances))
+    for _ in range(int(min(_MOST_LESSONS, share * view.remaining / count))):
+        if np.all(student.errors <= goal * student.sizes):
             break
-        lessons.append(student.projected(teacher.lesson(student, count)))
+        student = student.taught(teacher.lesson(student, count))
+    return student
+
+
+def _at_far_distances(
+    teacher: Teacher, near: Student, heads: list[RotaryHead], length: int, goal: float
+) -> tuple[Student, list[RotaryHead]]:
+    """Returns a student for evenly spaced distances, and the rotations of its cores and the near."""
+    sphere, tokens = teacher.reader.sphere, len(teacher.distances)
+    far = np.arange(1, length, best_stride(heads, (length - 2) // (tokens - 1)))[:tokens]
+    cores = np.stack([head.rotation.at(np.append(0, far))[..., :-1] for head in heads])
+    errors = np.minimum([head.error(length) for head in heads], near.sizes)
+    student = near._replace(cores=cores[:, 1:], constants=0 * near.constants, errors=errors)
+    far_teacher = teacher._replace(distances=far, own=(near.keys, cores[:, 0], near.queries))
+
+    # At first the error is nearly all in the cores. Long sequences are costly, so each lesson is
+    # gone over again, though only a new one shows the error.
+    count = _lesson_size(student.cores[0].size, tokens)
+    lessons = []
+    for _ in range(int(min(_CORE_LESSONS, _KEPT_BACK * sphere.view.remaining / count))):
+        lessons.append(student.projected(far_teacher.lesson(student, count)))
         student = student.with_cores_taught(lessons[-1])
-        # Long sequences are costly, so each lesson is gone over again. Only a new one shows errors.
         for earlier in sphere.rng.permutation(len(lessons)):
             student = student.with_cores_taught(lessons[earlier])._replace(errors=student.errors)
-    return with_cores(heads, far, Measured(student.cores, student.errors**2))
+    # Some directions of K and Q matter only once a slow pair has turned.
+    student = student._replace(errors=np.maximum(student.errors, near.errors))
+    student = _taught(far_teacher, student, goal, 1 - 2 * _KEPT_BACK)
+
+    of_keys, of_queries = student.keys.mT @ near.keys, near.queries.mT @ student.queries
+    near = near._replace(cores=of_keys[:, None] @ near.cores @ of_queries[:, None])
+    heads = _with_cores([RotaryHead() for _ in heads], near, teacher.distances)
+    return student, _with_cores(heads, student, far)
 
 
-def _with_rotations(
-    student: Student, heads: list[RotaryHead], sphere: Sphere, length: int
+def _with_cores(
+    heads: list[RotaryHead], student: Student, distances: np.ndarray
+) -> list[RotaryHead]:
+    """Returns the heads with the student's cores as one more reading."""
+    cores = np.pad(student.cores, ((0, 0), (0, 0), (0, 0), (0, 1)))
+    # A score's error is shared among the unknowns that it depends on.
+    share = student.cores[0].size / student.unknowns
+    variances = np.outer(share * student.errors**2, np.ones(len(distances)))
+    return [each.plus(distances, Measured(cores[h], variances[h])) for h, each in enumerate(heads)]
+
+
+def _as_scores(
+    student: Student, left: np.ndarray, right: np.ndarray, sphere: Sphere, length: int
 ) -> Scores:
-    """Returns the scores with these rotations in place of the student's cores."""
-    heads = [head.with_fewest_turning() for head in heads]
-    left, right, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
-    keys = student.keys[:, :-1] @ left * len(sphere.basis) ** 0.5
-    errors = np.hypot(student.errors, [head.error(length) for head in heads])
-    scores = Scores.unbiased(keys, student.queries @ right[:, :-1], errors, length)
-    return scores.but(positions=scores.positions.but(angles=angles), dimensions=len(sphere.basis))
+    """Returns the scores with the factors K·left and Q·right, and with no positions yet."""
+    dimensions = len(sphere.basis)
+    keys = student.keys[:, :-1] @ left * dimensions**0.5
+    scores = Scores.unbiased(keys, student.queries @ right, student.errors, length)
+    return scores.but(dimensions=dimensions)
 
 
 def _turns_between_stretches(design: Design, length: int) -> bool:
