@@ -137,8 +137,9 @@ class Oracle(BlackBox):
         """Runs one attention layer of a checkpoint, in `dtype` or else in mpmath at `digits`.
 
         `scope` is "attention" for the sub-layer with its positions, or "normed" to add the norm
-        in front. "block" adds the rest of the layer, and "model" is all the layers up to the last
-        hidden state; those two are for `extract_heads`.
+        in front. "sublayer" adds the residual connection and any norm after it too. "block" adds
+        the rest of the layer, and "model" is all the layers up to the last hidden state; those two
+        are for `extract_heads`.
 
         `readout` is a vector, the index of one output, or "all". Without it, a bare layer is read
         through a random unit vector drawn from `seed`, and anything else gives all its outputs.

@@ -28,8 +28,8 @@ def test_the_error_keeps_falling_with_the_queries():
 
 
 def test_a_rotation_is_found_from_near_and_far_cores():
-    result, error = extracted("rotary", 5e-2, 40)
-    assert error < 3e-2
+    result, error = extracted("rotary", 5e-2, 58)
+    assert error < result.error_estimate
     assert "rotary" in result.model.describe()
 
 

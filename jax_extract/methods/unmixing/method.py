@@ -47,8 +47,9 @@ class Unmixing(NaturalSizeMethod):
     """Recovers a layer from vector answers, with tokens of natural size, in any float type.
 
     It needs no hints. A norm and its ε, a residual connection, the heads and their ranks, rotary
-    positions, biases by distance, a sliding window and the noise are all found by queries. The
-    black box must have at least three outputs a head.
+    positions, biases by distance, a sliding window and the noise are all found by queries. So are
+    normalised queries and keys, a cap on scores, sinks, and a norm after the layer. The black box
+    must have at least three outputs a head.
     """
 
     name: ClassVar[str] = "unmixing"

@@ -135,7 +135,7 @@ def _with_rotation(
 ) -> tuple[Factors, list[Table], np.ndarray]:
     """Returns the factors with their rotation, the tables that show it, and the scores' errors."""
     sampling = design.sphere.sampling
-    heads = [RotaryHead() for _ in fit.factors.keys]
+    heads = [RotaryHead(most_rank=each.shape[1]) for each in fit.factors.keys]
     tables = []
 
     def with_reading(distances: np.ndarray) -> list[RotaryHead]:

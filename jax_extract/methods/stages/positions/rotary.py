@@ -20,6 +20,7 @@ class RotaryHead(NamedTuple):
 
     readings: tuple[Matrices, ...] = ()
     rotation: Any = None
+    most_rank: int | None = None  # If it is known. Otherwise noise could pass for further pairs.
 
     def plus(self, distances: np.ndarray, matrices: Measured) -> "RotaryHead":
         """Returns the head with one more reading, and the best fit from several starts."""
@@ -28,11 +29,11 @@ class RotaryHead(NamedTuple):
         faded = np.append(variances > NOISE_BOUND**2 * variances[:2].max(), True).argmax()
         new = Matrices(distances[:faded], matrices.value[:faded], variances[:faded])
         every = joined([*self.readings, new])
-        starts = self._starts(new) if self.readings else [start.from_near(new)]
+        starts = self._starts(new) if self.readings else [start.from_near(new, self.most_rank)]
         best = min((fit.fitted(each, every) for each in starts), key=lambda r: r.misfit(every))
         if len(every.distances) <= _FEW_MATRICES:
             best = fit.settled(best, every)
-        return RotaryHead((*self.readings, new), best)
+        return self._replace(readings=(*self.readings, new), rotation=best)
 
     def _starts(self, far: Matrices) -> list[Rotation]:
         """Returns the rotations from which to fit, now that far matrices have been read."""
@@ -42,11 +43,11 @@ class RotaryHead(NamedTuple):
         if len(far.values) == 1:
             return [self.rotation]
         if not len(far.values) == len(near.values) == 2:
-            return [self.rotation, start.from_far(far, near)]
+            return [self.rotation, start.from_far(far, near, self.most_rank)]
         # So few matrices are easily fooled by aliasing, so more starts are tried.
         starts = [self.rotation]
         for each in (far, start.one_further(far, near, self.rotation.keys.shape[1])):
-            found = start.from_far(each, near)
+            found = start.from_far(each, near, self.most_rank)
             starts += [found, start.with_aliases_of(self.rotation, found, each)]
         return starts
 

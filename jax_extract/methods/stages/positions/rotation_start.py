@@ -18,18 +18,18 @@ _PROJECTIONS = 30  # Newton steps onto the unit circle. Eigenvalues that must pa
 _WHITER = 0.65
 
 
-def from_near(near: Matrices) -> Rotation:
+def from_near(near: Matrices, most_rank: int | None = None) -> Rotation:
     """Returns the rotation that matrices at consecutive distances show."""
-    return _between_neighbours(near).moved(-near.distances[0])
+    return _between_neighbours(near, most_rank).moved(-near.distances[0])
 
 
-def from_far(far: Matrices, near: Matrices) -> Rotation:
+def from_far(far: Matrices, near: Matrices, most_rank: int | None = None) -> Rotation:
     """Returns the rotation that matrices at evenly spaced distances show.
 
     Those leave each angle open by whole turns a stride. Consecutive distances, from the same first
     one, settle that.
     """
-    keys, queries, turns = _between_neighbours(far)
+    keys, queries, turns = _between_neighbours(far, most_rank)
     first, second = far.distances[:2]
     # Each near matrix is Σ_j Re(c_j·k̄_j·q_jᵀ), with pair j as complex columns and c_j its turn.
     pairs = [np.ascontiguousarray(each).view(complex) for each in (keys, queries)]
@@ -93,13 +93,14 @@ def _by_kind(eigenvalues: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return fastest_first, real[np.argsort(eigenvalues[real].real)]
 
 
-def _between_neighbours(found: Matrices) -> Rotation:
+def _between_neighbours(found: Matrices, most_rank: int | None) -> Rotation:
     """Returns the rotation that takes each matrix to the next, from their block Hankel matrix."""
     count, size, _ = found.values.shape
     blocks = np.add.outer(np.arange(count // 2), np.arange(count - count // 2))
     hankel, following = (np.block([list(r) for r in found.values[blocks + k]]) for k in (0, 1))
     left, strengths, right = np.linalg.svd(hankel, full_matrices=False)
     rank = rank_of(strengths, _WHITER * found.variances[blocks].sum() ** 0.5, hankel.shape)
+    rank = min(rank, most_rank or rank)
     roots = strengths[:rank] ** 0.5
     left = left[:, :rank]
     right = right[:rank].T

@@ -14,6 +14,7 @@ from jax_extract.numerics.arithmetic import joined
 # Tokens stay so near one another that the worst head's error spreads their scores by this much.
 # With more, one token would take all the weight. With less, the noise would grow for every head.
 _MOST_SURPRISE = 1.0
+_MOST_ROTARY_SURPRISE = 3.0  # Where cores differ, what near tokens share acts as noise too.
 _SPREAD = (
     0.35  # Of the steered scores. It shows the size of a head, and costs an eighth of the rest.
 )
@@ -58,7 +59,8 @@ class Teacher(NamedTuple):
         copies = distances.max() + 1 - len(distances)
         level = np.maximum(own_scores + math.log(copies), 0)
         wanted = level[:, None] - vectors[..., -1] - (student.constants - student.constants[0])
-        sine = min(_MOST_SURPRISE / student.errors.max(), 1)
+        surprise = _MOST_ROTARY_SURPRISE if student.cores.shape[1] > 1 else _MOST_SURPRISE
+        sine = min(surprise / student.errors.max(), 1)
         x = tilted(q[:, None], sphere.draw(count, len(distances)), sine)
         x = Target(np.float32(root) * vectors[..., :-1], wanted).steer(x, _SPREAD, _STEP)
 

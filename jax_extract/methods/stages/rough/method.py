@@ -36,8 +36,11 @@ _KEPT_BACK = 0.12  # Of the budget that a run of lessons starts with, for the bi
 _NEAR_SHARE = 0.55  # Of that budget, for near lessons if far ones are to follow.
 _TRIALS = 96  # Of the order of two stretches. They show a turn of about the noise of one score.
 
-# Free cores hold half of a student's squared error, and a rotation averages that half away.
-_ROTARY_SLACK = 2**0.5
+# The worst core has up to this many times a student's mean squared error. If that were understated,
+# its noise would pass for more rotary pairs.
+_UNEVEN_CORES = 1.5
+
+_FAR_MARGIN = 1.5  # A slow pair that is taken to stand still adds about so much at the far end.
 
 
 class _ReadOnce(Sphere):
@@ -55,7 +58,7 @@ def read_rough_scores(
     start = _first_reading(design, rotary, near)
     student = Student.of(start, near, design.reader.ranks.max(), rotary)
     sphere = design.sphere
-    goal = sphere.problem.tolerance / SAFETY * (_ROTARY_SLACK if rotary else 1)
+    goal = sphere.problem.tolerance / SAFETY
     teacher = Teacher(design.during("lessons").reader, value_errors, near)
     goes_far = rotary and length > 2 * len(near)
     student = _taught(teacher, student, goal, _NEAR_SHARE if goes_far else 1 - _KEPT_BACK)
@@ -66,14 +69,14 @@ def read_rough_scores(
             student, np.eye(student.cores.shape[2]), student.cores[:, 0].mT, sphere, length
         )
         return drift.with_drift(design, biases.read_biases(design, scores))
-    heads = _with_cores([RotaryHead() for _ in student.cores], student, near)
+    heads = _with_cores(_unread_heads(student, design.reader.ranks), student, near)
     if goes_far:
         student, heads = _at_far_distances(
             teacher._replace(reader=design.reader), student, heads, length, goal
         )
     heads = [head.with_fewest_turning() for head in heads]
     left, right, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
-    errors = np.hypot(student.errors / _ROTARY_SLACK, [head.error(length) for head in heads])
+    errors = np.hypot(student.errors, [_FAR_MARGIN * head.error(length) for head in heads])
     scores = _as_scores(student._replace(errors=errors), left, right[:, :-1], sphere, length)
     return biases.read_biases(design, scores.but(positions=scores.positions.but(angles=angles)))
 
@@ -127,10 +130,19 @@ def _at_far_distances(
     student = student._replace(errors=np.maximum(student.errors, near.errors))
     student = _taught(far_teacher, student, goal, 1 - 2 * _KEPT_BACK)
 
-    of_keys, of_queries = student.keys.mT @ near.keys, near.queries.mT @ student.queries
+    # The keys' bias is left out of this change of basis, since most of it shows in no weight.
+    of_keys = np.linalg.pinv(student.keys[:, :-1]) @ near.keys[:, :-1]
+    of_queries = near.queries.mT @ student.queries
     near = near._replace(cores=of_keys[:, None] @ near.cores @ of_queries[:, None])
-    heads = _with_cores([RotaryHead() for _ in heads], near, teacher.distances)
+    heads = _with_cores(_unread_heads(student, teacher.reader.ranks), near, teacher.distances)
     return student, _with_cores(heads, student, far)
+
+
+def _unread_heads(student: Student, value_ranks: np.ndarray) -> list[RotaryHead]:
+    """Returns heads with the rank of their values, or more if that stands out of the error."""
+    squares = np.linalg.eigvalsh((student.cores @ student.cores.mT).mean(axis=1))
+    ranks = np.maximum(np.sum(squares > student.errors[:, None] ** 2, axis=1), value_ranks)
+    return [RotaryHead(most_rank=rank + rank % 2) for rank in ranks]
 
 
 def _with_cores(
@@ -138,9 +150,7 @@ def _with_cores(
 ) -> list[RotaryHead]:
     """Returns the heads with the student's cores as one more reading."""
     cores = np.pad(student.cores, ((0, 0), (0, 0), (0, 0), (0, 1)))
-    # A score's error is shared among the unknowns that it depends on.
-    share = student.cores[0].size / student.unknowns
-    variances = np.outer(share * student.errors**2, np.ones(len(distances)))
+    variances = np.outer(_UNEVEN_CORES * student.errors**2, np.ones(len(distances)))
     return [each.plus(distances, Measured(cores[h], variances[h])) for h, each in enumerate(heads)]
 
 

@@ -25,6 +25,7 @@ from jax_extract.numerics.arithmetic import norms, to_float
 _FAST_GAIN = 0.5  # For the constants, which one batch fixes almost exactly.
 _HIDDEN_GAIN = 0.15  # For the few unknowns that steering hides. One batch gives those roughly.
 _NOISE_ALLOWED = 1.8  # Times the reader's variance. The rest of a misfit is taken for error.
+_EFFICIENCY = 0.65  # A step removes this share of what an exact filter's would, on real layers.
 _RESOLUTION = 1e-6  # Of a float32 Gram matrix, as a share of its largest entry.
 _TINY = 1e-18  # Stands for zero under a division, in float32.
 
@@ -201,7 +202,8 @@ def _misses(student: Student, lesson: Lesson, unknowns: Any) -> _Misses:
     squared_error = jnp.clip(student.errors**2, misfit - _NOISE_ALLOWED * noise, misfit)
     gain = samples / (samples + unknowns * misfit / (squared_error + _TINY))
     constants = student.constants + _FAST_GAIN * shifts.clip(-1, 1)
-    after = student._replace(constants=constants, errors=jnp.sqrt(squared_error * (1 - gain)))
+    errors = jnp.sqrt(squared_error * (1 - _EFFICIENCY * gain))
+    after = student._replace(constants=constants, errors=errors)
     pulls = misses * gain / curvature
     return _Misses(after, variety / whole, pulls, from_queries, products, misses, slopes)
 
