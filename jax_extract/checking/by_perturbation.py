@@ -105,17 +105,25 @@ def _bound(judge: FunctionJudge, length: int, count: int) -> float:
     X = judge.view.box.as_received(_probes(judge, length, count))
     predicted = judge.answers(X)
     residuals = judge.view.but(may_overflow=False).ask(X) - predicted
+    model, rng = judge.model, judge.rng
+
+    def moves_of(moved: Attention) -> np.ndarray:
+        return (moved(X).reshape(count, -1) - predicted) / _SHARE
+
     whole = norm(residuals)
-    bounds = []
-    for moved in _with_values_moved(judge.model, judge.rng):
-        bounds.append(whole / (norm(moved(X).reshape(count, -1) - predicted) + TINY))
-    for moved in _with_scores_moved(judge.model, judge.rng):
+    bounds = [_MARGIN * whole / (norm(moves_of(e)) + TINY) for e in _with_values_moved(model, rng)]
+    for head in np.flatnonzero(norms(model.score_factors.compact())):
         # A head's weights move an answer only along its values of the runs' tokens. So one such
         # direction holds its share of all that the head is to blame for, and little of the rest.
-        moves = moved(X).reshape(count, -1) - predicted
+        queries = model.score_factors.right[head]
+        moves = moves_of(_with_scores_moved(model, head, rng.standard_normal(queries.shape)))
         along = norm(np.vecdot(residuals, moves) / (norms(moves) + TINY))
-        bounds.append(min(whole, _RUNS**0.5 * along) / (norm(moves) + TINY))
-    return _MARGIN * _SHARE * float(np.max(bounds))
+        bounds.append(_MARGIN * min(whole, _RUNS**0.5 * along) / (norm(moves) + TINY))
+        # A common factor in a sharp head's scores shows far less, and is found by regression.
+        moves = moves_of(_with_scores_moved(model, head, queries))
+        products = np.vecdot(residuals, moves)
+        bounds.append((abs(products.sum()) + Z_USUAL * norm(products)) / (norm(moves) ** 2 + TINY))
+    return float(np.max(bounds))
 
 
 def _probes(judge: FunctionJudge, length: int, count: int) -> np.ndarray:
@@ -131,15 +139,8 @@ def _probes(judge: FunctionJudge, length: int, count: int) -> np.ndarray:
     return judge.usual * Norm("rms", 0.0)(np.append(tokens[:, runs], q, axis=1))
 
 
-def _with_scores_moved(model: Attention, rng: np.random.Generator) -> Iterator[Attention]:
-    """Yields the model with each head's scores moved: at random, and by a common factor.
-
-    In a sharp head such a factor shows far less than a random change does.
-    """
-    scoring = model.score_factors
-    for head in np.flatnonzero(norms(scoring.compact())):
-        for change in (rng.standard_normal(scoring.right[head].shape), scoring.right[head]):
-            yield model.but(score_factors=_with_head_moved(scoring, head, change))
+def _with_scores_moved(model: Attention, head: int, change: np.ndarray) -> Attention:
+    return model.but(score_factors=_with_head_moved(model.score_factors, head, change))
 
 
 def _with_values_moved(model: Attention, rng: np.random.Generator) -> Iterator[Attention]:
