@@ -89,7 +89,8 @@ class Unmixing(NaturalSizeMethod):
 
 def _with_plain_outputs(sphere: Sphere) -> Estimate:
     """Reads a layer whose answer to one token is linear."""
-    values = read_values(sphere)
+    # In rough answers, the values' error is also most of the noise in the scores.
+    values = read_values(sphere, stages=2 if sphere.problem.survey.relative_noise > ROUGH else 1)
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     return _with_epsilons(sphere, _with_any_scores(values, reader), in_front=False)
 

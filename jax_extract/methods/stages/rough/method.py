@@ -34,6 +34,9 @@ _CORE_LESSONS = (
 _ROTARY_TOKENS = 4  # In a query of the first reading. With fewer, eight distances take too long.
 _KEPT_BACK = 0.12  # Of the budget that a run of lessons starts with, for the biases and the check.
 _NEAR_SHARE = 0.55  # Of that budget, for near lessons if far ones are to follow.
+_NEAR_SLACK = (
+    1.5  # Those may then miss the goal by this factor, since the far ones go on from them.
+)
 _TRIALS = 96  # Of the order of two stretches. They show a turn of about the noise of one score.
 
 # The worst core has up to this many times a student's mean squared error. If that were understated,
@@ -61,7 +64,10 @@ def read_rough_scores(
     goal = sphere.problem.tolerance / SAFETY
     teacher = Teacher(design.during("lessons").reader, value_errors, near)
     goes_far = rotary and length > 2 * len(near)
-    student = _taught(teacher, student, goal, _NEAR_SHARE if goes_far else 1 - _KEPT_BACK)
+    if goes_far:
+        student = _taught(teacher, student, _NEAR_SLACK * goal, _NEAR_SHARE)
+    else:
+        student = _taught(teacher, student, goal, 1 - _KEPT_BACK)
 
     design = design.during("distances")
     if not rotary:

@@ -37,8 +37,8 @@ class Values(NamedTuple):
     leak: float = 0.0  # The largest share of a map that is really some other head's.
 
 
-def read_values(sphere: Sphere) -> Values:
-    """Returns every head's value map, as accurately as the aim needs."""
+def read_values(sphere: Sphere, stages: int = 1) -> Values:
+    """Returns every head's value map, as accurately as the aim needs if `stages` share it."""
     heads, patterns = count_heads(sphere.during("heads"))
     basis = sphere.basis
     limits.require_memory(_ARRAYS * 8 * heads * len(basis) * max(sphere.outputs, len(basis)))
@@ -72,7 +72,7 @@ def read_values(sphere: Sphere) -> Values:
         values = _truncated(sphere, np.tensordot(mixture, mixed, axes=1), noise, leaks)
 
         error = np.max(values.errors / norms(values.maps.right))
-        goal = goal_for(sphere, error / BEST_GAIN, stages=1)
+        goal = goal_for(sphere, error / BEST_GAIN, stages)
         # Another pass would ask at least as many triples again, at two queries each.
         is_affordable = for_scores + 2 * len(triples.alpha) <= sphere.view.remaining
         if error <= NEAR_ENOUGH * goal or not is_affordable:
