@@ -124,9 +124,6 @@ class Attention(Model):
             positions=positions,
             scalar=scalar,
             digits=None,
-            nonlinear=None,
-            sinks=None,
-            output_norm=None,
         )
 
     def answer(self, X: Array, at: Any = -1, bias: Any = 0.0) -> Array:

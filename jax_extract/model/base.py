@@ -35,6 +35,8 @@ class Part(eqx.Module):
     def from_fields(cls, **fields: Any) -> Self:
         """Makes a part straight from its fields, without the conversions of its constructor."""
         names = [field.name for field in dataclasses.fields(cls)]
+        absent = {field.name: None for field in dataclasses.fields(cls) if field.default is None}
+        fields = absent | fields
         if fields.keys() != set(names):
             raise TypeError(f"{cls.__name__} has the fields {', '.join(names)}")
         part = object.__new__(cls)

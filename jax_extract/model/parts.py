@@ -41,7 +41,8 @@ def attention_layers(model: Model | None) -> list[Attention]:
 def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "model") -> Any:
     """Returns the JSON form of a part or of one of its fields, and adds its arrays to `arrays`."""
     if isinstance(value, Part | Factored):
-        names = _fields(type(value))
+        kind = type(value)
+        names = [n for n in _fields(kind) if n not in _omitted(kind) or getattr(value, n)]
         fields = {name: encode(getattr(value, name), arrays, f"{path}.{name}") for name in names}
         return {"part": type(value).__name__, **fields}
     if isinstance(value, tuple | list):
@@ -109,12 +110,15 @@ def _schema(annotation: Any) -> Any:
     if not issubclass(annotation, Part | Factored):
         return _Array | None if annotation is Any else _Array  # `Any` is an optional array.
     fields: list[Any] = [(name, _schema(each)) for name, each in _fields(annotation).items()]
-    if issubclass(annotation, Attention):  # Files from before a part was added lack its key.
-        optional = [each.name for each in dataclasses.fields(annotation) if each.default is None]
-        fields = [(*each, None) if each[0] in optional else each for each in fields]
+    fields = [(*each, None) if each[0] in _omitted(annotation) else each for each in fields]
     options: dict[str, Any] = {"tag_field": "part", "namespace": {"part_class": annotation}}
     options["kw_only"] = True
     return msgspec.defstruct(annotation.__name__, fields, forbid_unknown_fields=True, **options)
+
+
+def _omitted(kind: Any) -> tuple[str, ...]:
+    """Returns the fields of a part that have no key at all while they are None."""
+    return ("nonlinear", "sinks", "output_norm") if issubclass(kind, Attention) else ()
 
 
 def _fields(kind: Any) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from jax_extract.methods.stages.factors import Scores, turned_gram
 
 def extracted(positions, tolerance, length):
     """Two heads share their keys, so that steering one hides some errors of the other."""
-    layer, params = random_layer(48, 2, 0, "rms", positions, head_size=16, key_heads=1)
-    shape = {"width": 48, "outputs": 48, "dtype": "bfloat16", "max_length": length}
+    layer, params = random_layer(64, 2, 0, "rms", positions, head_size=16, key_heads=1)
+    shape = {"width": 64, "outputs": 64, "dtype": "bfloat16", "max_length": length}
     oracle = jx.Oracle.from_batched(lambda X: sublayer(layer, params, X), **shape).rounded(bits=8)
     result = jx.extract(oracle, jx.Unmixing(), tolerance=tolerance)
     assert "lessons" in result.queries_by_stage

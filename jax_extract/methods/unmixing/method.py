@@ -16,7 +16,7 @@ from jax_extract.methods.base import ROUGH, is_capped
 from jax_extract.methods.stages.design import choose_design, find_window, is_rotary, most_tokens
 from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of, read_scores
-from jax_extract.methods.stages.rough.method import FEWEST_TOKENS, read_rough_scores
+from jax_extract.methods.stages.rough.method import read_rough_scores, suits_a_student
 from jax_extract.methods.stages.scores.matrices import NotBilinear
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.values.maps import Values, read_values
@@ -127,7 +127,7 @@ def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
     design = choose_design(reader, length)
     rotary = is_rotary(design, length)
     is_rough = sphere.problem.survey.relative_noise > ROUGH
-    if is_rough and design.most_tokens >= FEWEST_TOKENS:
+    if is_rough and suits_a_student(design):
         scores = read_rough_scores(design, values.errors / norms(values.maps.right), rotary, length)
         return estimate_of(sphere, values, scores, window)
     try:

@@ -1,5 +1,6 @@
 """One head's rotary positions, as readings of its score matrix at more distances come in."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,10 +52,11 @@ class RotaryHead(NamedTuple):
             starts += [found, start.with_aliases_of(self.rotation, found, each)]
         return starts
 
-    def error(self, length: int) -> float:
+    def error(self, length: int, over_matrices: Callable[..., Any] = np.max) -> float:
         """Returns the norm of the error of S at the far end of sequences of this length.
 
-        Slow pairs err there as a straight line through the matrices does.
+        Slow pairs err there as a straight line through the matrices does. What the fit leaves
+        of them beyond their noise is added, as `over_matrices` sums it up.
         """
         found = joined(self.readings)
         size, rank = self.rotation.keys.shape
@@ -63,7 +65,7 @@ class RotaryHead(NamedTuple):
         of_slope = (length - 1 - centre) ** 2 / (weights @ (found.distances - centre) ** 2)
         unexplained = self.rotation.squared_residuals(found) - NOISE_MARGIN * found.variances
         variance = 1 / weights.sum() + of_slope * min(rank / size, 1) ** 2
-        return float(np.sqrt(variance + max(unexplained.max(), 0)))
+        return float(np.sqrt(variance + max(over_matrices(unexplained), 0)))
 
     def with_fewest_turning(self) -> "RotaryHead":
         """Returns a head with fewer turning pairs that fits as well, or else this one.

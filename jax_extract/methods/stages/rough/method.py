@@ -23,9 +23,7 @@ from jax_extract.methods.stages.sphere import Sampling, Sphere
 from jax_extract.numerics.kernels import round_count
 from jax_extract.numerics.significance import SAFETY, Z_RARE, Z_USUAL
 
-# A query with fewer tokens is of a layer too narrow to steer them all, or to lift a far one.
-FEWEST_TOKENS = 8
-
+_FEWEST_TOKENS = 8  # In a query. With fewer, a student takes more queries than algebra does.
 _LESSON = 1 / 6  # Scores in a lesson, for each unknown. Smaller lessons gain hardly more.
 _MOST_LESSONS = 240  # That is 40 scores for each unknown, and leaves a sixth of one score's noise.
 _CORE_LESSONS = (
@@ -50,6 +48,13 @@ class _ReadOnce(Sphere):
     """The sphere for a first reading, which is not repeated and stays at near distances."""
 
     sampling = Sampling(far=0, retries=0)
+
+
+def suits_a_student(design: Design) -> bool:
+    """Whether the layer is wide. If the subspace is most of it, repeated algebra does as well."""
+    sphere = design.sphere
+    is_wide = 2 * sphere.sampling.subspace(design.reader.ranks.max()) <= len(sphere.basis)
+    return bool(is_wide and design.most_tokens >= _FEWEST_TOKENS)
 
 
 def read_rough_scores(
@@ -82,7 +87,9 @@ def read_rough_scores(
         )
     heads = [head.with_fewest_turning() for head in heads]
     left, right, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
-    errors = np.hypot(student.errors, [_FAR_MARGIN * head.error(length) for head in heads])
+    # One core's own error is not known, so a single bad one is not held against the rotation.
+    of_rotations = [_FAR_MARGIN * head.error(length, np.mean) for head in heads]
+    errors = np.hypot(student.errors, of_rotations)
     scores = _as_scores(student._replace(errors=errors), left, right[:, :-1], sphere, length)
     return biases.read_biases(design, scores.but(positions=scores.positions.but(angles=angles)))
 
