@@ -80,11 +80,13 @@ def read_rough_scores(
             student, np.eye(student.cores.shape[2]), student.cores[:, 0].mT, sphere, length
         )
         return drift.with_drift(design, biases.read_biases(design, scores))
-    heads = _with_cores(_unread_heads(student, design.reader.ranks), student, near)
     if goes_far:
         student, heads = _at_far_distances(
-            teacher._replace(reader=design.reader), student, heads, length, goal
+            teacher._replace(reader=design.reader), student, length, goal
         )
+    else:
+        student = student.without_key_bias()
+        heads = _with_cores(_unread_heads(student, design.reader.ranks), student, near)
     heads = [head.with_fewest_turning() for head in heads]
     left, right, angles = map(stacked, zip(*(head.rotation for head in heads), strict=True))
     # One core's own error is not known, so a single bad one is not held against the rotation.
@@ -120,10 +122,11 @@ def _taught(teacher: Teacher, student: Student, goal: float, share: float) -> St
 
 
 def _at_far_distances(
-    teacher: Teacher, near: Student, heads: list[RotaryHead], length: int, goal: float
+    teacher: Teacher, near: Student, length: int, goal: float
 ) -> tuple[Student, list[RotaryHead]]:
     """Returns a student for evenly spaced distances, and the rotations of its cores and the near."""
     sphere, tokens = teacher.reader.sphere, len(teacher.distances)
+    heads = _with_cores(_unread_heads(near, teacher.reader.ranks), near, teacher.distances)
     far = np.arange(1, length, best_stride(heads, (length - 2) // (tokens - 1)))[:tokens]
     cores = np.stack([head.rotation.at(np.append(0, far))[..., :-1] for head in heads])
     errors = np.minimum([head.error(length) for head in heads], near.sizes)
@@ -143,9 +146,8 @@ def _at_far_distances(
     student = student._replace(errors=np.maximum(student.errors, near.errors))
     student = _taught(far_teacher, student, goal, 1 - 2 * _KEPT_BACK)
 
-    # The keys' bias is left out of this change of basis, since most of it shows in no weight.
-    of_keys = np.linalg.pinv(student.keys[:, :-1]) @ near.keys[:, :-1]
-    of_queries = near.queries.mT @ student.queries
+    student = student.without_key_bias()
+    of_keys, of_queries = student.keys.mT @ near.keys, near.queries.mT @ student.queries
     near = near._replace(cores=of_keys[:, None] @ near.cores @ of_queries[:, None])
     heads = _with_cores(_unread_heads(student, teacher.reader.ranks), near, teacher.distances)
     return student, _with_cores(heads, student, far)

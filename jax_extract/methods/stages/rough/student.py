@@ -85,6 +85,12 @@ class Student(NamedTuple):
         _, rows, rank = self.keys.shape
         return 2 * (rows - rank) * rank + self.cores[0].size
 
+    def without_key_bias(self) -> "Student":
+        """Returns the student with no bias in its keys, most of which shows in no weight."""
+        keys, of_keys = np.linalg.qr(self.keys[:, :-1])
+        keys = np.pad(keys, ((0, 0), (0, 1), (0, 0)))
+        return self._replace(keys=keys, cores=of_keys[:, None] @ self.cores)
+
     def projected(self, lesson: Lesson) -> Lesson:
         """Returns the lesson with keys and queries for features. It teaches only the cores."""
         x, q = _projections(self.keys.astype(np.float32), self.queries.astype(np.float32), lesson)
