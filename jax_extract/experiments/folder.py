@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import matplotlib
+
 from jax_extract.disk import staging
 from jax_extract.disk.destination import Destination
 from jax_extract.experiments import plots, tables
@@ -26,6 +28,8 @@ def write(found: list[Combination], across: str | None, place: Destination) -> l
         for name, figure in plots.draw(found, across).items():
             figure.savefig(new / f"{name}.png", dpi=_DOTS_AN_INCH)
             figure.savefig(new / f"{name}.svg", metadata={"Date": None})
+            with matplotlib.rc_context({"pdf.fonttype": 42}):  # Journals refuse Type 3 fonts.
+                figure.savefig(new / f"{name}.pdf", metadata={"CreationDate": None})
         taken = place.taken(os.listdir(new))
         for name in taken:
             (new / name).unlink()

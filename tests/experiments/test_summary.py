@@ -96,12 +96,12 @@ def test_rounding_to_whole_numbers_is_named_as_a_shared_setting():
 def test_the_axis_is_filled_and_equal_lines_lie_apart():
     grid = itertools.product(("auto", "isolation", "unmixing"), (0.0, 1e-12, 1e-3, 1e-2))
     found = gather([row(method=method, noise=noise) for method, noise in grid])
-    for figure in plots.draw(found).values():
-        (axes,) = figure.axes
+    for name in ("success", "error", "queries"):
+        (axes,) = plots.draw(found)[name].axes
         assert [t.get_text() for t in axes.get_xticklabels()] == ["0", "1e-12", "0.001", "0.01"]
-        places = np.array([line.get_xdata() for line in axes.lines])
+        places = np.log([line.get_xdata() for line in axes.lines])
         assert len(np.unique(places)) == 12
-        assert np.ptp(places) > 0.75 * np.ptp(axes.get_xlim())
+        assert np.ptp(places) > 0.75 * np.ptp(np.log(axes.get_xlim()))
 
 
 def test_a_limit_that_is_off_comes_last_and_the_axis_can_be_chosen():
@@ -110,3 +110,31 @@ def test_a_limit_that_is_off_comes_last_and_the_axis_can_be_chosen():
     for across, ticks in ((None, ["20", "1,000", "none"]), ("round_digits", ["4", "none"])):
         (axes,) = plots.draw(found, across)["success"].axes
         assert [tick.get_text() for tick in axes.get_xticklabels()] == ticks
+
+
+def test_numbers_lie_at_their_own_values():
+    (axes,) = plots.draw(gather([row(noise=n) for n in (0.0, 1e-8, 1e-3, 1e-2)]))["error"].axes
+    assert axes.get_xscale() == "log"
+    zero, *others = axes.lines[0].get_xdata()
+    assert np.allclose(others, [1e-8, 1e-3, 1e-2], atol=0)
+    assert axes.get_xlim()[0] < zero < 1e-8
+    (axes,) = plots.draw(gather([row(round_digits=n) for n in (2, 3, 7, None)]))["error"].axes
+    assert (axes.get_xscale(), list(axes.lines[0].get_xdata())) == ("linear", [2, 3, 7, 8])
+
+
+def test_a_third_setting_gets_panels_and_two_get_a_heat_map():
+    grid = itertools.product((None, 4), (1e-4, 1e-3, 1e-2, 1e-1), (100, 1000, 10_000))
+    found = gather(
+        [
+            row(error=noise * 1000 / most, round_digits=digits, noise=noise, max_queries=most)
+            for digits, noise, most in grid
+        ]
+    )
+    figures = plots.draw(found)
+    titles = [axes.get_title(loc="left") for axes in figures["success"].axes]
+    assert titles == ["round_digits 4", "round_digits none"]
+    assert [len(axes.lines) for axes in figures["success"].axes] == [3, 3]
+    assert len(figures["success"].legends[0].get_texts()) == 3
+    shares = figures["map"].axes[0].images[0].get_array()
+    assert shares.tolist() == [[1, 1, 0, 0], [1, 1, 1, 0], [1, 1, 1, 1]]
+    assert "map" not in plots.draw(gather([row(noise=0.1), row(noise=0.2)]))
