@@ -89,6 +89,12 @@ def test_a_residual_connection_within_a_norm_comes_back_as_the_identity():
     assert np.allclose(recovered("post-norm").model.skip, np.eye(16) - 1 / 16)
 
 
+def test_a_budget_that_ends_the_search_for_a_part_is_the_cause():
+    result = jx.extract(box(truth_of("post-norm")), jx.Unmixing(), max_queries=900, throw=False)
+    assert result.status == "budget_spent"
+    assert "a norm after the layer could explain" in result.message
+
+
 def moved(model, path, share):
     """Returns the model with one leaf changed at random by a share of its size."""
 

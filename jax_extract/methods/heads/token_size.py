@@ -39,7 +39,8 @@ class PostNorm(Failure):
             "Earlier tokens do not fade as all tokens grow, as they would behind a norm in front. "
             "This is a post-norm block, as in BERT, whose layers never act side by side. Use "
             "jx.extract on one layer's attention, with no MLP: its checkpoint gives that, and in a "
-            "BERT of `transformers` it is `attention`.",
+            "BERT of `transformers` it is `attention`. From 16-bit answers leave out the norm "
+            "after it too, as `attention.self` does.",
         )
 
 

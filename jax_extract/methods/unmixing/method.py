@@ -5,10 +5,9 @@ values v_h are known, that is linear in the weights, and their logarithms are th
 values are found first, then the scores on a subspace and everywhere, and last the positions.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
@@ -97,14 +96,7 @@ def _with_plain_outputs(sphere: Sphere) -> Estimate:
 
 def _with_further_parts(problem: Problem, refusal: NotOneLayer) -> Estimate:
     """Reads a layer with a norm after it or with sinks. Any other gets the refusal that it had."""
-    assert problem.traits
-    sphere: NormedSphere | PlaneSphere | None = None
-    with contextlib.suppress(Failure):
-        natural = at_natural_size(problem).during("one token")
-        if natural.survey.relative_noise <= ROUGH:
-            sphere = (NormedSphere if problem.traits.averages else PlaneSphere).find(natural)
-    if sphere is None:
-        raise refusal
+    sphere = _further_sphere(problem, refusal)
     if isinstance(sphere, NormedSphere):
         values = read_values(sphere)
         reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
@@ -118,6 +110,23 @@ def _with_further_parts(problem: Problem, refusal: NotOneLayer) -> Estimate:
         raise (failure if is_a_limit else refusal) from failure
     estimate = estimate.but(model=sinks.with_sinks(with_sinks, estimate.model, of_sinks))
     return _with_epsilons(with_sinks.sphere, estimate, in_front=True)
+
+
+def _further_sphere(problem: Problem, refusal: NotOneLayer) -> NormedSphere | PlaneSphere:
+    """Returns the sphere of a layer with a norm after it or with sinks, or raises the refusal."""
+    assert problem.traits
+    kind: Any = NormedSphere if problem.traits.averages else PlaneSphere
+    try:
+        natural = at_natural_size(problem).during("one token")
+        sphere = kind.find(natural) if natural.survey.relative_noise <= ROUGH else None
+    except Failure as failure:
+        if failure.status is not Status.BUDGET_SPENT:
+            raise refusal from failure
+        untried = "Sinks or a norm after the layer could explain that, and were not ruled out."
+        raise Failure(failure.status, f"{refusal.message} {untried} {failure.message}") from failure
+    if sphere is None:
+        raise refusal
+    return sphere
 
 
 def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.algebra import unit, with_one
 from jax_extract.methods.stages.sphere import Sphere, token_basis
@@ -27,6 +28,7 @@ from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, NOISE_F
 from jax_extract.survey.problem import Problem
 
 _SAMPLES_AN_OUTPUT = 3  # The ellipsoid has two unknowns for each.
+_SQUARE_ARRAYS = 5  # With an entry for each two samples, at the peak of the fit.
 _DEPENDENT = 1e-10  # Squares of answers that span few dimensions are dependent to about this.
 _CENTRED = 1e-2  # Under LayerNorm, z's mean is this much of its RMS at most. Otherwise it is 1/√d.
 
@@ -53,6 +55,7 @@ class NormedSphere(Sphere):
         basis = token_basis(problem)
         radius = problem.survey.scale * width**0.5
         count = _SAMPLES_AN_OUTPUT * width + NOISE_FREEDOM
+        limits.require_memory(_SQUARE_ARRAYS * 8 * count**2)
         q = unit(problem.rng.standard_normal((count, len(basis))))
         tokens = radius * q @ basis
         answers = problem.view.ask(tokens[:, None])
@@ -141,7 +144,11 @@ def _projection(q: np.ndarray, answers: np.ndarray, noise: float) -> tuple[Proje
     span = rows[strengths > NOISE_BOUND * noise * sum(size**0.5 for size in answers.shape)]
     if len(span) < 2:
         return None
-    found = fit_projection(with_one(q), answers, mean + _centre((answers - mean) @ span.T, span))
+    try:
+        shift = mean + _centre((answers - mean) @ span.T, span)
+        found = fit_projection(with_one(q), answers, shift)
+    except (np.linalg.LinAlgError, ValueError):  # The answers lie on nothing like an ellipsoid.
+        return None
     return (found, len(span)) if found.misfit < MISFIT_BOUND * noise else None
 
 
