@@ -9,6 +9,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.sublayers import PARTS, random_layer
 from jax_extract.checkpoints.running.folding import folded
+from jax_extract.model.formula import Factored
 from jax_extract.model.nonlinear import NonlinearScores
 from jax_extract_models import Rotary
 
@@ -70,6 +71,13 @@ def test_mixtures_in_float32(part, options):
     truth = truth_of(part, **options)
     result = jx.extract(box(truth, "float32"))
     assert jx.compare(result.model, truth, length=LENGTH) < min(2e-3, 10 * result.error_estimate)
+
+
+def test_scores_that_are_lost_in_the_noise_do_not_spoil_the_norms():
+    truth = truth_of("norms across heads")
+    keys, queries = truth.score_factors
+    sharp = truth.but(score_factors=Factored(keys, 2 * queries))
+    assert jx.compare(jx.extract(box(sharp, "float32")).model, sharp, length=LENGTH) < 2e-3
 
 
 def test_a_cap_that_is_never_reached_is_left_out():

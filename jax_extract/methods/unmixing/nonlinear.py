@@ -21,7 +21,7 @@ from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
 from jax_extract.methods.stages.weights import Reader
 from jax_extract.methods.unmixing.divisors import are_too_few, ask_more, with_divisors
 from jax_extract.methods.unmixing.score_fit import NEAREST, Factors, Form, Table, TableMisses
-from jax_extract.methods.unmixing.score_start import start_of
+from jax_extract.methods.unmixing.score_start import singular_vectors, start_of
 from jax_extract.model.nonlinear import HeadNorm, NonlinearScores
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.gauss_newton import Evaluation, Options, solve
@@ -30,6 +30,8 @@ from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY
 
 _MANY = 3  # Tokens for each dimension. The start's error is then 0.7 of the divisors' spread.
 _FEW = 2  # Tokens for each dimension of a head, so that some may be lost in the noise.
+_CANDIDATES = 1.5  # For each q. In random layers, under a tenth hide their tokens.
+_TRIAL_TOKENS = 3  # Their median shows whether a q hides them all.
 _NEAR_CAP = 1 - 1e-6  # A noisy score may lie beyond the cap, and is taken to be this share of it.
 _DESCENT = Options(steps=80, damping=1e-2, least_gain=0.01, most_dense=0, cg_tolerance=1e-2)
 _FINISH = Options(steps=12, damping=1e-9, least_gain=0.2, most_dense=0)
@@ -61,7 +63,8 @@ def read_nonlinear(design: Design, rotary: bool, length: int) -> tuple[Scores, N
     sphere = design.sphere
     size = int(design.reader.ranks.max())
     few = _FEW * size + sphere.sampling.spare
-    x, q = sphere.draw(2, max(_MANY * len(sphere.basis), few))
+    x = sphere.draw(max(_MANY * len(sphere.basis), few))
+    q = _clearest(design.reader, x[:_TRIAL_TOKENS], len(x))
     tall = Table.ask(design.reader, x, q[:few], NEAREST)
     wide = Table.ask(design.reader, x[:few], q, NEAREST)
     fit = _simplest(design.reader, tall, wide)
@@ -77,6 +80,17 @@ def read_nonlinear(design: Design, rotary: bool, length: int) -> tuple[Scores, N
     return _parts(design, fit, errors, length)
 
 
+def _clearest(reader: Reader, x: np.ndarray, count: int) -> np.ndarray:
+    """Returns last tokens that leave these x most in sight, the clearest first.
+
+    A q that some head attends to itself would hide a whole column of a table.
+    """
+    q = reader.sphere.draw(math.ceil(_CANDIDATES * count))
+    precisions = np.median(Table.ask(reader, x, q, NEAREST).precisions[:, 0, 0], axis=1)
+    worst = np.min(precisions / (precisions.max(axis=1, keepdims=True) + TINY), axis=0)
+    return q[np.argsort(-worst, kind="stable")[:count]]
+
+
 def _is_noise(misfits: list[float]) -> bool:
     """Whether a descent has reached the noise, and no longer gains fast."""
     return misfits[-1] < NOISE_BOUND and 2 * misfits[-1] > misfits[-2]
@@ -89,7 +103,8 @@ def _simplest(reader: Reader, tall: Table, wide: Table) -> _Fit:
     poolings = np.eye(heads), np.full((heads, heads), 1 / heads), np.zeros((heads, heads))
     # A form with no norms is that of a cap.
     forms = [Form(pooling, float(not pooling.any())) for pooling in poolings]
-    starts = [(form, start_of(reader, form, tall, wide)) for form in forms]
+    vectors = singular_vectors(tall, wide, int(reader.ranks.max()))
+    starts = [(form, start_of(reader, form, tall, wide, *vectors)) for form in forms]
     single = sorted((_Fit.at(*each, tables) for each in starts if each[1]), key=lambda f: f.misfit)
     double = [e._replace(form=Form(e.form.pooling, 1.0)) for e in single if e.form.pooling.any()]
     least = math.inf

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_extract.methods.stages.algebra import with_one
 from jax_extract.methods.stages.weights import Reader
 from jax_extract.methods.unmixing.divisors import (
     Divisors,
@@ -22,16 +23,34 @@ from jax_extract.methods.unmixing.score_fit import Factors, Form, Table
 from jax_extract.numerics.arithmetic import rms
 from jax_extract.numerics.regression import regress
 
+_SWEEPS = 8  # With a few scores in a hundred lost, each gains two digits.
 _EXPLAINED = 0.6  # Scales that are fitted to a wrong form leave over 0.8 of the misfit.
 
 
-def start_of(reader: Reader, form: Form, tall: Table, wide: Table) -> Factors | None:
-    """Returns factors from a table of many x and one of many q, or None if its norms do not fit."""
-    size = int(reader.ranks.max())
-    of_many_x, of_many_q = _filled(tall), _filled(wide)
-    k = np.linalg.svd(of_many_x, full_matrices=False)[0][..., :size]
-    few = k[:, : of_many_q.shape[1]]
-    z = regress(few - few.mean(axis=1, keepdims=True), of_many_q).solution.mT
+def singular_vectors(tall: Table, wide: Table, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a k for each of many x and a z for each of many q, with scores k·z and a constant.
+
+    Some scores are lost in the noise, so weighted regressions in turn mend the first SVD.
+    """
+    logits, variances = tall.logits[:, 0, 0], 1 / tall.precisions[:, 0, 0]
+    filled = (tall.less_constants(tall.logits) * (tall.precisions > 0))[:, 0, 0]
+    k = np.linalg.svd(filled - filled.mean(axis=1, keepdims=True), full_matrices=False)[0][
+        ..., :size
+    ]
+    for _ in range(_SWEEPS):
+        z = regress(with_one(k)[:, None], logits.mT, variances.mT).solution
+        k = regress(z[:, None, :, :-1], logits - z[:, None, :, -1], variances).solution
+        k = np.linalg.qr(k - k.mean(axis=1, keepdims=True))[0]
+    few = with_one(k[:, None, : len(wide.x)])
+    z = regress(few, wide.logits[:, 0, 0].mT, 1 / wide.precisions[:, 0, 0].mT).solution
+    return k, z[..., :-1]
+
+
+def start_of(
+    reader: Reader, form: Form, tall: Table, wide: Table, k: np.ndarray, z: np.ndarray
+) -> Factors | None:
+    """Returns factors from the tables and their `singular_vectors`, or None if no norms fit."""
+    size = k.shape[2]
     # Behind LayerNorm the tokens span one dimension less than they have.
     within = np.pad(reader.sphere.basis, (0, 1))
     within[-1, -1] = 1
@@ -54,12 +73,6 @@ def start_of(reader: Reader, form: Form, tall: Table, wide: Table) -> Factors | 
     if are_too_few(form, factors, tall):
         divisors = ask_more(reader, form, factors, tall, of_x, of_q)
     return with_divisors(form, factors, *divisors)
-
-
-def _filled(table: Table) -> np.ndarray:
-    """Returns centred logits [heads, rows, columns]. Those lost in the noise count as average."""
-    logits = (table.less_constants(table.logits) * (table.precisions > 0))[:, 0, 0]
-    return logits - logits.mean(axis=1, keepdims=True)
 
 
 def _projections(form: Form, features: np.ndarray, vectors: np.ndarray) -> tuple[Any, Any] | None:

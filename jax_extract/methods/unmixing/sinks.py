@@ -66,7 +66,12 @@ class PlaneSphere(Sphere):
         whole = whole.but(skip=skip, slope=radius * skip)
         kept = np.linalg.qr(reached.T, mode="complete")[0][:, len(reached) :]
         parts = nothing[0] @ kept, whole.slope @ kept, skip @ kept, noise[len(reached) :]
-        return cls(problem, basis[2:], radius, *parts, whole=whole, plane=basis[:2], kept=kept)
+        sphere = cls(problem, basis[2:], radius, *parts, whole=whole, plane=basis[:2], kept=kept)
+        # Tokens in the plane should now leave nothing but noise.
+        x, q = sphere.draw_last(2 * NOISE_FREEDOM, 1), sphere.draw_last(2 * NOISE_FREEDOM)
+        left = sphere.differences(x, q, np.array([[1, 0]]))
+        top = np.linalg.norm(left, ord=2) / sum(size**0.5 for size in left.shape)
+        return sphere.but(correlation=max(float(top), 1.0))
 
     def draw_last(self, *shape: int) -> np.ndarray:
         return unit(self.rng.standard_normal((*shape, 2))) @ self.plane
