@@ -1,4 +1,4 @@
-"""Families with further parts, as small files. test_differential.py holds them to `transformers`."""
+"""Families with further parts, as small files. test_differential.py runs their libraries."""
 
 import json
 

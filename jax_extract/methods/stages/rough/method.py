@@ -111,7 +111,7 @@ def _lesson_size(unknowns: int, tokens: int) -> int:
 
 
 def _taught(teacher: Teacher, student: Student, goal: float, share: float) -> Student:
-    """Gives lessons until the student meets the goal, or they have used this share of the budget."""
+    """Gives lessons until the student meets the goal, or they use this share of the budget."""
     view = teacher.reader.sphere.view
     count = _lesson_size(student.unknowns, len(teacher.distances))
     for _ in range(int(min(_MOST_LESSONS, share * view.remaining / count))):
@@ -124,7 +124,7 @@ def _taught(teacher: Teacher, student: Student, goal: float, share: float) -> St
 def _at_far_distances(
     teacher: Teacher, near: Student, length: int, goal: float
 ) -> tuple[Student, list[RotaryHead]]:
-    """Returns a student for evenly spaced distances, and the rotations of its cores and the near."""
+    """Returns a student for evenly spaced distances, and rotations fitted to both students."""
     sphere, tokens = teacher.reader.sphere, len(teacher.distances)
     heads = _with_cores(_unread_heads(near, teacher.reader.ranks), near, teacher.distances)
     far = np.arange(1, length, best_stride(heads, (length - 2) // (tokens - 1)))[:tokens]
