@@ -112,7 +112,7 @@ def _bound(judge: FunctionJudge, length: int, count: int) -> float:
 
     whole = norm(residuals)
     bounds = [_MARGIN * whole / (norm(moves_of(e)) + TINY) for e in _with_values_moved(model, rng)]
-    for head in np.flatnonzero(norms(model.score_factors.compact())):
+    for head in np.flatnonzero(norms(model.score_factors.compact())).tolist():
         # A head's weights move an answer only along its values of the runs' tokens. So one such
         # direction holds its share of all that the head is to blame for, and little of the rest.
         queries = model.score_factors.right[head]

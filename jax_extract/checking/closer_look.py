@@ -33,6 +33,7 @@ MOST_REPEATS = 36  # They cut the noise to a sixth, at a tenth of what such a re
 _PROBES = 16  # For each part, at first. They give its bound to about 20%.
 _FEWEST_IN_ALL = 128  # A small layer's error has few directions, and scatters up to twice as much.
 _MOST_FIRST_LOOKS = 8  # An undecided part gets up to so many times the longest first look.
+_SECOND_LOOK = 3  # With so many times more probes, the scatter of a first look is halved.
 _DECIDED = 4.0  # The score at which a head gives a token 98% of its weight.
 
 
@@ -57,11 +58,23 @@ def part_bounds(problem: Problem, estimate: Estimate, repeats: int) -> Float[np.
     else:
         bounds = _refined_bounds(problem, [*parts, asker.of_linear_part], count, repeats)
     for head in np.flatnonzero(bounds[: model.heads] > problem.tolerance).tolist():
-        affordable = int(min(repeats, problem.view.remaining / (2 * count)))
-        if model.outputs and affordable:
-            again = asker.of_scores_in_vectors(head, count, affordable)
-            bounds[head] = min(bounds[head], MARGIN * again.error())
+        if model.outputs:
+            ask = partial(asker.of_scores_in_vectors, head)
+            bounds[head] = min(bounds[head], _bound_from_vectors(problem, ask, count, repeats))
     return bounds
+
+
+def _bound_from_vectors(problem: Problem, ask: Any, count: int, repeats: int) -> float:
+    """Returns the bound on one head's scores. If it may yet pass, more probes join the first."""
+    looks: list[PartResiduals] = []
+    for probes in (count, _SECOND_LOOK * count):
+        affordable = int(min(repeats, problem.view.remaining / (2 * probes)))
+        if not affordable:
+            break
+        looks.append(ask(probes, affordable))
+        if not looks[0].error(deviations=-2) < problem.tolerance / MARGIN < looks[0].error():
+            break
+    return MARGIN * joined(looks).error() if looks else np.inf
 
 
 def _first_count(heads: int) -> int:

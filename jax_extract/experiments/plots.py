@@ -157,7 +157,7 @@ def _draw_lines(axes: Axes, axis: Axis, lines: dict[str, list[Combination]], plo
 
 def _add_legend(figure: Figure) -> None:
     """Adds one legend for all the panels, and makes room for it."""
-    handles = {}
+    handles: dict[str, Any] = {}
     for axes in figure.axes:
         handles |= {label: e for e, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if not handles:
@@ -165,7 +165,7 @@ def _add_legend(figure: Figure) -> None:
     columns = max(1, _LEGEND_CHARACTERS // (max(map(len, handles)) + 8))
     figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(len(handles) / columns))
     options: dict[str, Any] = {"ncols": columns, "fontsize": 8, "frameon": False}
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", **options)
+    figure.legend(list(handles.values()), list(handles), loc="outside lower center", **options)
 
 
 def _in_words(name: str, value: object) -> str:
