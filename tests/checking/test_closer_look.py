@@ -63,3 +63,13 @@ def test_the_size_of_an_error_is_found_in_any_direction(along, sharpness):
     model = replace(VECTOR, W=np.array([W[0] + 1e-3 * W[along], W[1]]))
     bound = bounds_of(model, oracle(truth, truth), repeats=2)[0]
     assert 1 < bound / jx.compare(model, truth) < 2.5
+
+
+def test_a_second_look_at_the_scores_clears_no_model_that_is_just_over_the_tolerance():
+    W = 3 * np.random.default_rng(0).normal(size=(3, 8, 8)) / 8
+    truth = replace(VECTOR, W=W[:2])
+    model = replace(VECTOR, W=np.array([W[0] + 1e-3 * W[2], W[1]]))
+    tolerance = 0.95 * jx.compare(model, truth)
+    for seed in range(10):
+        bounds = bounds_of(model, oracle(truth, truth), 2, seed=seed, tolerance=tolerance)
+        assert bounds[0] > tolerance

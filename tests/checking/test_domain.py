@@ -1,6 +1,7 @@
 """`ok` holds on the whole stated domain. A limit inside it is reported, or fails the result."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -116,14 +117,18 @@ def test_a_table_of_biases_is_vouched_for_only_as_far_as_it_is_known(options, ch
     assert jx.compare(result.model, truth, length=checked) < 1e-6
 
 
-@pytest.mark.parametrize(
-    ("cap", "dtype"),
-    [(lambda s: np.clip(s, -12, 12), "float64"), (lambda s: 50 * np.tanh(s / 50), "float32")],
-)
-def test_capped_scores_are_named(cap, dtype):
-    result = extracted(lambda X: layer(VECTOR, X, scores=cap), VECTOR, jx.Unmixing(), dtype=dtype)
+def test_clipped_scores_are_refused_and_named():
+    clipped = partial(layer, VECTOR, scores=lambda s: np.clip(s, -12, 12))
+    result = extracted(clipped, VECTOR, jx.Unmixing(), dtype="float64")
     assert result.status is jx.Status.NOT_ATTENTION
     assert "capped scores" in result.message.lower()
+
+
+def test_a_soft_cap_on_a_bare_layer_is_recovered():
+    capped = partial(layer, VECTOR, scores=lambda s: 50 * np.tanh(s / 50))
+    result = extracted(capped, VECTOR, jx.Unmixing(), dtype="float32")
+    assert result.ok
+    assert result.model.nonlinear.cap == pytest.approx(50, rel=1e-3)
 
 
 def test_scores_clipped_far_out_lie_outside_the_cap_for_any_token():
