@@ -52,7 +52,9 @@ def with_epsilons(sphere: Sphere, model: Attention, in_front: bool) -> Attention
 
     def simplified(model: Attention, *changes: Callable[[Attention], Attention]) -> Attention:
         for change in changes:
-            model = change(model) if misfit(change(model)) < _AS_GOOD * misfit(model) else model
+            simpler = change(model)
+            if simpler is not model and misfit(simpler) < _AS_GOOD * misfit(model):
+                model = simpler
         return model
 
     for epsilon in epsilons:  # A fit on the sphere may have left one under zero.

@@ -89,18 +89,22 @@ class Unmixing(NaturalSizeMethod):
 def _with_plain_outputs(sphere: Sphere) -> Estimate:
     """Reads a layer whose answer to one token is linear."""
     # In rough answers, the values' error is also most of the noise in the scores.
-    values = read_values(sphere, stages=2 if sphere.problem.survey.relative_noise > ROUGH else 1)
+    stages = 2 if sphere.problem.survey.relative_noise > ROUGH else 1
+    return _with_epsilons(sphere, _values_and_scores(sphere, stages), in_front=False)
+
+
+def _values_and_scores(sphere: Sphere, stages: int = 1) -> Estimate:
+    """Reads the heads of a layer with no sinks. `stages` is as for `read_values`."""
+    values = read_values(sphere, stages)
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
-    return _with_epsilons(sphere, _with_any_scores(values, reader), in_front=False)
+    return _with_any_scores(values, reader)
 
 
 def _with_further_parts(problem: Problem, refusal: NotOneLayer) -> Estimate:
     """Reads a layer with a norm after it or with sinks. Any other gets the refusal that it had."""
     sphere = _further_sphere(problem, refusal)
     if isinstance(sphere, NormedSphere):
-        values = read_values(sphere)
-        reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
-        estimate = with_output_norm(sphere.during("norms"), _with_any_scores(values, reader))
+        estimate = with_output_norm(sphere.during("norms"), _values_and_scores(sphere))
         return _with_epsilons(sphere, estimate, in_front=True)
     try:
         values, with_sinks, of_sinks = sinks.read_values_with_sinks(sphere)

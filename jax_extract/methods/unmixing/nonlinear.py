@@ -35,9 +35,8 @@ _TRIAL_TOKENS = 3  # Their median shows whether a q hides them all.
 _NEAR_CAP = 1 - 1e-6  # A noisy score may lie beyond the cap, and is taken to be this share of it.
 _DESCENT = Options(steps=80, damping=1e-2, least_gain=0.01, most_dense=0, cg_tolerance=1e-2)
 _FINISH = Options(steps=12, damping=1e-9, least_gain=0.2, most_dense=0)
-_EXACT = (
-    2 * NOISE_MARGIN
-)  # Algebra weighs all scores alike, and so misses by twice what a fit would.
+# Algebra weighs all scores alike, and so misses by twice what a fit would.
+_EXACT = 2 * NOISE_MARGIN
 _NEAR = 0.1  # An ε explains no more than this share of the scores.
 
 

@@ -23,9 +23,8 @@ NEAREST = np.ones((1, 1), dtype=int)  # The distances of a table in which no rot
 # Under this value of (score/cap)², three terms of the series of tanh are exact in float64.
 _SERIES = 1e-5
 
-_WEAKEST = (
-    1e-3  # A direction with less than this share of the mean square is not magnified further.
-)
+# A direction with less than this share of the mean square is not magnified further.
+_WEAKEST = 1e-3
 
 
 class Table(NamedTuple):

@@ -34,9 +34,8 @@ def singular_vectors(tall: Table, wide: Table, size: int) -> tuple[np.ndarray, n
     """
     logits, variances = tall.logits[:, 0, 0], 1 / tall.precisions[:, 0, 0]
     filled = (tall.less_constants(tall.logits) * (tall.precisions > 0))[:, 0, 0]
-    k = np.linalg.svd(filled - filled.mean(axis=1, keepdims=True), full_matrices=False)[0][
-        ..., :size
-    ]
+    filled = filled - filled.mean(axis=1, keepdims=True)
+    k = np.linalg.svd(filled, full_matrices=False)[0][..., :size]
     for _ in range(_SWEEPS):
         z = regress(with_one(k)[:, None], logits.mT, variances.mT).solution
         k = regress(z[:, None, :, :-1], logits - z[:, None, :, -1], variances).solution
@@ -78,14 +77,15 @@ def start_of(
 def _projections(form: Form, features: np.ndarray, vectors: np.ndarray) -> tuple[Any, Any] | None:
     """Returns the maps from the features to the heads' vectors, and the divisors, if they fit."""
     heads, count, size = vectors.shape
-    maps = np.linalg.pinv(features) @ vectors
+    inverse = np.linalg.pinv(features)
+    maps = inverse @ vectors
     scales = np.ones((heads, count))
     for group in groups_of(form):
         # Whitened, weak directions count as much as strong ones.
         white, strengths = np.linalg.qr(vectors[group])
         found = fit_projection(features, np.hstack([*white]), np.zeros(len(white) * size))
         # Divisors must explain most of what a linear map leaves.
-        left = rms(white - features @ np.linalg.pinv(features) @ white)
+        left = rms(white - features @ inverse @ white)
         if not (found.scales.min() > 0 and found.misfit < _EXPLAINED * left):
             return None
         maps[group] = found.linear.reshape(-1, len(white), size).swapaxes(0, 1) @ strengths

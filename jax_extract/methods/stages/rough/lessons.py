@@ -15,9 +15,8 @@ from jax_extract.numerics.arithmetic import joined
 # With more, one token would take all the weight. With less, the noise would grow for every head.
 _MOST_SURPRISE = 1.0
 _MOST_ROTARY_SURPRISE = 3.0  # Where cores differ, what near tokens share acts as noise too.
-_SPREAD = (
-    0.35  # Of the steered scores. It shows the size of a head, and costs an eighth of the rest.
-)
+# Of the steered scores. It shows the size of a head, and costs an eighth of the rest.
+_SPREAD = 0.35
 _STEP = 0.2  # Of steering: one head's score can then use 70% of a token.
 
 

@@ -26,15 +26,13 @@ from jax_extract.numerics.significance import SAFETY, Z_RARE, Z_USUAL
 _FEWEST_TOKENS = 8  # In a query. With fewer, a student takes more queries than algebra does.
 _LESSON = 1 / 6  # Scores in a lesson, for each unknown. Smaller lessons gain hardly more.
 _MOST_LESSONS = 240  # That is 40 scores for each unknown, and leaves a sixth of one score's noise.
-_CORE_LESSONS = (
-    12  # Two scores for each entry of a far core, which repeated steps make the most of.
-)
+# Two scores for each entry of a far core, which repeated steps make the most of.
+_CORE_LESSONS = 12
 _ROTARY_TOKENS = 4  # In a query of the first reading. With fewer, eight distances take too long.
 _KEPT_BACK = 0.12  # Of the budget that a run of lessons starts with, for the biases and the check.
 _NEAR_SHARE = 0.55  # Of that budget, for near lessons if far ones are to follow.
-_NEAR_SLACK = (
-    1.5  # Those may then miss the goal by this factor, since the far ones go on from them.
-)
+# Those may then miss the goal by this factor, since the far ones go on from them.
+_NEAR_SLACK = 1.5
 _TRIALS = 96  # Of the order of two stretches. They show a turn of about the noise of one score.
 
 # The worst core has up to this many times a student's mean squared error. If that were understated,
