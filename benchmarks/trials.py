@@ -1,12 +1,13 @@
-"""Vectorised interpolation trials, beside the same trials in batched NumPy."""
+"""Jitted trials: interpolation beside the same in batched NumPy, and the fit beside a loop."""
 
+import time
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jax_extract as jx
-from benchmarks.measure import FIRST_SEED, WRONG, Row, Tables, best_times
+from benchmarks.measure import FIRST_SEED, WRONG, Row, Tables, attempt, best_times
 from benchmarks.targets import oracle_of
 from jax_extract.methods.interpolation.matching import Decoded, assign, match_columns, match_rows
 from jax_extract.methods.interpolation.schedule import Schedule
@@ -162,5 +163,44 @@ def compare_ways(width: int, count: int, checked: int) -> Row:
     }
 
 
+def beside_a_loop(noise: float, count: int, looped: int) -> Row:
+    """`fit_trials` at (8, 4), and `extract` on the first of the same targets. Both are warm."""
+    rng = np.random.default_rng(FIRST_SEED)
+    W, v = rng.normal(size=(count, 4, 8, 8)), rng.normal(size=(count, 4, 8))
+
+    def jitted() -> np.ndarray:
+        with jax.enable_x64(True):
+            seeds = FIRST_SEED + np.arange(count)
+            return np.asarray(jx.fit_trials(W, v, seeds, queries=4000, noise=noise).error)
+
+    def one(k: int) -> tuple[bool, int]:
+        truth = jx.Attention(W[k], v[k])
+        oracle = oracle_of(truth)
+        oracle = oracle.with_noise(noise, relative=True, seed=k) if noise else oracle
+        outcome = attempt(oracle, truth, seed=FIRST_SEED + k)
+        return outcome.ok and outcome.error < WRONG, outcome.queries
+
+    rates = []
+    for job, size in (jitted, count), (lambda: [one(k) for k in range(looped)], looped):
+        job()
+        started = time.perf_counter()
+        rates.append((job(), size / (time.perf_counter() - started)))
+    (errors, ours), (runs, theirs) = rates
+    return {
+        "noise": noise,
+        "recovered": f"{np.sum(errors < WRONG)}/{count}",
+        "median error": float(np.median(errors)),
+        "trials a second": ours,
+        "extract: recovered": f"{sum(is_right for is_right, _ in runs)}/{looped}",
+        "extract: median queries": int(np.median([queries for _, queries in runs])),
+        "extract: trials a second": theirs,
+        "ratio": ours / theirs,
+    }
+
+
 def run(full: bool, out: Path) -> Tables:
-    return {"1,000 warm trials": [compare_ways(width, 1000, 50 if full else 3) for width in (3, 8)]}
+    sizes = (500, 20) if full else (20, 2)
+    return {
+        "1,000 warm trials": [compare_ways(width, 1000, 50 if full else 3) for width in (3, 8)],
+        "fit_trials at (8, 4), with 4,000 queries": [beside_a_loop(n, *sizes) for n in (0.0, 1e-4)],
+    }

@@ -38,7 +38,7 @@ SECTIONS = {
     },
     "Replicas": {"Stack": "layers mlps describe", "Block": "", "MLP": "units outputs"},
     "Results": {"Result": "save", "Status": "", "ExtractionError": "", "load": "", "export": ""},
-    "Experiments": {"interpolation_trials": ""},
+    "Experiments": {"fit_trials": "", "interpolation_trials": ""},
 }
 
 

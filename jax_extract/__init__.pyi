@@ -1,5 +1,6 @@
 from .checkpoints.export.exporting import export as export
 from .common.status import Status as Status
+from .experiments.fit_trials import fit_trials as fit_trials
 from .experiments.trials import interpolation_trials as interpolation_trials
 from .extraction import check as check
 from .extraction import extract as extract

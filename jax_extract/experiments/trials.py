@@ -9,7 +9,6 @@ so a trial computes its target's answers straight from W and v, and then runs th
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jax_extract.common import limits
+from jax_extract.experiments.batches import Targets, in_groups, with_noise
 from jax_extract.methods.interpolation import float_path
-from jax_extract.methods.interpolation.matching import IMPOSSIBLE, assign
 from jax_extract.methods.interpolation.schedule import Schedule
 from jax_extract.numerics import devices
-
-_ENTRIES_ON_A_CPU = 2**16  # Queries times heads, in a group of trials that fits the cache.
-_ENTRIES_ON_AN_ACCELERATOR = 2**26  # The same, for a group that fits its memory.
 
 
 class Trials(NamedTuple):
@@ -78,50 +73,22 @@ def interpolation_trials(
     """
     if not jax.enable_x64.value:
         raise ValueError("interpolation_trials needs x64: use `with jax.enable_x64(True):`")
-    W, v, seeds = map(jnp.asarray, (W, v, seeds))
-    square = W.ndim >= 3 and W.shape[-1] == W.shape[-2]
-    if not (square and W.size and v.shape == W.shape[:-1] and seeds.shape == W.shape[:-3]):
-        raise ValueError(
-            "W, v and seeds must have shapes [trials, heads, width, width], [trials, heads, width] "
-            f"and [trials], not {W.shape}, {v.shape} and {seeds.shape}"
-        )
-    if not jnp.issubdtype(W.dtype, jnp.floating):
-        raise TypeError(f"W must hold floating-point numbers, not {W.dtype}")
-    heads = limits.whole_number("heads", v.shape[-2], most=limits.MAX_HEADS)
-    width = limits.whole_number("width", v.shape[-1], most=limits.MAX_WIDTH)
+    targets = Targets.checked(W, v, seeds)
+    heads, width = targets.v.shape[-2:]
     schedule = Schedule(width, heads, direct_baselines=direct_baselines)
     with devices.full_precision():
-        return _in_groups(schedule, devices.current(), (W, v, seeds), (scale, noise, tolerance))
+        return _trials(schedule, devices.current(), targets, scale, noise, tolerance)
 
 
 @functools.partial(jax.jit, static_argnames=("schedule", "in_use"))
-def _in_groups(schedule: Schedule, in_use: tuple, targets: tuple, options: tuple) -> Trials:
-    """Runs trials in equal groups, one after another, each spread over the devices `in_use`."""
-    *_, seeds = targets
-    entries = _ENTRIES_ON_A_CPU if in_use[0].platform == "cpu" else _ENTRIES_ON_AN_ACCELERATOR
-    trials_at_once = len(in_use) * max(1, entries // (schedule.queries * schedule.heads))
-    groups = math.ceil(seeds.size / trials_at_once)
-    group_size = len(in_use) * math.ceil(seeds.size / (groups * len(in_use)))
-    order = np.resize(np.arange(seeds.size), (groups, group_size))  # Repeats fill the last group.
-    grouped = [array.reshape(seeds.size, *array.shape[seeds.ndim :])[order] for array in targets]
-
-    def run_group(group: list[Array]) -> Trials:
-        if len(in_use) > 1:
-            group = jax.lax.with_sharding_constraint(group, devices.sharding(in_use, split=True))
-        return jax.vmap(lambda *target: _trial(schedule, target, *options))(*group)
-
-    def ungrouped(array: Array) -> Array:
-        each = array.shape[2:]
-        return array.reshape(-1, *each)[: seeds.size].reshape(seeds.shape + each)
-
-    return jax.tree.map(ungrouped, jax.lax.map(run_group, grouped))
+def _trials(schedule: Schedule, in_use: tuple, targets: Targets, *options: Any) -> Trials:
+    entries = schedule.queries * schedule.heads
+    return in_groups(lambda each: _trial(schedule, each, *options), targets, entries, in_use)
 
 
-def _trial(schedule: Schedule, target: tuple, scale: Any, noise: Any, tolerance: Any) -> Trials:
-    """Runs one trial on a target (W, v, seed)."""
-    W, v, seed = target
-    is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    keys = jax.random.split(seed if is_key else jax.random.key(seed), 3)
+def _trial(schedule: Schedule, target: Targets, scale: Any, noise: Any, tolerance: Any) -> Trials:
+    W, v, _ = target
+    keys = jax.random.split(target.key, 3)
     basis_u, basis_q = scale * jax.random.orthogonal(keys[0], schedule.width, (2,))
     u, q = (each.astype(W.dtype) for each in schedule.with_bridges(basis_u, basis_q))
     rows, columns = schedule.indices()
@@ -132,25 +99,9 @@ def _trial(schedule: Schedule, target: tuple, scale: Any, noise: Any, tolerance:
     baselines = q @ v.sum(axis=0).astype(W.dtype)
     answers = baselines[columns, None] + jnp.sum(gates * values, axis=2)
 
-    def observed(exact: Array, key: Array) -> Array:
-        def noisy() -> Array:
-            return exact * (1 + noise * jax.random.normal(key, exact.shape))
-
-        return jax.lax.cond(noise > 0, noisy, lambda: exact.astype(float))
-
-    answers = observed(answers, keys[1])
-    baselines = observed(baselines[: schedule.baselines], keys[2])
+    answers = with_noise(answers, noise, keys[1])
+    baselines = with_noise(baselines[: schedule.baselines], noise, keys[2])
     bases = (each[: schedule.width].astype(float) for each in (u, q))
     found = float_path.solve(schedule, schedule.heads, *bases, answers, baselines)
-
-    # The error of each recovered head against each true one. A zero W is held against the largest.
-    sizes = jnp.linalg.norm(W.astype(float), axis=(1, 2))
-    sizes = jnp.where(sizes > 0, sizes, jnp.where(sizes.max() > 0, sizes.max(), 1))
-    errors = jnp.maximum(
-        jnp.linalg.norm(found.W - W[:, None], axis=(2, 3)) / sizes[:, None],
-        jnp.linalg.norm(found.v - v[:, None], axis=2) / jnp.linalg.norm(v, axis=1, keepdims=True),
-    )
-    errors = jnp.where(jnp.isnan(errors), jnp.inf, errors)
-    order = assign(jnp.minimum(errors, IMPOSSIBLE))[0]
-    error = jnp.take_along_axis(errors, order[:, None], axis=1).max()
+    order, error = target.matched(found.W, found.v)
     return Trials(found.W[order], found.v[order], error, error <= tolerance, found.margin)

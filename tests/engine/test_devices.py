@@ -44,8 +44,9 @@ W = rng.normal(size=(7, 1, 2, 2))
 with jax.enable_x64(True):
     trials = jx.interpolation_trials(W, np.ones((7, 1, 2)), np.arange(7))
     found = devices.fetch(trials.W)
+    fitted = devices.fetch(jx.fit_trials(W, np.ones((7, 1, 2)), np.arange(7), queries=400).W)
 errors = [jx.compare(result.model, model), abs(answers - model(pairs.sequences(1))).max(),
-          abs(found - W).max()]
+          abs(found - W).max(), abs(fitted - W).max()]
 print(json.dumps({"spread": list(spread), "queries": result.queries, "errors": errors,
                   "v": result.model.v.tolist()}))
 """
