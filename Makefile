@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo docs test test-slow test-downloads test-floors fuzz lint benchmark benchmark-full
+.PHONY: install demo docs test test-slow test-downloads test-floors fuzz lint benchmark benchmark-full benchmark-gpu
 
 install: $(READY)
 
@@ -56,3 +56,6 @@ benchmark: $(READY)
 
 benchmark-full: $(READY)
 	$(BIN)/python -m benchmarks --full --out out/full
+
+benchmark-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu --out out/gpu

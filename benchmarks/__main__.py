@@ -2,17 +2,12 @@
 
 import argparse
 import importlib
-import platform
 import sys
 import time
-from importlib import metadata
 from pathlib import Path
 
-import psutil
-
-from benchmarks.measure import markdown
+from benchmarks.measure import machine, markdown
 from jax_extract.disk import files
-from jax_extract.numerics import devices
 
 SECTIONS = (
     "headline",
@@ -39,19 +34,6 @@ SECTIONS = (
     "trials",
     "growth",
 )
-
-
-def machine() -> dict[str, object]:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return {
-        "cpu": names[0] if names else platform.processor(),
-        "cores": psutil.cpu_count(),
-        "memory_gib": round(psutil.virtual_memory().total / 2**30),
-        "device": devices.describe(),
-        "python": platform.python_version(),
-    } | {name: metadata.version(name) for name in ("jax", "flax", "numpy", "mpmath")}
 
 
 def main() -> None:

@@ -22,6 +22,8 @@ from jax_extract.numerics.devices import full_precision
 from jax_extract_models import FlaxAttention, PaperAttention
 
 CHUNK = 512
+# Times the squared width: a projection of the query, two each for keys and values, and the output.
+OPERATIONS_A_QUERY = 12
 
 
 def paper_setup(width: int, heads: int) -> tuple[Callable[..., Any], Any, Pairs]:
@@ -100,8 +102,8 @@ def torch_layer(
     return forward
 
 
-def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row:
-    """Two-token queries, which nearly all of isolation's are."""
+def flax_setup(dtype: str, count: int, width: int, heads: int) -> tuple[View, Pairs, Any]:
+    """A layer with its parameters, and two-token queries, which nearly all of isolation's are."""
     rng = np.random.default_rng(0)
     weights = jax.tree.map(lambda a: a.astype(dtype), flax_weights(width, heads, width // heads, 0))
     readout = rng.normal(size=width).astype(dtype)
@@ -109,8 +111,13 @@ def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row
     apply = FlaxAttention(heads, width // heads).apply
     view = view_of(jx.Oracle.from_jax(apply, params=variables, width=width, dtype=dtype))
     pairs = Pairs(*rng.normal(size=(2, width, width)), *np.divmod(np.arange(count), width))
+    return view, pairs, (weights, readout)
+
+
+def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row:
+    view, pairs, (weights, readout) = flax_setup(dtype, count, width, heads)
     side = 2048
-    square = rng.normal(size=(side, side)).astype(dtype)
+    square = np.random.default_rng(0).normal(size=(side, side)).astype(dtype)
     with full_precision():
         on_device = jax.device_put(square)
 
@@ -122,9 +129,8 @@ def flax_layer(dtype: str, count: int, width: int = 384, heads: int = 12) -> Row
     if importlib.util.find_spec("torch"):
         jobs["torch"] = functools.partial(in_chunks, torch_layer(weights, readout, dtype), pairs)
     times = best_times(jobs, repeats=5)
-    # One query projection, two each for keys and values, and one for the output.
     achieved, peak = (
-        count * 12 * width**2 / times["engine"],
+        count * OPERATIONS_A_QUERY * width**2 / times["engine"],
         2 * side**3 / min(times["JAX"], times["NumPy"]),
     )
     return {

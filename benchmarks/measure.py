@@ -3,16 +3,20 @@
 import concurrent.futures
 import dataclasses
 import multiprocessing
+import platform
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import psutil
 
 import jax_extract as jx
+from jax_extract.numerics import devices
 
 Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
@@ -92,6 +96,19 @@ def _with_peak_memory(job: Callable[..., Any], arguments: tuple[Any, ...]) -> tu
     # On Linux, ru_maxrss would include the parent's peak.
     kilobytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     return result, int(kilobytes) * 1024 / 1e9
+
+
+def machine() -> dict[str, object]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.processor(),
+        "cores": psutil.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "device": devices.describe(),
+        "python": platform.python_version(),
+    } | {name: metadata.version(name) for name in ("jax", "flax", "numpy", "mpmath")}
 
 
 def markdown(rows: list[Row]) -> str:

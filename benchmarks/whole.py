@@ -19,7 +19,7 @@ from jax_extract.checkpoints.running.folding import heads_of
 from jax_extract.checkpoints.running.stacks import stack_of
 from jax_extract_models import Stack, SubLayer
 
-GPT2, WHISPER = "openai-community/gpt2", "openai/whisper-tiny"
+GPT2, WHISPER, PYTHIA = "openai-community/gpt2", "openai/whisper-tiny", "EleutherAI/pythia-14m"
 KINDS = list(itertools.product((1, 2, 3, 4), ("rms", "layer"), (False, True), (False, True)))
 """Layers, norm, rotary and a final norm."""
 
@@ -189,7 +189,7 @@ def run(full: bool, out: Path) -> Tables:
         rows += [
             each(dtype) for each in (stock_layer, gpt2_block) for dtype in ("float64", "float32")
         ]
-        rows += [whisper(), pretrained("distilbert/distilgpt2")]
+        rows += [whisper(), pretrained(PYTHIA, max_length=17), pretrained("distilbert/distilgpt2")]
     return {
         "Random stacks": [random_stacks(seeds(50 if full else 2))],
         "Blocks and models": rows,
