@@ -25,6 +25,8 @@ from jax_extract.model.norm import Norm
 class Magnified(View):
     """Answers with that difference. Only the directions of the tokens count.
 
+    A prefix can be read only if it ends in the sequence's own last token, whose copies are asked.
+
     Attributes:
         token_size: t, the RMS of the entries of every token that is sent.
         to_stream: Maps an answer back to the stream, or to what a final norm makes of that.
@@ -45,7 +47,7 @@ class Magnified(View):
 
     @property
     def box(self) -> Interface:
-        return dataclasses.replace(self.meter.box, outputs=self.width, every_position=False)
+        return dataclasses.replace(self.meter.box, outputs=self.width)
 
     @property
     def remaining(self) -> float:

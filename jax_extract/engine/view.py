@@ -4,6 +4,7 @@ A subclass changes what is sent, and how replies become answers, through `_parts
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -100,20 +101,22 @@ class View(Immutable):
             for batch, each in zip(batches, parts, strict=True)
         ]
 
-    def ask_prefixes(self, X: np.ndarray) -> Float[np.ndarray, "batch length *outputs"]:
-        """Returns the answer to every prefix of each sequence.
+    def ask_prefixes(
+        self, X: np.ndarray, lengths: Sequence[int] | None = None
+    ) -> Float[np.ndarray, "batch prefixes *outputs"]:
+        """Returns the answer to each sequence's prefixes of these lengths, or to all of them.
 
         That takes one query a sequence if the black box gives every position, and otherwise one
         for each prefix.
         """
-        prefixes = [X[:, : end + 1] for end in range(X.shape[1])]
+        prefixes = [X[:, :length] for length in lengths or range(1, X.shape[1] + 1)]
         if not self.box.every_position:
             return np.stack(self.ask_each(*prefixes), axis=1)
         requests = [self._request(part, every_position=True) for part in self._parts(X)]
         by_position = [np.split(reply, X.shape[1], axis=1) for reply in self.meter.ask(requests)]
         answers = [
-            self._shaped(prefix, [reply[end] for reply in by_position])
-            for end, prefix in enumerate(prefixes)
+            self._shaped(prefix, [reply[prefix.shape[1] - 1] for reply in by_position])
+            for prefix in prefixes
         ]
         return np.stack(answers, axis=1)
 

@@ -5,7 +5,7 @@ sequence of them differs from its last token alone.
 """
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Subsphere(Sphere):
     step: float = 0.0  # The step of the central differences that give `slopes`.
 
     # A query gives one score, so every sample counts. Isolated heads leave digits to spare.
-    sampling: ClassVar[Sampling] = Sampling(
+    sampling: Sampling = Sampling(  # noqa: RUF009  It is immutable.
         oversampling=1, waste=0, spare=3, room=1.2, near=2, far=2, every_distance=False
     )
 

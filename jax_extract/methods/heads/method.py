@@ -63,7 +63,7 @@ class SideBySide(Method):
         return 0
 
     def usual_queries(self, box: Interface) -> int:
-        return 200_000  # Models of six layers take about this many, at widths from 128 to 768.
+        return 150_000  # Models of six layers take half to twice as many, at widths 128 to 768.
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         view = magnify(view, rng, self.tolerance)
@@ -108,7 +108,7 @@ class _MagnifiedSphere(Sphere):
     """
 
     short_length = 3
-    directions_a_q = 3
+    queries_a_q = 3
 
     # At GPT-2's size that gives each head as many scores as it has unknowns. Until then its error
     # falls fast, and afterwards only with the square root.

@@ -10,7 +10,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -24,6 +24,12 @@ from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 
 _MOST_TOKENS = 16  # The work of reading a query goes as the square. More would save few queries.
 _MOST_INFLATION = 16  # Beyond this the weights' variances grow much faster than their number.
+_FULLEST = 0.75  # The share of a head's values that packed tokens fill. The rest shows the noise.
+_MOST_PACKED = 44  # Two queries then hold the 88 scores that a direction needs at head size 64.
+_MOST_PACKED_INFLATION = 100  # With more, float32 no longer solves for the weights.
+_WORTH_PACKING = 1_000  # Queries for the scores, under which the trials would cost what they save.
+_EXTENDED_GROWTH = 6  # A first reading of a wide layer errs by so many times one of its scores.
+_STEERING_GAIN = 3  # The polish's scores are so many times less noisy, on GPT-2 and SmolLM2.
 _SINES = 0.9 / 1.6 ** np.arange(14)  # Down to what suits scores of ±1,000, each within a third.
 _TRIAL_SCORES = 48  # Enough to give a head's sharpness to 15%.
 _FIT_GROWTH = 3  # A first fit errs by about this many times the error of one of its scores.
@@ -129,6 +135,40 @@ def choose_design(reader: VectorReader, length: int) -> Design:
         if repeats(best) < np.inf and repeats(fewer) / fewer.tokens >= repeats(best) / best.tokens:
             break
         best = fewer
+    return best
+
+
+def packed(design: Design, length: int) -> Design:
+    """Returns the design with more tokens a query, if that saves queries even with a polish.
+
+    Each token adds noise. But precise answers have digits to spare, and what limits a wide layer
+    is then only the number of scores.
+    """
+    reader = cast(VectorReader, design.reader)
+    sphere = design.sphere
+    goal = goal_for(sphere, stages=1)
+    rank = int(reader.ranks.min())
+    unknowns = 2 * rank * len(sphere.basis)
+    if unknowns < _WORTH_PACKING * design.tokens or design.noise > goal:
+        return design
+
+    def cost(design: Design) -> float:
+        """Returns the queries for each unknown."""
+        needs_polish = _EXTENDED_GROWTH * design.noise > goal
+        repeats = max(design.noise / _STEERING_GAIN / goal, 1) ** 2
+        return (sphere.sampling.oversampling + needs_polish * repeats) / design.tokens
+
+    nearest = design.distances[0]
+    room = min(rank, sphere.outputs / len(reader.ranks))
+    tokens = min(int(_FULLEST * room), _MOST_PACKED, length - nearest)
+    best = design
+    while tokens > design.most_tokens:
+        if np.median(reader.overlap(tokens), axis=(0, 2)).max() <= _MOST_PACKED_INFLATION:
+            trial = _with_best_angles(Design(reader, nearest + np.arange(tokens), tokens))
+            best = min(best, trial, key=cost)
+            if trial.noise <= _STEERING_GAIN * goal:
+                break
+        tokens = tokens * 3 // 4
     return best
 
 

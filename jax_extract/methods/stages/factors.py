@@ -6,6 +6,7 @@ z = (√d·q, 1)·Q, a unit token x at the distance Δ scores (x·K + key_bias)�
 
 import dataclasses
 import functools
+import itertools
 from typing import Self
 
 import numpy as np
@@ -29,6 +30,8 @@ class Scores(Immutable):
     errors: np.ndarray  # The RMS error of a random token's score, for each head.
     dimensions: int  # d.
     length: int  # Of the longest sequence on which all this holds.
+    # The further error at the far end of such a sequence, which comes from that of the angles.
+    far_errors: np.ndarray | float = 0.0
 
     @classmethod
     def unbiased(
@@ -47,6 +50,11 @@ class Scores(Immutable):
         return self.positions.angles
 
     @property
+    def has_biases(self) -> bool:
+        """Whether any head has a bias by distance."""
+        return bool(self.positions.table.any() or self.positions.slope.any())
+
+    @property
     def ranks(self) -> np.ndarray:
         """The number of columns that each head uses."""
         return np.count_nonzero(self.keys.any(axis=1), axis=1)
@@ -61,6 +69,10 @@ class Scores(Immutable):
         """The largest error of any head, relative to its size."""
         return np.max(self.errors / self.sizes)
 
+    def with_one_error(self) -> Self:
+        """Returns the scores with their far errors counted among the others."""
+        return self.but(errors=np.hypot(self.errors, self.far_errors), far_errors=0.0)
+
     @property
     def scoring(self) -> formula.Factored:
         """The factors in the model's own form, which takes q in place of its features."""
@@ -69,6 +81,11 @@ class Scores(Immutable):
     @property
     def width(self) -> int:
         return self.keys.shape[1]
+
+    @property
+    def typical_distances(self) -> np.ndarray:
+        """Those over which errors are averaged. They are whole, as those of real tokens are."""
+        return np.geomspace(1, self.length, _DISTANCES_AVERAGED).round()
 
     def features(self, tokens: np.ndarray) -> np.ndarray:
         """Returns (√d·x, 1) for each token x."""
@@ -101,8 +118,7 @@ class Scores(Immutable):
         It turns an error in a row of the other factor into the squared error of a score. Q turns
         by the heads' angles, and K by their negatives.
         """
-        # Whole distances only: between them, half a turn would show what no score does.
-        distances = np.geomspace(1, self.length, _DISTANCES_AVERAGED).round()
+        distances = self.typical_distances
         return turned_gram(factor, angles, distances, np.ones((len(distances), 1))) / len(distances)
 
 
@@ -110,14 +126,15 @@ def turned_gram(
     factor: np.ndarray, angles: np.ndarray, distances: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """Returns a turned factor's Gram matrices, summed with weights [distances, #heads]."""
-    gram = factor.mT @ factor
     if not angles.any():
-        return weights.sum(axis=0)[:, None, None] * gram
-    total = np.zeros_like(gram)
-    for distance, weight in zip(distances, weights, strict=True):
-        phases = distance * angles[:, None]
-        total += weight[:, None, None] * turned(turned(gram, phases).mT, phases)
-    return total
+        return weights.sum(axis=0)[:, None, None] * (factor.mT @ factor)
+    # A turned factor is cos times itself, plus sin times itself turned by a quarter.
+    quarter = np.stack([-factor[..., 1::2], factor[..., 0::2]], axis=-1).reshape(factor.shape)
+    phases = distances[:, None] * angles.repeat(2, axis=1)[:, None]
+    parts = (factor, np.cos(phases)), (quarter, np.sin(phases))
+    terms = itertools.product(parts, repeat=2)
+    grams = [(a.mT @ b) * ((weights.T[..., None] * c).mT @ d) for (a, c), (b, d) in terms]
+    return np.sum(grams, axis=0)
 
 
 def or_largest(sizes: np.ndarray) -> np.ndarray:

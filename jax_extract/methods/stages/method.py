@@ -12,10 +12,10 @@ import numpy as np
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.factors import Scores, or_largest
 from jax_extract.methods.stages.positions import biases, drift
-from jax_extract.methods.stages.scores import extension, polish, subspace
+from jax_extract.methods.stages.scores import extension, subspace
+from jax_extract.methods.stages.scores.finish import finished
 from jax_extract.methods.stages.sphere import Sphere
 from jax_extract.methods.stages.values.maps import Values
 from jax_extract.model.attention import Attention
@@ -56,14 +56,10 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     inside = subspace.read_subspace(design.during("subspace"), rotary, length)
     scores = extension.extend(design, inside)
     for_biases = for_biases.during("distances")
-    goal = goal_for(design.sphere, stages=1)
-    if design.can_polish and scores.worst_error > NEAR_ENOUGH * goal:
-        # The polish steers its tokens, which takes rough biases at all the distances that it uses.
-        used = length if scores.angles.any() else min(design.most_tokens + 2, length)
-        rough = biases.read_biases(for_biases, scores.but(length=used)).positions
+    if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
-        scores = polish.polish(design.during("polish"), scores.but(positions=rough), floors)
-    return drift.with_drift(for_biases, biases.read_biases(for_biases, scores))
+        scores = finished(design, for_biases, scores, floors)
+    return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))
 
 
 def estimate_of(sphere: Sphere, values: Values, scores: Scores, window: int | None) -> Estimate:

@@ -13,6 +13,7 @@ at each position. So [x, q, q] has the tokens (q, x) and the places (1, 0, 0).
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -72,11 +73,12 @@ class Sphere(Immutable):
     skip: np.ndarray  # The residual connection round a norm, for raw tokens.
     noise: np.ndarray  # The error of each output. Differences are given in these units.
     correlation: float = 1.0  # The noise's top singular value, over that of white noise.
+    sampling: Sampling = Sampling()  # noqa: RUF009  It is immutable.
+    is_subspace: bool = False  # Whether the basis spans only some of the tokens that may be sent.
 
-    sampling: ClassVar[Sampling] = Sampling()
     # Three earlier places give heads that attend by position enough ways to differ.
     short_length: ClassVar[int] = 4
-    directions_a_q: ClassVar[int] = 1  # Directions of the values that share their last tokens.
+    queries_a_q: ClassVar[int] = 1  # How many should share a last token.
     most_for_aim: ClassVar[float] = np.inf  # Queries for a polish that has met the tolerance.
 
     @classmethod
@@ -118,6 +120,11 @@ class Sphere(Immutable):
         return int(min(self.short_length, self.view.domain.max_length))
 
     @property
+    def reads_prefixes(self) -> bool:
+        """Whether `observe_twice` costs only one query."""
+        return self.view.box.every_position and 2 * self.short <= self.view.domain.max_length
+
+    @property
     def affordable(self) -> float:
         """The most queries that one optional request may take: half of those that are left."""
         return self.view.remaining / 2
@@ -143,8 +150,14 @@ class Sphere(Immutable):
         """Returns the same sphere, with its queries counted under this stage."""
         return self.but(problem=self.problem.during(stage))
 
+    def within(self, dimensions: int) -> Self:
+        """Returns the sphere of the first so many rows of the basis."""
+        return self.but(basis=self.basis[:dimensions], is_subspace=True)
+
     def draw(self, *shape: int) -> np.ndarray:
         """Returns random tokens [*shape, width]."""
+        if self.is_subspace:
+            return unit(self.rng.standard_normal((*shape, len(self.basis)))) @ self.basis
         tokens = self.rng.standard_normal((*shape, self.view.width))
         norm = self.problem.survey.norm
         if norm and norm.kind == "layer":
@@ -155,14 +168,31 @@ class Sphere(Immutable):
         """Returns tokens to end the sequences that show the values."""
         return self.draw(*shape)
 
+    def draw_shared(self, count: int) -> np.ndarray:
+        """Returns last tokens for so many queries. Where a new one is costly, several share it."""
+        return self.draw(math.ceil(count / self.queries_a_q)).repeat(self.queries_a_q, 0)[:count]
+
     def differences(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Returns the differences of the sequences that `answers` asks."""
         return self.observe(x, q, places)[0]
 
     def observe(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> tuple[Any, Any]:
         """Returns those differences, and their blind directions or None."""
-        differences = self.answers(x, q, places) - self.offset - q @ self.slope
-        return differences / self.noise, self.blind(q)
+        return self._differences(self.answers(x, q, places), q), self.blind(q)
+
+    def observe_twice(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> tuple[Any, Any]:
+        """Observes each sequence, and then the same with as many copies of q again behind it.
+
+        One query gives both, if the sphere `reads_prefixes`. The rows alternate between the two.
+        """
+        length = places.shape[1]
+        sent = self._sequences(x, q, np.pad(places, ((0, 0), (0, length))))
+        answers = np.vstack([self.view.ask_prefixes(X, (length, 2 * length)) for X in sent])
+        q = q.repeat(2, axis=0)
+        return self._differences(answers.reshape(len(q), -1), q), self.blind(q)
+
+    def _differences(self, answers: np.ndarray, q: np.ndarray) -> np.ndarray:
+        return (answers - self.offset - q @ self.slope) / self.noise
 
     def answers(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Asks a batch of sequences, and returns their answers [batch, outputs].
@@ -172,16 +202,19 @@ class Sphere(Immutable):
             q: The last tokens, [batch, width].
             places: [#batch, length], with 0 for q and i + 1 for x_i.
         """
+        answers = [self.view.ask(X) for X in self._sequences(x, q, places)]
+        return np.concatenate(answers, dtype=float) if answers else np.empty((0, self.outputs))
+
+    def _sequences(self, x: np.ndarray, q: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields the sequences as they are sent, in batches that fit in memory."""
         count, tokens, width = x.shape
         places = np.broadcast_to(places, (count, places.shape[1]))
-        answers = []
         for part in chunks(count, max(places.shape[1] * width, self.view.meter.box.outputs or 1)):
             # Scaling straight into the black box's type rounds once, and makes no float64 copy.
             sent = np.empty((len(q[part]), 1 + tokens, width), self.dtype)
             np.multiply(q[part], self.radius, out=sent[:, 0])
             np.multiply(x[part], self.radius, out=sent[:, 1:])
-            answers.append(self.view.ask(sent[np.arange(len(sent))[:, None], places[part]]))
-        return np.concatenate(answers, dtype=float) if count else np.empty((0, self.outputs))
+            yield sent[np.arange(len(sent))[:, None], places[part]]
 
     def blind(self, q: np.ndarray) -> np.ndarray | None:
         """Returns each q's *blind direction*, along which a final norm hides its differences.

@@ -37,13 +37,15 @@ class Target(NamedTuple):
     wanted: np.ndarray
 
     @classmethod
-    def even(cls, scores: Scores, q: np.ndarray, distances: np.ndarray, length: int = 0) -> Self:
+    def even(
+        cls, scores: Scores, q: np.ndarray, distances: np.ndarray, of_q: np.ndarray | None = None
+    ) -> Self:
         """Returns the target at which each token weighs as much as all the copies of q.
 
         It is for tokens [batch, repeats, tokens, width] at the distances [#batch, tokens]. Copies
-        of q fill all other distances under `length`, which by default is that of the sequence.
+        of q fill all other distances `of_q`, by default those up to the farthest token.
         """
-        every = np.arange(length or distances.max())
+        every = np.arange(distances.max()) if of_q is None else of_q
         # As complex numbers, the pairs need not be turned to every distance.
         keys = (q @ scores.keys + scores.positions.key_bias[:, None]).view(complex)
         phases = np.exp(1j * scores.angles[..., None] * every)
@@ -53,6 +55,14 @@ class Target(NamedTuple):
         level = logsumexp(np.where(is_copy, own, -np.inf), axis=2)
         vectors, constants = scores.affine(q, distances)
         return cls(vectors[:, None], (level.T[:, None] - constants)[:, None])
+
+    def in_sight(self, places: int) -> Self:
+        """Lifts tokens that fill so many places only if the copies of q would far outweigh them.
+
+        That is enough where the weight on q is of no use, and it leaves more of each token random.
+        """
+        slack = np.minimum(self.wanted.mean(axis=2, keepdims=True), math.log(2 * places))
+        return self._replace(wanted=self.wanted - slack)
 
     def products(self, x: np.ndarray) -> np.ndarray:
         """Returns `vectors`·x."""

@@ -12,12 +12,19 @@ from typing import Any, ClassVar
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.methods.base import ROUGH, is_capped
-from jax_extract.methods.stages.design import choose_design, find_window, is_rotary, most_tokens
+from jax_extract.methods.stages.design import (
+    choose_design,
+    find_window,
+    is_rotary,
+    most_tokens,
+    packed,
+)
 from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of, read_scores
 from jax_extract.methods.stages.rough.method import read_rough_scores, suits_a_student
 from jax_extract.methods.stages.scores.matrices import NotBilinear
 from jax_extract.methods.stages.sphere import Sphere
+from jax_extract.methods.stages.values.completion import completion_cost
 from jax_extract.methods.stages.values.maps import Values, read_values
 from jax_extract.methods.stages.values.spans import OUTPUTS_A_HEAD, first_count
 from jax_extract.methods.stages.weights import VectorReader
@@ -70,7 +77,7 @@ class Unmixing(NaturalSizeMethod):
         return measured.relative_noise > ROUGH and is_capped(measured)
 
     def usual_queries(self, box: Interface) -> int:
-        return 60 * box.width  # Real layers take 40 for each dimension, and 100 or more if rotary.
+        return 30 * box.width  # Real layers take 20 for each dimension, and 55 or more if rotary.
 
     def admit(self, problem: Problem, traits: Traits) -> None:
         """With precise answers, sinks or a norm after the layer may yet explain the traits."""
@@ -144,7 +151,8 @@ def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
         scores = read_rough_scores(design, values.errors / norms(values.maps.right), rotary, length)
         return estimate_of(sphere, values, scores, window)
     try:
-        return estimate_of(sphere, values, read_scores(design, design, rotary, length), window)
+        scores = read_scores(packed(design, length), design, rotary, length)
+        return estimate_of(sphere, values, scores, window)
     except NotBilinear:
         if is_rough:
             raise
@@ -167,7 +175,9 @@ def unmixed(sphere: Sphere) -> Estimate:
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     length, window = find_window(reader)
     design = choose_design(reader, length)
-    scores = read_scores(design, for_biases=design, rotary=is_rotary(design, length), length=length)
+    rotary = is_rotary(design, length)
+    design = packed(design, length)
+    scores = read_scores(design, design, rotary, length)
     return estimate_of(sphere, values, scores, window)
 
 
@@ -182,5 +192,8 @@ def typical_queries(width: int, heads: int, rank: int, outputs: int, rotary: boo
     size = min(Sphere.sampling.subspace(rank), width)
     on_subspace = Sphere.sampling.samples(size) ** 2 / (1 if rotary else tokens)
     beyond_it = 2 * (width - size) * (Sphere.sampling.samples(rank) / tokens + 1)
-    for_values = width * (first_count(heads) + _SINGLE_TOKENS)
+    for_values = width * first_count(heads)
+    if heads * rank <= outputs:
+        for_values = min(for_values, size * first_count(heads) + completion_cost(width))
+    for_values += width * _SINGLE_TOKENS
     return round(_OVERHEAD + for_values + on_subspace + beyond_it)

@@ -46,6 +46,8 @@ class NormedSphere(Sphere):
     residual: bool
     rank: int
 
+    reads_prefixes = False  # Its answers need more work than `observe_twice` gives them.
+
     @classmethod
     def find(cls, problem: Problem) -> Self | None:
         """Returns the sphere, or None if the answers to one token are not those of such a layer."""

@@ -51,6 +51,8 @@ class PlaneSphere(Sphere):
     plane: np.ndarray
     kept: np.ndarray
 
+    reads_prefixes = False  # Its answers need more work than `observe_twice` gives them.
+
     @classmethod
     def find(cls, problem: Problem) -> Self | None:
         """Returns the sphere, or None if tokens in a plane reach too many of the outputs."""

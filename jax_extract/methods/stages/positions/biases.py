@@ -31,6 +31,8 @@ from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_RARE,
 # jump would leave its weight under float64's rounding.
 _JUMP = 30.0
 
+FOR_STEERING = 0.01  # Biases with this relative error leave steered weights even.
+
 _DRAWS = 16  # From the covariance of the fit. They give the error at each distance to 20%.
 
 _SAMPLES_AN_UNKNOWN = 3  # In the first round, which is all that a layer without biases needs.
@@ -104,6 +106,8 @@ class _Equations(NamedTuple):
         linear = self._fit(key, line)
         excess = fullest.misfit / np.maximum(self.freedom - fullest.root.shape[2], 1)
         excess = np.maximum(excess, 1 / Z_USUAL)
+        # A large key bias magnifies the errors of the queries, and only the misfit shows that.
+        own_errors = self.scores.errors * np.maximum(excess, 1) ** 0.5
 
         def improves(fuller: _Form, simpler: _Form) -> bool:
             """Whether the fuller form explains more than chance would, in any head."""
@@ -112,7 +116,7 @@ class _Equations(NamedTuple):
             by_chance = NOISE_BOUND * excess * (more + Z_RARE**2)
             # The scores' own errors are the same in every query, and can pass for a bias as large.
             change = self._sizes((fuller.unknowns - simpler.unknowns)[..., None]).max(axis=1)
-            return any((simpler.misfit - fuller.misfit > by_chance) & (change > self.scores.errors))
+            return any((simpler.misfit - fuller.misfit > by_chance) & (change > own_errors))
 
         has_table = improves(fullest, linear)
         form = table if has_table else line if improves(linear, self._fit(key)) else line[:, :0]
@@ -147,19 +151,20 @@ class _Equations(NamedTuple):
         return np.sqrt(np.mean(varying + constant**2, axis=2))
 
 
-def read_biases(design: Design, scores: Scores) -> Scores:
-    """Returns the scores with the biases that they lacked or had only roughly."""
+def read_biases(design: Design, scores: Scores, goal: float | None = None) -> Scores:
+    """Returns the scores with the biases that they lacked or had only roughly.
+
+    The `goal` is a relative error. By default it follows from the aim.
+    """
     sphere = design.sphere
     heads, _, rank = scores.keys.shape
     queries_an_unknown = _SAMPLES_AN_UNKNOWN / (design.tokens - 1)
     for_a_table = math.ceil(queries_an_unknown * (scores.length + rank))
     count = for_a_table
-    steer = scores.positions.table.any() or scores.positions.slope.any()
+    steer = scores.has_biases
     if not sphere.sampling.every_distance:  # So few samples must all be in sight.
         count = math.ceil(queries_an_unknown * (_SPOT_CHECKS + rank * scores.angles.any()))
         steer = True
-    # The other errors would hide whatever was gained beyond this.
-    goal = max(goal_for(sphere), scores.worst_error / 2)
     equations = _Equations.prior(scores)
     positions = scores.positions
     by_distance = np.zeros((heads, scores.length))
@@ -175,10 +180,12 @@ def read_biases(design: Design, scores: Scores) -> Scores:
         count = max(
             asked if done < sphere.sampling.retries else count, for_a_table * positions.table.any()
         )
-        if errors.max() <= goal or count > sphere.affordable:
+        # These queries are fresh, and go everywhere, so they also test the errors claimed so far.
+        missed = np.maximum(excess, 1) * scores.errors / scores.sizes
+        # Those errors would hide whatever was gained beyond half of them.
+        is_enough = errors.max() <= max(goal or goal_for(sphere), missed.max() / 2)
+        if is_enough or count > sphere.affordable:
             break
-    # These queries are fresh, and go everywhere, so they also test the errors claimed so far.
-    missed = np.maximum(excess, 1) * scores.errors / scores.sizes
     if np.any((excess > MISFIT_BOUND) & (missed > sphere.problem.tolerance)):
         raise Failure(
             Status.NOT_ATTENTION,
@@ -206,7 +213,7 @@ def _ask(design: Design, scores: Scores, count: int, guesses: np.ndarray | None)
         scattered = _scattered(sphere.rng, share, design.tokens, length)
         for part in chunks(share, length * heads * rank):
             distances = scattered[part]
-            q = sphere.draw(len(distances))
+            q = sphere.draw_shared(len(distances))
             x = tilted(q[:, None], sphere.draw(*distances.shape), design.sine)
             if guesses is not None:
                 # With no copies it is q itself that may be out of sight, so the others go down.
@@ -229,7 +236,8 @@ def _in_sight(
     """Returns a target at which each query's tokens get even weights in one head, plus `extra`."""
     rows = np.arange(len(q))
     heads = rows % len(extra)
-    vectors, wanted = (a[rows, 0, :, heads] for a in Target.even(scores, q, distances, length))
+    target = Target.even(scores, q, distances, np.arange(length))
+    vectors, wanted = (each[rows, 0, :, heads] for each in target)
     wanted = wanted - math.log(distances.shape[1]) + extra[heads[:, None], distances]
     limit = _MOST_STEERED * np.linalg.norm(vectors, axis=2)
     return Target(vectors[:, :, None], wanted.clip(-limit, limit)[..., None])

@@ -65,7 +65,7 @@ def _ask(design: Design, scores: Scores, count: int, bounds: np.ndarray) -> tupl
     """
     every = np.arange(bounds[-1])
     q = design.sphere.draw(count)
-    target = Target.even(scores, q, (bounds[None, :-1] + bounds[1:]) // 2, length=1)
+    target = Target.even(scores, q, (bounds[None, :-1] + bounds[1:]) // 2, of_q=every[:1])
     x = target.tokens(q, design.sphere.draw(count, 1, len(bounds) - 1), design.sine)[:, 0]
     places = np.searchsorted(bounds, every[None, ::-1], "right")
     logs = design.reader.logs(design.reader.weights(x, q, places))

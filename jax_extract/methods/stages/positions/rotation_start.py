@@ -104,11 +104,11 @@ def _between_neighbours(found: Matrices, most_rank: int | None) -> Rotation:
     roots = strengths[:rank] ** 0.5
     left = left[:, :rank]
     right = right[:rank].T
-    step = _onto_circle((left / roots).T @ following @ (right / roots), roots)
+    step = onto_circle((left / roots).T @ following @ (right / roots), roots)
     return from_step(left[:size] * roots, step, right[: size + 1] * roots)
 
 
-def _onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def onto_circle(step: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Returns a matrix with eigenvalues of modulus 1, near `step` when both sides are weighted.
 
     Slow pairs have close, sensitive eigenvalues. Moving those with their eigenvectors fixed would

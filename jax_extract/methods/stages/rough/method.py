@@ -5,7 +5,6 @@ learns the rest from steered queries at near distances. If scores turn, it then 
 each of some far distances, and only after that is the rotation sought.
 """
 
-import dataclasses
 import math
 
 import numpy as np
@@ -40,12 +39,6 @@ _TRIALS = 96  # Of the order of two stretches. They show a turn of about the noi
 _UNEVEN_CORES = 1.5
 
 _FAR_MARGIN = 1.5  # A slow pair that is taken to stand still adds about so much at the far end.
-
-
-class _ReadOnce(Sphere):
-    """The sphere for a first reading, which is not repeated and stays at near distances."""
-
-    sampling = Sampling(far=0, retries=0)
 
 
 def suits_a_student(design: Design) -> bool:
@@ -96,8 +89,7 @@ def read_rough_scores(
 
 def _first_reading(design: Design, rotary: bool, near: np.ndarray) -> Scores:
     """Returns rough scores, which hold for these distances."""
-    fields = {each.name: getattr(design.sphere, each.name) for each in dataclasses.fields(Sphere)}
-    design = design.with_reader(sphere=_ReadOnce(**fields))
+    design = design.with_reader(sphere=design.sphere.but(sampling=Sampling(far=0, retries=0)))
     tokens = max(design.tokens, _ROTARY_TOKENS * rotary)
     for_subspace = design.but(distances=design.distances[0] + np.arange(tokens))
     inside = subspace.read_subspace(for_subspace.during("subspace"), rotary, near.max() + 2)

@@ -60,7 +60,8 @@ def extend(design: Design, inside: Scores) -> Scores:
         squared_errors += scale * np.sum(new_keys.variance + new_queries.variance, axis=(1, 2))
     queries = np.append(basis.T @ linear / len(basis) ** 0.5, inside.queries[:, -1:], axis=1)
     whole = inside.but(keys=basis.T @ keys, queries=queries, dimensions=len(basis))
-    return whole.but(errors=whole.sizes * squared_errors**0.5)
+    far_errors = extended_errors(inside.but(errors=inside.far_errors), design)
+    return whole.but(errors=whole.sizes * squared_errors**0.5, far_errors=whole.sizes * far_errors)
 
 
 def _read_keys(design: Design, inside: Scores, effort: float) -> Measured:

@@ -21,20 +21,19 @@ from jax_extract.numerics.significance import NOISE_MARGIN, SAFETY
 _TRIAL_SCORES = 512  # They show the noise of a design, or the error that a round left, to 5%.
 _ROUNDS = 8  # Enough to go from the roughest start to the rounding of float64.
 _MOST_GAIN = 30  # A round divides the error by no more, so that scores stay nearly linear in it.
+_MOST_SCORES = 2  # For each unknown, in a round that noise does not limit.
 _MOST_BYTES = 2**30  # Of one round's tokens. Smaller rounds forget more, and need more queries.
 _MARGIN = 1.15  # A descent that stops early needs so many times the queries of an exact fit.
 _COUNTS = range(2**31)  # More queries than any run could ask.
 
 
-def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
+def polish(design: Design, scores: Scores, floors: np.ndarray, rounds: int = _ROUNDS) -> Scores:
     """Returns better scores. `floors` are the errors that no polish removes, and act as noise."""
     sphere = design.sphere
     design = design.with_reader(rounding=np.hypot(design.reader.rounding, floors))
-    # The choices of tokens a query: the most, half of that, and so on down to 2.
-    choices = [design.most_tokens >> k for k in range(design.most_tokens.bit_length() - 1)]
-    trials = {tokens: _ask(design, scores, tokens) for tokens in choices}
+    trials = _trials(design, scores)
     known = Posterior.of(scores, design.distances)
-    known = known.with_errors(known.errors * known.excess(trials[choices[0]]) ** 0.5)
+    known = known.with_errors(known.errors * known.excess(trials[design.most_tokens]) ** 0.5)
 
     # The goal follows from the least error that all the allowed queries could reach.
     allowed = min(MOST_EFFORT * known.unknowns.max() / 2, sphere.affordable)
@@ -43,16 +42,19 @@ def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
     goal = goal_for(sphere, least, stages=1) * scores.sizes
     wanted = np.sqrt(np.maximum(goal**2 - floors**2, floors**2))
     excess = np.ones(1)  # The factor by which the last trial's variance exceeded that expected.
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         if SAFETY * max(np.hypot(known.errors, floors) / scores.sizes) <= sphere.problem.tolerance:
             allowed = min(allowed, sphere.most_for_aim)
         if np.all(known.errors <= NEAR_ENOUGH * wanted) or allowed < _TRIAL_SCORES:
             break
         aims = np.clip(wanted, known.errors / _MOST_GAIN, known.errors)
-        count, tokens = min((_needed(known, trials[t], aims, excess), t) for t in choices)
+        count, tokens = min((_needed(known, trials[t], aims, excess), t) for t in trials)
+        if np.all(_noise(trials[tokens]) < aims):
+            # The model then limits what a trial shows, and the next round will have a better one.
+            count = min(count, _MOST_SCORES * known.unknowns.max() // (tokens - 1))
         count = int(min(count, allowed))
-        rounds = math.ceil(count * trials[tokens][0].x[0].nbytes / _MOST_BYTES)
-        count = math.ceil(count / rounds)
+        parts = math.ceil(count * trials[tokens][0].x[0].nbytes / _MOST_BYTES)
+        count = math.ceil(count / parts)
         allowed -= count
 
         before = known
@@ -65,6 +67,24 @@ def polish(design: Design, scores: Scores, floors: np.ndarray) -> Scores:
         if known.errors[worst] ** 3 > before.errors[worst] ** 2 * hoped.errors[worst]:
             break
     return known.scores.but(errors=np.hypot(known.errors, floors))
+
+
+def _trials(design: Design, scores: Scores) -> dict[int, list[Batch]]:
+    """Tries the most tokens a query, and halves them while their noise is over the goal."""
+    goal = goal_for(design.sphere, stages=1) * scores.sizes
+    trials = {}
+    for halvings in range(design.most_tokens.bit_length() - 1):
+        tokens = design.most_tokens >> halvings
+        trials[tokens] = _ask(design, scores, tokens)
+        if np.all(_noise(trials[tokens]) < goal):
+            break
+    return trials
+
+
+def _noise(trial: list[Batch]) -> np.ndarray:
+    """Returns each head's error that would show in a typical score as much as its noise does."""
+    variances = np.vstack([batch.variances / batch.variety for batch in trial])
+    return np.median(variances, axis=(0, 1)) ** 0.5
 
 
 def _of_a_query(known: Posterior, trial: list[Batch], errors_left: np.ndarray) -> np.ndarray:
@@ -104,7 +124,7 @@ def _ask(design: Design, scores: Scores, tokens: int, count: int | None = None) 
     design.sphere.view.require(count)
     # Short sequences show the most. Only long ones show slow pairs turned.
     lengths = [min(tokens + 2, scores.length)]
-    if scores.angles.any():
+    if scores.angles.any() and scores.length > lengths[0]:
         lengths += [math.isqrt(lengths[0] * scores.length), scores.length]
     # Without rotation, the copies of q count as one more token.
     largest = TOKENS_A_BATCH // (tokens + (not scores.angles.any()))
@@ -121,9 +141,11 @@ def _ask(design: Design, scores: Scores, tokens: int, count: int | None = None) 
 def _ask_batch(design: Design, scores: Scores, distances: np.ndarray, count: int) -> Batch:
     """Asks `count` queries with steered tokens at these distances."""
     sphere = design.sphere
-    q = sphere.draw(count)
+    q = sphere.draw_shared(count)
     directions = sphere.draw(count, 1, len(distances))
-    x = Target.even(scores, q, distances[None]).tokens(q, directions, design.sine)[:, 0]
+    target = Target.even(scores, q, distances[None])
+    target = target.in_sight(len(distances)) if scores.angles.any() else target
+    x = target.tokens(q, directions, design.sine)[:, 0]
     logs = design.reader.logs(design.reader.weights(x, q, places_at(distances[None])))
     own_share = variety(x)
     bias = scores.positions.bias

@@ -57,18 +57,26 @@ class Posterior(NamedTuple):
         """Returns the posterior of a first reading at these distances."""
         key_bias = scores.positions.key_bias[:, None]
         keys = np.append(scores.keys / scores.dimensions**0.5, key_bias, axis=1)
-        metric = [scores.metric(scores.queries, scores.angles), scores.metric(keys, -scores.angles)]
-        # K·Qᵀ does not change with the basis between them, which takes rank² unknowns away.
-        rows = scores.dimensions - scores.ranks[:, None, None] / 2
-        found = cls(scores, np.stack([keys, scores.queries]), np.zeros(1), rows * np.stack(metric))
-        precision = found._precision_from(read_at, np.ones((len(read_at), 1)))
-        return found.plus(precision).with_errors(scores.errors)
+        factors = np.stack([keys, scores.queries])
+        # A first reading has learnt nothing through the key bias, whose errors come on top.
+        unbiased = factors.copy()
+        unbiased[0, :, -1] = 0
+        precision = _grams(unbiased, scores.angles, read_at, np.ones((len(read_at), 1)))
+        found = cls(scores, unbiased, precision, _metric(unbiased, scores))
+        return found.with_errors(scores.errors)._replace(
+            factors=factors, metric=_metric(factors, scores)
+        )
 
     @property
     def scores(self) -> Scores:
         """The likeliest scores, with their errors."""
         keys = self.factors[0, :, :-1] * self.start.dimensions**0.5
-        return self.start.but(keys=keys, queries=self.factors[1], errors=self.errors)
+        positions = self.start.positions.but(
+            key_bias=self.factors[0, :, -1] * self.start.angles.any()
+        )
+        return self.start.but(
+            keys=keys, queries=self.factors[1], positions=positions, errors=self.errors
+        )
 
     @property
     def unknowns(self) -> np.ndarray:
@@ -95,7 +103,8 @@ class Posterior(NamedTuple):
         weights = (batch.variety * batch.weights(errors) for batch in batches)
         # Each query's constant uses up one of its scores.
         totals = np.vstack([np.sum(each * (1 - shares(each, 1)), axis=0) for each in weights])
-        return self._precision_from(np.hstack([batch.distances for batch in batches]), totals)
+        distances = np.hstack([batch.distances for batch in batches])
+        return _grams(self.factors, self.start.angles, distances, totals)
 
     def excess(self, batches: Sequence[Batch]) -> np.ndarray:
         """Returns by how many times their expected variance fresh scores miss, or 1 if by less."""
@@ -130,41 +139,70 @@ class Posterior(NamedTuple):
             best = _lbfgs(loss_and_gradient, np.zeros(self.factors.size), callback=stop_if_settled)
         return self.factors + best.x.reshape(self.factors.shape) @ root
 
-    def _precision_from(self, distances: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Returns what scores tell of K and Q, from their total weight [distances, #heads]."""
-        keys, queries = self.factors
-        of_keys = turned_gram(queries, self.start.angles, distances, weights)
-        return np.stack([of_keys, turned_gram(keys, -self.start.angles, distances, weights)])
-
     def _arguments(self, batch: Batch, errors: np.ndarray) -> tuple[Any, ...]:
         """Returns the arguments of `_misfit` after the factors, in the type of the tokens."""
         phases = np.multiply.outer(batch.distances, self.start.angles)
-        arrays = batch.x, batch.q, batch.scores, batch.weights(errors), phases
+        # A rough bias leaves each distance's constant free. Otherwise those show the key bias.
+        free_constants = np.array(self.start.has_biases or not phases.any())
+        arrays = batch.x, batch.q, free_constants, batch.scores, batch.weights(errors), phases
         arguments = tuple(each.astype(batch.x.dtype, copy=False) for each in arrays)
         return arguments if phases.any() else arguments[:-1]
 
 
-def _misfit(factors: Any, x: Any, q: Any, scores: Any, weights: Any, phases: Any = None) -> Any:
-    """Returns each head's χ² on one batch."""
+def _grams(
+    factors: np.ndarray, angles: np.ndarray, distances: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Returns what scores tell of a row of K and of Q, from their weights [distances, #heads]."""
+    keys, queries = factors
+    # The mean of the turned key bias adds the same to all of a query's scores, and so is not seen.
+    turned_bias = turned(keys[:, -1:], -distances[:, None] * angles[:, None])
+    varying = weights.T[..., None] ** 0.5 * centred(turned_bias, weights.T[..., None], axis=1)
+    of_queries = turned_gram(keys[:, :-1], -angles, distances, weights) + varying.mT @ varying
+    return np.stack([turned_gram(queries, angles, distances, weights), of_queries])
+
+
+def _metric(factors: np.ndarray, scores: Scores) -> np.ndarray:
+    distances = scores.typical_distances
+    # K·Qᵀ does not change with the basis between them, which takes rank² unknowns away.
+    rows = scores.dimensions - scores.ranks / 2
+    return _grams(
+        factors, scores.angles, distances, np.tile(rows / len(distances), (len(distances), 1))
+    )
+
+
+def _misfit(factors: Any, x: Any, q: Any, free_constants: Any, *by_head: Any) -> Any:
+    """Returns each head's χ² on one batch. `by_head` has the scores, weights and any phases."""
+    scores, weights, *phases = by_head
     xp = x.__array_namespace__()
     keys, queries = factors
     z = xp.einsum("nw,hwr->nhr", q, queries, optimize=True)
-    if phases is None:  # All tokens of a query meet the same K·z, so none needs a key of its own.
+    if not phases:  # All tokens of a query meet the same K·z, so none needs a key of its own.
         predicted = x @ xp.einsum("hwr,nhr->nwh", keys, z, optimize=True)
     else:
         own_keys = xp.einsum("ntw,hwr->nthr", x, keys, optimize=True)
-        predicted = (own_keys * turned(z[:, None], phases)).sum(axis=3)
-    residuals = predicted - scores
-    # Each query has a free constant, and so has each distance, whose bias is known only roughly.
-    for axis in (1, 0, 1, 0, 1):  # Centring along each axis in turn removes both.
-        residuals = centred(residuals, weights, axis)
+        predicted = (own_keys * turned(z[:, None], *phases)).sum(axis=3)
+    residuals = centred(predicted - scores, weights, axis=1)  # Each query has a free constant.
+    for _ in range(2):  # Centring along each axis in turn removes those of the distances too.
+        residuals = residuals + free_constants * (centred(residuals, weights, axis=0) - residuals)
+        residuals = centred(residuals, weights, axis=1)
     return (weights * residuals**2).sum(axis=(0, 1))
 
 
 @jax.jit
-def _add_misfit(total: Any, factors: Any, *arguments: Any) -> Any:
+def _add_misfit(total: Any, factors: Any, x: Any, q: Any, free: Any, *by_head: Any) -> Any:
     """Adds one batch's χ² and its gradient to their totals."""
-    found = jax.value_and_grad(lambda factors: _misfit(factors, *arguments).sum())(factors)
+    with_gradient = jax.value_and_grad(lambda *arrays: _misfit(*arrays).sum())
+
+    def of_one_head(h: Any) -> Any:
+        scores, weights, phases = by_head
+        own = scores[:, :, h, None], weights[:, :, h, None], phases[:, h, None]
+        return with_gradient(factors[:, h, None], x, q, free, *own)
+
+    if len(by_head) == 2:
+        found = with_gradient(factors, x, q, free, *by_head)
+    else:  # Each token has a key of its own, and only one head's keys fit in a CPU's cache.
+        misfits, gradients = jax.lax.map(of_one_head, np.arange(factors.shape[1]))
+        found = misfits.sum(), gradients[:, :, 0].swapaxes(0, 1)
     return jax.tree.map(operator.add, total, found)
 
 

@@ -8,17 +8,24 @@ import math
 
 import numpy as np
 
+from jax_extract.methods.base import ROUGH
 from jax_extract.methods.stages.algebra import rank_of, stacked
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import Measured, goal_for, refine
+from jax_extract.methods.stages.effort import ROUGHEST_START, Measured, goal_for, refine
 from jax_extract.methods.stages.factors import Scores
+from jax_extract.methods.stages.positions.biases import FOR_STEERING, read_biases
 from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
 from jax_extract.methods.stages.scores.matrices import read_matrices, tokens_a_query
+from jax_extract.methods.stages.scores.posterior import Posterior
 from jax_extract.methods.stages.sphere import Sampling
 from jax_extract.numerics.arithmetic import joined, norms
+from jax_extract.numerics.significance import TINY
 
 _LEAST_ROOM = 1.2  # A subspace that turns out to be only this many times the rank will still do.
 _MIDDLE = 60  # The farthest distance at which near readings of a rough rotation still steer tokens.
+_MAGNIFIED = (
+    1.5  # A key bias of a key's own size gives 1.1. Pythia's give 2 to 7, and spoil the fit.
+)
 _STEERABLE = 1.0  # The error of a score up to which steered tokens still get even weights.
 
 
@@ -45,14 +52,18 @@ def extended_errors(inside: Scores, design: Design) -> np.ndarray:
 
 
 def lasting_errors(inside: Scores, design: Design) -> np.ndarray:
-    """Returns the relative errors that the polish cannot mend, as it changes no angle and no rank.
+    """Returns the relative errors that no later stage mends.
 
-    A head whose scores have the rank of its values is taken to have no more under the noise.
+    None changes a rank, and only `far_errors` are left to a later fit of the rotation. A head whose
+    scores have the rank of its values is taken to have no more under the noise.
     """
     if not design.can_polish:
         return extended_errors(inside, design)
-    is_uncertain = inside.angles.any() | (inside.ranks < design.reader.ranks)
-    return is_uncertain * inside.errors / inside.sizes
+    if inside.angles.any() and not np.any(inside.far_errors):
+        return inside.errors / inside.sizes
+    # A singular value stays hidden up to twice the largest of white noise.
+    hidden = np.maximum(design.reader.ranks - inside.ranks, 0) * 16 / inside.width
+    return np.minimum(hidden, 1) ** 0.5 * inside.errors / inside.sizes
 
 
 def _read_plain(design: Design, size: int, length: int) -> Scores:
@@ -82,9 +93,10 @@ def _read_plain(design: Design, size: int, length: int) -> Scores:
 
 def _read_rotary(design: Design, size: int, length: int) -> Scores:
     """Reads near distances, and then ever wider strides until the farthest is known well enough."""
+    sphere = design.sphere
     nearest = design.distances[0]
     # Two matrices cannot hold as many pairs as fill the subspace, so such heads get the default.
-    sampling = design.sphere.sampling if design.reader.ranks.max() < size else Sampling()
+    sampling = sphere.sampling if design.reader.ranks.max() < size else Sampling()
 
     def with_readings(
         heads: list[RotaryHead], distances: np.ndarray, steer_to: int | None
@@ -103,7 +115,7 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
             found = _as_scores(fitted, steer_to or length)
             return fitted, max(found.errors if steer_to else lasting_errors(found, design))
 
-        return refine(design.sphere, read, fit, _STEERABLE if steer_to else None, heads)
+        return refine(sphere, read, fit, _STEERABLE if steer_to else None, heads)
 
     def strided(heads: list[RotaryHead], end: int) -> np.ndarray:
         """Returns evenly spaced distances under `end`."""
@@ -115,13 +127,43 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
     near = np.arange(nearest, min(nearest + sampling.near, length))
     heads = with_readings([RotaryHead() for _ in design.reader.ranks], near, middle)
     found = _as_scores(heads, length)
-    if design.sphere.sampling.far and extended_errors(found, design).max() > goal_for(
-        design.sphere
-    ):
+    if sphere.sampling.far and extended_errors(found, design).max() > goal_for(sphere):
+        if start := _as_a_start(design, heads, length):
+            return start
         if middle < length and found.errors.max() > _STEERABLE:
             heads = with_readings(heads, strided(heads, middle), length)
         heads = with_readings(heads, strided(heads, length), None)
     return _as_scores([head.with_fewest_turning() for head in heads], length)
+
+
+def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores | None:
+    """Returns the scores with their far errors apart, if `positions/far_fit.py` can mend those.
+
+    It takes far fewer queries than matrices do. But it needs precise answers and all of the pairs,
+    and a large key bias would magnify the errors of Q, which are its noise.
+    """
+    sphere = design.sphere
+    if not design.can_polish or sphere.problem.survey.relative_noise > ROUGH:
+        return None
+    heads = [head.with_fewest_turning() for head in heads]
+    found = _as_scores(heads, length)
+    near = _as_scores(heads, min(design.distances.max() + 1, length))
+    errors = np.minimum(near.errors, found.errors)
+    start = found.but(errors=errors, far_errors=np.sqrt(found.errors**2 - errors**2) + TINY)
+    is_linear = extended_errors(found, design).max() < ROUGHEST_START
+    has_all_pairs = lasting_errors(start, design).max() <= goal_for(sphere, stages=1)
+    is_a_start = is_linear and has_all_pairs and _has_small_biases(design, near, length)
+    return start if is_a_start else None
+
+
+def _has_small_biases(design: Design, inside: Scores, length: int) -> bool:
+    """Whether there is neither a bias by distance nor a key bias that magnifies errors."""
+    sphere = design.sphere.within(inside.width)
+    queries = np.append(sphere.basis.T @ inside.queries[:, :-1], inside.queries[:, -1:], axis=1)
+    whole = inside.but(keys=sphere.basis.T @ inside.keys, queries=queries)
+    whole = read_biases(design.with_reader(sphere=sphere), whole, FOR_STEERING)
+    magnified = Posterior.of(inside.but(positions=whole.positions, length=length), design.distances)
+    return not whole.has_biases and bool(np.all(magnified.errors <= _MAGNIFIED * inside.errors))
 
 
 def _as_scores(heads: list[RotaryHead], length: int) -> Scores:

@@ -118,15 +118,16 @@ class Spans:
         """Adds `count` samples along the chosen directions, or along all."""
         sphere = self.sphere
         chosen = np.arange(len(self.directions)) if chosen is None else chosen
-        sphere.view.require(count * len(chosen))
+        answers = 2 if sphere.reads_prefixes else 1  # To each query.
+        sphere.view.require(count * len(chosen) // answers)
         kept = self.strengths.shape[1]
         while count > 0:
             now = int(min(count, max(sphere.most_patterns, self.heads + 2)))
             entries = now * sphere.short * sphere.view.width
-            for part in chunks(len(chosen), entries, sphere.directions_a_q):
+            for part in chunks(len(chosen), entries, sphere.queries_a_q):
                 at = chosen[part]
-                patterns = self.patterns.sample(sphere.rng, now)
-                rows, blind = _ask(sphere, self.directions[at], patterns)
+                patterns = self.patterns.sample(sphere.rng, math.ceil(now / answers))
+                rows, blind = _ask(sphere, self.directions[at], patterns, twice=answers == 2)
                 if self.samples[at].any():
                     rows = np.append(self.strengths[at, :, None] * self.vectors[at], rows, axis=1)
                 rows = rows if blind is None else completed(rows, blind, self.heads)
@@ -180,13 +181,14 @@ def _without(rows: np.ndarray, blind: np.ndarray) -> np.ndarray:
 
 
 def _ask(
-    sphere: Sphere, directions: np.ndarray, patterns: Patterns
+    sphere: Sphere, directions: np.ndarray, patterns: Patterns, twice: bool = False
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns the differences [directions, patterns, outputs], and any blind directions.
 
     Each q is random, but for half a step along u. Then x, its mirror image, is on the sphere too.
+    With `twice`, each pattern gives two rows, as `Sphere.observe_twice` does.
     """
-    sharing = sphere.directions_a_q  # So many directions take their half steps in the same q.
+    sharing = sphere.queries_a_q  # So many directions take their half steps in the same q.
     u = np.pad(directions, ((0, -len(directions) % sharing), (0, 0)))
     halves = sphere.rng.choice([0.5, -0.5], (len(u), len(patterns.steps))) * patterns.steps
     u = u.reshape(-1, sharing, sphere.view.width)
@@ -198,8 +200,9 @@ def _ask(
     q = q.repeat(sharing, axis=0)[: len(directions)]
     x = q - 2 * (q @ directions[..., None]) * directions[:, None]
     places = np.tile(patterns.places, (len(directions), 1))
-    differences, blind = sphere.observe(np.vstack(x)[:, None], np.vstack(q), places)
-    shape = *q.shape[:2], -1
+    observe = sphere.observe_twice if twice else sphere.observe
+    differences, blind = observe(np.vstack(x)[:, None], np.vstack(q), places)
+    shape = len(directions), -1, sphere.outputs
     return differences.reshape(shape), None if blind is None else blind.reshape(shape)
 
 

@@ -1,0 +1,100 @@
+"""From a first reading of the scores to their goal, by the polish and by far samples in turn.
+
+The polish mends K and Q on short sequences. Far samples mend the rotation. The error that each
+leaves is the other's noise, so the far samples are fitted both before the polish and after it.
+"""
+
+import math
+
+import numpy as np
+
+from jax_extract.methods.stages.design import Design
+from jax_extract.methods.stages.effort import MOST_GROWTH, NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.factors import Scores
+from jax_extract.methods.stages.positions.biases import FOR_STEERING, read_biases
+from jax_extract.methods.stages.positions.far_fit import FarFit, fit_far
+from jax_extract.methods.stages.positions.far_samples import FarSamples, ask_far
+from jax_extract.methods.stages.scores.polish import polish
+from jax_extract.numerics.arithmetic import joined
+from jax_extract.numerics.significance import SAFETY, Z_USUAL
+
+_MOST_FITS = 4  # Each is a Newton step, from an error of a fifth at worst.
+_LENGTHS = 4  # Of the first far samples. A head that looks only nearby needs the shorter ones.
+
+
+def finished(design: Design, for_biases: Design, scores: Scores, floors: np.ndarray) -> Scores:
+    """Returns scores that meet the goal, if that can be afforded. `floors` are as for `polish`."""
+    goal = NEAR_ENOUGH * goal_for(design.sphere, stages=1) * scores.sizes
+    if np.all(scores.with_one_error().errors <= goal):
+        return scores
+    # Steering takes rough biases at all the distances that the polish uses.
+    length = scores.length
+    is_read_far = scores.angles.any() and not np.any(scores.far_errors)
+    near = scores.but(length=length if is_read_far else min(design.most_tokens + 2, length))
+    scores = scores.but(positions=read_biases(for_biases, near, FOR_STEERING).positions)
+    if not np.any(scores.far_errors):
+        return polish(design.during("polish"), scores, floors)
+    return _with_far_samples(design, scores, floors, goal)
+
+
+def _with_far_samples(
+    design: Design, scores: Scores, floors: np.ndarray, goal: np.ndarray
+) -> Scores:
+    """Mends scores whose rotation has been read only at near distances."""
+    length = scores.length
+    shortest = min(design.most_tokens + 2, length)
+    # The lengths rise by equal factors. The shorter two steer the longer, and serve the polish.
+    lengths = np.geomspace(shortest, length, _LENGTHS).round().astype(int).tolist()
+    design = design.during("distances")
+    samples = ask_far(design, scores, lengths[:2])
+    for _ in range(_MOST_FITS):
+        if np.all(scores.errors <= goal):
+            break
+        before = scores.worst_error
+        scores = fit_far(_at_length(scores, lengths[1]), samples).scores
+        scores = polish(design.during("polish"), _at_length(scores, shortest), floors, rounds=1)
+        if scores.worst_error > before / 2:
+            break
+    # Whatever the shorter sets have shown, the slow pairs may still be wrong far off.
+    scores = _at_length(scores, length)
+    scores = scores.but(far_errors=np.maximum(scores.far_errors, scores.errors))
+    samples = joined([samples, ask_far(design, scores, lengths[2:])])
+    scores, unexplained = _with_more_far_samples(design, _settled(scores, samples), samples, goal)
+    return scores.but(far_errors=np.hypot(scores.far_errors, unexplained))
+
+
+def _at_length(scores: Scores, length: int) -> Scores:
+    return scores.but(length=length, far_errors=scores.far_errors * length / scores.length)
+
+
+def _settled(scores: Scores, samples: FarSamples) -> FarFit:
+    """Fits the far samples again for as long as that halves the worst that is unexplained."""
+    fit = FarFit(scores, np.inf * scores.sizes)
+    for _ in range(_MOST_FITS):
+        before = np.max(fit.unexplained / scores.sizes)
+        fit = fit_far(fit.scores.but(far_errors=scores.far_errors), samples)
+        is_explained = np.all(fit.unexplained <= fit.scores.with_one_error().errors)
+        if is_explained or np.max(fit.unexplained / scores.sizes) > before / 2:
+            break
+    return fit
+
+
+def _with_more_far_samples(
+    design: Design, fit: FarFit, samples: FarSamples, goal: np.ndarray
+) -> FarFit:
+    """Asks more of the longest sequences, until their noise is no longer the largest error."""
+    sphere = design.sphere
+    for _ in range(sphere.sampling.retries):
+        scores, unexplained = fit
+        lacking = np.max(scores.far_errors / np.max([goal, scores.errors, unexplained], axis=0))
+        allowed = sphere.affordable
+        if SAFETY * scores.with_one_error().worst_error <= sphere.problem.tolerance:
+            allowed = min(allowed, sphere.most_for_aim * sphere.short / scores.length)
+        longest = len(samples.q) - _LENGTHS + 1  # The sets of the longest sequences so far.
+        sets = math.ceil(longest * min(lacking**2 - 1, MOST_GROWTH))
+        sets = int(min(sets, allowed / samples.q.shape[1]))
+        if sets < 1:
+            break
+        samples = joined([samples, ask_far(design, scores, [scores.length] * sets)])
+        fit = fit_far(scores.but(far_errors=Z_USUAL * scores.far_errors), samples)
+    return fit
