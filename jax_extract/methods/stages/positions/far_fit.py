@@ -25,7 +25,6 @@ from jax_extract.model.positions import turned
 from jax_extract.numerics import gauss_newton
 from jax_extract.numerics.significance import TINY, Z_USUAL
 
-_KEY_BIAS = 30.0  # A prior on its change, in sizes of a random key. It holds only unseen parts.
 _FEW = 30  # Iterations that fit only the angles and the key bias.
 _OPTIONS = gauss_newton.Options(
     steps=1, batched=True, most_dense=0, cg_tolerance=1e-4, cg_iterations=100, cg_dtype="float32"
@@ -75,9 +74,11 @@ def fit_far(scores: Scores, samples: FarSamples) -> FarFit:
     """Finds the rotation and the key bias that fit these samples best."""
     heads, _, rank = scores.keys.shape
     start = np.zeros((heads, rank + 1, rank))
-    # Where K and Q err more than the rotation does, a free generator would only fit their errors.
-    is_free = 2 * scores.far_errors > scores.errors
-    objective, doubt = _linearised(scores, samples, is_free)
+    # Where K and Q err far more than the rotation does, a fit would only copy their errors into it.
+    chosen = 2 * scores.far_errors > scores.errors
+    if not chosen.any():
+        return FarFit(scores, np.zeros(heads))
+    objective, doubt = _linearised(scores, samples, is_free=True)
     free = gauss_newton.solve(objective, start, _OPTIONS)
 
     # What the samples tell of each entry, less what fitting so many entries wastes.
@@ -90,13 +91,13 @@ def fit_far(scores: Scores, samples: FarSamples) -> FarFit:
     levers = np.asarray(objective.distances)[..., None] / scores.length
     told = np.sum(weights * (1 - shares(weights, 2)) * varieties * levers**2, axis=(1, 2, 3))
     errors = (spare * told / excess / unknowns + doubt**-2.0) ** -0.5
-    scores = _with_new_pairs(scores, *objective.changes(free.point), errors, is_free)
-    errors = np.where(is_free, errors, scores.far_errors)
+    scores = _with_new_pairs(scores, *objective.changes(free.point), errors, chosen)
+    errors = np.where(chosen, errors, scores.far_errors)
 
     # A true rotation cannot take up all of a free change. The angles and key bias make up for some.
-    objective, _ = _linearised(scores, samples, np.zeros(heads))
+    objective, _ = _linearised(scores, samples, is_free=False)
     bound = gauss_newton.solve(objective, start, dataclasses.replace(_OPTIONS, cg_iterations=_FEW))
-    of_generator, of_bias = objective.changes(bound.point)
+    of_generator, of_bias = objective.changes(bound.point * chosen[:, None, None])
     angles = scores.angles + np.linalg.diagonal(of_generator[:, 1::2, 0::2])
     positions = scores.positions.but(angles=angles, key_bias=scores.positions.key_bias + of_bias)
     # Misfit beyond the known errors is error too, and shows most at the far end.
@@ -130,7 +131,7 @@ def _with_new_pairs(
 
 
 def _linearised(
-    scores: Scores, samples: FarSamples, is_free: np.ndarray
+    scores: Scores, samples: FarSamples, is_free: bool
 ) -> tuple[_Linearised, np.ndarray]:
     """Returns the problems of all heads, and by how much each may err at the far end."""
     positions = scores.positions
@@ -158,9 +159,9 @@ def _linearised(
     levers = distances[..., None] / scores.length
     seen = np.sum(weights * misses**2, axis=(1, 2, 3)) - np.count_nonzero(weights, axis=(1, 2, 3))
     seen = np.maximum(seen, 0) / (np.sum(weights * levers**2, axis=(1, 2, 3)) + TINY)
-    doubt = np.sqrt(seen + scores.far_errors**2 + scores.errors**2) + TINY**0.25
+    doubt = np.sqrt(seen + scores.far_errors**2) + TINY**0.25
     arrays = keys, z, turned_z, distances, scores.angles, misses, weights
-    return _Linearised(*arrays, _priors(scores, doubt), is_free.astype(float)), doubt
+    return _Linearised(*arrays, _priors(scores, doubt), np.full(len(z), float(is_free))), doubt
 
 
 def _priors(scores: Scores, doubt: np.ndarray) -> np.ndarray:
@@ -177,5 +178,6 @@ def _priors(scores: Scores, doubt: np.ndarray) -> np.ndarray:
         return (vectors * scales[:, None]) @ vectors.mT * gram.any(axis=1, keepdims=True)
 
     left = power(of_keys, -0.5).mT * doubt[:, None, None] / ranks / scores.length
-    of_bias = _KEY_BIAS * power(of_keys, 0.5) * (scores.angles != 0).repeat(2, axis=1)[:, None]
+    # The key bias may change by the size of a random key.
+    of_bias = power(of_keys, 0.5) * (scores.angles != 0).repeat(2, axis=1)[:, None]
     return np.stack([left, power(of_queries, -0.5), of_bias], axis=1)

@@ -15,7 +15,7 @@ from jax_extract.methods.stages.weights import places_at
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.kernels import round_count
 
-_SCORES_AN_UNKNOWN = 2.5  # At each length. That leaves about the error of one score at the far end.
+_SCORES_AN_UNKNOWN = 3.5  # In a set. Two long ones leave under the error of one score, far off.
 _FEWEST_QUERIES = 32  # At each length, so that small heads have their noise measured too.
 
 # Of a token. A soft head cannot be steered to one token among many copies of q. With more copies,

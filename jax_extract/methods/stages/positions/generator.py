@@ -43,7 +43,7 @@ def power_changes(angles: Any, change: Any, distances: Any) -> Any:
 def with_change(head: Rotation, change: np.ndarray, length: int, error: float) -> Rotation:
     """Returns the rotation nearest to a changed generator, in the coordinates of the old pairs.
 
-    As few pairs turn as the `error` allows, which is the norm of that of S at the far end.
+    No more pairs start to turn than the `error` calls for, which is that of S at the far end.
     """
     used = head.keys.any(axis=0) & head.queries.any(axis=0)
     generator = np.kron(np.diag(head.angles), [[0, -1], [1, 0]]) + change
@@ -65,7 +65,8 @@ def with_change(head: Rotation, change: np.ndarray, length: int, error: float) -
     unchanged = Rotation(inverse, basis.T, head.angles)
     allowed = max(NOISE_MARGIN * error, _INEXACT * miss(unchanged))
     seen = rank_of(np.linalg.svdvals(scales * generator), allowed / length, generator.shape)
-    counts = np.array([2 * np.count_nonzero(head.angles), seen + seen % 2, rank]).clip(max=rank)
+    turning = 2 * np.count_nonzero(head.angles)
+    counts = np.array([turning, max(seen + seen % 2, turning), rank]).clip(max=rank)
     choices = [*(_nearest(generator, roots, each) for each in np.unique(counts)), unchanged]
     misses = np.array([miss(each) for each in choices])
     chosen = np.argmax(misses <= max(allowed, NOISE_MARGIN * misses.min()))

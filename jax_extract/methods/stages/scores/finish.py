@@ -19,7 +19,6 @@ from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.significance import SAFETY, Z_USUAL
 
 _MOST_FITS = 4  # Each is a Newton step, from an error of a fifth at worst.
-_LENGTHS = 4  # Of the first far samples. A head that looks only nearby needs the shorter ones.
 
 
 def finished(design: Design, for_biases: Design, scores: Scores, floors: np.ndarray) -> Scores:
@@ -43,22 +42,22 @@ def _with_far_samples(
     """Mends scores whose rotation has been read only at near distances."""
     length = scores.length
     shortest = min(design.most_tokens + 2, length)
-    # The lengths rise by equal factors. The shorter two steer the longer, and serve the polish.
-    lengths = np.geomspace(shortest, length, _LENGTHS).round().astype(int).tolist()
+    # Two shorter sets serve the polish, and any head that looks only nearby.
+    middle = round(shortest * (length / shortest) ** (1 / 3))
     design = design.during("distances")
-    samples = ask_far(design, scores, lengths[:2])
+    samples = ask_far(design, scores, [shortest, middle])
     for _ in range(_MOST_FITS):
         if np.all(scores.errors <= goal):
             break
         before = scores.worst_error
-        scores = fit_far(_at_length(scores, lengths[1]), samples).scores
+        scores = fit_far(_at_length(scores, middle), samples).scores
         scores = polish(design.during("polish"), _at_length(scores, shortest), floors, rounds=1)
         if scores.worst_error > before / 2:
             break
     # Whatever the shorter sets have shown, the slow pairs may still be wrong far off.
     scores = _at_length(scores, length)
     scores = scores.but(far_errors=np.maximum(scores.far_errors, scores.errors))
-    samples = joined([samples, ask_far(design, scores, lengths[2:])])
+    samples = joined([samples, ask_far(design, scores, [length, length])])
     scores, unexplained = _with_more_far_samples(design, _settled(scores, samples), samples, goal)
     return scores.but(far_errors=np.hypot(scores.far_errors, unexplained))
 
@@ -90,7 +89,7 @@ def _with_more_far_samples(
         allowed = sphere.affordable
         if SAFETY * scores.with_one_error().worst_error <= sphere.problem.tolerance:
             allowed = min(allowed, sphere.most_for_aim * sphere.short / scores.length)
-        longest = len(samples.q) - _LENGTHS + 1  # The sets of the longest sequences so far.
+        longest = len(samples.q) - 2  # The sets of the longest sequences so far.
         sets = math.ceil(longest * min(lacking**2 - 1, MOST_GROWTH))
         sets = int(min(sets, allowed / samples.q.shape[1]))
         if sets < 1:

@@ -179,8 +179,12 @@ def _misfit(factors: Any, x: Any, q: Any, free_constants: Any, *by_head: Any) ->
     if not phases:  # All tokens of a query meet the same K·z, so none needs a key of its own.
         predicted = x @ xp.einsum("hwr,nhr->nwh", keys, z, optimize=True)
     else:
-        own_keys = xp.einsum("ntw,hwr->nthr", x, keys, optimize=True)
-        predicted = (own_keys * turned(z[:, None], *phases)).sum(axis=3)
+        # As products of matrices, with the queries along the last axis, this is fastest on a CPU.
+        turns = turned(xp.eye(z.shape[2], dtype=z.dtype), phases[0][:, :, None])
+        own_keys = xp.tensordot(keys, x.T, axes=(1, 0))
+        turns = turns.transpose(1, 3, 0, 2).reshape(len(keys), -1, z.shape[2])
+        own_queries = turns @ z.transpose(1, 2, 0)
+        predicted = (own_keys * own_queries.reshape(own_keys.shape)).sum(axis=1).T
     residuals = centred(predicted - scores, weights, axis=1)  # Each query has a free constant.
     for _ in range(2):  # Centring along each axis in turn removes those of the distances too.
         residuals = residuals + free_constants * (centred(residuals, weights, axis=0) - residuals)
@@ -189,20 +193,9 @@ def _misfit(factors: Any, x: Any, q: Any, free_constants: Any, *by_head: Any) ->
 
 
 @jax.jit
-def _add_misfit(total: Any, factors: Any, x: Any, q: Any, free: Any, *by_head: Any) -> Any:
+def _add_misfit(total: Any, factors: Any, *arguments: Any) -> Any:
     """Adds one batch's χ² and its gradient to their totals."""
-    with_gradient = jax.value_and_grad(lambda *arrays: _misfit(*arrays).sum())
-
-    def of_one_head(h: Any) -> Any:
-        scores, weights, phases = by_head
-        own = scores[:, :, h, None], weights[:, :, h, None], phases[:, h, None]
-        return with_gradient(factors[:, h, None], x, q, free, *own)
-
-    if len(by_head) == 2:
-        found = with_gradient(factors, x, q, free, *by_head)
-    else:  # Each token has a key of its own, and only one head's keys fit in a CPU's cache.
-        misfits, gradients = jax.lax.map(of_one_head, np.arange(factors.shape[1]))
-        found = misfits.sum(), gradients[:, :, 0].swapaxes(0, 1)
+    found = jax.value_and_grad(lambda factors: _misfit(factors, *arguments).sum())(factors)
     return jax.tree.map(operator.add, total, found)
 
 
