@@ -176,8 +176,7 @@ def unmixed(sphere: Sphere) -> Estimate:
     length, window = find_window(reader)
     design = choose_design(reader, length)
     rotary = is_rotary(design, length)
-    design = packed(design, length)
-    scores = read_scores(design, design, rotary, length)
+    scores = read_scores(packed(design, length), design, rotary, length)
     return estimate_of(sphere, values, scores, window)
 
 

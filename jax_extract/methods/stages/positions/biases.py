@@ -31,8 +31,6 @@ from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, Z_RARE,
 # jump would leave its weight under float64's rounding.
 _JUMP = 30.0
 
-FOR_STEERING = 0.01  # Biases with this relative error leave steered weights even.
-
 _DRAWS = 16  # From the covariance of the fit. They give the error at each distance to 20%.
 
 _SAMPLES_AN_UNKNOWN = 3  # In the first round, which is all that a layer without biases needs.

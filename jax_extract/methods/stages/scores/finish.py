@@ -11,13 +11,14 @@ import numpy as np
 from jax_extract.methods.stages.design import Design
 from jax_extract.methods.stages.effort import MOST_GROWTH, NEAR_ENOUGH, goal_for
 from jax_extract.methods.stages.factors import Scores
-from jax_extract.methods.stages.positions.biases import FOR_STEERING, read_biases
+from jax_extract.methods.stages.positions.biases import read_biases
 from jax_extract.methods.stages.positions.far_fit import FarFit, fit_far
 from jax_extract.methods.stages.positions.far_samples import FarSamples, ask_far
 from jax_extract.methods.stages.scores.polish import polish
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.significance import SAFETY, Z_USUAL
 
+_FOR_STEERING = 0.01  # Biases with this relative error leave steered weights even.
 _MOST_FITS = 4  # Each is a Newton step, from an error of a fifth at worst.
 
 
@@ -30,7 +31,7 @@ def finished(design: Design, for_biases: Design, scores: Scores, floors: np.ndar
     length = scores.length
     is_read_far = scores.angles.any() and not np.any(scores.far_errors)
     near = scores.but(length=length if is_read_far else min(design.most_tokens + 2, length))
-    scores = scores.but(positions=read_biases(for_biases, near, FOR_STEERING).positions)
+    scores = scores.but(positions=read_biases(for_biases, near, _FOR_STEERING).positions)
     if not np.any(scores.far_errors):
         return polish(design.during("polish"), scores, floors)
     return _with_far_samples(design, scores, floors, goal)

@@ -8,12 +8,13 @@ import math
 
 import numpy as np
 
+from jax_extract.common.status import Failure, Status
 from jax_extract.methods.base import ROUGH
 from jax_extract.methods.stages.algebra import rank_of, stacked
 from jax_extract.methods.stages.design import Design
 from jax_extract.methods.stages.effort import ROUGHEST_START, Measured, goal_for, refine
 from jax_extract.methods.stages.factors import Scores
-from jax_extract.methods.stages.positions.biases import FOR_STEERING, read_biases
+from jax_extract.methods.stages.positions.biases import read_biases
 from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
 from jax_extract.methods.stages.scores.matrices import read_matrices, tokens_a_query
 from jax_extract.methods.stages.scores.posterior import Posterior
@@ -161,7 +162,14 @@ def _has_small_biases(design: Design, inside: Scores, length: int) -> bool:
     sphere = design.sphere.within(inside.width)
     queries = np.append(sphere.basis.T @ inside.queries[:, :-1], inside.queries[:, -1:], axis=1)
     whole = inside.but(keys=sphere.basis.T @ inside.keys, queries=queries)
-    whole = read_biases(design.with_reader(sphere=sphere), whole, FOR_STEERING)
+    # One unsteered round, with no more tokens than the matrices had: more would overlap here.
+    design = design.but(distances=design.distances[: sphere.sampling.near])
+    try:
+        whole = read_biases(design.with_reader(sphere=sphere), whole, goal=math.inf)
+    except Failure as failure:  # Scores that miss are no start. Far matrices will show why they do.
+        if failure.status is not Status.NOT_ATTENTION:
+            raise
+        return False
     magnified = Posterior.of(inside.but(positions=whole.positions, length=length), design.distances)
     return not whole.has_biases and bool(np.all(magnified.errors <= _MAGNIFIED * inside.errors))
 
