@@ -63,7 +63,7 @@ class SideBySide(Method):
         return 0
 
     def usual_queries(self, box: Interface) -> int:
-        return 150_000  # Models of six layers take half to twice as many, at widths 128 to 768.
+        return 200_000  # Models of six layers take about this many, at widths from 128 to 768.
 
     def survey(self, view: View, rng: np.random.Generator) -> Survey:
         view = magnify(view, rng, self.tolerance)

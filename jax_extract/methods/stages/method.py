@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
-from jax_extract.methods.stages.design import Design
+from jax_extract.methods.stages.design import Design, packed
 from jax_extract.methods.stages.factors import Scores, or_largest
 from jax_extract.methods.stages.positions import biases, drift
 from jax_extract.methods.stages.scores import extension, subspace
@@ -53,12 +53,15 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
         rotary: Whether the scores turn with distance.
         length: That of the longest sequence to read.
     """
-    inside = subspace.read_subspace(design.during("subspace"), rotary, length)
-    scores = extension.extend(design, inside)
+    fuller = packed(design, length) if design.can_polish else design
+    # No polish mends the noise that packing would add to the matrices of a rotation.
+    for_subspace = design if rotary else fuller
+    inside = subspace.read_subspace(for_subspace.during("subspace"), rotary, length)
+    scores = extension.extend(fuller, inside)
     for_biases = for_biases.during("distances")
     if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
-        scores = finished(design, for_biases, scores, floors)
+        scores = finished(fuller, for_biases, scores, floors)
     return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))
 
 

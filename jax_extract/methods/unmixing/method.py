@@ -17,7 +17,6 @@ from jax_extract.methods.stages.design import (
     find_window,
     is_rotary,
     most_tokens,
-    packed,
 )
 from jax_extract.methods.stages.gains import read_in_balance
 from jax_extract.methods.stages.method import NaturalSizeMethod, estimate_of, read_scores
@@ -151,8 +150,7 @@ def _with_any_scores(values: Values, reader: VectorReader) -> Estimate:
         scores = read_rough_scores(design, values.errors / norms(values.maps.right), rotary, length)
         return estimate_of(sphere, values, scores, window)
     try:
-        scores = read_scores(packed(design, length), design, rotary, length)
-        return estimate_of(sphere, values, scores, window)
+        return estimate_of(sphere, values, read_scores(design, design, rotary, length), window)
     except NotBilinear:
         if is_rough:
             raise
@@ -175,8 +173,7 @@ def unmixed(sphere: Sphere) -> Estimate:
     reader = VectorReader.of(sphere.during("probes"), values.maps, values.leak)
     length, window = find_window(reader)
     design = choose_design(reader, length)
-    rotary = is_rotary(design, length)
-    scores = read_scores(packed(design, length), design, rotary, length)
+    scores = read_scores(design, for_biases=design, rotary=is_rotary(design, length), length=length)
     return estimate_of(sphere, values, scores, window)
 
 

@@ -162,9 +162,7 @@ def _has_small_biases(design: Design, inside: Scores, length: int) -> bool:
     sphere = design.sphere.within(inside.width)
     queries = np.append(sphere.basis.T @ inside.queries[:, :-1], inside.queries[:, -1:], axis=1)
     whole = inside.but(keys=sphere.basis.T @ inside.keys, queries=queries)
-    # One unsteered round, with no more tokens than the matrices had: more would overlap here.
-    design = design.but(distances=design.distances[: sphere.sampling.near])
-    try:
+    try:  # One round is enough to show a large bias.
         whole = read_biases(design.with_reader(sphere=sphere), whole, goal=math.inf)
     except Failure as failure:  # Scores that miss are no start. Far matrices will show why they do.
         if failure.status is not Status.NOT_ATTENTION:
