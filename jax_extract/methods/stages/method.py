@@ -22,7 +22,7 @@ from jax_extract.model.attention import Attention
 from jax_extract.model.estimate import Errors, Estimate
 from jax_extract.model.formula import Factored
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import NOISE_FREEDOM
+from jax_extract.numerics.significance import NOISE_FREEDOM, Z_USUAL
 from jax_extract.survey import causes
 from jax_extract.survey.identities import Traits
 from jax_extract.survey.natural import natural_survey
@@ -53,6 +53,7 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
         rotary: Whether the scores turn with distance.
         length: That of the longest sequence to read.
     """
+    sphere = design.sphere
     fuller = packed(design, length) if design.can_polish else design
     # No polish mends the noise that packing would add to the matrices of a rotation.
     for_subspace = design if rotary else fuller
@@ -62,6 +63,11 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
         scores = finished(fuller, for_biases, scores, floors)
+    # Where a fit of the generator has fallen short, far matrices are read after all.
+    is_short = scores.with_one_error().worst_error > Z_USUAL * sphere.problem.aim
+    if np.any(inside.far_errors) and is_short and sphere.affordable > sphere.view.meter.spent:
+        sphere = sphere.but(sampling=sphere.sampling._replace(fits_generator=False))
+        return read_scores(design.with_reader(sphere=sphere), for_biases, rotary, length)
     return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))
 
 

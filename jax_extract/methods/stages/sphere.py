@@ -49,6 +49,7 @@ class Sampling(NamedTuple):
     room: float = 1.5  # The subspace's size over the rank. Errors grow as rank/(size − rank).
     near: int = 8  # Consecutive distances that show a rotation.
     far: int = 15  # Evenly spaced distances that show its slow pairs.
+    fits_generator: bool = True  # Whether a regression may stand in for matrices at those.
     every_distance: bool = True  # Whether to try each distance before any sign of biases is seen.
     retries: int = 3  # Readings after the first. Each is sized from those before it.
 

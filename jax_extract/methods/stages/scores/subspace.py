@@ -60,11 +60,9 @@ def lasting_errors(inside: Scores, design: Design) -> np.ndarray:
     """
     if not design.can_polish:
         return extended_errors(inside, design)
-    if inside.angles.any() and not np.any(inside.far_errors):
-        return inside.errors / inside.sizes
-    # A singular value stays hidden up to twice the largest of white noise.
-    hidden = np.maximum(design.reader.ranks - inside.ranks, 0) * 16 / inside.width
-    return np.minimum(hidden, 1) ** 0.5 * inside.errors / inside.sizes
+    is_read_far = inside.angles.any() and not np.any(inside.far_errors)
+    is_uncertain = is_read_far | (inside.ranks < design.reader.ranks)
+    return is_uncertain * inside.errors / inside.sizes
 
 
 def _read_plain(design: Design, size: int, length: int) -> Scores:
@@ -140,11 +138,13 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
 def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores | None:
     """Returns the scores with their far errors apart, if `positions/far_fit.py` can mend those.
 
-    It takes far fewer queries than matrices do. But it needs precise answers and all of the pairs,
-    and a large key bias would magnify the errors of Q, which are its noise.
+    It takes far fewer queries than matrices do. But it needs precise answers. A pair that is lost
+    in the noise would take a change that is not small, and a large key bias would magnify the
+    errors of Q, which are its noise.
     """
     sphere = design.sphere
-    if not design.can_polish or sphere.problem.survey.relative_noise > ROUGH:
+    is_precise = sphere.problem.survey.relative_noise <= ROUGH
+    if not (design.can_polish and is_precise and sphere.sampling.fits_generator):
         return None
     heads = [head.with_fewest_turning() for head in heads]
     found = _as_scores(heads, length)
@@ -152,7 +152,7 @@ def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores 
     errors = np.minimum(near.errors, found.errors)
     start = found.but(errors=errors, far_errors=np.sqrt(found.errors**2 - errors**2) + TINY)
     is_linear = extended_errors(found, design).max() < ROUGHEST_START
-    has_all_pairs = lasting_errors(start, design).max() <= goal_for(sphere, stages=1)
+    has_all_pairs = np.all(found.ranks >= design.reader.ranks)
     is_a_start = is_linear and has_all_pairs and _has_small_biases(design, near, length)
     return start if is_a_start else None
 
