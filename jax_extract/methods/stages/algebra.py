@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from jax_extract.numerics import geometry
 from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
@@ -60,6 +61,11 @@ def chunks(count: int, entries: int, multiple: int = 1) -> Iterator[slice]:
     parts = max(math.ceil(count * entries / _ENTRIES_AT_ONCE), 1)
     step = max(math.ceil(count / parts / multiple), 1) * multiple
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def low_rank_svd(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns the thin SVD. NumPy's driver can fail where many singular values are all but zero."""
+    return scipy.linalg.svd(matrix, full_matrices=False, check_finite=False, lapack_driver="gesvd")
 
 
 def rank_of(strengths: np.ndarray, noise: float, shape: tuple[int, ...]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from jax_extract.methods.stages.algebra import rank_of
+from jax_extract.methods.stages.algebra import low_rank_svd, rank_of
 from jax_extract.methods.stages.positions.rotation_fit import Rotation
 from jax_extract.methods.stages.positions.rotation_start import from_step, onto_circle
 from jax_extract.numerics.arithmetic import joined, norms, triangle
@@ -49,7 +49,7 @@ def with_change(head: Rotation, change: np.ndarray, length: int, error: float) -
     generator = np.kron(np.diag(head.angles), [[0, -1], [1, 0]]) + change
     # In the balanced basis, keys and queries have orthogonal columns of the same lengths.
     of_keys, of_queries = triangle(head.keys * used), triangle(head.queries * used)
-    left, strengths, right = np.linalg.svd(of_keys @ of_queries.T)
+    left, strengths, right = low_rank_svd(of_keys @ of_queries.T)
     rank = np.count_nonzero(strengths[: used.sum()] > _NULL * strengths[0])
     roots = strengths[:rank] ** 0.5
     basis = of_queries.T @ right[:rank].T / roots
@@ -76,7 +76,7 @@ def with_change(head: Rotation, change: np.ndarray, length: int, error: float) -
 
 def _nearest(generator: np.ndarray, roots: np.ndarray, turning: int) -> Rotation:
     """Returns a rotation of so many dimensions near exp(Δ·generator), in the balanced basis."""
-    left, strengths, right = np.linalg.svd(np.outer(roots, roots) * generator)
+    left, strengths, right = low_rank_svd(np.outer(roots, roots) * generator)
     # With G = U·C·Vᵀ at that rank, the span of U turns, and whatever Vᵀ maps to zero stands still.
     keys = np.append(left[:, :turning], right[turning:].T, axis=1)
     keys[:, :turning] /= roots[:, None]
@@ -89,7 +89,7 @@ def _nearest(generator: np.ndarray, roots: np.ndarray, turning: int) -> Rotation
         return still
     keys, queries = keys[:, :turning], queries[:, :turning]
     # The turning part is balanced in its turn, since `onto_circle` weighs each coordinate alone.
-    left, strengths, right = np.linalg.svd(np.outer(roots, roots) * (keys @ queries.T))
+    left, strengths, right = low_rank_svd(np.outer(roots, roots) * (keys @ queries.T))
     own = strengths[:turning] ** 0.5
     keys = left[:, :turning] * own / roots[:, None]
     queries = right[:turning].T * own / roots[:, None]

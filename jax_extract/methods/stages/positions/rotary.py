@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_extract.methods.stages.algebra import rank_of
+from jax_extract.methods.stages.algebra import low_rank_svd, rank_of
 from jax_extract.methods.stages.effort import Measured
 from jax_extract.methods.stages.positions import rotation_fit as fit
 from jax_extract.methods.stages.positions import rotation_start as start
@@ -80,14 +80,14 @@ class RotaryHead(NamedTuple):
         changes = self.rotation.at(found.distances)
         changes -= np.average(changes, axis=0, weights=1 / found.variances)
         changes /= found.variances[:, None, None] ** 0.5
-        left, strengths, _ = np.linalg.svd(np.hstack(changes), full_matrices=False)
+        left, strengths, _ = low_rank_svd(np.hstack(changes))
         turning = rank_of(strengths, count**0.5, (size, count * size))
         turning += turning % 2
         if not 0 < turning < 2 * np.count_nonzero(self.rotation.angles):
             return self
 
         keys = left[:, :turning]
-        span = np.linalg.svd(np.vstack(changes), full_matrices=False)[2][:turning]
+        span = low_rank_svd(np.vstack(changes))[2][:turning]
         at_zero, at_one = self.rotation.at(np.arange(2))
         noise = found.variances.min() ** 0.5
         inverse = np.linalg.pinv(at_zero, rtol=noise / size**0.5 / np.linalg.norm(at_zero, ord=2))
@@ -95,7 +95,7 @@ class RotaryHead(NamedTuple):
         step = np.eye(turning) + keys.T @ (at_one - at_zero) @ np.linalg.pinv(queries)
         moving = start.from_step(keys, step, queries.T)
 
-        left, strengths, right = np.linalg.svd(at_zero - keys @ queries, full_matrices=False)
+        left, strengths, right = low_rank_svd(at_zero - keys @ queries)
         rank = rank_of(strengths, noise / count**0.5, at_zero.shape)
         rank = min(rank + rank % 2, self.rotation.keys.shape[1] - turning)
         still = Rotation(left[:, :rank], (right.T * strengths)[:, :rank], np.zeros(rank // 2))
