@@ -142,11 +142,17 @@ def completed_maps(
     differences, weights = _ask(sphere, as_maps(left, right), steps @ basis)
     objective = _Answers(steps, differences, total)
     first = _Unknowns(left, right, weights)
-    found = gauss_newton.solve(objective, first, _OPTIONS)
+    most_noise = Z_USUAL * sphere.correlation
+
+    def is_stalled(misfits: list[float]) -> bool:
+        """Heads that attend alike are parted slowly, and keep errors that no misfit shows."""
+        return misfits[-1] > max(misfits[-2] / 2, most_noise)
+
+    found = gauss_newton.solve(objective, first, _OPTIONS, is_done=is_stalled)
 
     unknowns = np.count_nonzero(lengths) * (len(basis) + outputs - rank) + weights.size
     noise = np.sqrt(found.cost / (found.residuals.size - unknowns))
-    if not noise < Z_USUAL * sphere.correlation:
+    if not noise < most_noise:
         return None
     white = _Unknowns(*(sphere.rng.standard_normal(each.shape) for each in first))
     with devices.full_precision():
