@@ -199,7 +199,7 @@ def beside_a_loop(noise: float, count: int, looped: int) -> Row:
 
 
 def run(full: bool, out: Path) -> Tables:
-    sizes = (500, 20) if full else (20, 2)
+    sizes = (200, 8) if full else (20, 2)
     return {
         "1,000 warm trials": [compare_ways(width, 1000, 50 if full else 3) for width in (3, 8)],
         "fit_trials at (8, 4), with 4,000 queries": [beside_a_loop(n, *sizes) for n in (0.0, 1e-4)],
