@@ -79,7 +79,7 @@ def trials(run: Callable[..., Any], width: int, heads: int, count: int) -> Row:
     rng = np.random.default_rng(FIRST_SEED)
     W, v = rng.normal(size=(count, heads, width, width)), rng.normal(size=(count, heads, width))
     with jax.enable_x64(True):
-        found, times = timed(lambda: run(W, v, np.arange(count)))
+        found, times = timed(lambda: run(W, v, np.arange(count)), runs=2)
     return times | {"a second": count / times["s"], "recovered": f"{found.ok.sum()}/{count}"}
 
 
