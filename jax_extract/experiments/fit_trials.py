@@ -53,8 +53,7 @@ def fit_trials(
         W: The targets' score matrices. The black box computes in their dtype.
         v: Their value vectors. Heads must be canonical: distinct W, and no zero v.
         seeds: A whole number, or a JAX key, for each trial.
-        queries: How many each trial asks. It must be static under `jit`. Most trials succeed from
-            about 7·heads·width².
+        queries: How many each trial asks. It must be static under `jit`.
         noise: The deviation of Gaussian noise, relative to each answer.
         tolerance: The error up to which a trial is `ok`.
 

@@ -24,9 +24,7 @@ from jax_extract.numerics.significance import TINY
 
 _LEAST_ROOM = 1.2  # A subspace that turns out to be only this many times the rank will still do.
 _MIDDLE = 60  # The farthest distance at which near readings of a rough rotation still steer tokens.
-_MAGNIFIED = (
-    1.5  # A key bias of a key's own size gives 1.1. Pythia's give 2 to 7, and spoil the fit.
-)
+_MAGNIFIED = 1.5  # Pythia's key biases magnify errors twofold or more, which spoils the fit.
 _STEERABLE = 1.0  # The error of a score up to which steered tokens still get even weights.
 
 
