@@ -1,11 +1,5 @@
-"""Pretrained layers that compute in bfloat16, and how their error falls with the queries.
+"""Pretrained layers that compute in bfloat16, and how their error falls with the queries."""
 
-Each layer takes minutes, so its row is kept in the output folder, and a later run reuses it.
-`python -m benchmarks.bfloat16 OUT NUMBER...` runs only some.
-"""
-
-import json
-import sys
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +9,7 @@ from matplotlib.figure import Figure
 
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables
+from benchmarks.resuming import kept
 from benchmarks.shipped import GPT2, SMOL, target_of
 from jax_extract.methods.stages.rough.lessons import Teacher
 from jax_extract.methods.stages.rough.student import Student
@@ -69,13 +64,6 @@ def recover(name: str, index: int) -> Row:
     }
 
 
-def kept_row(out: Path, number: int) -> Row:
-    path = out / f"bfloat16-{number}.json"
-    if not path.exists():
-        path.write_text(json.dumps(recover(*LAYERS[number])))
-    return json.loads(path.read_text())
-
-
 def plot(rows: list[Row], path: Path) -> None:
     axes = Figure(figsize=(6.4, 3.6), layout="constrained").add_subplot(yscale="log")
     for row in rows:
@@ -91,12 +79,7 @@ def plot(rows: list[Row], path: Path) -> None:
 def run(full: bool, out: Path) -> Tables:
     if not full:
         return {}
-    rows = [kept_row(out, number) for number in range(len(LAYERS))]
+    rows = [kept(out, recover, *each) for each in LAYERS]
     plot(rows, out / "bfloat16.png")
     shown = [{name: each for name, each in row.items() if name != "details"} for row in rows]
     return {"Pretrained layers in bfloat16": shown}
-
-
-if __name__ == "__main__":
-    for number in sys.argv[2:]:
-        kept_row(Path(sys.argv[1]), int(number))

@@ -10,6 +10,7 @@ import numpy as np
 import jax_extract as jx
 from benchmarks.baseline import distil
 from benchmarks.measure import WRONG, Outcome, Row, Tables, attempt, seeds
+from benchmarks.resuming import kept
 from benchmarks.sublayers import as_target
 from benchmarks.trained import trained_layer
 
@@ -70,7 +71,7 @@ def run(full: bool, out: Path) -> Tables:
             "answer": "one number" if scalar else "vector",
             "defence": defence,
         }
-        | summary([duel(width, heads, scalar, defence, seed) for seed in seeds(count)])
+        | summary([kept(out, duel, width, heads, scalar, defence, n) for n in seeds(count)])
         for (width, heads, count), scalar, defence in cells
     ]
     return {"Trained layers under a cap on tokens": rows}

@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Row, Tables, attempt, in_new_process
+from benchmarks.resuming import kept
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.checkpoints.running.target import Target, open_target
 from jax_extract.numerics.devices import full_precision
@@ -166,7 +167,7 @@ def run(full: bool, out: Path) -> Tables:
     if not full:
         return {}
     return {
-        "Pretrained layers, all outputs": [recover(*each, out) for each in LAYERS],
+        "Pretrained layers, all outputs": [kept(out, recover, *each, out) for each in LAYERS],
         "GPT-2's logits with every attention sub-layer replaced": [logits_with_exports(out)],
         "GPT-2's layer 5 in float32": beside_isolation(),
         "An Adam student, told the shape": [student(MINILM, 0, 20_000)],

@@ -15,6 +15,7 @@ import jax_extract as jx
 from benchmarks import boxes, edge_boxes, shipped_boxes, stack_boxes
 from benchmarks.boxes import Case
 from benchmarks.measure import WRONG, Row, Tables, seeds
+from benchmarks.resuming import kept
 from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import canonicalise
 from jax_extract.numerics.arithmetic import norms, rms
@@ -154,7 +155,7 @@ def run(full: bool, out: Path) -> Tables:
     with concurrent.futures.ProcessPoolExecutor(None, context, one_thread) as pool:
         pending = {
             f"{group}: {kind}": [
-                pool.submit(judge, group, kind, seed) for seed in seeds(counts[group])
+                pool.submit(kept, out, judge, group, kind, seed) for seed in seeds(counts[group])
             ]
             for group, kinds in KINDS.items()
             for kind in kinds

@@ -13,6 +13,7 @@ import numpy as np
 
 import jax_extract as jx
 from benchmarks.measure import FIRST_SEED, Outcome, Row, Tables, seeds, summarise
+from benchmarks.resuming import kept
 from benchmarks.stacks import as_target, random_stack
 from jax_extract.checkpoints.files.locate import open_checkpoint
 from jax_extract.checkpoints.running.folding import heads_of
@@ -45,6 +46,7 @@ def recover(name: str, oracle: jx.Oracle, truth: jx.Attention) -> Row:
     return {
         "black box": name,
         "precision": oracle.dtype,
+        "up to tokens": length,
         "status": str(result.status),
         "heads": f"{result.model.heads if result.model else 0}/{truth.heads}",
         "error": result.model and jx.compare(result.model, truth, length=length),
@@ -183,13 +185,20 @@ def defences(chosen: range) -> list[Row]:
     return rows
 
 
+REAL: list[tuple[Any, ...]] = [
+    *itertools.product((stock_layer, gpt2_block), ("float64", "float32")),
+    (whisper,),
+    (pretrained, PYTHIA, "float64", 17),
+    (pretrained, PYTHIA),
+    (pretrained, "distilbert/distilgpt2"),
+]
+"""Each row's function and arguments."""
+
+
 def run(full: bool, out: Path) -> Tables:
     rows = [through_logits()]
     if full:
-        rows += [
-            each(dtype) for each in (stock_layer, gpt2_block) for dtype in ("float64", "float32")
-        ]
-        rows += [whisper(), pretrained(PYTHIA, max_length=17), pretrained("distilbert/distilgpt2")]
+        rows += [kept(out, *job) for job in REAL]
     return {
         "Random stacks": [random_stacks(seeds(50 if full else 2))],
         "Blocks and models": rows,
