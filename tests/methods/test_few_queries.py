@@ -9,8 +9,14 @@ from benchmarks.shipped_boxes import sublayer
 from benchmarks.stacks import in_numpy, random_stack
 from benchmarks.sublayers import random_layer
 from jax_extract.checkpoints.running.folding import folded, heads_of
-from jax_extract.methods.stages.positions.generator import power_changes, with_change
+from jax_extract.methods.stages.positions.far_fit import FarFit
+from jax_extract.methods.stages.positions.generator import (
+    power_changes,
+    with_change,
+    with_slowest_still,
+)
 from jax_extract.methods.stages.positions.rotation_fit import Rotation
+from jax_extract.methods.stages.scores import finish
 from jax_extract.methods.stages.values.spans import first_count
 
 
@@ -69,6 +75,15 @@ def test_a_changed_generator_gives_back_pairs_that_were_mixed_up_or_taken_to_be_
     assert np.linalg.norm(found.at(far) - truth.at(far)) < 2 * error
 
 
+@pytest.mark.parametrize(("error", "turning"), [(0, 4), (1e-2, 3), (1, 2), (1e3, 0)])
+def test_pairs_stand_still_if_the_far_error_could_explain_their_turns(error, turning):
+    rng = np.random.default_rng(0)
+    angles = np.array([1, 0.1, -1e-3, 1e-6])
+    head = Rotation(rng.normal(size=(20, 8)), rng.normal(size=(21, 8)), angles)
+    wanted = angles * (np.arange(4) < turning)
+    np.testing.assert_array_equal(with_slowest_still(head, 256, error), wanted)
+
+
 @pytest.mark.parametrize("sharpness", [1, 0.05])
 def test_far_samples_mend_slow_pairs_with_no_matrix_read_far_off(sharpness):
     layer, params = random_layer(32, 2, 0, "layer", "rotary")
@@ -76,6 +91,29 @@ def test_far_samples_mend_slow_pairs_with_no_matrix_read_far_off(sharpness):
     result, error = recovered(layer, params, "float32", 256, tolerance=1e-4 / sharpness**0.5)
     assert error < 1e-4 / sharpness**0.5
     assert result.queries_by_stage["subspace"] < 2 * 41 * 42  # Two readings of near distances.
+
+
+def with_large_key_bias(seed, size):
+    """A layer like Pythia's, whose key bias turns and moves the scores far more than keys do."""
+    layer, params = random_layer(32, 2, seed, "layer", "partial rotary")
+    params["query"] = {name: 0.3 * array for name, array in params["query"].items()}
+    params["key"]["bias"] = size * np.random.default_rng(seed).normal(size=(2, 16))
+    return layer, params
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_far_samples_also_do_under_a_large_key_bias(seed):
+    result, error = recovered(*with_large_key_bias(seed, 10), "float32", 256, seed=seed)
+    assert error < 1e-3
+    assert result.queries_by_stage["subspace"] < 2 * 41 * 42
+
+
+def test_far_matrices_are_read_after_all_if_the_far_fit_mends_nothing(monkeypatch):
+    monkeypatch.setattr(finish, "fit_far", lambda scores, *_: FarFit(scores, scores.sizes / 10))
+    layer, params = random_layer(32, 2, 0, "layer", "rotary")
+    result, error = recovered(layer, params, "float32", 256, tolerance=1e-4)
+    assert error < 1e-4
+    assert result.queries_by_stage["subspace"] > 3 * 41 * 42
 
 
 def at_every_position(function):

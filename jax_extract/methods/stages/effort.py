@@ -57,6 +57,16 @@ def goal_for(sphere: Sphere, best: float = 0.0, stages: int = 3) -> float:
     return best if best < sphere.problem.tolerance else math.inf
 
 
+def within_allowance(sphere: Sphere, queries: float, error: float, length: int = 0) -> float:
+    """Returns the `queries`, or fewer if the relative error already meets the tolerance.
+
+    Sequences of a `length` that is not short count for as many more.
+    """
+    if SAFETY * error > sphere.problem.tolerance:
+        return queries
+    return min(queries, sphere.most_for_aim * sphere.short / max(length, sphere.short))
+
+
 def refine(
     sphere: Sphere,
     read: Callable[[float, Any], Measured],

@@ -30,8 +30,8 @@ class Scores(Immutable):
     errors: np.ndarray  # The RMS error of a random token's score, for each head.
     dimensions: int  # d.
     length: int  # Of the longest sequence on which all this holds.
-    # The further error at the far end of such a sequence, which comes from that of the angles.
-    far_errors: np.ndarray | float = 0.0
+    awaits_far_fit: bool = False  # Whether the rotation has been read only at near distances.
+    far_errors: np.ndarray | float = 0.0  # The further error that this leaves at the far end.
 
     @classmethod
     def unbiased(
@@ -55,6 +55,11 @@ class Scores(Immutable):
         return bool(self.positions.table.any() or self.positions.slope.any())
 
     @property
+    def is_read_far(self) -> bool:
+        """Whether there is a rotation that far matrices gave, and that no later stage changes."""
+        return bool(self.angles.any()) and not self.awaits_far_fit
+
+    @property
     def ranks(self) -> np.ndarray:
         """The number of columns that each head uses."""
         return np.count_nonzero(self.keys.any(axis=1), axis=1)
@@ -63,6 +68,17 @@ class Scores(Immutable):
     def sizes(self) -> np.ndarray:
         """The RMS of a random token's score, which each head's errors are relative to."""
         return or_largest(norms(triangle(self.keys) @ self.queries.mT) / self.dimensions**0.5)
+
+    @property
+    def key_bias_shares(self) -> np.ndarray:
+        """How much each key bias makes a score vary with q and the distance, beside `sizes`."""
+        turns = np.minimum(abs(self.angles) * self.length, 1).repeat(2, axis=1)
+        return norms(self.queries[:, :-1] * (turns * self.positions.key_bias)[:, None]) / self.sizes
+
+    @property
+    def has_large_key_bias(self) -> np.ndarray:
+        """Whether each head's key bias moves its scores more than its keys do."""
+        return self.key_bias_shares > 1
 
     @property
     def worst_error(self) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.methods.stages.design import Design, packed
+from jax_extract.methods.stages.effort import within_allowance
 from jax_extract.methods.stages.factors import Scores, or_largest
 from jax_extract.methods.stages.positions import biases, drift
 from jax_extract.methods.stages.scores import extension, subspace
@@ -58,14 +59,19 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     # No polish mends the noise that packing would add to the matrices of a rotation.
     for_subspace = design if rotary else fuller
     inside = subspace.read_subspace(for_subspace.during("subspace"), rotary, length)
-    scores = extension.extend(fuller, inside)
+    # A large key bias hides the tokens at some distances, which the packing has not allowed for.
+    scores = extension.extend(design if inside.has_large_key_bias.any() else fuller, inside)
     for_biases = for_biases.during("distances")
     if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
         scores = finished(fuller, for_biases, scores, floors)
     # Where a fit of the generator has fallen short, far matrices are read after all.
-    is_short = scores.with_one_error().worst_error > Z_USUAL * sphere.problem.aim
-    if np.any(inside.far_errors) and is_short and sphere.affordable > sphere.view.meter.spent:
+    error = scores.with_one_error().worst_error
+    is_short = error > Z_USUAL * sphere.problem.aim
+    is_affordable = (
+        within_allowance(sphere, sphere.affordable, error, length) > sphere.view.meter.spent
+    )
+    if inside.awaits_far_fit and is_short and is_affordable:
         sphere = sphere.but(sampling=sphere.sampling._replace(fits_generator=False))
         return read_scores(design.with_reader(sphere=sphere), for_biases, rotary, length)
     return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))

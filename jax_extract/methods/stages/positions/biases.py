@@ -18,7 +18,7 @@ import numpy as np
 from jax_extract.common.status import Failure, Status
 from jax_extract.methods.stages.algebra import centred, chunks, tilted
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import goal_for
+from jax_extract.methods.stages.effort import NEEDED, goal_for, within_allowance
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.steering import BOLD, Target
 from jax_extract.methods.stages.weights import places_at
@@ -168,10 +168,13 @@ def read_biases(design: Design, scores: Scores, goal: float | None = None) -> Sc
     by_distance = np.zeros((heads, scores.length))
     asked = 0
     for done in range(_ROUNDS):
-        guesses = np.minimum(by_distance, _MOST_GUESS) if steer or done else None
+        guesses = np.minimum(by_distance, _MOST_GUESS) if steer else None
         samples = _ask(design, scores.but(positions=positions), count, guesses)
         equations = equations.plus(samples)
         positions, by_distance, excess = equations.solve(sphere.rng)
+        # Steered tokens lie along the keys, and feel more of their errors than random ones do.
+        in_sight = np.isfinite(samples.variance[..., :-1]).mean(axis=(0, 2))
+        steer = steer or in_sight.min() < NEEDED or scores.but(positions=positions).has_biases
         sizes = np.maximum(scores.sizes[:, None], abs(positions.bias(np.arange(scores.length))))
         errors = np.max(by_distance / sizes, axis=1)
         asked += len(samples.q)
@@ -182,7 +185,8 @@ def read_biases(design: Design, scores: Scores, goal: float | None = None) -> Sc
         missed = np.maximum(excess, 1) * scores.errors / scores.sizes
         # Those errors would hide whatever was gained beyond half of them.
         is_enough = errors.max() <= max(goal or goal_for(sphere), missed.max() / 2)
-        if is_enough or count > sphere.affordable:
+        error = np.hypot(errors, missed).max()
+        if is_enough or count > within_allowance(sphere, sphere.affordable, error, scores.length):
             break
     if np.any((excess > MISFIT_BOUND) & (missed > sphere.problem.tolerance)):
         raise Failure(

@@ -15,8 +15,11 @@ from jax_extract.methods.stages.weights import places_at
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.kernels import round_count
 
-_SCORES_AN_UNKNOWN = 3.5  # In a set. Two long ones leave under the error of one score, far off.
-_FEWEST_QUERIES = 32  # At each length, so that small heads have their noise measured too.
+_SCORES_AN_UNKNOWN = 3.5  # In a batch. Two long ones leave under the error of one score, far off.
+_FEWEST_QUERIES = 32  # In a batch, so that small heads have their noise measured too.
+
+# In the sets of one batch together. A turning key bias must be seen at all its phases.
+_FEWEST_DISTANCES = 24
 
 # Of a token. A soft head cannot be steered to one token among many copies of q. With more copies,
 # their mean distance would not stand for them all.
@@ -34,18 +37,26 @@ class FarSamples(NamedTuple):
     variances: Float[np.ndarray, "sets queries heads tokens"]
 
 
-def _queries_a_set(design: Design, scores: Scores) -> int:
+def _sets_a_batch(design: Design) -> int:
+    return math.ceil(_FEWEST_DISTANCES / design.most_tokens)
+
+
+def queries_a_batch(design: Design, scores: Scores) -> int:
+    """Returns how many queries `ask_far` asks at each length."""
     wanted = _SCORES_AN_UNKNOWN * scores.ranks.max() ** 2 / (design.most_tokens - 1)
-    return round_count(max(math.ceil(wanted), _FEWEST_QUERIES))
+    sets = _sets_a_batch(design)
+    return sets * round_count(math.ceil(max(wanted, _FEWEST_QUERIES) / sets))
 
 
 def ask_far(design: Design, scores: Scores, lengths: Sequence[int]) -> FarSamples:
-    """Asks a set at each of these lengths."""
-    design.sphere.view.require(len(lengths) * _queries_a_set(design, scores))
-    return joined([_ask_set(design, scores, length) for length in lengths])
+    """Asks a batch at each of these lengths."""
+    sets = _sets_a_batch(design)
+    count = queries_a_batch(design, scores)
+    design.sphere.view.require(len(lengths) * count)
+    return joined([_ask_set(design, scores, n, count // sets) for n in [*lengths] * sets])
 
 
-def _ask_set(design: Design, scores: Scores, length: int) -> FarSamples:
+def _ask_set(design: Design, scores: Scores, length: int, count: int) -> FarSamples:
     """Asks steered tokens, each at neighbouring places in its own stretch of the sequence."""
     sphere = design.sphere
     tokens = design.most_tokens
@@ -54,7 +65,7 @@ def _ask_set(design: Design, scores: Scores, length: int) -> FarSamples:
     nearest = sphere.rng.integers(bounds[:-1], bounds[1:] - copies + 1)
     places = -(-places_at((nearest[:, None] + np.arange(copies)).reshape(1, -1)) // copies)
     of_q = np.flatnonzero(places[0, ::-1] == 0)
-    q = sphere.draw_shared(_queries_a_set(design, scores))
+    q = sphere.draw_shared(count)
     x = []
     for part in chunks(len(q), tokens * scores.keys[..., 0].size):
         target = Target.even(scores, q[part], nearest[None] + copies // 2, of_q)

@@ -14,7 +14,7 @@ from jax_extract.methods.stages.algebra import low_rank_svd, rank_of
 from jax_extract.methods.stages.positions.rotation_fit import Rotation
 from jax_extract.methods.stages.positions.rotation_start import from_step, onto_circle
 from jax_extract.numerics.arithmetic import joined, norms, triangle
-from jax_extract.numerics.significance import NOISE_MARGIN
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN
 
 _INEXACT = 0.2  # The share of a large change that one linearised fit may have got wrong.
 _NULL = 1e-13  # Of the largest singular value. Anything under it is rounding.
@@ -66,12 +66,23 @@ def with_change(head: Rotation, change: np.ndarray, length: int, error: float) -
     allowed = max(NOISE_MARGIN * error, _INEXACT * miss(unchanged))
     seen = rank_of(np.linalg.svdvals(scales * generator), allowed / length, generator.shape)
     turning = 2 * np.count_nonzero(head.angles)
-    counts = np.array([turning, max(seen + seen % 2, turning), rank]).clip(max=rank)
-    choices = [*(_nearest(generator, roots, each) for each in np.unique(counts)), unchanged]
+    counts = dict.fromkeys(int(min(each, rank)) for each in (turning, seen + seen % 2, rank))
+    choices = [*(_nearest(generator, roots, each) for each in counts), unchanged]
     misses = np.array([miss(each) for each in choices])
     chosen = np.argmax(misses <= max(allowed, NOISE_MARGIN * misses.min()))
     keys, queries, angles = choices[chosen]
     return Rotation(basis @ keys, inverse.T @ queries, angles)
+
+
+def with_slowest_still(head: Rotation, length: int, error: float) -> np.ndarray:
+    """Returns the angles, with zero for as many of the slowest as this far error could explain."""
+    far = np.array([length - 1])
+    for bound in np.sort(abs(head.angles))[::-1]:
+        angles = head.angles * (abs(head.angles) > bound)
+        change = head._replace(angles=angles).at(far) - head.at(far)
+        if np.linalg.norm(change) <= NOISE_BOUND * error:
+            return angles
+    return head.angles
 
 
 def _nearest(generator: np.ndarray, roots: np.ndarray, turning: int) -> Rotation:

@@ -9,14 +9,14 @@ import math
 import numpy as np
 
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import MOST_GROWTH, NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.effort import MOST_GROWTH, NEAR_ENOUGH, goal_for, within_allowance
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.positions.biases import read_biases
 from jax_extract.methods.stages.positions.far_fit import FarFit, fit_far
-from jax_extract.methods.stages.positions.far_samples import FarSamples, ask_far
+from jax_extract.methods.stages.positions.far_samples import FarSamples, ask_far, queries_a_batch
 from jax_extract.methods.stages.scores.polish import polish
 from jax_extract.numerics.arithmetic import joined
-from jax_extract.numerics.significance import SAFETY, Z_USUAL
+from jax_extract.numerics.significance import Z_USUAL
 
 _FOR_STEERING = 0.01  # Biases with this relative error leave steered weights even.
 _MOST_FITS = 4  # Each is a Newton step, from an error of a fifth at worst.
@@ -28,11 +28,10 @@ def finished(design: Design, for_biases: Design, scores: Scores, floors: np.ndar
     if np.all(scores.with_one_error().errors <= goal):
         return scores
     # Steering takes rough biases at all the distances that the polish uses.
-    length = scores.length
-    is_read_far = scores.angles.any() and not np.any(scores.far_errors)
-    near = scores.but(length=length if is_read_far else min(design.most_tokens + 2, length))
+    shortest = min(design.most_tokens + 2, scores.length)
+    near = scores if scores.is_read_far else scores.but(length=shortest)
     scores = scores.but(positions=read_biases(for_biases, near, _FOR_STEERING).positions)
-    if not np.any(scores.far_errors):
+    if not scores.awaits_far_fit:
         return polish(design.during("polish"), scores, floors)
     return _with_far_samples(design, scores, floors, goal)
 
@@ -51,15 +50,16 @@ def _with_far_samples(
         if np.all(scores.errors <= goal):
             break
         before = scores.worst_error
-        scores = fit_far(_at_length(scores, middle), samples).scores
+        scores = fit_far(_at_length(scores, middle), samples, goal).scores
         scores = polish(design.during("polish"), _at_length(scores, shortest), floors, rounds=1)
         if scores.worst_error > before / 2:
             break
     # Whatever the shorter sets have shown, the slow pairs may still be wrong far off.
     scores = _at_length(scores, length)
     scores = scores.but(far_errors=np.maximum(scores.far_errors, scores.errors))
-    samples = joined([samples, ask_far(design, scores, [length, length])])
-    scores, unexplained = _with_more_far_samples(design, _settled(scores, samples), samples, goal)
+    samples = joined([samples, ask_far(design, scores, [(middle + length) // 2, length])])
+    fit = _settled(scores, samples, goal)
+    scores, unexplained = _with_more_far_samples(design, fit, samples, goal)
     return scores.but(far_errors=np.hypot(scores.far_errors, unexplained))
 
 
@@ -67,14 +67,18 @@ def _at_length(scores: Scores, length: int) -> Scores:
     return scores.but(length=length, far_errors=scores.far_errors * length / scores.length)
 
 
-def _settled(scores: Scores, samples: FarSamples) -> FarFit:
+def _settled(scores: Scores, samples: FarSamples, goal: np.ndarray) -> FarFit:
     """Fits the far samples again for as long as that halves the worst that is unexplained."""
     fit = FarFit(scores, np.inf * scores.sizes)
+    is_done = np.zeros(len(goal), dtype=bool)
     for _ in range(_MOST_FITS):
         before = np.max(fit.unexplained / scores.sizes)
-        fit = fit_far(fit.scores.but(far_errors=scores.far_errors), samples)
-        is_explained = np.all(fit.unexplained <= fit.scores.with_one_error().errors)
-        if is_explained or np.max(fit.unexplained / scores.sizes) > before / 2:
+        far_errors = np.where(is_done, fit.scores.far_errors, scores.far_errors)
+        fit = fit_far(
+            fit.scores.but(far_errors=far_errors), samples, np.where(is_done, np.inf, goal)
+        )
+        is_done = fit.unexplained <= np.maximum(fit.scores.with_one_error().errors, goal)
+        if is_done.all() or np.max(fit.unexplained / scores.sizes) > before / 2:
             break
     return fit
 
@@ -84,17 +88,17 @@ def _with_more_far_samples(
 ) -> FarFit:
     """Asks more of the longest sequences, until their noise is no longer the largest error."""
     sphere = design.sphere
+    asked = 1.5  # In batches of the longest sequences. The first were one, and a shorter one.
     for _ in range(sphere.sampling.retries):
         scores, unexplained = fit
         lacking = np.max(scores.far_errors / np.max([goal, scores.errors, unexplained], axis=0))
-        allowed = sphere.affordable
-        if SAFETY * scores.with_one_error().worst_error <= sphere.problem.tolerance:
-            allowed = min(allowed, sphere.most_for_aim * sphere.short / scores.length)
-        longest = len(samples.q) - 2  # The sets of the longest sequences so far.
-        sets = math.ceil(longest * min(lacking**2 - 1, MOST_GROWTH))
-        sets = int(min(sets, allowed / samples.q.shape[1]))
-        if sets < 1:
+        error = scores.with_one_error().worst_error
+        allowed = within_allowance(sphere, sphere.affordable, error, scores.length)
+        batches = math.ceil(asked * min(lacking**2 - 1, MOST_GROWTH))
+        batches = int(min(batches, allowed / queries_a_batch(design, scores)))
+        if batches < 1:
             break
-        samples = joined([samples, ask_far(design, scores, [scores.length] * sets)])
-        fit = fit_far(scores.but(far_errors=Z_USUAL * scores.far_errors), samples)
+        asked += batches
+        samples = joined([samples, ask_far(design, scores, [scores.length] * batches)])
+        fit = fit_far(scores.but(far_errors=Z_USUAL * scores.far_errors), samples, goal)
     return fit

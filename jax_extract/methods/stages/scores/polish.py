@@ -11,12 +11,12 @@ import numpy as np
 from scipy.special import logsumexp
 
 from jax_extract.methods.stages.design import Design
-from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
+from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for, within_allowance
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.scores.posterior import TOKENS_A_BATCH, Batch, Posterior
 from jax_extract.methods.stages.steering import Target, variety
 from jax_extract.methods.stages.weights import places_at
-from jax_extract.numerics.significance import NOISE_MARGIN, SAFETY
+from jax_extract.numerics.significance import NOISE_MARGIN
 
 _TRIAL_SCORES = 512  # They show the noise of a design, or the error that a round left, to 5%.
 _ROUNDS = 8  # Enough to go from the roughest start to the rounding of float64.
@@ -43,8 +43,8 @@ def polish(design: Design, scores: Scores, floors: np.ndarray, rounds: int = _RO
     wanted = np.sqrt(np.maximum(goal**2 - floors**2, floors**2))
     excess = np.ones(1)  # The factor by which the last trial's variance exceeded that expected.
     for _ in range(rounds):
-        if SAFETY * max(np.hypot(known.errors, floors) / scores.sizes) <= sphere.problem.tolerance:
-            allowed = min(allowed, sphere.most_for_aim)
+        error = max(np.hypot(known.errors, floors) / scores.sizes)
+        allowed = within_allowance(sphere, allowed, error)
         if np.all(known.errors <= NEAR_ENOUGH * wanted) or allowed < _TRIAL_SCORES:
             break
         aims = np.clip(wanted, known.errors / _MOST_GAIN, known.errors)

@@ -15,16 +15,16 @@ from jax_extract.methods.stages.design import Design
 from jax_extract.methods.stages.effort import ROUGHEST_START, Measured, goal_for, refine
 from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.positions.biases import read_biases
+from jax_extract.methods.stages.positions.generator import with_slowest_still
 from jax_extract.methods.stages.positions.rotary import RotaryHead, best_stride
+from jax_extract.methods.stages.positions.rotation_fit import Rotation
 from jax_extract.methods.stages.scores.matrices import read_matrices, tokens_a_query
-from jax_extract.methods.stages.scores.posterior import Posterior
 from jax_extract.methods.stages.sphere import Sampling
+from jax_extract.model.positions import Positions
 from jax_extract.numerics.arithmetic import joined, norms
-from jax_extract.numerics.significance import TINY
 
 _LEAST_ROOM = 1.2  # A subspace that turns out to be only this many times the rank will still do.
 _MIDDLE = 60  # The farthest distance at which near readings of a rough rotation still steer tokens.
-_MAGNIFIED = 1.5  # Pythia's key biases magnify errors twofold or more, which spoils the fit.
 _STEERABLE = 1.0  # The error of a score up to which steered tokens still get even weights.
 
 
@@ -58,8 +58,7 @@ def lasting_errors(inside: Scores, design: Design) -> np.ndarray:
     """
     if not design.can_polish:
         return extended_errors(inside, design)
-    is_read_far = inside.angles.any() and not np.any(inside.far_errors)
-    is_uncertain = is_read_far | (inside.ranks < design.reader.ranks)
+    is_uncertain = inside.is_read_far | (inside.ranks < design.reader.ranks)
     return is_uncertain * inside.errors / inside.sizes
 
 
@@ -121,7 +120,8 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
         return np.arange(nearest, end, stride)[design.tokens == 1 : sampling.far]
 
     middle = min(_MIDDLE, length)
-    near = np.arange(nearest, min(nearest + sampling.near, length))
+    # Further distances cost no more queries, as long as they fit into one.
+    near = np.arange(nearest, min(nearest + max(sampling.near, design.tokens), length))
     heads = with_readings([RotaryHead() for _ in design.reader.ranks], near, middle)
     found = _as_scores(heads, length)
     if sphere.sampling.far and extended_errors(found, design).max() > goal_for(sphere):
@@ -136,9 +136,8 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
 def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores | None:
     """Returns the scores with their far errors apart, if `positions/far_fit.py` can mend those.
 
-    It takes far fewer queries than matrices do. But it needs precise answers. A pair that is lost
-    in the noise would take a change that is not small, and a large key bias would magnify the
-    errors of Q, which are its noise.
+    It takes far fewer queries than matrices do. But it needs precise answers, and no bias by
+    distance. A pair that is lost in the noise would take a change that is not small.
     """
     sphere = design.sphere
     is_precise = sphere.problem.survey.relative_noise <= ROUGH
@@ -146,17 +145,26 @@ def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores 
         return None
     heads = [head.with_fewest_turning() for head in heads]
     found = _as_scores(heads, length)
-    near = _as_scores(heads, min(design.distances.max() + 1, length))
-    errors = np.minimum(near.errors, found.errors)
-    start = found.but(errors=errors, far_errors=np.sqrt(found.errors**2 - errors**2) + TINY)
+    near = _as_scores(heads, heads[0].readings[0].distances.max() + 1)
     is_linear = extended_errors(found, design).max() < ROUGHEST_START
-    has_all_pairs = np.all(found.ranks >= design.reader.ranks)
-    is_a_start = is_linear and has_all_pairs and _has_small_biases(design, near, length)
-    return start if is_a_start else None
+    has_all_pairs = np.all(found.ranks + found.ranks % 2 >= design.reader.ranks)
+    positions = _with_key_bias(design, near) if is_linear and has_all_pairs else None
+    if positions is None:
+        return None
+    errors = np.minimum(near.errors, found.errors)
+    far_errors = np.sqrt(found.errors**2 - errors**2)
+    start = found.but(positions=positions, errors=errors, far_errors=far_errors)
+    # A large key bias would make much of a pair that turns only by noise.
+    angles = start.angles.copy()
+    for h in np.flatnonzero(start.has_large_key_bias):
+        head = Rotation(start.keys[h] / start.dimensions**0.5, start.queries[h], angles[h])
+        angles[h] = with_slowest_still(head, length, far_errors[h])
+    key_bias = positions.key_bias * (angles != 0).repeat(2, axis=1)
+    return start.but(positions=positions.but(angles=angles, key_bias=key_bias), awaits_far_fit=True)
 
 
-def _has_small_biases(design: Design, inside: Scores, length: int) -> bool:
-    """Whether there is neither a bias by distance nor a key bias that magnifies errors."""
+def _with_key_bias(design: Design, inside: Scores) -> Positions | None:
+    """Returns the positions with their key bias, or None if the weights need more than that."""
     sphere = design.sphere.within(inside.width)
     queries = np.append(sphere.basis.T @ inside.queries[:, :-1], inside.queries[:, -1:], axis=1)
     whole = inside.but(keys=sphere.basis.T @ inside.keys, queries=queries)
@@ -165,9 +173,8 @@ def _has_small_biases(design: Design, inside: Scores, length: int) -> bool:
     except Failure as failure:  # Scores that miss are no start. Far matrices will show why they do.
         if failure.status is not Status.NOT_ATTENTION:
             raise
-        return False
-    magnified = Posterior.of(inside.but(positions=whole.positions, length=length), design.distances)
-    return not whole.has_biases and bool(np.all(magnified.errors <= _MAGNIFIED * inside.errors))
+        return None
+    return None if whole.has_biases else whole.positions
 
 
 def _as_scores(heads: list[RotaryHead], length: int) -> Scores:

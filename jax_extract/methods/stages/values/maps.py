@@ -7,7 +7,6 @@ import numpy as np
 
 from jax_extract.common import limits
 from jax_extract.common.status import Failure, Status
-from jax_extract.engine.unnormed import Unnormed
 from jax_extract.methods.base import ROUGH
 from jax_extract.methods.stages.algebra import rank_of
 from jax_extract.methods.stages.effort import MOST_EFFORT, NEAR_ENOUGH, goal_for
@@ -66,9 +65,8 @@ def _by_completion(trial: Spans, size: int, stages: int) -> Values | None:
     most_rank = sphere.outputs // trial.heads  # With more, the output spaces are dependent.
     inside = 1 + (size - 1) * math.ceil(sphere.sampling.samples(most_rank) / (size - 1))
     saved = (dimensions - inside) * first_count(trial.heads)
-    # With huge gains undone, heads are nearly uniform, and their scores feel any value error.
-    is_unfit = sphere.problem.survey.relative_noise > ROUGH or isinstance(sphere.view, Unnormed)
-    if is_unfit or saved < _LEAST_SAVING * completion_cost(dimensions) or not _shows_the_sum(trial):
+    is_rough = sphere.problem.survey.relative_noise > ROUGH
+    if is_rough or saved < _LEAST_SAVING * completion_cost(dimensions) or not _shows_the_sum(trial):
         return None
     subspace = sphere.within(inside)
     try:
