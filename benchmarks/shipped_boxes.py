@@ -65,7 +65,7 @@ def sublayer(
     K, V = (each.repeat(layer.heads // K.shape[2], axis=2) for each in (K, V))
     found = scores(np.vecdot(Q, K).swapaxes(1, 2) / layer.head_size**0.5)
     if layer.alibi:
-        found -= np.outer(alibi_slopes(layer.heads), distances)
+        found -= layer.alibi_scale * np.outer(alibi_slopes(layer.heads), distances)
     if layer.buckets:
         found += params["relative_bias"][layer.buckets.of(distances)].T
     found[..., distances >= (layer.window or np.inf)] = -np.inf

@@ -7,7 +7,7 @@ import scipy.linalg
 import jax_extract as jx
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.stacks import in_numpy, random_stack
-from benchmarks.sublayers import random_layer
+from benchmarks.sublayers import as_target, random_layer
 from jax_extract.checkpoints.running.folding import folded, heads_of
 from jax_extract.methods.stages.positions.far_fit import FarFit
 from jax_extract.methods.stages.positions.generator import (
@@ -106,6 +106,12 @@ def test_far_samples_also_do_under_a_large_key_bias(seed):
     result, error = recovered(*with_large_key_bias(seed, 10), "float32", 256, seed=seed)
     assert error < 1e-3
     assert result.queries_by_stage["subspace"] < 2 * 41 * 42
+
+
+def test_a_bias_by_distance_may_hide_the_last_near_matrices_of_a_rotation():
+    layer, params = random_layer(32, 2, 0, "layer", "rotary", alibi=True, alibi_scale=12)
+    result = jx.extract(as_target(layer, params, "float32")[0], tolerance=1e-3, throw=False)
+    assert jx.compare(result.model, folded(layer, params), length=8) < 1e-2
 
 
 def test_far_matrices_are_read_after_all_if_the_far_fit_mends_nothing(monkeypatch):

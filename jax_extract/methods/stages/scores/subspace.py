@@ -125,7 +125,7 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
     heads = with_readings([RotaryHead() for _ in design.reader.ranks], near, middle)
     found = _as_scores(heads, length)
     if sphere.sampling.far and extended_errors(found, design).max() > goal_for(sphere):
-        if start := _as_a_start(design, heads, length):
+        if start := _as_a_start(design, heads, near[-1] + 1, length):
             return start
         if middle < length and found.errors.max() > _STEERABLE:
             heads = with_readings(heads, strided(heads, middle), length)
@@ -133,7 +133,9 @@ def _read_rotary(design: Design, size: int, length: int) -> Scores:
     return _as_scores([head.with_fewest_turning() for head in heads], length)
 
 
-def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores | None:
+def _as_a_start(
+    design: Design, heads: list[RotaryHead], near_length: int, length: int
+) -> Scores | None:
     """Returns the scores with their far errors apart, if `positions/far_fit.py` can mend those.
 
     It takes far fewer queries than matrices do. But it needs precise answers, and no bias by
@@ -145,7 +147,7 @@ def _as_a_start(design: Design, heads: list[RotaryHead], length: int) -> Scores 
         return None
     heads = [head.with_fewest_turning() for head in heads]
     found = _as_scores(heads, length)
-    near = _as_scores(heads, heads[0].readings[0].distances.max() + 1)
+    near = _as_scores(heads, near_length)
     is_linear = extended_errors(found, design).max() < ROUGHEST_START
     has_all_pairs = np.all(found.ranks + found.ranks % 2 >= design.reader.ranks)
     positions = _with_key_bias(design, near) if is_linear and has_all_pairs else None
