@@ -108,6 +108,7 @@ def test_far_samples_also_do_under_a_large_key_bias(seed):
     assert result.queries_by_stage["subspace"] < 2 * 41 * 42
 
 
+@pytest.mark.slow
 def test_a_bias_by_distance_may_hide_the_last_near_matrices_of_a_rotation():
     layer, params = random_layer(32, 2, 0, "layer", "rotary", alibi=True, alibi_scale=12)
     result = jx.extract(as_target(layer, params, "float32")[0], tolerance=1e-3, throw=False)

@@ -68,10 +68,8 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     # Where a fit of the generator has fallen short, far matrices are read after all.
     error = scores.with_one_error().worst_error
     is_short = error > Z_USUAL * sphere.problem.aim
-    is_affordable = (
-        within_allowance(sphere, sphere.affordable, error, length) > sphere.view.meter.spent
-    )
-    if inside.awaits_far_fit and is_short and is_affordable:
+    allowed = within_allowance(sphere, sphere.affordable, error, length)
+    if inside.awaits_far_fit and is_short and allowed > sphere.view.meter.spent:
         sphere = sphere.but(sampling=sphere.sampling._replace(fits_generator=False))
         return read_scores(design.with_reader(sphere=sphere), for_biases, rotary, length)
     return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))

@@ -68,15 +68,14 @@ def _at_length(scores: Scores, length: int) -> Scores:
 
 
 def _settled(scores: Scores, samples: FarSamples, goal: np.ndarray) -> FarFit:
-    """Fits the far samples again for as long as that halves the worst that is unexplained."""
+    """Fits again the heads whose misfit is unexplained, for as long as that halves the worst."""
     fit = FarFit(scores, np.inf * scores.sizes)
     is_done = np.zeros(len(goal), dtype=bool)
     for _ in range(_MOST_FITS):
         before = np.max(fit.unexplained / scores.sizes)
         far_errors = np.where(is_done, fit.scores.far_errors, scores.far_errors)
-        fit = fit_far(
-            fit.scores.but(far_errors=far_errors), samples, np.where(is_done, np.inf, goal)
-        )
+        open_goals = np.where(is_done, np.inf, goal)
+        fit = fit_far(fit.scores.but(far_errors=far_errors), samples, open_goals)
         is_done = fit.unexplained <= np.maximum(fit.scores.with_one_error().errors, goal)
         if is_done.all() or np.max(fit.unexplained / scores.sizes) > before / 2:
             break

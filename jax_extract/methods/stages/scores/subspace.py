@@ -156,13 +156,17 @@ def _as_a_start(
     errors = np.minimum(near.errors, found.errors)
     far_errors = np.sqrt(found.errors**2 - errors**2)
     start = found.but(positions=positions, errors=errors, far_errors=far_errors)
-    # A large key bias would make much of a pair that turns only by noise.
-    angles = start.angles.copy()
-    for h in np.flatnonzero(start.has_large_key_bias):
-        head = Rotation(start.keys[h] / start.dimensions**0.5, start.queries[h], angles[h])
-        angles[h] = with_slowest_still(head, length, far_errors[h])
-    key_bias = positions.key_bias * (angles != 0).repeat(2, axis=1)
-    return start.but(positions=positions.but(angles=angles, key_bias=key_bias), awaits_far_fit=True)
+    return _with_doubtful_pairs_still(start, far_errors).but(awaits_far_fit=True)
+
+
+def _with_doubtful_pairs_still(scores: Scores, far_errors: np.ndarray) -> Scores:
+    """Stops the pairs that turn only by noise, where a large key bias would make much of them."""
+    angles = scores.angles.copy()
+    for h in np.flatnonzero(scores.has_large_key_bias):
+        head = Rotation(scores.keys[h] / scores.dimensions**0.5, scores.queries[h], angles[h])
+        angles[h] = with_slowest_still(head, scores.length, far_errors[h])
+    key_bias = scores.positions.key_bias * (angles != 0).repeat(2, axis=1)
+    return scores.but(positions=scores.positions.but(angles=angles, key_bias=key_bias))
 
 
 def _with_key_bias(design: Design, inside: Scores) -> Positions | None:
