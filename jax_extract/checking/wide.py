@@ -121,7 +121,9 @@ def _as_far_as_positions_are_known(judge: Judge, coverage: Coverage) -> Coverage
             return coverage.shortened(LONG, "The bias by distance is not known for more tokens.")
     # Rough answers can hide positions that the model lacks.
     rough = NOISE_BOUND * judge.problem.survey.relative_noise > tolerance
-    error = max(float(estimate.error), estimate.diagnostics.get("position_floor", 0))
+    # No probe bounds the error this far off, and a claim passes if it is so many times too small.
+    margin = NOISE_BOUND if positions else 1
+    error = max(margin * float(estimate.error), estimate.diagnostics.get("position_floor", 0))
     if (positions or rough) and LONG * max(error, tolerance) < error * coverage.length:
         # Whole multiples keep the lengths few, and so the compilations.
         length = LONG * max(1, int(tolerance / error))

@@ -1,5 +1,7 @@
 """Hard black boxes inside the model are recovered, and the check lets them through."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
 from checking.boxes import NUMBER, extracted, hooked, oracle
+from jax_extract.checking import wide
+from jax_extract.checking.coverage import Coverage
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.canonical import read_out, replace
 from jax_extract_models import Rotary
@@ -25,6 +29,23 @@ def near(gap, sign=1):
 )
 def test_a_sample_of_the_trust_benchmark_is_recovered(kind):
     assert trust.judge("inside", kind, seed=100).recovered
+
+
+@pytest.mark.parametrize(("claim", "length"), [(1e-6, 1024), (4e-4, 512), (3e-3, 256)])
+def test_positions_are_vouched_for_only_as_far_as_ten_times_their_claimed_error_allows(
+    claim, length
+):
+    layer = folded(*random_layer(12, 2, 0, "layer", "rotary"))
+    estimate = SimpleNamespace(model=layer, error=claim, diagnostics={})
+    problem = SimpleNamespace(tolerance=1e-2, survey=SimpleNamespace(relative_noise=1e-7))
+    judge = SimpleNamespace(estimate=estimate, problem=problem)
+    whole = Coverage(1024, 1e-3, 1e3, 1.0)
+    assert wide._as_far_as_positions_are_known(judge, whole).length == length
+
+
+@pytest.mark.slow
+def test_slow_pairs_that_err_by_a_little_more_than_is_claimed_hold_on_the_stated_lengths():
+    assert trust.judge("inside", "one number, uneven heads", seed=10138).recovered
 
 
 @pytest.mark.parametrize(
