@@ -32,9 +32,7 @@ def test_a_sample_of_the_trust_benchmark_is_recovered(kind):
 
 
 @pytest.mark.parametrize(("claim", "length"), [(1e-6, 1024), (4e-4, 512), (3e-3, 256)])
-def test_positions_are_vouched_for_only_as_far_as_ten_times_their_claimed_error_allows(
-    claim, length
-):
+def test_positions_are_vouched_for_as_far_as_ten_times_their_claimed_error_allows(claim, length):
     layer = folded(*random_layer(12, 2, 0, "layer", "rotary"))
     estimate = SimpleNamespace(model=layer, error=claim, diagnostics={})
     problem = SimpleNamespace(tolerance=1e-2, survey=SimpleNamespace(relative_noise=1e-7))
