@@ -1,5 +1,7 @@
 """One number a query, behind a norm, positions or a cap. The black boxes are NumPy."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from benchmarks.sublayers import random_layer
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.engine.meter import Meter
 from jax_extract.engine.view import View
+from jax_extract.methods.by_value.gradients import _is_gradient
 from jax_extract.methods.by_value.method import typical_queries
 from jax_extract.model.canonical import read_out
 from jax_extract.survey.norm import find_norm
@@ -51,6 +54,17 @@ def test_norms_positions_and_shapes_need_no_hints(options):
     assert error < min(1e-3 if "dtype" in options else 1e-8, 10 * result.error_estimate)
     assert result.queries + result.check_queries == len(box.lengths)
     assert result.queries < typical_queries(WIDTH, truth.heads, WIDTH // truth.heads)
+
+
+@pytest.mark.parametrize("rounding", [0, 1])
+def test_slopes_that_are_only_rounding_are_no_gradient(rounding):
+    """In float32 they can be zero, or the same single step of rounding each time."""
+    step = 0.01
+    found = rounding / step * np.eye(4)[:1]
+    sphere = types.SimpleNamespace(step=step, slopes=lambda *asked: asked[-1] @ found.T)
+    assert not _is_gradient(sphere, found, None, None)
+    found = 100 / step * np.eye(4)[:1]
+    assert _is_gradient(sphere, found, None, None)
 
 
 def test_no_cost_is_foretold_for_too_many_heads():

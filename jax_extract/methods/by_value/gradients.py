@@ -65,9 +65,7 @@ def _without_gradients(sphere: Subsphere, x: np.ndarray, q: np.ndarray) -> Subsp
         trials = sphere.slopes(points[:, None], q, PAIR, sphere.draw(_TRIAL_SLOPES))
         point = points[np.linalg.norm(trials, axis=1).argmax(), None, None]
         gradient = sphere.slopes(point, q, PAIR, sphere.basis) @ sphere.basis
-        # Along a true gradient the slope is its length. Along noise it is far less.
-        again = sphere.slopes(point, q, PAIR, unit(gradient)).item()
-        if not 2 * abs(again - np.linalg.norm(gradient)) < again:
+        if not _is_gradient(sphere, gradient, point, q):
             misses += 1
             continue
         if len(sphere.basis) <= _LEAST_LEFT:
@@ -80,6 +78,16 @@ def _without_gradients(sphere: Subsphere, x: np.ndarray, q: np.ndarray) -> Subsp
         sphere = sphere.without(gradient)
         misses = 0
     return sphere
+
+
+def _is_gradient(sphere: Subsphere, found: np.ndarray, point: np.ndarray, q: np.ndarray) -> bool:
+    """Whether the slope along what was found is its length. Along noise it is far less."""
+    length = np.linalg.norm(found)
+    # Rounding can leave no slope at all, or a single one that it would only repeat.
+    if length < Z_USUAL / sphere.step:
+        return False
+    again = sphere.slopes(point, q, PAIR, unit(found)).item()
+    return bool(2 * abs(again - length) < again)
 
 
 def rough_values(sphere: Subsphere) -> np.ndarray:
