@@ -1,4 +1,4 @@
-"""Replicas of MLPs, blocks and whole models. Each run is logged, so that a rerun goes on.
+"""Replicas of MLPs, blocks and whole models. Each run is kept, so that a rerun goes on.
 
     python -m benchmarks.replica OUT TABLE...
 
@@ -6,7 +6,6 @@ runs some of the tables at their full size.
 """
 
 import functools
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,10 +18,10 @@ import jax_extract as jx
 from benchmarks import replica_real, replica_student
 from benchmarks.measure import Row, Tables, in_new_process, markdown, seeds
 from benchmarks.replica_boxes import FORMS, KINDS, Case, function_error, random_mlp, random_model
+from benchmarks.resuming import kept
 from jax_extract.results.replica_errors import shape_of
 
 Cases = Iterator[tuple[str, Callable[[], Case]]]
-ONLY_LOGGED = ("message", "queries by stage")
 
 
 def mlp_case(width: int, units: int, seed: int, kind: tuple[str, bool], dtype: str) -> Case:
@@ -116,14 +115,12 @@ def measure(make: Callable[[], Case], folder: Path | None = None) -> Row:
         "CPU s": seconds,
         "resumed": "replayed_queries" in result.diagnostics,  # The time is then only a part.
         "estimate": result.error_estimate,
-        "message": result.message,
-        "queries by stage": result.queries_by_stage,
     } | (case.more(result.model) if is_whole else {})
 
 
 def summary(name: str, rows: list[Row]) -> Row:
     if len(rows) == 1:
-        return {"black box": name} | {k: v for k, v in rows[0].items() if k not in ONLY_LOGGED}
+        return {"black box": name} | rows[0]
     return {
         "black box": name,
         "recovered": f"{sum(row['recovered'] for row in rows)}/{len(rows)}",
@@ -134,19 +131,19 @@ def summary(name: str, rows: list[Row]) -> Row:
     }
 
 
+def measure_case(name: str, index: int, full: bool, out: Path) -> Row:
+    _, make = list(TABLES[name](full))[index]
+    if name not in replica_real.TABLES:
+        return measure(make)
+    # These are large, so their memory is measured.
+    row, peak = in_new_process(measure, make, out / f"{name}-{index}")
+    return row | {"peak GB": peak}
+
+
 def table(name: str, full: bool, out: Path) -> list[Row]:
-    log = out / f"replica-{name}{'' if full else '-quick'}.jsonl"
-    done = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     by_name: dict[str, list[Row]] = {}
-    for index, (label, make) in enumerate(TABLES[name](full)):
-        if index == len(done):
-            is_real = name in replica_real.TABLES  # These are large, so their memory is measured.
-            folder = out / f"{name}-{index}"
-            row, peak = in_new_process(measure, make, folder) if is_real else (measure(make), None)
-            done.append(row | {"black box": label, "peak GB": peak})
-            with log.open("a") as file:
-                print(json.dumps(done[-1]), file=file)
-        by_name.setdefault(label, []).append(done[index])
+    for index, (label, _) in enumerate(TABLES[name](full)):
+        by_name.setdefault(label, []).append(kept(out, measure_case, name, index, full, out))
     return [summary(label, rows) for label, rows in by_name.items()]
 
 

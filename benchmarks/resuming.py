@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import benchmarks
 import jax_extract
 import jax_extract_models
 
@@ -14,9 +15,9 @@ _Result = TypeVar("_Result")
 
 
 def kept(out: Path, job: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Returns a job's result, from the folder if the same library has already measured it."""
+    """Returns a job's result, from the folder if the same code has already measured it."""
     call = f"{job.__qualname__} in {Path(job.__code__.co_filename).name} of {arguments}"
-    path = out / "kept" / _library() / hashlib.sha256(call.encode()).hexdigest()
+    path = out / "kept" / _version() / hashlib.sha256(call.encode()).hexdigest()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
@@ -26,8 +27,8 @@ def kept(out: Path, job: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 @functools.cache
-def _library() -> str:
-    """Returns a name for the library's source, so that no table mixes two versions of it."""
-    folders = (Path(each.__path__[0]) for each in (jax_extract, jax_extract_models))
+def _version() -> str:
+    """Returns a name for the source of the library and the benchmarks. No table mixes two."""
+    folders = (Path(each.__path__[0]) for each in (jax_extract, jax_extract_models, benchmarks))
     sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
