@@ -9,6 +9,8 @@ from benchmarks.shipped_boxes import sublayer
 from benchmarks.stacks import in_numpy, random_stack
 from benchmarks.sublayers import as_target, random_layer
 from jax_extract.checkpoints.running.folding import folded, heads_of
+from jax_extract.methods.stages.algebra import unit
+from jax_extract.methods.stages.factors import Scores
 from jax_extract.methods.stages.positions.far_fit import FarFit
 from jax_extract.methods.stages.positions.generator import (
     power_changes,
@@ -104,8 +106,27 @@ def with_large_key_bias(seed, size):
 @pytest.mark.parametrize("seed", range(3))
 def test_far_samples_also_do_under_a_large_key_bias(seed):
     result, error = recovered(*with_large_key_bias(seed, 10), "float32", 256, seed=seed)
-    assert error < 1e-3
+    assert error < min(1e-3, result.error_estimate)
     assert result.queries_by_stage["subspace"] < 2 * 41 * 42
+
+
+def test_the_claimed_error_covers_what_a_wrong_angle_does_to_a_large_key_bias():
+    rng = np.random.default_rng(0)
+    keys, queries = rng.normal(size=(1, 20, 2)), rng.normal(size=(1, 21, 2))
+    truth = Scores.unbiased(keys, queries, np.zeros(1), 256)
+    truth = truth.but(positions=truth.positions.but(angles=np.array([[0.1]])))
+    x, q = unit(rng.normal(size=(4000, 1, 20))), unit(rng.normal(size=(4000, 20)))
+
+    def with_key_bias(size):
+        right = truth.but(positions=truth.positions.but(key_bias=np.full((1, 2), size)))
+        wrong = right.but(positions=right.positions.but(angles=right.angles + 1e-6))
+        far = np.array([[255]])
+        return wrong, np.std(wrong.at(x, q, far) - right.at(x, q, far))
+
+    _, of_the_keys = with_key_bias(0.0)
+    wrong, error = with_key_bias(10.0)
+    assert error > 5 * of_the_keys
+    assert wrong.but(far_errors=of_the_keys).worst_far_errors == pytest.approx(error, rel=0.3)
 
 
 @pytest.mark.slow

@@ -81,6 +81,11 @@ class Scores(Immutable):
         return self.key_bias_shares > 1
 
     @property
+    def worst_far_errors(self) -> np.ndarray:
+        """Each head's error at the far end, where the rotation's error turns the key bias too."""
+        return np.hypot(self.errors, self.far_errors * np.hypot(1, self.key_bias_shares))
+
+    @property
     def worst_error(self) -> float:
         """The largest error of any head, relative to its size."""
         return np.max(self.errors / self.sizes)

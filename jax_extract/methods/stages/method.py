@@ -65,14 +65,22 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
         scores = finished(fuller, for_biases, scores, floors)
-    # Where a fit of the generator has fallen short, far matrices are read after all.
-    error = scores.with_one_error().worst_error
-    is_short = error > Z_USUAL * sphere.problem.aim
-    allowed = within_allowance(sphere, sphere.affordable, error, length)
-    if inside.awaits_far_fit and is_short and allowed > sphere.view.meter.spent:
+    if inside.awaits_far_fit and _deserves_far_matrices(sphere, scores):
         sphere = sphere.but(sampling=sphere.sampling._replace(fits_generator=False))
         return read_scores(design.with_reader(sphere=sphere), for_biases, rotary, length)
-    return drift.with_drift(for_biases, biases.read_biases(for_biases, scores.with_one_error()))
+    found = biases.read_biases(for_biases, scores.with_one_error())
+    found = found.but(errors=np.maximum(found.errors, scores.worst_far_errors))
+    return drift.with_drift(for_biases, found)
+
+
+def _deserves_far_matrices(sphere: Sphere, scores: Scores) -> bool:
+    """Whether a fit of the generator has fallen so short that it pays to ask as much again."""
+    spent = sphere.view.meter.spent
+    if np.any(scores.worst_far_errors > sphere.problem.tolerance * scores.sizes):
+        return sphere.affordable > spent
+    error = scores.with_one_error().worst_error
+    is_short = error > Z_USUAL * sphere.problem.aim
+    return is_short and within_allowance(sphere, sphere.affordable, error, scores.length) > spent
 
 
 def estimate_of(sphere: Sphere, values: Values, scores: Scores, window: int | None) -> Estimate:

@@ -29,12 +29,14 @@ class FarFit(NamedTuple):
     unexplained: np.ndarray
 
 
-def fit_far(scores: Scores, samples: FarSamples, goal: np.ndarray) -> FarFit:
-    """Fits the rotation and the key bias of each head that may miss its goal, if it has one."""
+def fit_far(
+    scores: Scores, samples: FarSamples, goal: np.ndarray, is_done: np.ndarray | np.bool = np.False_
+) -> FarFit:
+    """Fits the rotation and the key bias of each head that is not done, and may miss its goal."""
     objective, doubt = linearised(scores, samples, may_mix=True)
     # Where K and Q err far more than the rotation does, a fit would only copy their errors into it.
-    chosen = 2 * doubt > np.maximum(scores.errors, goal)
-    is_magnified = scores.has_large_key_bias & np.isfinite(goal)
+    chosen = (2 * doubt > np.maximum(scores.errors, goal)) & ~is_done
+    is_magnified = scores.has_large_key_bias & ~is_done
     scores = _with_better_generator(scores, samples, objective, doubt, chosen)
     # A true rotation cannot take up all of a free change. The angles and key bias make up for some.
     return _with_better_angles(scores, samples, chosen | is_magnified)
@@ -57,8 +59,8 @@ def _with_better_generator(
     spare = np.maximum(1 - unknowns / (freedom + 1), Z_USUAL**-2)
     excess = np.maximum(costs / (spare * freedom + 1), Z_USUAL**-2)
     varieties = np.array([variety(each) for each in samples.x])[:, None, None]
-    levers = np.asarray(objective.distances)[..., None] / scores.length
-    told = np.sum(weights * (1 - shares(weights, 2)) * varieties * levers**2, axis=(1, 2, 3))
+    leverage = objective.leverage(scores.length)
+    told = np.sum(leverage * (1 - shares(weights, 2)) * varieties, axis=(1, 2, 3))
     errors = (spare * told / excess / unknowns + doubt**-2.0) ** -0.5
 
     of_generator, of_bias, of_queries = objective.changes(point)
@@ -77,10 +79,9 @@ def _with_better_angles(scores: Scores, samples: FarSamples, chosen: np.ndarray)
     positions = scores.positions.but(angles=angles, key_bias=scores.positions.key_bias + of_bias)
 
     # Misfit beyond the known errors is error too, and shows most at the far end.
-    weights = np.asarray(objective.weights)
-    levers = np.asarray(objective.distances)[..., None] / scores.length
-    felt = np.sum(weights * levers**2, axis=(1, 2, 3))
-    unexplained = np.maximum(costs - _freedom(weights), 0) / (felt + doubt**-2.0)
+    felt = objective.leverage(scores.length).sum(axis=(1, 2, 3))
+    freedom = _freedom(np.asarray(objective.weights))
+    unexplained = np.maximum(costs - freedom, 0) / (felt + doubt**-2.0)
     better = scores.but(queries=scores.queries + of_queries, positions=positions)
     return FarFit(better, unexplained**0.5)
 

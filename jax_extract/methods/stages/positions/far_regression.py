@@ -60,6 +60,10 @@ class Linearised(gauss_newton.Objective):
         of_bias = (point[..., rank, None, :] @ of_bias)[..., 0, :]
         return change, of_bias, point[..., rank + 1 :, :] @ of_queries
 
+    def leverage(self, length: int) -> np.ndarray:
+        """Returns the weight of each sample as a measure of the error at the far end."""
+        return np.asarray(self.weights * (self.distances[..., None] / length) ** 2)
+
     def residuals(self, point: Array) -> Array:
         of_generator, of_bias, of_queries = self.changes(point)
         moved = self.z[:, None] @ power_changes(self.angles, of_generator, self.distances).mT
@@ -139,10 +143,11 @@ def solved(
     costs = np.sum(objective.weights * objective.misses**2, axis=(1, 2, 3))
     # Where the key bias outweighs the keys, changes of Q and of the generator are hard to part.
     iterations = iterations * np.sqrt(1 + scores.key_bias_shares)
+    fits_queries = scores.has_large_key_bias
     for h in np.flatnonzero(iterations):
         options = dataclasses.replace(_OPTIONS, cg_iterations=round(iterations[h]))
         head = jax.tree.map(operator.itemgetter(h), objective)
-        if not scores.has_large_key_bias[h]:
+        if not fits_queries[h]:
             head = dataclasses.replace(head, features=head.features[..., :0])
         used = np.s_[h, : rank + 1 + head.features.shape[-1]]
         found = gauss_newton.solve(head, points[used], options)
@@ -163,9 +168,9 @@ def _priors(scores: Scores, doubt: np.ndarray) -> np.ndarray:
         scales = (abs(values) + ridge + TINY**0.25) ** exponent
         return (vectors * scales[:, None]) @ vectors.mT * gram.any(axis=1, keepdims=True)
 
-    left = power(of_keys, -0.5).mT * doubt[:, None, None] / ranks / scores.length
+    whitening = power(of_keys, -0.5)
+    left = whitening.mT * doubt[:, None, None] / ranks / scores.length
     # The key bias may change by the size of a random key.
     of_bias = power(of_keys, 0.5) * (scores.angles != 0).repeat(2, axis=1)[:, None]
     in_a_query = scores.errors[:, None, None] / (ranks * scores.dimensions) ** 0.5
-    in_a_query = in_a_query * power(of_keys, -0.5)
-    return np.stack([left, power(of_queries, -0.5), of_bias, in_a_query], axis=1)
+    return np.stack([left, power(of_queries, -0.5), of_bias, in_a_query * whitening], axis=1)

@@ -15,7 +15,7 @@ from jax_extract.methods.stages.weights import places_at
 from jax_extract.numerics.arithmetic import joined
 from jax_extract.numerics.kernels import round_count
 
-_SCORES_AN_UNKNOWN = 3.5  # In a batch. Two long ones leave under the error of one score, far off.
+_SCORES_AN_UNKNOWN = 3.5  # In a batch. The first long ones then leave about one score's error.
 _FEWEST_QUERIES = 32  # In a batch, so that small heads have their noise measured too.
 
 # In the sets of one batch together. A turning key bias must be seen at all its phases.

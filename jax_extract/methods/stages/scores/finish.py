@@ -33,15 +33,14 @@ def finished(design: Design, for_biases: Design, scores: Scores, floors: np.ndar
     scores = scores.but(positions=read_biases(for_biases, near, _FOR_STEERING).positions)
     if not scores.awaits_far_fit:
         return polish(design.during("polish"), scores, floors)
-    return _with_far_samples(design, scores, floors, goal)
+    return _with_far_samples(design, scores, floors, goal, shortest)
 
 
 def _with_far_samples(
-    design: Design, scores: Scores, floors: np.ndarray, goal: np.ndarray
+    design: Design, scores: Scores, floors: np.ndarray, goal: np.ndarray, shortest: int
 ) -> Scores:
     """Mends scores whose rotation has been read only at near distances."""
     length = scores.length
-    shortest = min(design.most_tokens + 2, length)
     # Two shorter sets serve the polish, and any head that looks only nearby.
     middle = round(shortest * (length / shortest) ** (1 / 3))
     design = design.during("distances")
@@ -60,7 +59,7 @@ def _with_far_samples(
     samples = joined([samples, ask_far(design, scores, [(middle + length) // 2, length])])
     fit = _settled(scores, samples, goal)
     scores, unexplained = _with_more_far_samples(design, fit, samples, goal)
-    return scores.but(far_errors=np.hypot(scores.far_errors, unexplained))
+    return scores.but(errors=np.hypot(scores.errors, unexplained))
 
 
 def _at_length(scores: Scores, length: int) -> Scores:
@@ -74,8 +73,7 @@ def _settled(scores: Scores, samples: FarSamples, goal: np.ndarray) -> FarFit:
     for _ in range(_MOST_FITS):
         before = np.max(fit.unexplained / scores.sizes)
         far_errors = np.where(is_done, fit.scores.far_errors, scores.far_errors)
-        open_goals = np.where(is_done, np.inf, goal)
-        fit = fit_far(fit.scores.but(far_errors=far_errors), samples, open_goals)
+        fit = fit_far(fit.scores.but(far_errors=far_errors), samples, goal, is_done)
         is_done = fit.unexplained <= np.maximum(fit.scores.with_one_error().errors, goal)
         if is_done.all() or np.max(fit.unexplained / scores.sizes) > before / 2:
             break

@@ -156,12 +156,13 @@ def _as_a_start(
     errors = np.minimum(near.errors, found.errors)
     far_errors = np.sqrt(found.errors**2 - errors**2)
     start = found.but(positions=positions, errors=errors, far_errors=far_errors)
-    return _with_doubtful_pairs_still(start, far_errors).but(awaits_far_fit=True)
+    return _with_doubtful_pairs_still(start).but(awaits_far_fit=True)
 
 
-def _with_doubtful_pairs_still(scores: Scores, far_errors: np.ndarray) -> Scores:
+def _with_doubtful_pairs_still(scores: Scores) -> Scores:
     """Stops the pairs that turn only by noise, where a large key bias would make much of them."""
     angles = scores.angles.copy()
+    far_errors = np.asarray(scores.far_errors)
     for h in np.flatnonzero(scores.has_large_key_bias):
         head = Rotation(scores.keys[h] / scores.dimensions**0.5, scores.queries[h], angles[h])
         angles[h] = with_slowest_still(head, scores.length, far_errors[h])
