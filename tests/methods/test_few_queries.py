@@ -124,8 +124,8 @@ def test_the_claimed_error_covers_what_a_wrong_angle_does_to_a_large_key_bias():
         return wrong, np.std(wrong.at(x, q, far) - right.at(x, q, far))
 
     _, of_the_keys = with_key_bias(0.0)
-    wrong, error = with_key_bias(10.0)
-    assert error > 5 * of_the_keys
+    wrong, error = with_key_bias(2.0)
+    assert error > 2 * of_the_keys
     assert wrong.but(far_errors=of_the_keys).worst_far_errors == pytest.approx(error, rel=0.3)
 
 

@@ -16,6 +16,7 @@ from jax_extract.methods.stages.algebra import with_one
 from jax_extract.model import formula
 from jax_extract.model.positions import Positions, turned
 from jax_extract.numerics.arithmetic import norms, triangle
+from jax_extract.numerics.significance import Z_USUAL
 
 _DISTANCES_AVERAGED = 8  # An error that near distances hide can show at others.
 
@@ -82,8 +83,12 @@ class Scores(Immutable):
 
     @property
     def worst_far_errors(self) -> np.ndarray:
-        """Each head's error at the far end, where the rotation's error turns the key bias too."""
-        return np.hypot(self.errors, self.far_errors * np.hypot(1, self.key_bias_shares))
+        """Each head's error at its worst distance, where the rotation's error turns the key bias.
+
+        Far samples feel that too, so it can only be a few times what they show on average.
+        """
+        magnified = np.minimum(np.hypot(1, self.key_bias_shares), Z_USUAL)
+        return np.hypot(self.errors, magnified * self.far_errors)
 
     @property
     def worst_error(self) -> float:

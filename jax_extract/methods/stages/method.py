@@ -76,7 +76,8 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
 def _deserves_far_matrices(sphere: Sphere, scores: Scores) -> bool:
     """Whether a fit of the generator has fallen so short that it pays to ask as much again."""
     spent = sphere.view.meter.spent
-    if np.any(scores.worst_far_errors > sphere.problem.tolerance * scores.sizes):
+    # The result would be refused. Its w can err as much again as its W.
+    if np.any(2**0.5 * scores.worst_far_errors > sphere.problem.tolerance * scores.sizes):
         return sphere.affordable > spent
     error = scores.with_one_error().worst_error
     is_short = error > Z_USUAL * sphere.problem.aim

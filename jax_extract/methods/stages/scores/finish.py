@@ -59,7 +59,7 @@ def _with_far_samples(
     samples = joined([samples, ask_far(design, scores, [(middle + length) // 2, length])])
     fit = _settled(scores, samples, goal)
     scores, unexplained = _with_more_far_samples(design, fit, samples, goal)
-    return scores.but(errors=np.hypot(scores.errors, unexplained))
+    return scores.but(far_errors=np.hypot(scores.far_errors, unexplained))
 
 
 def _at_length(scores: Scores, length: int) -> Scores:
