@@ -7,6 +7,7 @@
 4. still explained on the whole domain.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ from jax_extract.checking import by_perturbation, closer_look, frames, probes, w
 from jax_extract.checking.comparison import Examiner
 from jax_extract.checking.evidence import Evidence, weigh
 from jax_extract.common.status import Failure, Status
+from jax_extract.engine.domain import Domain
+from jax_extract.model.canonical import in_floats
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import Real
 from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, Z_USUAL
@@ -54,6 +57,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
         inputs: Batches of the user's own sequences, in working units.
     """
     problem.view.require(RESERVE + sum(map(len, inputs)))
+    problem = _with_room_for_soft_heads(problem, estimate)
     examiners = _probe(problem, estimate, inputs, kept_back=wide.FULL_COUNT)
     evidence = weigh(examiners, _DEVIATIONS)
     excess = max(evidence.excess.values())
@@ -144,6 +148,24 @@ def _probe(
     return examiners
 
 
+def _with_room_for_soft_heads(problem: Problem, estimate: Estimate) -> Problem:
+    """Lifts a cap on tokens that the method chose, until every head's scores can reach about ±1.
+
+    Under such a cap heads can be nearly linear, and then one stands in for several.
+    """
+    survey = problem.survey
+    heads = in_floats(estimate.model.attention)
+    if heads.norm:
+        return problem
+    soft = probes.SOFT * probes.informative_sizes(heads, survey.scale).max(initial=0)
+    legal = Domain.of(survey.view.box).radius
+    legal /= 1 if survey.view.units is None else survey.view.units.max()
+    radius = min(max(survey.view.domain.radius, soft * problem.width**0.5), legal)
+    domain = dataclasses.replace(survey.view.domain, radius=radius)
+    view = problem.view.but(domain=domain.capped(survey.cap))
+    return problem.but(view=view, survey=survey.but(view=survey.view.but(domain=domain)))
+
+
 def _capped(problem: Problem, cap: float) -> Problem:
     """Returns the problem with no token over this norm, in the black box's own units."""
     radius = cap / (1 if problem.view.units is None else problem.view.units.max())
@@ -158,9 +180,14 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
     model = estimate.model
     is_float = not (model.digits or problem.view.box.digits)
     can_steer = model is model.attention and model.heads and is_float
+    is_claimed = evidence.claim <= problem.tolerance
+    return bool(refused and can_steer and is_claimed and _is_only_noise(evidence))
+
+
+def _is_only_noise(evidence: Evidence) -> bool:
+    """Whether the noise and the claimed errors explain the residual closely."""
     # One token is averaged with no other, so noise in proportion to the answer is largest there.
-    excess = max(each for length, each in evidence.excess.items() if length > 1)
-    return bool(refused and can_steer and evidence.claim <= problem.tolerance and excess <= Z_USUAL)
+    return max(each for length, each in evidence.excess.items() if length > 1) <= Z_USUAL
 
 
 def _look_closer(examiners: list[Examiner], first: Evidence) -> Evidence:
@@ -175,6 +202,10 @@ def _look_closer(examiners: list[Examiner], first: Evidence) -> Evidence:
     repeats = int(max(min(wanted, closer_look.MOST_REPEATS, affordable), 2))
     for each in examiners:
         each.average(repeats)
+    averaged = weigh(examiners, _DEVIATIONS)
+    # Probes of one part at a time assume the right heads, and would miss what is then left.
+    if not _is_only_noise(averaged):
+        return averaged
     return weigh(examiners, _DEVIATIONS, closer_look.part_bounds(problem, estimate, repeats))
 
 

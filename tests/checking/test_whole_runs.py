@@ -46,6 +46,19 @@ def test_slow_pairs_that_err_by_a_little_more_than_is_claimed_hold_on_the_stated
     assert trust.judge("inside", "one number, uneven heads", seed=10138).recovered
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_head_does_not_pass_for_two_that_are_nearly_linear_at_the_natural_size(seed):
+    truth = jx.Attention([[[-0.03]], [[-0.07]]], [[9.0], [58.0]])
+    rng = np.random.default_rng(0)
+
+    def noisy(X):
+        return truth(X) * (1 + 2e-3 * rng.normal(size=len(X)))
+
+    result = jx.extract(jx.Oracle.from_batched(noisy, width=1), jx.Fit(), seed=seed, throw=False)
+    assert result.model.heads == 1
+    assert result.status == "unconfirmed"
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
