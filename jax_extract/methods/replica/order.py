@@ -46,6 +46,9 @@ _OPTIONS = gauss_newton.Options(
 )
 _NO_STEP = dataclasses.replace(_OPTIONS, steps=0)
 
+# Constants converge slowly. But with the shares held, an iteration takes a fifteenth of the time.
+_HELD = dataclasses.replace(_OPTIONS, cg_iterations=500)
+
 # With so many parts an iteration takes half a second, and a brief round sorts them almost as well.
 _MANY_PARTS = 2000
 _BRIEF = dataclasses.replace(_OPTIONS, cg_iterations=40)
@@ -62,6 +65,7 @@ def find_order(
     effects, error = _ask_effects(stream.during("order"), units, tokens)
     effect_size = rms(effects)
     nothing_is_read = effect_size < Z_USUAL * error
+    plain = min(Z_USUAL * error, _PLAIN * effect_size)
 
     depths = np.zeros(parts)
     levels = np.zeros(0)
@@ -92,14 +96,22 @@ def find_order(
         # Free shares can fit well while the levels are still wrong, so the levels are tried too.
         in_order = found.point | {"shares": _shares_of(levels, members)}
         of_levels = objective.rms_of(gauss_newton.solve(objective, in_order, _NO_STEP))
-        is_plain = of_levels < min(Z_USUAL * error, _PLAIN * effect_size)
-        if is_plain or nothing_is_read:
+        if of_levels < plain or nothing_is_read:
             break
         is_steady = np.array_equal(levels, earlier_levels)
         has_stalled = is_steady and residual > earlier_residual / 2
         if has_stalled and of_levels < min(NOISE_MARGIN * residual, NOISE_BOUND * error):
             break
+        if is_steady and _least_residual(objective, in_order) < plain:
+            break
     return assemble(heads, mlp, levels)
+
+
+def _least_residual(objective: "_Effects", point: dict[str, Any]) -> float:
+    """Returns the RMS residual that these shares leave, once all else is fitted."""
+    rest = {name: each for name, each in point.items() if name != "shares"}
+    held = _WithHeldShares(objective, point["shares"])
+    return objective.rms_of(gauss_newton.solve(held, rest, _HELD))
 
 
 def _clusters(depths: np.ndarray, most: int) -> np.ndarray:
@@ -218,6 +230,16 @@ class _Effects(gauss_newton.Objective):
         missed += point["offset"]
         missed -= jnp.sum(missed * self.hidden, axis=1, keepdims=True) * self.hidden
         return missed @ self.whitening
+
+
+class _WithHeldShares(gauss_newton.Objective):
+    """E as a function of the constants and biases alone."""
+
+    effects: _Effects
+    shares: Float[Array, "parts groups"]
+
+    def residuals(self, point: dict[str, Array]) -> Array:
+        return self.effects.residuals(point | {"shares": self.shares})
 
 
 def _objective(
