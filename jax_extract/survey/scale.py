@@ -50,13 +50,18 @@ def find_scale(
         known = dict(zip(first_sizes, np.split(answers[:-1], len(first_sizes)), strict=True))
 
         @functools.cache
+        def at(size: float) -> np.ndarray:
+            return known[size] if size in known else ask(size * X)
+
         def slopes(size: float) -> np.ndarray:
-            return ((known[size] if size in known else ask(size * X)) - at_zero) / size
+            return (at(size) - at_zero) / size
 
         def bend(size: float) -> float:
             change = slopes(size) - slopes(size * ratio)
             rounding = epsilon * (rms(at_zero) / size + rms(slopes(size)))
-            excess = rms(change[:count]) - NOISE_BOUND * (rms(change[count:]) + rounding)
+            # So few controls can all stay within one step of a coarse rounding.
+            noise = max(rms(change[count:]), _grid_noise([at(size), at(size * ratio)]) / size)
+            excess = rms(change[:count]) - NOISE_BOUND * (noise + rounding)
             return float(excess) if excess > _LEAST_BEND * rms(slopes(size * ratio)) else 0.0
 
         return bend
@@ -74,6 +79,13 @@ def find_scale(
         return min(peak, largest / 2)
     centre = math.exp(np.average(np.log(sizes * 2**0.5), weights=weights))
     return min(centre / _PEAK_OVER_SCALE, largest / 2)
+
+
+def _grid_noise(answers: list[np.ndarray]) -> float:
+    """Returns the RMS error of rounding to the answers' least step, if some of them coincide."""
+    gaps = np.diff(np.sort(answers, axis=None))
+    steps = gaps[gaps > 0]
+    return steps.min() / 12**0.5 if 0 < len(steps) < len(gaps) else 0.0
 
 
 def _usual_norm(domain: Domain) -> float:

@@ -8,6 +8,7 @@ import pytest
 import jax_extract as jx
 from benchmarks.targets import gaussian
 from jax_extract.common.status import Failure, Status
+from jax_extract.engine.domain import Domain
 from jax_extract.engine.store import Samples
 from jax_extract.model.norm import Norm
 from jax_extract.numerics import arithmetic
@@ -16,6 +17,7 @@ from jax_extract.survey.cap import find_bend, find_cap
 from jax_extract.survey.causes import find_dropout
 from jax_extract.survey.identities import find_window, has_biases, measure_traits
 from jax_extract.survey.natural import natural_survey, shows_a_norm
+from jax_extract.survey.scale import find_scale
 from jax_extract.survey.survey import survey, survey_odd_part
 from jax_extract.survey.units import has_outliers, in_natural_units
 from support import exact, numpy_box, view_of
@@ -221,3 +223,13 @@ def test_the_store_keeps_each_answer_with_its_query(rng):
     both = samples.extended(samples)
     for u, q, copies, answer, _ in zip(*both, strict=True):
         assert answer == pytest.approx(f(np.array([[q + u] + [q] * copies]))[0])
+
+
+def test_a_step_of_rounding_near_the_zero_token_is_not_the_bend_of_attention():
+    layer = jx.Attention([[[-0.5]]], [[0.44]], offset=0.0045)
+
+    def scale(seed):
+        rng = np.random.default_rng(seed)
+        return find_scale(lambda X: layer(X).round(2), Domain(1), 2.0**-53, rng)
+
+    assert min(map(scale, range(100))) > 0.3
