@@ -77,6 +77,8 @@ class Departure:
     def narrowed(self) -> Coverage | None:
         """Returns a smaller domain without the misses, or None if it would lack ordinary inputs."""
         model, coverage = self._judge.model, self._coverage
+        if self._judge.problem.survey.silent:  # Any black box is constant on a small enough domain.
+            return None
         if self._shortest > LONG:
             # An error in positions grows by degrees, and is there well before it shows.
             length = LONG if model.positions else max(LONG, self._holds)
@@ -94,6 +96,13 @@ class Departure:
     def failure(self) -> Failure:
         """Returns the true cause of misses that no narrower domain avoids."""
         problem, error = self._judge.problem, float(self._judge.estimate.error)
+        if problem.survey.silent:
+            return Failure(
+                Status.INSUFFICIENT_PRECISION,
+                "The answers were constant on the tokens that were surveyed, but change on some "
+                f"of norm {self._smallest.norm:.3g}. Rounding or a threshold hides the layer on "
+                "smaller ones. Try another seed or more digits.",
+            )
         exposed = f"A model fits ordinary inputs to about {error:.0e}, so the weights are exposed."
         only_large = self._smallest.norm >= np.median([each.norm for each in self._outcomes])
         if all(each.has_zero_token for each in self._misses):

@@ -15,7 +15,7 @@ from jax_extract.common.immutable import Immutable
 from jax_extract.common.status import Failure
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import Real, joined, norm, norms, rms, to_float
-from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, TINY, Z_USUAL
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, SAFETY, TINY, Z_USUAL
 
 _ABSORBED = 2.0  # A refit of the other weights leaves about half of what splitting a head adds.
 
@@ -29,7 +29,7 @@ class Evidence(Immutable):
         excess: At each length, the residual in units of what noise and claimed errors would give.
         over_noise: The residual in units of what the noise alone would give.
         claim: The error in the weights that the method expects.
-        error: The claim, or the largest bound on any part's error if that is more.
+        error: The claim with any margin, or the largest bound on any part if that is more.
         least_error: The smallest error in one part that would explain the residual.
         function_error: The residual beyond the noise, on the worst length or batch of inputs.
         floor: The share of the answers under which a missed head would go unseen.
@@ -93,7 +93,9 @@ def weigh(
         unseen = min(NOISE_BOUND, NOISE_MARGIN * max(1, *excess.values()))
         bounds[0] = np.minimum(bounds[0], closer / unit)
     claim = max(each.estimate.error for each in examiners)
-    error = max(*(each.unit * b.max() for each, b in zip(examiners, bounds, strict=True)), claim)
+    bound = max(each.unit * b.max() for each, b in zip(examiners, bounds, strict=True))
+    margin = claim_margin(estimate, excess) if deviations else 1
+    error = max(bound, margin * claim)
 
     # Sequences differ hugely in size, so each counts in proportion to its own.
     sizes = np.maximum(main.size, survey.scale)
@@ -117,6 +119,16 @@ def weigh(
         predicted=observed - float(unit) * main.residual / sizes,
         observed=observed,
     )
+
+
+def claim_margin(estimate: Estimate, excess: dict[int, float]) -> float:
+    """Returns how many times a claim counts: more if its errors cancel, as close heads' do.
+
+    No probe then bounds them. They lie along a few directions, and so often exceed their claim.
+    """
+    if estimate.model.attention.positions:  # The claim is then that of the farthest distance.
+        return 1.0
+    return SAFETY if NOISE_BOUND * max(excess[2], excess[3]) < 1 else 1.0
 
 
 def _excess(examiners: list[Examiner], length: int) -> float:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_extract.checking import by_perturbation, closer_look, frames, probes, wide
 from jax_extract.checking.comparison import Examiner
-from jax_extract.checking.evidence import Evidence, weigh
+from jax_extract.checking.evidence import Evidence, claim_margin, weigh
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import in_floats
@@ -180,7 +180,7 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
     model = estimate.model
     is_float = not (model.digits or problem.view.box.digits)
     can_steer = model is model.attention and model.heads and is_float
-    is_claimed = evidence.claim <= problem.tolerance
+    is_claimed = claim_margin(estimate, evidence.excess) * evidence.claim <= problem.tolerance
     return bool(refused and can_steer and is_claimed and _is_only_noise(evidence))
 
 

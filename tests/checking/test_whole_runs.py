@@ -46,6 +46,19 @@ def test_slow_pairs_that_err_by_a_little_more_than_is_claimed_hold_on_the_stated
     assert trust.judge("inside", "one number, uneven heads", seed=10138).recovered
 
 
+def test_close_heads_whose_errors_cancel_are_not_accepted_on_their_claim_alone():
+    assert trust.judge("rough", "heavy tails", seed=10071).status == "unconfirmed"
+
+
+def test_a_black_box_is_not_called_constant_for_being_so_on_small_tokens():
+    def with_dead_zone(X):
+        return np.where(abs(X[:, -1, 0]) > 50, X[:, -1, 0], 0)
+
+    oracle = jx.Oracle.from_batched(with_dead_zone, width=3)
+    result = jx.check(jx.Attention(np.zeros((0, 3, 3)), np.zeros((0, 3))), oracle)
+    assert not result.ok
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_one_head_does_not_pass_for_two_that_are_nearly_linear_at_the_natural_size(seed):
     truth = jx.Attention([[[-0.03]], [[-0.07]]], [[9.0], [58.0]])
