@@ -12,7 +12,7 @@ import numpy as np
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.magnified import Magnified
 from jax_extract.model.norm import NORM_NAMES
-from jax_extract.numerics.arithmetic import rms
+from jax_extract.numerics.arithmetic import Real, rms, row_rms
 from jax_extract.numerics.significance import NOISE_BOUND, Z_USUAL
 from jax_extract.survey.cap import find_bend
 from jax_extract.survey.identities import Traits, find_window
@@ -164,8 +164,8 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
     others = view.domain.draw(rng, measured.scale, half, 3)
     among_others = view.ask(np.concatenate([others, measured.sample[:half]]))[half:]
     scatter = rms(second - third) / 2**0.5
-    drift = rms(second - measured.answers) / 2**0.5
-    mixing = rms(third[:half] - among_others) / 2**0.5
+    drift = _usual_change(second, measured.answers)
+    mixing = _usual_change(third[:half], among_others)
     # Each call of a drifting black box moves on a little, and the whole run moved it far.
     if drift > Z_USUAL * max(scatter, measured.noise):
         return _NotAttention(
@@ -190,6 +190,11 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
         "spread, as with dropout, sampling or added noise. "
         + (_AVERAGING if share < _UNRELATED else "Turn those off to recover it."),
     )
+
+
+def _usual_change(first: np.ndarray, second: np.ndarray) -> Real:
+    """Returns the median error of one answer, which a rare glitch of the noise does not move."""
+    return np.median(row_rms(first - second)) / 2**0.5
 
 
 def _coarseness(measured: Survey, failure: Failure, rng: np.random.Generator) -> Failure | None:

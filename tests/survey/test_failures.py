@@ -8,9 +8,14 @@ import pytest
 
 import jax_extract as jx
 from benchmarks.targets import HARD, OUTSIDE, gaussian
+from jax_extract.common.status import Failure
+from jax_extract.engine.meter import Meter
+from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
 from jax_extract.model.canonical import replace
 from jax_extract.model.estimate import Errors, Estimate
+from jax_extract.survey.causes import true_cause
+from jax_extract.survey.survey import survey
 from support import Counted, batched, numpy_box
 
 TRUTH = gaussian(4, 2, 0)
@@ -199,3 +204,16 @@ def test_a_missed_head_above_the_stated_floor_is_seen(claim):
 def test_bad_arguments_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         jx.extract(batched(TRUTH), **options)
+
+
+def test_one_glitch_is_not_taken_for_an_answer_that_depends_on_its_batch():
+    glitches = []
+
+    def answer(X):
+        return TRUTH(X) + (np.arange(len(X)) == len(X) - 1) * (glitches.pop() if glitches else 0)
+
+    rng = np.random.default_rng(0)
+    measured = survey(View.of(Meter(jx.Oracle.from_batched(answer, width=4))), rng)
+    glitches += [100, 0, 0]  # In the third call, which is the one among other sequences.
+    failure = Failure(jx.Status.NOT_ATTENTION, "The first account.")
+    assert true_cause(measured, failure, rng) is failure
