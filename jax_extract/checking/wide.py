@@ -123,8 +123,9 @@ def _as_far_as_positions_are_known(judge: Judge, coverage: Coverage) -> Coverage
     rough = NOISE_BOUND * judge.problem.survey.relative_noise > tolerance
     # No probe bounds the error this far off, and a claim passes if it is so many times too small.
     margin = NOISE_BOUND if positions else 1
-    error = max(margin * float(estimate.error), estimate.diagnostics.get("position_floor", 0))
-    if (positions or rough) and LONG * max(error, tolerance) < error * coverage.length:
+    floor = estimate.diagnostics.get("position_floor", 0)
+    error = max(margin * float(estimate.error), floor) if positions or rough else floor
+    if LONG * max(error, tolerance) < error * coverage.length:
         # Whole multiples keep the lengths few, and so the compilations.
         length = LONG * max(1, int(tolerance / error))
         return coverage.shortened(length, "Positions are not known well enough for more tokens.")

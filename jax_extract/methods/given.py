@@ -55,6 +55,7 @@ class Given(Method):
     model: Any
 
     name: ClassVar[str] = "check"
+    reads_positions: ClassVar[bool] = True
 
     def options(self) -> dict[str, Any]:
         return {}

@@ -17,6 +17,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY, Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
+from jax_extract.methods.fit import hidden
 from jax_extract.model.estimate import Estimate
 from jax_extract.survey import causes
 from jax_extract.survey.identities import measure_traits
@@ -58,6 +59,12 @@ class Ending(Immutable):
         """The check's bound on the model's error."""
         return float(self.evidence.error) if self.evidence else math.inf
 
+    @property
+    def can_be_checked(self) -> bool:
+        """Whether there is a whole model, and at most a spent budget stopped the method."""
+        finished = self.status in (Status.RECOVERED, Status.BUDGET_SPENT)
+        return finished and self.estimate is not None and not self.estimate.partial
+
     def is_within(self, method: Method) -> bool:
         """Whether a method can read the norm and the positions that this run has seen."""
         misses_norm = self.normed and not method.reads_norms
@@ -92,6 +99,7 @@ class Driver:
         ending = _recovered(problem, method, gives_way).but(survey=problem.survey, aim=problem.aim)
         if ending.gave_way:
             return ending
+        ending = _with_positions_tested(problem, ending)
         ending = _explained(problem, self._checked(problem, ending))
         if ending.estimate and problem.view.units is not None:
             ending = ending.but(estimate=ending.estimate.rescaled(1 / problem.view.units))
@@ -119,8 +127,7 @@ class Driver:
 
     def _checked(self, problem: Problem, ending: Ending) -> Ending:
         """Checks the estimate. One that a spent budget cut short may be good enough already."""
-        finished = ending.status in (Status.RECOVERED, Status.BUDGET_SPENT)
-        if not finished or ending.estimate is None or ending.estimate.partial:
+        if not (ending.estimate and ending.can_be_checked):
             return ending
         problem = _with_fresh_answers(problem, "final check")
         problem = problem.through(problem.view.but(odd=False))
@@ -163,6 +170,22 @@ def _recovered(
     normed = bool(problem.survey.norm or bent)
     ordered = bool((traits and traits.ordered) or (estimate and estimate.model.positions))
     return Ending(method, failure, estimate=estimate, normed=normed, ordered=ordered)
+
+
+def _with_positions_tested(problem: Problem, ending: Ending) -> Ending:
+    """Looks for positions that the method does not read, if noise could have hidden them."""
+    estimate = ending.estimate
+    if not (estimate and ending.can_be_checked) or ending.method.reads_positions:
+        return ending
+    if not hidden.may_hide_positions(problem, estimate):
+        return ending
+    problem = problem.through(problem.view.but(readout=None))
+    try:
+        length = hidden.length_to_test(problem.during("order"))
+        return ending.but(estimate=hidden.with_hidden_errors(problem, estimate, length))
+    except Failure as failure:
+        untested = estimate.but(diagnostics={"position_floor": math.inf})
+        return ending.but(failure=failure, estimate=untested)
 
 
 def _explained(problem: Problem, ending: Ending) -> Ending:

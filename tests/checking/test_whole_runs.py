@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_extract as jx
-from benchmarks import trust
+from benchmarks import boxes, trust
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
@@ -48,6 +48,20 @@ def test_slow_pairs_that_err_by_a_little_more_than_is_claimed_hold_on_the_stated
 
 def test_close_heads_whose_errors_cancel_are_not_accepted_on_their_claim_alone():
     assert trust.judge("rough", "heavy tails", seed=10071).status == "unconfirmed"
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0, True), (3e-4, False)])
+def test_isolation_looks_for_positions_that_noise_would_hide(slope, is_ok):
+    truth = gaussian(4, 2, 0)
+    rng = np.random.default_rng(0)
+
+    def noisy(X):
+        answers = boxes.layer(truth, X, scores=lambda s: s + slope * np.arange(X.shape[1]))
+        return answers + 3e-4 * rng.normal(size=len(X))
+
+    result = jx.extract(jx.Oracle.from_batched(noisy, width=4), jx.Isolation(), throw=False)
+    assert result.ok == is_ok
+    assert ("position-dependent" in result.message) != is_ok
 
 
 def test_a_black_box_is_not_called_constant_for_being_so_on_small_tokens():

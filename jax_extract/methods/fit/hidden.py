@@ -1,9 +1,9 @@
 """The errors that a fit's own queries cannot show: slight positions, and a norm's ε.
 
-A fit has no positions, and noise would hide slight ones. So copies of x stand among copies of q,
-once at the front and once as late as they can. Without positions the two answers are the same,
-whatever the errors of the model. A *drift* is the relative change in a head's scores that would
-explain a difference between them.
+A fit has no positions, nor has isolation, and noise would hide slight ones. So copies of x stand
+among copies of q, once at the front and once as late as they can. Without positions the two
+answers are the same, whatever the errors of the model. A *drift* is the relative change in a
+head's scores that would explain a difference between them.
 
 The survey takes too few answers for ε, if those are rough. The odd part of the answer to one token
 x is skip·x + norm(x)·Σ_h v_h. The fit has given the skip and the values, so tokens of about the
@@ -20,7 +20,7 @@ from jax_extract.model.estimate import Estimate
 from jax_extract.model.norm import SMALLEST_SQUARE, Norm
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import NOISE_BOUND, TINY, Z_RARE, Z_USUAL
+from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_RARE, Z_USUAL
 from jax_extract.survey.causes import Ordered
 from jax_extract.survey.problem import Problem
 
@@ -33,13 +33,24 @@ _DEVIATIONS = 2  # By which a measured change is raised to a bound, as in the ch
 
 _ORDERED = (
     "The black box is position-dependent: moving a token changes its answer, as with rotary "
-    "positions, a relative bias or a sliding window. Fit reads no positions. Unmixing does, from "
-    "all of the layer's outputs, and IsolationByValue from one number in float32 or better."
+    "positions, a relative bias or a sliding window. Fit and Isolation read none. Unmixing does, "
+    "from all of the layer's outputs, and IsolationByValue from one number in float32 or better."
 )
 
 _EPSILON_TOKENS = 512  # They give ε to about half the relative noise, even from one output.
 _NEWTON_STEPS = 4  # From a start within a factor of two.
 _NUDGE = 1e-3  # The relative step of the finite difference. A smaller change in ε is ignored.
+
+
+def may_hide_positions(problem: Problem, estimate: Estimate) -> bool:
+    """Whether positions over the tolerance could have passed the survey."""
+    model = estimate.model
+    is_tested = "position_floor" in estimate.diagnostics
+    if is_tested or model is not model.attention or model.digits:
+        return False
+    # It sees a change of so many times the noise over a distance of 1.
+    unseen = MISFIT_BOUND * problem.survey.relative_noise * LONG
+    return bool(estimate.error <= problem.tolerance < unseen)
 
 
 def with_hidden_errors(problem: Problem, estimate: Estimate, length: int) -> Estimate:
