@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.boxes import Case, between, plain, several_outputs
-from benchmarks.shipped_boxes import shipped
+from benchmarks.shipped_boxes import ShippedCase, shipped
 
 
 def any_layer(rng: np.random.Generator) -> Case:
@@ -43,7 +43,10 @@ def long_window(rng: np.random.Generator) -> Case:
 def clipped_scores(rng: np.random.Generator) -> Case:
     cap = float(between(rng, 8, 300))
     caps = (lambda s: np.clip(s, -cap, cap)), (lambda s: cap * np.tanh(s / cap))
-    return any_layer(rng).but(changes={"scores": caps[rng.integers(2)]})
+    case, which = any_layer(rng), rng.integers(2)
+    case = case.but(changes={"scores": caps[which]})
+    is_readable = which == 1 and isinstance(case, ShippedCase)  # Unmixing reads a cap by tanh.
+    return case.as_part({}, score_cap=cap) if is_readable else case
 
 
 def clipped_nearby(rng: np.random.Generator) -> Case:
