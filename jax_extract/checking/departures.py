@@ -24,6 +24,8 @@ from jax_extract.survey.causes import length_effect
 _BELOW = 2.0  # A limit is put this many times under the smallest token that showed it.
 # The factors by which a miss is shrunk. The sampled sizes leave no gap as wide as the last, a 16th.
 _SHRINKING = 2.0 ** (-np.arange(1, 9) / 2)
+# Of the last length that held. A window may have cut off a few of its tokens unseen, but not more.
+_SAFE_SHARE = 0.9
 _LEVELS = 48  # Of clipping, to try before the best is refined: four to an octave.
 
 
@@ -81,7 +83,7 @@ class Departure:
             return None
         if self._shortest > LONG:
             # An error in positions grows by degrees, and is there well before it shows.
-            length = LONG if model.positions else max(LONG, self._holds)
+            length = LONG if model.positions else max(LONG, int(_SAFE_SHARE * self._holds))
             reason = f"The model does not hold on {self._shortest:,} tokens."
             return coverage.shortened(length, reason)
         if self._clipping:

@@ -64,6 +64,10 @@ def test_isolation_looks_for_positions_that_noise_would_hide(slope, is_ok):
     assert ("position-dependent" in result.message) != is_ok
 
 
+def test_a_window_that_cuts_off_one_token_of_a_sampled_length_is_outside_the_domain():
+    assert trust.judge("outside", "a window of 256 or more", seed=10047).recovered
+
+
 def test_a_black_box_is_not_called_constant_for_being_so_on_small_tokens():
     def with_dead_zone(X):
         return np.where(abs(X[:, -1, 0]) > 50, X[:, -1, 0], 0)
