@@ -47,6 +47,9 @@ STEERED_SINE = 0.65
 # narrow ones suit sharp heads. The sum of eight weights shows one token in 256, even in bfloat16.
 _WINDOW_SINES = np.geomspace(1, 0.3, 8)
 
+# Rounding can hide one far token from a few queries by chance. So many more confirm a window.
+_WINDOW_REPEATS = 8
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Design(Immutable):
@@ -230,21 +233,26 @@ def find_window(reader: Reader) -> tuple[int, int | None]:
     faint = min(float(sphere.problem.survey.relative_noise) ** (2 / 3), 1 / (4 * LONG))
 
     @functools.cache
-    def visibility(distance: int) -> float:
+    def visibility(distance: int, repeats: int = 1) -> float:
         """Returns the weight from this distance back, over what noise could pass for."""
-        q, towards = sphere.draw(2, len(_WINDOW_SINES))
+        sines = np.tile(_WINDOW_SINES, repeats)
+        q, towards = sphere.draw(2, len(sines))
         places = (np.arange(longest)[None, ::-1] >= distance).astype(int)
-        x = tilted(q, towards, _WINDOW_SINES)
+        x = tilted(q, towards, sines)
         weights, variances = reader.weights(x[:, None], q, places)
-        by_head = (weights / variances**0.5).sum(axis=0) / len(_WINDOW_SINES) ** 0.5
+        by_head = (weights / variances**0.5).sum(axis=0) / len(sines) ** 0.5
         z_score = max(by_head.max(), by_head.sum() / len(by_head) ** 0.5)
         return min(z_score / (Z_RARE * sphere.correlation), weights.mean(axis=0).max() / faint)
+
+    def is_cut_off(distance: int, repeats: int) -> bool:
+        floor = max(Z_USUAL * visibility(distance, repeats), 1)
+        return visibility(distance - 1, repeats) > Z_USUAL * floor
 
     if visibility(longest - 1) > 1:
         return longest, None
     window = bisect.bisect(range(longest - 1), False, lo=2, key=lambda at: visibility(at) <= 1)
     # The nearest distance is never asked about, and so cannot vouch for a window.
-    if window > 2 and visibility(window - 1) > Z_USUAL * max(Z_USUAL * visibility(window), 1):
+    if window > 2 and is_cut_off(window, 1) and is_cut_off(window, _WINDOW_REPEATS):
         return window, window
     return longest, None
 
