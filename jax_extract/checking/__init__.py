@@ -12,6 +12,7 @@ How accurate is the model?
 Is it the right function on every input?
     `wide.py` samples a whole domain with the sequences of `coverage.py`. `judge.py` says on which
     the model misses the answer, and `departures.py` narrows the domain or names the cause.
+    `slight_positions.py` and `merged_heads.py` look for two things that noise would hide from that.
 
 Those derivatives are of plain attention. `by_perturbation.py` checks a layer with further parts,
 and `replica.py` a replica. Both judge answers with `function.py`.

@@ -146,6 +146,8 @@ class Departure:
                 f"departs from it where scores differ by {gap:.2g} or more, and never for a single "
                 "token, as with clipped or capped scores"
             )
+            if not self._judge.is_sharp:
+                cause += ", or with two like heads that the noise has let pass for one"
         elif size >= self._coverage.usual * heads.width**0.5 / _BELOW:
             cause = "has a nonlinearity that shows on some single tokens, "
             cause += f"from a norm of {size:.3g}"

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_extract.checking import by_perturbation, closer_look, frames, probes, wide
+from jax_extract.checking import by_perturbation, closer_look, frames, merged_heads, probes, wide
 from jax_extract.checking.comparison import Examiner
 from jax_extract.checking.evidence import Evidence, claim_margin, weigh
 from jax_extract.common.status import Failure, Status
@@ -74,9 +74,12 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
             evidence = weigh(examiners, _DEVIATIONS)
     except Failure as departure:
         return evidence.but(departure=departure)
-    if _deserves_a_closer_look(problem, estimate, evidence):
+    on_long = 0.0
+    if merged_heads.could_matter(examiners[0], evidence):
+        on_long = merged_heads.error_of_answers(examiners[0], coverage)
+    if on_long <= problem.tolerance and _deserves_a_closer_look(problem, estimate, evidence):
         evidence = _look_closer(examiners, evidence)
-    return evidence.but(coverage=coverage)
+    return evidence.but(coverage=coverage, function_error=max(evidence.function_error, on_long))
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:
@@ -158,8 +161,7 @@ def _with_room_for_soft_heads(problem: Problem, estimate: Estimate) -> Problem:
     if heads.norm:
         return problem
     soft = probes.SOFT * probes.informative_sizes(heads, survey.scale).max(initial=0)
-    legal = Domain.of(survey.view.box).radius
-    legal /= 1 if survey.view.units is None else survey.view.units.max()
+    legal = survey.view.in_working_units(Domain.of(survey.view.box).radius)
     radius = min(max(survey.view.domain.radius, soft * problem.width**0.5), legal)
     domain = dataclasses.replace(survey.view.domain, radius=radius)
     view = problem.view.but(domain=domain.capped(survey.cap))
@@ -168,7 +170,7 @@ def _with_room_for_soft_heads(problem: Problem, estimate: Estimate) -> Problem:
 
 def _capped(problem: Problem, cap: float) -> Problem:
     """Returns the problem with no token over this norm, in the black box's own units."""
-    radius = cap / (1 if problem.view.units is None else problem.view.units.max())
+    radius = problem.view.in_working_units(cap)
     survey = problem.survey.but(view=problem.survey.view.capped(radius))
     return problem.but(view=problem.view.capped(radius), survey=survey)
 

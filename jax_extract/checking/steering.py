@@ -16,6 +16,7 @@ from jax_extract.model.norm import Norm
 from jax_extract.model.positions import turned
 from jax_extract.numerics.arithmetic import norms, rms, row_rms
 from jax_extract.numerics.significance import TINY
+from jax_extract.survey.problem import Problem
 
 NATURAL = Norm("rms", 0.0)  # Gives a token entries of RMS 1, and leaves a zero as it is.
 
@@ -45,6 +46,18 @@ class SteeredPairs(NamedTuple):
     scores: Float[np.ndarray, " pairs"]
     along: Float[np.ndarray, "pairs outputs"]
     random: Float[np.ndarray, " pairs"]
+
+
+def token_size(problem: Problem) -> float:
+    """Returns the RMS entry of every token. It stays legal when it is rounded."""
+    view = problem.view
+    return min(problem.survey.scale, view.domain.room * (1 - float(view.box.epsilon)))
+
+
+def random_pairs(problem: Problem, count: int) -> Float[np.ndarray, "count 2 width"]:
+    """Returns pairs of independent tokens, without asking them."""
+    X = problem.rng.standard_normal((count, 2, problem.width))
+    return token_size(problem) * NATURAL(X)
 
 
 def nudged(X: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -76,6 +76,10 @@ class View(Immutable):
         """Returns the view whose tokens have at most this norm."""
         return self.but(domain=self.domain.capped(radius))
 
+    def in_working_units(self, radius: float) -> float:
+        """Converts a bound on the norm of tokens from the black box's own units."""
+        return radius if self.units is None else radius / self.units.max()
+
     def in_units(self, units: np.ndarray) -> Self:
         """Returns the view whose token x is this one's x·units."""
         domain = dataclasses.replace(self.domain, radius=self.domain.radius / units.max())

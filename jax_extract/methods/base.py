@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jax_extract.checking import slight_positions
 from jax_extract.common.status import Failure
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.view import View
@@ -87,6 +88,10 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         """Yields ever better estimates, so that the last survives a `Failure`."""
+
+    def may_miss_positions(self, problem: Problem) -> bool:
+        """Whether a model without positions must still be tested for slight ones."""
+        return not self.reads_positions and slight_positions.could_pass_the_survey(problem)
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None

@@ -55,7 +55,6 @@ class Given(Method):
     model: Any
 
     name: ClassVar[str] = "check"
-    reads_positions: ClassVar[bool] = True
 
     def options(self) -> dict[str, Any]:
         return {}

@@ -120,6 +120,13 @@ class Estimate(Immutable):
         model = canonical.joined(self.model, *(each.model for each in additions))
         return self.but(model=model, errors=self.errors._replace(**stacked))
 
+    def with_errors_of_at_least(self, least: Float[np.ndarray, " heads"] | float) -> Self:
+        """Returns the estimate with each head's errors scaled up to this relative size."""
+        growth = np.maximum(1, least / (self.head_errors + TINY))[:, None]
+        W, w, v, *_ = self.errors
+        errors = self.errors._replace(W=W * growth[..., None], w=w * growth, v=v * growth)
+        return self.but(errors=errors)
+
     def with_uniform_heads(self) -> Self:
         """Sets to zero each [W_h | w_h] that is lost in its own error. The check tests this."""
         left, right = self.model.score_factors

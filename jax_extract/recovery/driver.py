@@ -10,14 +10,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jax_extract import checking
-from jax_extract.checking import Evidence
+from jax_extract.checking import Evidence, slight_positions
 from jax_extract.common import limits
 from jax_extract.common.immutable import Immutable
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.meter import SURVEY, Meter
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method
-from jax_extract.methods.fit import hidden
 from jax_extract.model.estimate import Estimate
 from jax_extract.survey import causes
 from jax_extract.survey.identities import measure_traits
@@ -60,10 +59,10 @@ class Ending(Immutable):
         return float(self.evidence.error) if self.evidence else math.inf
 
     @property
-    def can_be_checked(self) -> bool:
-        """Whether there is a whole model, and at most a spent budget stopped the method."""
+    def whole_estimate(self) -> Estimate | None:
+        """The estimate, if it is of a whole model and at most a spent budget stopped the method."""
         finished = self.status in (Status.RECOVERED, Status.BUDGET_SPENT)
-        return finished and self.estimate is not None and not self.estimate.partial
+        return self.estimate if finished and self.estimate and not self.estimate.partial else None
 
     def is_within(self, method: Method) -> bool:
         """Whether a method can read the norm and the positions that this run has seen."""
@@ -127,7 +126,7 @@ class Driver:
 
     def _checked(self, problem: Problem, ending: Ending) -> Ending:
         """Checks the estimate. One that a spent budget cut short may be good enough already."""
-        if not (ending.estimate and ending.can_be_checked):
+        if not (estimate := ending.whole_estimate):
             return ending
         problem = _with_fresh_answers(problem, "final check")
         problem = problem.through(problem.view.but(odd=False))
@@ -135,7 +134,7 @@ class Driver:
         inputs = [X if units is None else X / units for X in self.inputs]
         evidence = None
         try:
-            evidence, verdict = checking.check(problem, ending.estimate, inputs)
+            evidence, verdict = checking.check(problem, estimate, inputs)
         except Failure as caught:
             verdict = caught
         if verdict and verdict.status is not Status.UNCONFIRMED:
@@ -174,18 +173,17 @@ def _recovered(
 
 def _with_positions_tested(problem: Problem, ending: Ending) -> Ending:
     """Looks for positions that the method does not read, if noise could have hidden them."""
-    estimate = ending.estimate
-    if not (estimate and ending.can_be_checked) or ending.method.reads_positions:
+    estimate = ending.whole_estimate
+    if not (estimate and ending.method.may_miss_positions(problem)):
         return ending
-    if not hidden.may_hide_positions(problem, estimate):
+    if not slight_positions.is_testable(problem, estimate):
         return ending
-    problem = problem.through(problem.view.but(readout=None))
+    # The verdict rests on these answers, so they may not come from a journal.
+    problem = problem.through(problem.view.during("order").but(readout=None, fresh=True))
     try:
-        length = hidden.length_to_test(problem.during("order"))
-        return ending.but(estimate=hidden.with_hidden_errors(problem, estimate, length))
+        return ending.but(estimate=slight_positions.tested(problem, estimate))
     except Failure as failure:
-        untested = estimate.but(diagnostics={"position_floor": math.inf})
-        return ending.but(failure=failure, estimate=untested)
+        return ending.but(failure=failure, estimate=slight_positions.with_floor(estimate, math.inf))
 
 
 def _explained(problem: Problem, ending: Ending) -> Ending:

@@ -4,14 +4,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import jax_extract as jx
 from benchmarks import boxes, trust
 from benchmarks.shipped_boxes import sublayer
 from benchmarks.sublayers import random_layer
 from benchmarks.targets import gaussian
-from checking.boxes import NUMBER, extracted, hooked, oracle
-from jax_extract.checking import wide
+from checking.boxes import NUMBER, claiming, extracted, hooked, oracle, posed
+from jax_extract import checking
+from jax_extract.checking import merged_heads, wide
+from jax_extract.checking.comparison import Examiner
 from jax_extract.checking.coverage import Coverage
 from jax_extract.checkpoints.running.folding import folded
 from jax_extract.model.canonical import read_out, replace
@@ -51,7 +54,8 @@ def test_close_heads_whose_errors_cancel_are_not_accepted_on_their_claim_alone()
 
 
 @pytest.mark.parametrize(("slope", "is_ok"), [(0, True), (3e-4, False)])
-def test_isolation_looks_for_positions_that_noise_would_hide(slope, is_ok):
+@pytest.mark.parametrize("task", ["isolation", "check"])
+def test_positions_that_noise_would_hide_are_looked_for(task, slope, is_ok):
     truth = gaussian(4, 2, 0)
     rng = np.random.default_rng(0)
 
@@ -59,9 +63,53 @@ def test_isolation_looks_for_positions_that_noise_would_hide(slope, is_ok):
         answers = boxes.layer(truth, X, scores=lambda s: s + slope * np.arange(X.shape[1]))
         return answers + 3e-4 * rng.normal(size=len(X))
 
-    result = jx.extract(jx.Oracle.from_batched(noisy, width=4), jx.Isolation(), throw=False)
+    oracle = jx.Oracle.from_batched(noisy, width=4)
+    if task == "check":
+        result = jx.check(truth, oracle, throw=False)
+    else:
+        result = jx.extract(oracle, jx.Isolation(), throw=False)
     assert result.ok == is_ok
     assert ("position-dependent" in result.message) != is_ok
+
+
+@pytest.mark.parametrize(("slope", "is_ok"), [(0, True), (1e-4, False)])
+def test_a_transformer_is_tested_for_slight_positions_too(slope, is_ok):
+    rng = np.random.default_rng(0)
+    truth = jx.Transformer(*(rng.normal(size=shape) for shape in [(1, 4, 4), (3,), (3, 1, 4)]))
+
+    def noisy(X):
+        scores = X @ truth.W[0] @ X[:, -1, :, None] + slope * np.arange(X.shape[1])[:, None]
+        mean = np.sum(softmax(scores, axis=1) * X, axis=1)
+        return np.maximum(mean @ truth.b[:, 0].T, 0) @ truth.a + 1e-4 * rng.normal(size=len(X))
+
+    result = jx.check(truth, jx.Oracle.from_batched(noisy, width=4), throw=False)
+    assert result.ok == is_ok
+    assert ("position-dependent" in result.message) != is_ok
+
+
+@pytest.mark.parametrize("gap", [0, 0.1, 0.5])
+def test_a_merged_head_is_judged_on_long_sequences_free_of_the_noise(gap):
+    merged = gaussian(2, 1, 0)
+    halves = np.array([1 - gap / 2, 1 + gap / 2])[:, None, None]
+    truth = jx.Attention(halves * merged.W, merged.v.repeat(2, axis=0) / 2)
+    problem = posed(jx.Oracle.from_batched(truth, width=2).with_noise(3e-3))
+    examiner = Examiner(problem, claiming(merged, 1e-3), None, {2: 8})
+    found = merged_heads.error_of_answers(examiner, Coverage(256, 1e-3, 1e3, 1.0))
+
+    size = 1.5**0.5 * np.mean(examiner.prober.usual_sizes)
+    X = size * np.random.default_rng(0).normal(size=(1000, 256, 2))
+    error = np.std(merged(X) - truth(X)) / np.std(truth(X))
+    assert 0.8 * error - 1e-3 <= found <= 1.5 * error + 1e-3
+
+
+def test_a_merged_head_whose_long_answers_are_over_the_tolerance_is_not_ok():
+    W = np.array([[0.5, -0.3], [0.2, 0.6]])
+    merged = jx.Attention([W], [[1.0, 0.5]])
+    truth = jx.Attention([0.8 * W, 1.2 * W], [[0.5, 0.25]] * 2)
+    problem = posed(jx.Oracle.from_batched(truth, width=2).with_noise(3e-3), budget=20_000)
+    evidence = checking.examine(problem, claiming(merged, 5e-3))
+    assert evidence.coverage
+    assert evidence.function_error > 1e-2
 
 
 def test_a_window_that_cuts_off_one_token_of_a_sampled_length_is_outside_the_domain():

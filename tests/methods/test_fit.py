@@ -6,9 +6,10 @@ import pytest
 import jax_extract as jx
 from benchmarks.boxes import layer
 from benchmarks.targets import arrays_of
+from checking.boxes import claiming
 from jax_extract.common.status import Failure
 from jax_extract.engine.store import Samples
-from jax_extract.methods.fit import effort, hidden
+from jax_extract.methods.fit import effort, epsilon
 from jax_extract.methods.fit.assembly import estimate_of
 from jax_extract.methods.fit.method import Finishing
 from jax_extract.methods.fit.search import grown
@@ -158,9 +159,9 @@ def test_one_number_behind_a_norm(kind, residual):
 def test_epsilon_is_read_again_through_noise():
     heads = secret(1, skip=0)
     problem = pose(boxed(lambda X: layer(heads, Norm("rms", 1e-5)(X))).with_noise(1e-3))
-    start = Estimate(heads.but(normalisation=problem.survey.norm), Errors.even(WIDTH))
-    estimate, error = hidden.with_better_epsilon(problem, start)
-    assert abs(estimate.model.normalisation.epsilon / 1e-5 - 1) < 2 * error < 1e-2
+    start = Estimate(heads.but(normalisation=problem.survey.norm), claiming(heads, 1e-9).errors)
+    estimate = epsilon.with_better_epsilon(problem, start)
+    assert abs(estimate.model.normalisation.epsilon / 1e-5 - 1) < 2 * estimate.error < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -223,6 +224,8 @@ def test_heads_that_miss_the_answers_are_not_taken_for_noise(monkeypatch):
 
 
 def test_what_a_fit_cannot_take_is_refused_with_its_reason():
+    with pytest.raises(ValueError, match="at width 1 have two values"):
+        jx.extract(jx.Oracle.from_batched(lambda X: X[:, -1, 0], width=1), jx.Fit())
     with pytest.raises(ValueError, match="up to 64 inputs"):
         jx.extract(jx.Oracle.from_batched(np.sum, width=65), jx.Fit())
     with pytest.raises(ValueError, match="floating-point"):

@@ -21,25 +21,13 @@ _STEERED_AT_ONCE = 1024  # The work on so many pairs stays in a CPU's cache.
 _LEAST_VARIANCE = 0.02  # Of the mean. No answer is trusted more, as the student errs by as much.
 
 
-def token_size(problem: Problem) -> float:
-    """Returns the RMS entry of every token. It stays legal when it is rounded."""
-    view = problem.view
-    return min(problem.survey.scale, view.domain.room * (1 - float(view.box.epsilon)))
-
-
-def random_pairs(problem: Problem, count: int) -> Float[np.ndarray, "count 2 width"]:
-    """Returns pairs of independent tokens, without asking them."""
-    X = problem.rng.standard_normal((count, 2, problem.width))
-    return token_size(problem) * steering.NATURAL(X)
-
-
 def ask_at_random(problem: Problem, count: int) -> Samples:
     """Asks pairs that favour no head."""
     rng = problem.rng
-    X = random_pairs(problem, count)
+    X = steering.random_pairs(problem, count)
     distances = np.where(rng.random(count) < _NEAR, _NEAREST ** rng.random(count), 1)[:, None]
     closer = distances * X[:, 0] + (1 - distances**2) ** 0.5 * X[:, 1]
-    X[:, 0] = token_size(problem) * steering.NATURAL(closer)
+    X[:, 0] = steering.token_size(problem) * steering.NATURAL(closer)
     return _ask(problem, X, _TRIPLES_AT_RANDOM)
 
 
@@ -47,8 +35,9 @@ def ask_steered(problem: Problem, estimate: Estimate, count: int) -> Samples:
     """Asks pairs that each show much of one head, in proportion to its squared error."""
     shares = estimate.head_errors**2 + TINY
     heads = problem.rng.choice(len(shares), count, p=shares / shares.sum())
+    size = steering.token_size(problem)
     X = [
-        steering.steered_pairs(estimate.model, token_size(problem), part, problem.rng).X
+        steering.steered_pairs(estimate.model, size, part, problem.rng).X
         for part in np.array_split(heads, -(-count // _STEERED_AT_ONCE))
     ]
     return _ask(problem, np.concatenate(X), _TRIPLES_STEERED)

@@ -3,8 +3,9 @@
 import math
 
 from jax_extract import checking
+from jax_extract.checking import slight_positions
 from jax_extract.engine.blackbox import Interface
-from jax_extract.methods.fit import hidden
+from jax_extract.methods.fit import epsilon
 from jax_extract.methods.fit.student import FEW_HEADS
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.significance import SAFETY, Z_USUAL
@@ -80,5 +81,5 @@ def _within_budget(problem: Problem, estimate: Estimate, size: int) -> tuple[flo
     difficulty = min(1, (Z_USUAL * noise_on_weakest / problem.tolerance) ** 2 / outputs)
     share = _CHECK_SHARE_VECTOR if outputs > 1 else _CHECK_SHARE_NUMBER
     for_check = min(checking.most_queries(heads, difficulty), share * (view.remaining + size))
-    possible = view.remaining - hidden.fewest_queries(heads) - for_check
+    possible = view.remaining - epsilon.QUERIES - slight_positions.fewest_queries(heads) - for_check
     return possible - difficulty * _CHECK_EXTRA * for_check * (outputs > 1), possible

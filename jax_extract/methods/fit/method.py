@@ -9,12 +9,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from jax_extract.checking import slight_positions
 from jax_extract.common.status import Failure, Status
 from jax_extract.engine.blackbox import Interface
 from jax_extract.engine.store import Samples
 from jax_extract.engine.view import View
 from jax_extract.methods.base import Method, is_capped
-from jax_extract.methods.fit import asking, effort, hidden
+from jax_extract.methods.fit import asking, effort, epsilon
 from jax_extract.methods.fit.assembly import estimate_of
 from jax_extract.methods.fit.search import HEADS, STEPS, grown
 from jax_extract.methods.fit.student import Design, Student
@@ -39,8 +40,8 @@ class Fit(Method):
     """Recovery by least squares on ordinary queries, from answers that are noisy or rounded.
 
     It needs no hints, reads one number or a vector, and sends only tokens of natural size. It
-    finds a norm in front of the heads, but no positions. It takes layers of up to 64 inputs and
-    128 outputs. Its error falls as the root of the queries, so give `max_queries` to go further.
+    finds a norm in front of the heads, but no positions. It takes layers of 2 to 64 inputs, with up
+    to 128 outputs. Its error falls as the root of the queries, so give `max_queries` to go further.
     """
 
     name: ClassVar[str] = "fit"
@@ -53,6 +54,8 @@ class Fit(Method):
     def obstacle(box: Interface) -> str | None:
         if box.digits is not None:
             return "Fit is for floating-point black boxes; use Interpolation"
+        if box.width == 1:
+            return "Fit sends tokens of one size, which at width 1 have two values; use Isolation"
         if box.width > WIDEST or (box.outputs or 1) > MOST_OUTPUTS:
             return (
                 f"Fit is for layers of up to {WIDEST} inputs and {MOST_OUTPUTS} outputs; use "
@@ -81,10 +84,16 @@ class Fit(Method):
 
     def recover(self, problem: Problem) -> Iterator[Estimate]:
         problem = problem.through(problem.view.but(readout=None))
-        length = hidden.length_to_test(problem.during("order"))
+        slight_positions.length_to_test(problem.during("order"))  # Plain ones end the run here.
         student, samples = _find_heads(problem.during("search"), self._start(problem))
         estimate = _refined(problem.during("refining"), student, samples)
-        yield hidden.with_hidden_errors(problem, estimate, length)
+        if estimate.model.heads and estimate.error <= problem.tolerance:
+            estimate = epsilon.with_better_epsilon(problem.during("epsilon"), estimate)
+        yield estimate
+
+    def may_miss_positions(self, problem: Problem) -> bool:
+        """Its tokens may be too small for the survey to show a window, even with clean answers."""
+        return True
 
     def review(
         self, problem: Problem, estimate: Estimate | None, failure: Failure | None

@@ -49,6 +49,7 @@ class SideBySide(Method):
 
     name: ClassVar[str] = "unmixing"
     reads_vectors: ClassVar[bool] = True
+    reads_positions: ClassVar[bool] = True
 
     tolerance: float | None  # The user's, if any. It decides whether O(1/t) must be cancelled.
 

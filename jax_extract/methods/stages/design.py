@@ -44,7 +44,7 @@ _UNEVEN = 2.4
 STEERED_SINE = 0.65
 
 # The sines between x and q in the search for a window. Wide angles stand out of the noise, and
-# narrow ones suit sharp heads. The sum of eight weights shows one token in 256, even in bfloat16.
+# narrow ones suit sharp heads. In bfloat16, the sum of eight weights usually shows one in 256.
 _WINDOW_SINES = np.geomspace(1, 0.3, 8)
 
 # Rounding can hide one far token from a few queries by chance. So many more confirm a window.
