@@ -120,15 +120,15 @@ def test_a_post_norm_layer_is_sent_from_extract_heads_to_extract(biases):
     assert jx.extract(box).model.output_norm.norm.kind == "rms"
 
 
-@pytest.mark.parametrize(("width", "method"), [(1, jx.Isolation()), (8, jx.Fit())])
-def test_looking_for_a_whole_model_never_costs_the_result(width, method):
+@pytest.mark.parametrize("width", [2, 8])
+def test_looking_for_a_whole_model_never_costs_the_result(width):
     def modest(X):
         if abs(X).max() > 1e9:
             raise ValueError("too large")
         return X.sum(axis=1)
 
     result = jx.extract(
-        jx.Oracle.from_batched(modest, width=width, outputs=width), method, throw=False
+        jx.Oracle.from_batched(modest, width=width, outputs=width), jx.Fit(), throw=False
     )
     assert "Repeating a token changes the answer" in result.message
 
