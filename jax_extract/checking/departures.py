@@ -19,7 +19,7 @@ from jax_extract.common.status import Failure, Status
 from jax_extract.model import formula
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norms
-from jax_extract.survey.causes import length_effect
+from jax_extract.survey.causes import BeyondTheNoise, length_effect
 
 _BELOW = 2.0  # A limit is put this many times under the smallest token that showed it.
 # The factors by which a miss is shrunk. The sampled sizes leave no gap as wide as the last, a 16th.
@@ -95,8 +95,12 @@ class Departure:
             return coverage.capped(self._safe_norm, reason)
         return None
 
-    def failure(self) -> Failure:
-        """Returns the true cause of misses that no narrower domain avoids."""
+    def failure(self, may_be_merged: bool) -> Failure:
+        """Returns the true cause of misses that no narrower domain avoids.
+
+        Args:
+            may_be_merged: Whether the noise leaves room for two heads behind one of the model's.
+        """
         problem, error = self._judge.problem, float(self._judge.estimate.error)
         if problem.survey.silent:
             return Failure(
@@ -118,6 +122,11 @@ class Departure:
             effect = length_effect(problem.survey, self._holds, self._shortest, problem.rng)
             effect.message = f"{exposed} {effect.message}"
             return effect
+        elif may_be_merged and self._shortest > 1 and not self._clipping:
+            return BeyondTheNoise(
+                f"{exposed} But it misses where scores are large. Either the noise has let two "
+                "like heads pass for one, or the black box has clipped or capped scores."
+            )
         else:
             cause = self._cause_by_size()
         return Failure(Status.NOT_ATTENTION, f"{exposed} But the black box {cause}")
@@ -146,8 +155,6 @@ class Departure:
                 f"departs from it where scores differ by {gap:.2g} or more, and never for a single "
                 "token, as with clipped or capped scores"
             )
-            if not self._judge.is_sharp:
-                cause += ", or with two like heads that the noise has let pass for one"
         elif size >= self._coverage.usual * heads.width**0.5 / _BELOW:
             cause = "has a nonlinearity that shows on some single tokens, "
             cause += f"from a norm of {size:.3g}"

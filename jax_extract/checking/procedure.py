@@ -67,16 +67,15 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     if not (plausible and evidence.claim <= NOISE_BOUND * problem.tolerance):
         return evidence
     explained = excess <= NOISE_BOUND
+    may_be_merged = merged_heads.could_matter(examiners[0], evidence)
     try:
-        coverage = wide.cover(examiners, excess if explained else 1)
+        coverage = wide.cover(examiners, excess if explained else 1, may_be_merged)
         if not explained and coverage.is_capped_above_ordinary(problem.width):
             examiners = _probe(_capped(problem, coverage.token_cap), estimate, inputs, kept_back=0)
             evidence = weigh(examiners, _DEVIATIONS)
     except Failure as departure:
         return evidence.but(departure=departure)
-    on_long = 0.0
-    if merged_heads.could_matter(examiners[0], evidence):
-        on_long = merged_heads.error_of_answers(examiners[0], coverage)
+    on_long = merged_heads.error_of_answers(examiners[0], coverage) if may_be_merged else 0.0
     if on_long <= problem.tolerance and _deserves_a_closer_look(problem, estimate, evidence):
         evidence = _look_closer(examiners, evidence)
     return evidence.but(coverage=coverage, function_error=max(evidence.function_error, on_long))

@@ -41,12 +41,13 @@ _ROUNDS = 4  # Enough to shorten the domain, cap it, narrow either once more, an
 FULL_COUNT = 3 * _SHORT_COUNT + 9 * _OCTAVE_COUNT  # One round's queries, up to 1,024 tokens.
 
 
-def cover(examiners: list[Examiner], excess: float) -> Coverage:
+def cover(examiners: list[Examiner], excess: float, may_be_merged: bool) -> Coverage:
     """Returns the domain on which the model holds. Raises `Failure` if that would be too narrow.
 
     Args:
         examiners: Those that have measured its accuracy, the one in working units first.
         excess: How many times the claimed errors the residual was on their probes.
+        may_be_merged: Whether the noise leaves room for two heads behind one of the model's.
     """
     problem, estimate = examiners[0].problem, examiners[0].estimate
     judge = Judge(problem, estimate, max(excess, 1))
@@ -70,7 +71,7 @@ def cover(examiners: list[Examiner], excess: float) -> Coverage:
         departure = Departure(judge, coverage, answered)
         narrower = departure.narrowed()
         if not (narrower and rounds_left):
-            raise departure.failure()
+            raise departure.failure(may_be_merged)
         coverage = narrower
     if coverage.token_cap == math.inf and problem.survey.cap < math.inf:
         reason = "The black box clips or overflows on larger tokens."

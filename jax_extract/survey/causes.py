@@ -47,6 +47,13 @@ class _NotAttention(Failure):
         super().__init__(Status.NOT_ATTENTION, message)
 
 
+class BeyondTheNoise(Failure):
+    """A model fits ordinary inputs, and misses others by more than the noise explains."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.UNEXPLAINED_RESIDUAL, message)
+
+
 class NotOneLayer(_NotAttention):
     """The black box computes more than one attention layer does, and may be a whole model."""
 
@@ -179,7 +186,8 @@ def _unsteadiness(measured: Survey, failure: Failure, rng: np.random.Generator) 
             "width]: in PyTorch, set batch_first=True, and put batch norm in evaluation mode."
         )
     share = float(scatter / spread)
-    matters = share > _BEYOND_ROUNDING and failure.status is not Status.NOT_ATTENTION
+    has_cause = failure.status is Status.NOT_ATTENTION or isinstance(failure, BeyondTheNoise)
+    matters = share > _BEYOND_ROUNDING and not has_cause
     if not (matters or scatter > Z_USUAL * measured.noise):
         return None
     # Dropout spares some answers entirely, which added noise never does.

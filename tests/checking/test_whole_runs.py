@@ -127,15 +127,16 @@ def test_a_black_box_is_not_called_constant_for_being_so_on_small_tokens():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_one_head_does_not_pass_for_two_that_are_nearly_linear_at_the_natural_size(seed):
-    truth = jx.Attention([[[-0.03]], [[-0.07]]], [[9.0], [58.0]])
+    truth = jx.Attention([-0.03 * np.eye(2), -0.07 * np.eye(2)], [[9.0, 4.0], [58.0, 26.0]])
     rng = np.random.default_rng(0)
 
     def noisy(X):
         return truth(X) * (1 + 2e-3 * rng.normal(size=len(X)))
 
-    result = jx.extract(jx.Oracle.from_batched(noisy, width=1), jx.Fit(), seed=seed, throw=False)
+    result = jx.extract(jx.Oracle.from_batched(noisy, width=2), jx.Fit(), seed=seed, throw=False)
     assert result.model.heads == 1
-    assert result.status == "unconfirmed"
+    assert result.status in ("unconfirmed", "unexplained_residual")
+    assert "exposed" in result.message
 
 
 @pytest.mark.parametrize(
