@@ -143,7 +143,7 @@ def test_scores_clipped_far_out_lie_outside_the_cap_for_any_token():
 def test_a_rough_model_does_not_guess_where_a_soft_cap_on_scores_begins():
     box = oracle(lambda X: layer(VECTOR, X, scores=lambda s: 300 * np.tanh(s / 300)), VECTOR)
     result = jx.check(VECTOR, box.with_noise(1e-3))
-    assert result.status is jx.Status.NOT_ATTENTION
+    assert result.status is jx.Status.UNEXPLAINED_RESIDUAL  # Two merged heads would look the same.
     assert "capped scores" in result.message
 
 
