@@ -16,22 +16,24 @@ from jax_extract.checking.probes import SOFT
 from jax_extract.checking.steering import nudged
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import rms, row_rms
-from jax_extract.numerics.significance import TINY, Z_USUAL
+from jax_extract.numerics.significance import TINY, Z_BOUND, Z_USUAL
 
 _COUNT = 128  # Sequences. Most of the error is in the tenth whose last token is largest.
-_DEVIATIONS = 2  # By which an error is raised to a bound, as in the rest of the check.
+_FEWEST = 32  # That leaves three of that tenth. With fewer, there is often none.
 
 
 def could_matter(examiner: Examiner, evidence: Evidence) -> bool:
     """Whether heads as far apart as the resolution could move the answers by the tolerance."""
     heads = examiner.estimate.model.attention
     # Behind a norm, the long probes are such sequences already.
-    is_bare = heads.heads and not (heads.norm or heads.digits or examiner.problem.view.box.digits)
+    is_bare = heads.heads and not heads.norm and examiner.problem.is_in_floats(heads)
     return bool(is_bare and evidence.resolution**2 / 8 > examiner.problem.tolerance)
 
 
-def error_of_answers(examiner: Examiner, coverage: Coverage) -> float:
+def error_of_answers(examiner: Examiner, coverage: Coverage) -> float | None:
     """Returns a bound on the relative error on long sequences at which heads are soft.
+
+    It is None if too few queries are left to measure it.
 
     Args:
         examiner: The one in working units.
@@ -43,8 +45,8 @@ def error_of_answers(examiner: Examiner, coverage: Coverage) -> float:
     radius = view.in_working_units(coverage.radius)
     view = view.but(domain=dataclasses.replace(view.domain, radius=radius))
     count = int(min(_COUNT, view.remaining / 2))
-    if count < 2:
-        return 0.0
+    if count < _FEWEST:
+        return None
     sizes = SOFT**0.5 * problem.rng.choice(examiner.prober.usual_sizes, count)
     X = problem.rng.standard_normal((count, min(LONG, coverage.length), problem.width))
     X = view.domain.shrink(sizes[:, None, None] * X)
@@ -67,5 +69,5 @@ def _shared_size(
     scatter = products.std() / len(products) ** 0.5
     # With noise of variance s, a product has the variance s², and a difference's 4th power 12·s².
     of_noise = np.sqrt(np.mean((first - second) ** 4) / 12 / first.size)
-    square = products.mean() + _DEVIATIONS * (scatter - of_noise) - Z_USUAL * of_noise
+    square = products.mean() + Z_BOUND * (scatter - of_noise) - Z_USUAL * of_noise
     return float(max(square, 0) ** 0.5)

@@ -21,7 +21,7 @@ from jax_extract.engine.domain import Domain
 from jax_extract.model.canonical import in_floats
 from jax_extract.model.estimate import Estimate
 from jax_extract.numerics.arithmetic import Real
-from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, Z_USUAL
+from jax_extract.numerics.significance import NOISE_BOUND, NOISE_MARGIN, Z_BOUND, Z_USUAL
 from jax_extract.survey.causes import hides_float32, length_effect, more_precision
 from jax_extract.survey.problem import Problem
 
@@ -29,7 +29,6 @@ from jax_extract.survey.problem import Problem
 RESERVE = (probes.FULL_COUNT + wide.FULL_COUNT) // 2
 
 _GLANCE_COUNT = 32  # Of lengths 2 and 3. That shows a missed head, which is all a method asks.
-_DEVIATIONS = 2  # Where all the error is in one part, a bare bound falls short half the time.
 _FIRST_SHARE = 0.5  # Of the budget left, for a closer look. The rest goes to its undecided parts.
 _FEWEST_REPEATS = 5  # About what a closer look takes even with little noise to average.
 _BLIND = 0.3  # With a higher detection floor, a head as strong as the others could go unseen.
@@ -59,7 +58,7 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     problem.view.require(RESERVE + sum(map(len, inputs)))
     problem = _with_room_for_soft_heads(problem, estimate)
     examiners = _probe(problem, estimate, inputs, kept_back=wide.FULL_COUNT)
-    evidence = weigh(examiners, _DEVIATIONS)
+    evidence = weigh(examiners, Z_BOUND)
     excess = max(evidence.excess.values())
     short = max(evidence.excess[length] for length in probes.SHORT_COUNTS)
     # Clipping spoils some probes of a right model too, and long ones first.
@@ -72,10 +71,12 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
         coverage = wide.cover(examiners, excess if explained else 1, may_be_merged)
         if not explained and coverage.is_capped_above_ordinary(problem.width):
             examiners = _probe(_capped(problem, coverage.token_cap), estimate, inputs, kept_back=0)
-            evidence = weigh(examiners, _DEVIATIONS)
+            evidence = weigh(examiners, Z_BOUND)
     except Failure as departure:
         return evidence.but(departure=departure)
     on_long = merged_heads.error_of_answers(examiners[0], coverage) if may_be_merged else 0.0
+    if on_long is None:
+        return evidence.but(coverage=coverage, merging_untested=True)
     if on_long <= problem.tolerance and _deserves_a_closer_look(problem, estimate, evidence):
         evidence = _look_closer(examiners, evidence)
     return evidence.but(coverage=coverage, function_error=max(evidence.function_error, on_long))
@@ -179,8 +180,7 @@ def _deserves_a_closer_look(problem: Problem, estimate: Estimate, evidence: Evid
     # No closer look lowers the floor for positions.
     refused = _shortfall(evidence.but(position_floor=0), problem.tolerance)
     model = estimate.model
-    is_float = not (model.digits or problem.view.box.digits)
-    can_steer = model is model.attention and model.heads and is_float
+    can_steer = model is model.attention and model.heads and problem.is_in_floats(model)
     is_claimed = claim_margin(estimate, evidence.excess) * evidence.claim <= problem.tolerance
     return bool(refused and can_steer and is_claimed and _is_only_noise(evidence))
 
@@ -203,11 +203,11 @@ def _look_closer(examiners: list[Examiner], first: Evidence) -> Evidence:
     repeats = int(max(min(wanted, closer_look.MOST_REPEATS, affordable), 2))
     for each in examiners:
         each.average(repeats)
-    averaged = weigh(examiners, _DEVIATIONS)
+    averaged = weigh(examiners, Z_BOUND)
     # Probes of one part at a time assume the right heads, and would miss what is then left.
     if not _is_only_noise(averaged):
         return averaged
-    return weigh(examiners, _DEVIATIONS, closer_look.part_bounds(problem, estimate, repeats))
+    return weigh(examiners, Z_BOUND, closer_look.part_bounds(problem, estimate, repeats))
 
 
 def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
@@ -226,6 +226,8 @@ def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
     if not evidence.position_floor <= tolerance:
         hidden = _over(evidence.position_floor, tolerance)
         return f"The noise would hide positions that change the scores by {hidden}."
+    if evidence.merging_untested:
+        return "Too few queries were left to tell whether one of its heads stands in for two."
     return None
 
 

@@ -13,7 +13,14 @@ from jax_extract.checking.probes import MIDDLE
 from jax_extract.model.estimate import Estimate
 from jax_extract.model.positions import LONG
 from jax_extract.numerics.arithmetic import norms, rms
-from jax_extract.numerics.significance import MISFIT_BOUND, NOISE_BOUND, TINY, Z_RARE, Z_USUAL
+from jax_extract.numerics.significance import (
+    MISFIT_BOUND,
+    NOISE_BOUND,
+    TINY,
+    Z_BOUND,
+    Z_RARE,
+    Z_USUAL,
+)
 from jax_extract.survey.causes import Ordered
 from jax_extract.survey.problem import Problem
 
@@ -23,7 +30,6 @@ _REPEATS_AFTER_ALARM = 16  # An alarm is therefore tested again, with more.
 _BUDGET_SHARE = 0.4  # Of what is left. The rest is the check's.
 _PATIENCE = 2**15  # Queries that it may take however few the run took, as a model's check does.
 _GROWTH = 1.5  # Of the repeats in each round, while positions could still hide in the noise.
-_DEVIATIONS = 2  # By which a measured change is raised to a bound, as in the check.
 
 _ORDERED = (
     "The black box is position-dependent: moving a token changes its answer, as with rotary "
@@ -42,7 +48,7 @@ def is_testable(problem: Problem, estimate: Estimate) -> bool:
     """Whether a model is good enough to be worth the test, and says that order does not matter."""
     heads = estimate.model.attention
     ignores_order = heads.is_plain and not heads.positions
-    is_float = not (heads.digits or problem.view.box.digits)
+    is_float = problem.is_in_floats(heads)
     return bool(heads.heads and ignores_order and is_float and estimate.error <= problem.tolerance)
 
 
@@ -134,7 +140,7 @@ def _seen_and_bound(
     """Returns the norm of each head's mean change if it is z times its noise, and a bound on it.
 
     In units of the noise's square, a true square t is measured as t + 1, with a variance of
-    (2 + 4t)/freedom. The bound is the t that lies `_DEVIATIONS` over the measurement.
+    (2 + 4t)/freedom. The bound is the t that lies `Z_BOUND` over the measurement.
     """
     # Rounded answers may happen not to scatter at all.
     variances = np.maximum(changes.var(axis=0, ddof=1), (2 * noise) ** 2 / _PROBES) / len(changes)
@@ -142,7 +148,7 @@ def _seen_and_bound(
     freedom = 1 / np.sum((variances / scatter[:, None] ** 2) ** 2, axis=1)
     size = norms(changes.mean(axis=0))
     measured = np.maximum((size / scatter) ** 2 - 1, 0)
-    spread = 2 * _DEVIATIONS**2 / freedom
+    spread = 2 * Z_BOUND**2 / freedom
     square = measured + spread + np.sqrt(spread * (1 + 2 * measured + spread))
     return np.stack([size * (size > z * scatter), scatter * np.sqrt(square)])
 

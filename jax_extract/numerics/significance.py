@@ -14,6 +14,10 @@ Z_RARE = float(-ndtri(FALSE_ALARM / 2))
 # The z-score that 0.3% of draws exceed, for tests whose rare misses a later stage mends.
 Z_USUAL = 3.0
 
+# A measured error is raised to a bound by so many standard deviations. Where all of the error is in
+# one part, the bare measurement falls short half the time.
+Z_BOUND = 2
+
 # The degrees of freedom from which the survey measures the noise.
 NOISE_FREEDOM = 32
 

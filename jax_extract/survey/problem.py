@@ -1,7 +1,7 @@
 """An extraction as a method and the check see it: the black box, its survey, and the goal."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Problem(Immutable):
     def width(self) -> int:
         """The length of a token."""
         return self.view.width
+
+    def is_in_floats(self, model: Any) -> bool:
+        """Whether neither the black box nor a model of it computes in mpmath."""
+        return not (model.digits or self.view.box.digits)
 
     def during(self, stage: str) -> Self:
         """Returns the problem with its queries counted under this stage."""

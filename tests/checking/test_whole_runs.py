@@ -112,6 +112,17 @@ def test_a_merged_head_whose_long_answers_are_over_the_tolerance_is_not_ok():
     assert evidence.function_error > 1e-2
 
 
+@pytest.mark.parametrize(("budget", "status"), [(400, jx.Status.UNCONFIRMED), (2_000, None)])
+def test_a_head_that_may_be_merged_is_not_ok_until_that_is_tested(budget, status):
+    truth = jx.Attention([[[0.5, -0.3], [0.2, 0.6]]], [[1.0, 0.5]])
+    problem = posed(jx.Oracle.from_batched(truth, width=2).with_noise(3e-3), budget=budget)
+    evidence, failure = checking.check(problem, claiming(truth, 3e-3), ())
+    assert evidence.resolution**2 / 8 > problem.tolerance
+    assert (failure and failure.status) is status
+    if failure:
+        assert "stands in for two. Raise max_queries" in str(failure)
+
+
 def test_a_window_that_cuts_off_one_token_of_a_sampled_length_is_outside_the_domain():
     assert trust.judge("outside", "a window of 256 or more", seed=10047).recovered
 
