@@ -40,7 +40,8 @@ class Evidence(Immutable):
         predicted, observed: The answers, centred and divided by the size of their tokens.
         coverage: The domain on which the model was found to hold, if the check got so far.
         departure: What stopped the check on that domain, if anything did.
-        merging_untested: Whether two merged heads could matter, and the budget allowed no test.
+        long_error: The bound on the answers to long sequences, where two merged heads could matter
+            to them. It is None if the budget allowed no such test.
     """
 
     residual: Real
@@ -58,7 +59,7 @@ class Evidence(Immutable):
     observed: np.ndarray
     coverage: Coverage | None = None
     departure: Failure | None = None
-    merging_untested: bool = False
+    long_error: float | None = 0.0
 
     @classmethod
     def of_function(cls, residual: float, error: float, **figures: Any) -> "Evidence":

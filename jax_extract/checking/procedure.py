@@ -75,11 +75,10 @@ def examine(problem: Problem, estimate: Estimate, inputs: Sequence[np.ndarray] =
     except Failure as departure:
         return evidence.but(departure=departure)
     on_long = merged_heads.error_of_answers(examiners[0], coverage) if may_be_merged else 0.0
-    if on_long is None:
-        return evidence.but(coverage=coverage, merging_untested=True)
-    if on_long <= problem.tolerance and _deserves_a_closer_look(problem, estimate, evidence):
+    holds_on_long = on_long is not None and on_long <= problem.tolerance
+    if holds_on_long and _deserves_a_closer_look(problem, estimate, evidence):
         evidence = _look_closer(examiners, evidence)
-    return evidence.but(coverage=coverage, function_error=max(evidence.function_error, on_long))
+    return evidence.but(coverage=coverage, long_error=on_long)
 
 
 def glance(problem: Problem, estimate: Estimate) -> Evidence:
@@ -214,6 +213,10 @@ def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
     """Says in a sentence why the residual does not show the model to be within the tolerance."""
     if not evidence.distinct:
         return "Two heads are too close to tell apart at this precision, and may be one."
+    # This comes before the bound on the weights, which no closer look has then narrowed.
+    if evidence.long_error is not None and not evidence.long_error <= tolerance:
+        bound = _over(evidence.long_error, tolerance)
+        return f"On long sequences, the bound on the error of its answers is {bound}."
     if not evidence.error <= tolerance:
         return f"The bound on its error is {_over(evidence.error, tolerance)}."
     if not evidence.function_error <= tolerance:
@@ -226,7 +229,7 @@ def _shortfall(evidence: Evidence, tolerance: float) -> str | None:
     if not evidence.position_floor <= tolerance:
         hidden = _over(evidence.position_floor, tolerance)
         return f"The noise would hide positions that change the scores by {hidden}."
-    if evidence.merging_untested:
+    if evidence.long_error is None:
         return "Too few queries were left to tell whether one of its heads stands in for two."
     return None
 

@@ -107,9 +107,10 @@ def test_a_merged_head_whose_long_answers_are_over_the_tolerance_is_not_ok():
     merged = jx.Attention([W], [[1.0, 0.5]])
     truth = jx.Attention([0.8 * W, 1.2 * W], [[0.5, 0.25]] * 2)
     problem = posed(jx.Oracle.from_batched(truth, width=2).with_noise(3e-3), budget=20_000)
-    evidence = checking.examine(problem, claiming(merged, 5e-3))
+    evidence, failure = checking.check(problem, claiming(merged, 5e-3), ())
     assert evidence.coverage
-    assert evidence.function_error > 1e-2
+    assert evidence.long_error > 1e-2
+    assert "long sequences, the bound on the error of its answers" in str(failure)
 
 
 @pytest.mark.parametrize(("budget", "status"), [(400, jx.Status.UNCONFIRMED), (2_000, None)])
