@@ -60,17 +60,27 @@ def read_scores(design: Design, for_biases: Design, rotary: bool, length: int) -
     for_subspace = design if rotary else fuller
     inside = subspace.read_subspace(for_subspace.during("subspace"), rotary, length)
     # A large key bias hides the tokens at some distances, which the packing has not allowed for.
-    scores = extension.extend(design if inside.has_large_key_bias.any() else fuller, inside)
+    for_extension = design if inside.has_large_key_bias.any() else fuller
+    scores = extension.extend(for_extension, inside)
     for_biases = for_biases.during("distances")
     if design.can_polish:
         floors = scores.sizes * subspace.lasting_errors(inside, design)
         scores = finished(fuller, for_biases, scores, floors)
+        # Packing can hide tokens from a head in other ways too, and no polish mends that.
+        if for_extension.tokens > design.tokens and _has_lost_a_head(sphere, scores):
+            scores = finished(design, for_biases, extension.extend(design, inside), floors)
     if inside.awaits_far_fit and _deserves_far_matrices(sphere, scores):
         sphere = sphere.but(sampling=sphere.sampling._replace(fits_generator=False))
         return read_scores(design.with_reader(sphere=sphere), for_biases, rotary, length)
     found = biases.read_biases(for_biases, scores.with_one_error())
     found = found.but(errors=np.maximum(found.errors, scores.worst_far_errors))
     return drift.with_drift(for_biases, found)
+
+
+def _has_lost_a_head(sphere: Sphere, scores: Scores) -> bool:
+    """Whether a head would be refused at near distances, and the budget allows a second reading."""
+    is_refused = np.any(scores.errors > sphere.problem.tolerance * scores.sizes)
+    return bool(is_refused and sphere.affordable > sphere.view.meter.spent)
 
 
 def _deserves_far_matrices(sphere: Sphere, scores: Scores) -> bool:
